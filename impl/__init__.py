@@ -1,0 +1,1 @@
+"""The PyTorch references and the blocks that they are built from."""

@@ -1,0 +1,1 @@
+"""Curated faults: small patches on each reference, kept as TOML files."""

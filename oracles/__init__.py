@@ -1,0 +1,1 @@
+"""The mathematics of each contract in plain float64 NumPy."""

@@ -1,0 +1,1 @@
+"""Hypothesis strategies, and the properties of each contract."""
