@@ -2,8 +2,8 @@
 
 Shapes: B rows of T positions, d hidden units, C classes. `attn_mask` is bool or 0/1, `[B, T]`, and true for a
 real token; `None` means all real. An `Array` is a tensor, a NumPy array or a list, and is never changed.
-`rng` is a `PCG32`, an int seed for one, or `None` for a fixed default; equal seeds give equal initial weights.
-"Refuses" means raises `ValueError`.
+`rng` is a `PCG32`, an int seed for one, or `None` for a fixed default; equal seeds give equal initial
+weights. "Refuses" means raises `ValueError`.
 """
 
 from collections.abc import Mapping, Sequence
