@@ -19,6 +19,6 @@ def _fading_mean(history: Floats, beta: float) -> Floats:
 
 def adamw_step(param: ArrayLike, grads: Sequence[ArrayLike], lr: float, weight_decay: float = 0.0) -> Floats:
     """`param` after one more update. `grads` holds all its gradients so far, this step's last."""
-    history, before = floats(grads), floats(param)
+    history, before = np.array(grads, dtype=np.float64), floats(param)
     direction = _fading_mean(history, BETAS[0]) / (np.sqrt(_fading_mean(history**2, BETAS[1])) + EPS)
     return floats(before - lr * (direction + weight_decay * before))

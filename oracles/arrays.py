@@ -8,7 +8,7 @@ Floats = NDArray[np.float64]
 
 def floats(values: ArrayLike) -> Floats:
     """A float64 copy, so that no oracle can change what it was given."""
-    return np.array(values, dtype=np.float64)
+    return np.asarray(values, dtype=np.float64).copy()  # `np.array` would warn about a tensor
 
 
 def real_mask(attn_mask: ArrayLike | None, shape: tuple[int, ...]) -> NDArray[np.bool_]:
