@@ -42,8 +42,8 @@ class BertLayer(nn.Module):
 
     def forward(self, x: Tensor, visible: Tensor) -> Tensor:
         x = self.attn_norm(x + self.dropout(self.attn(x, visible)))
-        x = self.ff_norm(x + self.dropout(self.ff_out(F.gelu(self.ff_in(x)))))
-        return x
+        out: Tensor = self.ff_norm(x + self.dropout(self.ff_out(F.gelu(self.ff_in(x)))))
+        return out
 
 
 class BertEncoder(nn.Module):
@@ -71,8 +71,8 @@ class BertEncoder(nn.Module):
         if not ids.shape == types.shape == mask.shape:
             raise ValueError(f"token_type_ids and attn_mask must have the shape of ids, {list(ids.shape)}")
 
-        x: Tensor = self.tok_emb(ids) + self.pos_emb.weight[: ids.shape[1]] + self.type_emb(types)
-        x = self.dropout(self.emb_norm(x))
+        embedded = self.tok_emb(ids) + self.pos_emb.weight[: ids.shape[1]] + self.type_emb(types)
+        x: Tensor = self.dropout(self.emb_norm(embedded))
         for layer in self.layers:
             x = layer(x, mask[:, None, None, :])  # the same keys for every head and query
         return x

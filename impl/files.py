@@ -21,9 +21,10 @@ MAX_MESSAGE = 400
 @contextmanager
 def blaming(path: Path, *errors: type[Exception]) -> Iterator[None]:
     """Turn a ValueError, or one of `errors`, into a one-line ValueError that names the file."""
+    expected: tuple[type[Exception], ...] = (ValueError, *errors)
     try:
         yield
-    except (ValueError, *errors) as error:
+    except expected as error:
         raise ValueError(f"{path}: {textwrap.shorten(str(error), MAX_MESSAGE)}") from error
 
 

@@ -37,8 +37,8 @@ class GPTLayer(nn.Module):
 
     def forward(self, x: Tensor, visible: Tensor) -> Tensor:
         x = x + self.attn(self.attn_norm(x), visible)
-        x = x + self.ff_out(F.gelu(self.ff_in(self.ff_norm(x)), approximate="tanh"))
-        return x
+        out: Tensor = x + self.ff_out(F.gelu(self.ff_in(self.ff_norm(x)), approximate="tanh"))
+        return out
 
 
 class GPT(nn.Module):
@@ -58,11 +58,11 @@ class GPT(nn.Module):
         ids = checked_ids("ids", ids, self.config.vocab, self.config.n_ctx)
         T = ids.shape[1]
         causal = ids.new_ones(T, T, dtype=torch.bool).tril()
-        x: Tensor = self.tok_emb(ids) + self.pos_emb.weight[:T]
+        x = self.tok_emb(ids) + self.pos_emb.weight[:T]
         for layer in self.layers:
             x = layer(x, causal)
-        x = self.final_norm(x)
-        return x
+        h: Tensor = self.final_norm(x)
+        return h
 
     def forward(self, ids: Array) -> Tensor:
         """Next-token logits `[B, T, vocab]`."""

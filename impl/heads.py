@@ -117,12 +117,11 @@ def hidden_states(
         raise ValueError(f"ids must be [B, T], not {list(ids.shape)}")
     mask = _real_tokens(attn_mask, ids)
 
-    h: Tensor
     if callable(hidden := getattr(backbone, "hidden", None)):
         # Causal attention never reads what comes later, so only padding before a real token can leak.
         if (~mask[:, :-1] & mask[:, 1:]).any():
             raise ValueError("a decoder cannot see the mask: pad on the right")
-        h = hidden(ids)
+        h: Tensor = hidden(ids)
     else:
         types = None if token_type_ids is None else as_int64(token_type_ids)
         h = backbone(ids, types, mask)
@@ -597,5 +596,5 @@ def load_linear_head(path: str | Path) -> dict[str, Any]:
     with files.blaming(path, OverflowError):
         document = files.read_json(path)
         _check_document(document)
-        document["W"], document["b"] = _weights(document)
-    return document
+        W, b = _weights(document)
+    return document | {"dim": W.shape[1], "W": W, "b": b}  # dim is an int even where the file says 2.0
