@@ -241,6 +241,8 @@ def _script(inputs: dict[str, Any], lines: list[str]) -> str:
     def mentioned(name: str) -> bool:
         return any(re.search(rf"(?<![\w.]){name}\b", line) for line in lines)
 
+    if mentioned("dropout"):
+        lines = ["torch.manual_seed(0)", *lines]  # as the case began
     lines = [f"{name} = {literal(value)}" for name, value in inputs.items() if mentioned(name)] + lines
     imports = [line for name, line in IMPORTS.items() if mentioned(name)] + ["import heads"]
     if helpers := [name for name in HELPERS if mentioned(name)]:

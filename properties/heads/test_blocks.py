@@ -161,7 +161,7 @@ def test_BertEncoder_and_GPT_are_seeded() -> None:
 def test_BertEncoder_and_GPT_take_every_form() -> None:
     """The blocks take tensors, arrays and lists alike, and leave them unchanged."""
     given = zip(forms(TOKENS.ids) * 2, forms(TOKENS.token_type_ids) * 2, mask_forms(TOKENS.mask), strict=True)
-    named = {}
+    named: dict[str, Any] = {}
     for k, values in enumerate(given):
         named |= dict(zip((f"ids{k}", f"types{k}", f"mask{k}"), values, strict=True))
     with Case(heads, **named) as case:

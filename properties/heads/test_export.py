@@ -51,7 +51,11 @@ def check_bits(case: Case, source: str, head: dict[str, Any]) -> None:
 
 def test_export_linear_head_writes_exactly_the_schemas_keys() -> None:
     """Writes JSON with exactly `embedding_model`, an integer `dim`, `classes`, `W`, `b` and `threshold`."""
-    extras = [{}, {"l2": 0.5}, {"embedding_model": "older", "metrics": {"auc": 0.5}, "note": "mine"}]
+    extras: list[dict[str, Any]] = [
+        {},
+        {"l2": 0.5},
+        {"embedding_model": "older", "metrics": {"auc": 0.5}, "note": "mine"},
+    ]
     for extra in extras:
         with Case(heads, head=HEAD | extra) as case:
             case.make_folder()

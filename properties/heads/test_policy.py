@@ -111,10 +111,10 @@ def test_head_probs_of_large_logits() -> None:
     """Large logits do not overflow."""
     rows = np.array([[1.0], [-1.0], [0.0]])
     for size in (30.0, 800.0, 1e4):
-        check_probs(linear_head([[0], [size]], [0, 0]), rows)
+        check_probs(linear_head([[0.0], [size]], [0, 0]), rows)
         check_probs(linear_head([[size], [size], [size]], [0, 1, -2]), rows)
         check_probs(linear_head([[0], [1]], [-size, -size]), rows)
-    check_probs(linear_head([[0], [1e300], [-1e300]], [0, 0, 0]), rows)
+    check_probs(linear_head([[0.0], [1e300], [-1e300]], [0, 0, 0]), rows)
 
 
 def test_head_probs_matches_the_golden_file() -> None:
@@ -258,7 +258,7 @@ def test_head_metrics_flags_a_score_at_the_threshold(batch: PolicyBatch) -> None
 
 def test_head_metrics_worked_example() -> None:
     """Accuracy, precision and recall are at the threshold, and `auc` counts a tie as half."""
-    head = linear_head([[0] * 4, [2, 1, 0.2, -1]], [0, 0], threshold=0.7)
+    head = linear_head([[0.0] * 4, [2, 1, 0.2, -1]], [0, 0], threshold=0.7)
     with Case(heads, head=head, embeddings=np.eye(4)[[0, 1, 1, 2, 3]], labels=[1, 0, 1, 0, 1]) as case:
         case.run("metrics = heads.head_metrics(head, embeddings, labels)")
         values = "[metrics[name] for name in ('accuracy', 'precision', 'recall', 'auc')]"

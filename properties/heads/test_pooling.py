@@ -2,6 +2,7 @@
 
 import math
 from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
@@ -220,7 +221,7 @@ def test_pool_leaves_its_inputs_alone() -> None:
             case.unchanged("h", "mask")
 
 
-def looked_up(ids: np.typing.ArrayLike) -> np.typing.ArrayLike:
+def looked_up(ids: Any) -> Any:
     return as_array(STATES).reshape(12, 2)[np.asarray(ids)]
 
 
