@@ -1,0 +1,53 @@
+"""grades.csv, and the files that Canvas and Moodle import."""
+
+from headcheck.grading.points import Marks
+from headcheck.grading.rows import Row
+from headcheck.grading.tables import to_csv
+
+Cell = str | float | bool | None
+
+
+def grades_csv(rows: list[Row], max_points: float) -> str:
+    table = [_columns(row, max_points) for row in rows]
+    return to_csv([list(table[0]), *(list(line.values()) for line in table)])
+
+
+def _columns(row: Row, max_points: float) -> dict[str, Cell]:
+    marks, who = row.marks, row.student.person
+    return {
+        "submission": row.student.name,
+        "score": marks.score if marks else None,
+        "passed": row.passed,
+        "points": row.points,
+        "max_points": max_points,
+        "status": row.status,
+        "late": row.student.late,
+        "test_points": marks.tests if marks else None,
+        "implementation_points": marks.implementation if marks else None,
+        "implementation_score": marks.implementation_score if marks else None,
+        "required_missed": " ".join((marks or Marks()).required_missed),
+        "valid_tests": row.valid_tests if row.status == "graded" else None,
+        "dropped_tests": row.tests - row.valid_tests if row.status == "graded" else None,
+        "override": (row.override.reason or "yes") if row.override else "",
+        "name": who.name,
+        "id": who.student_id or who.canvas_id or who.moodle_id,
+        "email": who.email,
+        "notes": " ".join(dict.fromkeys(filter(None, (row.problem, *row.notes)))),
+    }
+
+
+def canvas_csv(rows: list[Row], column: str) -> str:
+    table: list[list[Cell]] = [["Student", "ID", "SIS User ID", "SIS Login ID", "Section", column]]
+    for row in rows:
+        who = row.student.person
+        table.append([who.name, who.canvas_id, who.student_id, who.login, who.section, row.points])
+    return to_csv(table)
+
+
+def moodle_csv(rows: list[Row]) -> str:
+    table: list[list[Cell]] = [["Identifier", "Full name", "Email address", "Grade", "Last modified (grade)"]]
+    for row in rows:
+        who = row.student.person
+        identifier = f"Participant {who.moodle_id}" if who.moodle_id else ""
+        table.append([identifier, who.name, who.email, row.points, row.student.grade_modified])
+    return to_csv(table)

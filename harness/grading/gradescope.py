@@ -1,0 +1,74 @@
+"""Who submitted what and when, from the `submission_metadata.yml` of a Gradescope export."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import IO, Any
+
+import yaml
+
+from headcheck.grading.tree import Damaged, File, reading
+
+METADATA = "submission_metadata.yml"
+MAX_METADATA_BYTES = 512 * 2**20
+
+
+@dataclass
+class Entry:
+    submitters: list[dict[str, str]] = field(default_factory=list)
+    created: datetime | None = None
+
+
+def read_metadata(file: File) -> dict[str, Entry]:
+    """The entries by folder name. The file also holds every past result, so it is streamed, not loaded."""
+    if file.size > MAX_METADATA_BYTES:
+        raise Damaged(f"{METADATA} is larger than the limit of {MAX_METADATA_BYTES // 2**20} MiB")
+    entries: dict[str, Entry] = defaultdict(Entry)
+    try:
+        with reading(file) as stream:
+            for path, value in _scalars(stream):
+                match path:
+                    case [str(folder), "submitters", int(index), str(key)]:
+                        people = entries[folder].submitters
+                        people += [{} for _ in range(index + 1 - len(people))]
+                        people[index][key] = value
+                    case [str(folder), "created_at"] if value:
+                        entries[folder].created = _moment(value, folder)
+    except yaml.YAMLError as error:
+        raise Damaged(f"{METADATA} is not valid YAML: {' '.join(str(error).split())}") from None
+    return dict(entries)
+
+
+def _moment(text: str, folder: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(re.sub(r" (?=Z$|[+-]\d\d:?\d\d$)", "", text.replace(" UTC", "Z")))
+    except ValueError:
+        raise Damaged(f"{METADATA}: {folder} was created at {text!r}, which is not a time") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _scalars(stream: IO[bytes]) -> Iterator[tuple[list[Any], str]]:
+    """Each value, with the keys (less Ruby's leading colon) and indices that lead to it."""
+    path: list[Any] = []  # None stands where a mapping awaits its next key
+    anchors: dict[str, str] = {}
+    for event in yaml.parse(stream, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
+        if isinstance(event, yaml.CollectionStartEvent):
+            path.append(None if isinstance(event, yaml.MappingStartEvent) else 0)
+            continue
+        if isinstance(event, yaml.CollectionEndEvent):
+            path.pop()
+        elif isinstance(event, yaml.ScalarEvent | yaml.AliasEvent) and path:
+            if isinstance(event, yaml.AliasEvent):
+                value = anchors.get(event.anchor or "", "")
+            else:
+                value = "" if not event.style and event.value in ("~", "null") else event.value
+                if event.anchor:
+                    anchors[event.anchor] = value
+            if path[-1] is None:
+                path[-1] = value.lstrip(":")
+                continue
+            yield path, value
+        if path:
+            path[-1] = path[-1] + 1 if isinstance(path[-1], int) else None

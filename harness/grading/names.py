@@ -1,0 +1,57 @@
+"""Names of people and files: decoding them, comparing them, and making them safe to show and to write."""
+
+import hashlib
+import re
+import unicodedata
+
+_RESERVED = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
+
+
+def decode_name(raw: bytes) -> str:
+    """A file name of unstated encoding: UTF-8, or else the code page in which it reads most like a name."""
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return max((raw.decode(page, "replace") for page in ("cp437", "cp850", "cp1252")), key=_plausibility)
+
+
+def _plausibility(name: str) -> int:
+    return sum(
+        unicodedata.name(letter, "").startswith("LATIN") - (letter.isupper() and before.islower())
+        for before, letter in zip(" " + name, name, strict=False)
+        if not letter.isascii()
+    )
+
+
+def printable(text: str) -> str:
+    """One line in NFC, with nothing in it that a terminal would obey or that would reorder its neighbours."""
+    return "".join(
+        "\ufffd" if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") or _reorders(c) else c
+        for c in unicodedata.normalize("NFC", text)
+    )
+
+
+def _reorders(character: str) -> bool:
+    return "\u202a" <= character <= "\u202e" or "\u2066" <= character <= "\u2069"
+
+
+def fold(text: str) -> str:
+    """Letters and digits only, without case or accents: what two spellings of one name have in common."""
+    return "".join(c for c in unicodedata.normalize("NFKD", text).casefold() if c.isalnum())
+
+
+def same_key(text: str) -> str:
+    """Equal for names that a file system or a person would take as the same."""
+    return " ".join(printable(text).replace("’", "'").casefold().split())
+
+
+def file_stem(name: str) -> str:
+    """`name` where every file system takes it; otherwise a likeness of it, made distinct by a hash."""
+    stem = re.sub(r"[^\w ,.'()@-]|^[ .-]|[ .]$", "_", name).encode()[:150].decode(errors="ignore")
+    if stem == name and not _RESERVED.fullmatch(name):
+        return name
+    return f"{stem.replace('.', '_')}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def listed(names: list[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

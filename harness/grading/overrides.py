@@ -1,0 +1,86 @@
+"""The instructor's own decisions. headcheck reads them on every run and never rewrites them."""
+
+import difflib
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from headcheck.errors import UsageError
+from headcheck.files import read_text
+from headcheck.grading.names import listed, same_key
+from headcheck.grading.roster import Student
+from headcheck.grading.tables import read_table
+
+TEMPLATE = "submission,points,adjust,passed,reason\n"
+
+_COLUMNS = {
+    "submission": ["submission", "student", "name", "email", "id"],
+    "points": ["points", "grade"],
+    "adjust": ["adjust", "adjustment"],
+    "passed": ["passed"],
+    "reason": ["reason", "note", "comment"],
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Override:
+    points: float | None = None  # replaces the points earned
+    adjust: float | None = None  # is added to them
+    passed: bool | None = None
+    reason: str = ""
+
+
+class Directory:
+    """Finds a student by the name in grades.csv, or by a name, id, login or email that only one has."""
+
+    def __init__(self, students: list[Student]) -> None:
+        self._exact = {same_key(student.name): student for student in students}
+        self._others: dict[str, list[Student]] = defaultdict(list)
+        for student in students:
+            who = student.person
+            handed_in_as = student.submission.person.name if student.submission else ""
+            handles = (
+                who.name,
+                handed_in_as,
+                who.canvas_id,
+                who.moodle_id,
+                who.student_id,
+                who.login,
+                who.email,
+            )
+            for key in set(map(same_key, handles)) - {""}:
+                self._others[key].append(student)
+
+    def find(self, name: str, where: str) -> Student:
+        key = same_key(name)
+        found = [self._exact[key]] if key in self._exact else self._others.get(key, [])
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise UsageError(
+                f"{where}: {name!r} could be {listed([s.name for s in found])}; use one of those"
+            )
+        close = difflib.get_close_matches(key, self._exact, n=1)
+        advice = f"; did you mean {self._exact[close[0]].name!r}?" if close else ""
+        raise UsageError(f"{where}: nobody in the class or on the roster is called {name!r}{advice}")
+
+
+def read_overrides(path: Path, students: list[Student]) -> dict[str, Override]:
+    """The overrides by student's name. One that cannot be applied is an error, never dropped."""
+    if not read_text(path).strip():
+        return {}
+    directory = Directory(students)
+    overrides: dict[str, Override] = {}
+    for line in read_table(path, _COLUMNS, ["submission"]):
+        override = Override(line.number("points"), line.number("adjust"), line.flag("passed"), line["reason"])
+        name = directory.find(line["submission"], line.where).name
+        if name in overrides:
+            raise UsageError(f"{line.where}: a second override for {name}; keep one")
+        if override.points is not None and override.points < 0:
+            raise line.error("points", "it cannot be negative; to take points off, use the adjust column")
+        if override.points is not None and override.adjust is not None:
+            raise UsageError(f"{line.where}: give points or adjust for {name}, not both")
+        if override == Override(reason=override.reason):
+            raise UsageError(f"{line.where}: nothing to change for {name}; fill in points, adjust or passed")
+        overrides[name] = override
+    return overrides

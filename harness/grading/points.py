@@ -1,0 +1,63 @@
+"""From a check report to points."""
+
+from dataclasses import dataclass
+from decimal import ROUND_HALF_UP, Decimal
+from typing import Any, Protocol
+
+Report = dict[str, Any]
+
+CAUGHT = ("killed", "timeout")
+
+
+class Weights(Protocol):
+    """The `[points]` of an assignment."""
+
+    @property
+    def tests(self) -> float: ...
+    @property
+    def implementation(self) -> float: ...
+    @property
+    def cap(self) -> float: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Marks:
+    score: float = 0.0  # the tests' mutation score
+    implementation_score: float | None = None  # None where no implementation was handed in
+    passed: bool = False
+    tests: float = 0.0
+    implementation: float = 0.0
+    capped: bool = False  # whether the cap took points off
+    required_missed: tuple[str, ...] = ()
+
+    @property
+    def points(self) -> float:
+        return rounded(self.tests + self.implementation)
+
+
+def rounded(points: float) -> float:
+    """To hundredths, with halves going to the student."""
+    return float(Decimal(f"{points:.9f}").quantize(Decimal("0.01"), ROUND_HALF_UP))
+
+
+def maximum(weights: Weights) -> float:
+    return rounded(weights.tests + weights.implementation)
+
+
+def graded_mutants(check: Report) -> list[Report]:
+    return [m for m in check["mutate"]["mutants"] if m["graded"] and m["status"] != "equivalent"]
+
+
+def mark(check: Report, weights: Weights) -> Marks:
+    score, verify = check["mutate"]["score"], check["verify"]
+    missed = tuple(m["id"] for m in graded_mutants(check) if m["required"] and m["status"] not in CAUGHT)
+    share = min(score, weights.cap) if missed else score
+    return Marks(
+        score=score,
+        implementation_score=verify["score"] if verify else None,
+        passed=check["passed"],
+        tests=rounded(weights.tests * share),
+        implementation=rounded(weights.implementation * verify["score"]) if verify else 0.0,
+        capped=share < score,
+        required_missed=missed,
+    )

@@ -1,0 +1,98 @@
+"""The output folder: its lock, and the report that records each submission's grade."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+import filelock
+import jsonschema
+
+from headcheck.errors import UsageError
+from headcheck.files import write_atomic
+from headcheck.grading.names import file_stem
+from headcheck.grading.points import Report
+
+REPORT_VERSION = 1
+CLASS_FILES = ("grades.csv", "canvas.csv", "moodle.csv", "index.html")
+
+
+@cache
+def report_schema() -> Report:
+    schema: Report = json.loads((files("headcheck") / "schemas" / "grade.json").read_text("utf-8"))
+    return schema
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    @property
+    def scratch(self) -> Path:
+        return self.folder / ".unpacked"
+
+    def report(self, name: str) -> Path:
+        return self.folder / "reports" / f"{file_stem(name)}.json"
+
+    def feedback(self, name: str) -> Path:
+        return self.folder / "feedback" / f"{file_stem(name)}.txt"
+
+    def replay(self, name: str) -> Path:
+        return self.folder / "replays" / f"{file_stem(name)}.json"
+
+    def recorded(self, name: str) -> Report | None:
+        """The submission's last report; None if there is none, or it is damaged."""
+        path = self.report(name)
+        try:
+            record = json.loads(path.read_bytes())
+        except (OSError, ValueError):
+            return None
+        version = record.get("version") if isinstance(record, dict) else None
+        if isinstance(version, int) and version > REPORT_VERSION:
+            raise UsageError(f"{path}: written by a newer headcheck; upgrade, or choose another --out")
+        return record if jsonschema.Draft202012Validator(report_schema()).is_valid(record) else None
+
+    def strangers(self, names: list[str]) -> list[str]:
+        """The reports here that belong to none of `names`."""
+        ours = {self.report(name).name.casefold() for name in names}
+        found = (self.folder / "reports").glob("*.json")
+        return sorted(path.stem for path in found if path.name.casefold() not in ours)
+
+
+def update(path: Path, text: str) -> None:
+    """Write `path` atomically, unless it says this already."""
+    with suppress(OSError):
+        if path.read_bytes() == text.encode(errors="backslashreplace"):
+            return
+    write_atomic(path, text)
+
+
+@contextmanager
+def open_store(folder: Path) -> Iterator[Store]:
+    """`folder`, for this process alone. The lock ends with the process, however that ends."""
+    store = Store(folder)
+    if not (folder / "reports").is_dir():
+        for name in (*CLASS_FILES, "feedback"):
+            if (folder / name).exists():
+                raise UsageError(
+                    f"{folder / name} was not written by `headcheck grade`; choose another --out"
+                )
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        (folder / "reports").mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UsageError(f"{folder}: another `headcheck grade` is writing here; wait for it to end") from None
+    except OSError as error:
+        raise UsageError(f"{folder}: cannot be written: {error.strerror}") from None
+    try:
+        shutil.rmtree(store.scratch, ignore_errors=True)  # from a run that was killed
+        store.scratch.mkdir(mode=0o700, exist_ok=True)
+        yield store
+    finally:
+        shutil.rmtree(store.scratch, ignore_errors=True)
+        lock.release()

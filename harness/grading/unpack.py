@@ -1,0 +1,175 @@
+"""One submission, read within limits and laid out as the student meant it."""
+
+import hashlib
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from headcheck.errors import HarnessError
+from headcheck.grading import tree
+from headcheck.grading.arrange import Files, arrange, split_version
+from headcheck.grading.names import listed
+from headcheck.grading.tree import Damaged, File, Folder, Node, Unusable
+
+MAX_FILE_BYTES = 8 * 2**20
+MAX_TOTAL_BYTES = 32 * 2**20
+MAX_FILES = 1000
+MAX_ENTRIES = 20_000
+MAX_FOLDER_DEPTH = 20
+MAX_ARCHIVE_DEPTH = 3
+MAX_ARCHIVES = 20
+MAX_NAME_BYTES = 200
+MAX_PATH_BYTES = 700
+MAX_NOTES = 30
+
+_DOCUMENT = re.compile(r"(?i)\.(pdf|docx?|pptx?|odt|pages|rtf|mp4|mov)$")
+
+
+class Refused(Exception):
+    """The submission cannot be graded as it is. It gets no grade, and the message says why."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """The files to grade, and a note on each thing that was renamed or left out."""
+
+    files: Files
+    notes: list[str]
+    incomplete: bool = False  # whether something left out may have been part of the work
+
+    @property
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for path, data in sorted(self.files.items()):
+            digest.update(f"{path}\0{len(data)}\0".encode() + data)
+        return digest.hexdigest()
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, data in self.files.items():
+            target = folder.joinpath(*path.parts)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(data)
+
+
+def unpack(submission: Folder, module: str) -> Work:
+    """The work in `submission`, which for a folder on disk is `tree.disk_folder(path)`.
+
+    Raises `Refused` for a fault in the submission, and `HarnessError` for one in our copy of it.
+    """
+    reader = _Reader()
+    try:
+        reader.read(submission.children(), PurePosixPath(), archives=0)
+    except OSError as error:
+        raise HarnessError(f"cannot read {error.filename or 'the submission'}: {error.strerror}") from None
+    files, changes = arrange(reader.files, module)
+    if reader.unread_code and not any(path.suffix == ".py" for path in files):
+        raise Refused(" ".join(reader.unread_code[:3]))
+    notes = reader.notes + changes
+    if len(notes) > MAX_NOTES:
+        notes[MAX_NOTES:] = [f"There are {len(notes) - MAX_NOTES} more notes like these."]
+    if reader.clutter:
+        notes.append(f"Ignored: {listed(reader.clutter)}.")
+    return Work(files, notes, bool(reader.unread_code))
+
+
+@dataclass
+class _Reader:
+    files: Files = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    clutter: list[str] = field(default_factory=list)
+    unread_code: list[str] = field(default_factory=list)  # the notes on what may have held the work
+    entries: int = 0
+    total_bytes: int = 0
+    opened: int = 0
+    archive_bytes: int = 0
+
+    def read(self, nodes: list[Node], where: PurePosixPath, archives: int) -> None:
+        nodes, clutter = tree.without_clutter(nodes)
+        self.clutter += [str(where / name) for name in clutter]
+        self.entries += len(nodes) + len(clutter)
+        if self.entries > MAX_ENTRIES:
+            raise Refused(f"It has more than the limit of {MAX_ENTRIES:,} files and folders.")
+        taken: set[str] = set()
+        for node in self._newest_archives(nodes, where):
+            path = where / node.name
+            if isinstance(node, Unusable):
+                self._leave_out(path, node.why)
+            elif len(node.name.encode()) > MAX_NAME_BYTES or len(str(path).encode()) > MAX_PATH_BYTES:
+                self._leave_out(path, "its name is too long")
+            elif len(path.parts) > MAX_FOLDER_DEPTH:
+                self._leave_out(path, f"it lies more than {MAX_FOLDER_DEPTH} folders deep")
+            elif isinstance(node, Folder):
+                self.read(node.children(), where / _free(node.name, taken), archives)
+            elif tree.ARCHIVE.search(node.name):
+                self._read_archive(node, where, taken, archives)
+            elif tree.FOREIGN_ARCHIVE.search(node.name):
+                self._leave_out(path, "only zip, tar and tar.gz archives are opened")
+            elif path.suffix.lower() == ".ipynb":
+                self._leave_out(path, "notebooks are not run")
+            elif _DOCUMENT.search(node.name):
+                self.clutter.append(str(path))
+            elif node.size > MAX_FILE_BYTES:
+                self._leave_out(path, f"it is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+            else:
+                self._read_file(node, where / _free(node.name, taken), archives)
+
+    def _newest_archives(self, nodes: list[Node], where: PurePosixPath) -> list[Node]:
+        """`nodes` without the archives that a resubmission (`work-1.zip`) replaces."""
+        archives = [node for node in nodes if isinstance(node, File) and tree.ARCHIVE.search(node.name)]
+        archives.sort(key=lambda node: split_version(node.name)[1])
+        newest = {split_version(node.name)[0]: node for node in archives}
+        old = set()
+        for node in archives:
+            if (kept := newest[split_version(node.name)[0]]) is not node:
+                self.notes.append(f"{where / node.name} was left out: {kept.name} is a later version.")
+                old.add(id(node))
+        return [node for node in nodes if id(node) not in old]
+
+    def _read_archive(self, file: File, where: PurePosixPath, taken: set[str], archives: int) -> None:
+        if archives >= MAX_ARCHIVE_DEPTH:
+            return self._leave_out(where / file.name, f"archives are opened {MAX_ARCHIVE_DEPTH} deep at most")
+        self.opened += 1
+        if self.opened > MAX_ARCHIVES:
+            raise Refused(f"It has more than the limit of {MAX_ARCHIVES} archives.")
+        with ExitStack() as stack:
+            try:
+                folder, size = tree.open_archive(file, stack)
+            except Damaged as why:
+                return self._leave_out(where / file.name, str(why))
+            self.archive_bytes += size
+            if self.archive_bytes > tree.MAX_ARCHIVE_BYTES:
+                raise Refused(f"Its archives are past the limit of {tree.MAX_ARCHIVE_BYTES // 2**20} MiB.")
+            self.read(folder.children(), where / _free(folder.name, taken), archives + 1)
+
+    def _read_file(self, file: File, path: PurePosixPath, archives: int) -> None:
+        if len(self.files) >= MAX_FILES:
+            raise Refused(f"It has more than the limit of {MAX_FILES:,} files.")
+        self.total_bytes += file.size
+        if self.total_bytes > MAX_TOTAL_BYTES:
+            raise Refused(f"It unpacks to more than the limit of {MAX_TOTAL_BYTES // 2**20} MiB.")
+        try:
+            with tree.reading(file) as stream:
+                self.files[path] = stream.read(file.size + 1)
+        except Damaged as why:
+            if archives:
+                raise Refused(f"{path} cannot be read: {why}.") from None
+            raise HarnessError(
+                f"{path} in the class's zip cannot be read: {why}; download it again"
+            ) from None
+
+    def _leave_out(self, path: PurePosixPath, why: str) -> None:
+        self.notes.append(f"{path} was left out: {why}.")
+        self.unread_code.append(self.notes[-1])
+
+
+def _free(name: str, taken: set[str]) -> str:
+    """`name`, as any file system can hold it; numbered as a later version if its folder has one already."""
+    path = PurePosixPath(re.sub(r'[<>:"\\|?*]', "_", name))
+    free, number = path.name, 0
+    while free.casefold() in taken:
+        number += 1
+        free = f"{path.stem} ({number}){path.suffix}"
+    taken.add(free.casefold())
+    return free
