@@ -157,16 +157,22 @@ class Case:
         """As `close`, where a second expression gives the expected value."""
         self._compare(source, self.value(f"as_array({other})"), lambda: f"as_array({other})", tolerance)
 
-    def refuses(self, line: str) -> None:
-        """The statement raises `ValueError`."""
+    def refuses(self, line: str, valid: str | None = None) -> None:
+        """The statement raises `ValueError`.
+
+        `NotImplementedError` means a stub, unless `valid`, a call of the same function, shows it is written.
+        """
 
         def check() -> str:
             return f"with np.testing.assert_raises(ValueError):\n    {line}"
 
         try:
             exec(_compiled(line, "exec"), self._names)
-        except NotImplementedError:
-            raise
+        except NotImplementedError as error:
+            if valid is None:
+                raise
+            self.value(valid)
+            self._fail(line, check, lambda: "ValueError", error)
         except ValueError:
             return
         except Exception as error:
@@ -204,7 +210,7 @@ class Case:
         def check() -> str:
             bounds = f"rtol={tolerance.rtol:.6g}, atol={tolerance.atol:.6g}, strict=True"
             call = f"np.testing.assert_allclose(actual, expected, {bounds})"
-            return f"actual = as_array({source})\nexpected = {written()}\n{call}"
+            return f"expected = {written()}\nactual = as_array({source})\n{call}"
 
         def expected() -> str:
             return literal(wanted.tolist())

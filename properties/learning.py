@@ -2,7 +2,7 @@
 
 from headcheck.properties.case import Case
 
-BAR = 0.859  # from `python tools/calibrate.py`
+BAR = 0.992  # from `python tools/calibrate.py`
 SEEDS = (0, 1, 2, 3, 4)
 TRAIN_ROWS = 1600
 
@@ -23,5 +23,5 @@ def train(case: Case, seed: int) -> None:
         "clf = heads.SequenceClassifier(heads.BertEncoder(config), 32, 2, 'mean').double()",
         f"widen(clf, seed={seed}, scale=0.3)",
         f"rng = heads.PCG32({seed})",
-        "heads.train_classifier(clf, ids[seen], labels[seen], 150, 16, 0.005, rng, mask[seen])",
+        "heads.train_classifier(clf, ids[seen], labels[seen], 150, 32, 0.003, rng, mask[seen])",
     )

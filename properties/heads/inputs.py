@@ -25,6 +25,11 @@ TOKENS = TokenBatch(
     token_type_ids=np.array([[0, 0, 1, 1], [0, 1, 1, 0], [1, 0, 0, 1]]),
     mask=np.array([[1, 1, 1, 1], [1, 1, 0, 0], [1, 0, 0, 0]], dtype=np.bool_),
 )
+# For the same ids: only left padding, only gaps, one padded position in the last row, and every layout.
+TOKEN_MASKS = [
+    np.array(mask, dtype=np.bool_)
+    for mask in (TOKENS.mask[:, ::-1], [[1, 0, 1, 1]] * 3, [[1] * 4, [1] * 4, [1, 1, 1, 0]], MIXED[:3])
+]
 
 
 def each_head(backbone: str, d_model: int | str, options: str = "") -> list[str]:

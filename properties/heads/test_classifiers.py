@@ -10,7 +10,18 @@ import torch
 import heads
 from headcheck.oracles import heads as oracle
 from headcheck.properties.case import Case, for_all
-from headcheck.properties.heads.inputs import BERT, FIXED, GPT, MIXED, POOLS, RIGHT, TOKENS, build, labelled
+from headcheck.properties.heads.inputs import (
+    BERT,
+    FIXED,
+    GPT,
+    MIXED,
+    POOLS,
+    RIGHT,
+    TOKEN_MASKS,
+    TOKENS,
+    build,
+    labelled,
+)
 from headcheck.properties.strategies import (
     LabelledBatch,
     TokenBatch,
@@ -31,6 +42,7 @@ ROW_CORNERS = [
     labelled([[1, 1, 0]], [1], 2),
     labelled(RIGHT, [2, 0, 2], 3, torch.float32),
     ROWS,
+    labelled([[0, 1, 1], [0, 0, 1]], [6, 4], 7),
 ]
 # Rows with unequal counts, one with none, and both kinds of label in the padding.
 TAGS = labelled(MIXED, [[0, 2, 1, -100], [1, -100, 2, 0], [-100, 0, -100, 1], [2, 2, 1, 0], [0, 1, 1, 2]])
@@ -40,6 +52,7 @@ TAG_CORNERS = [
     labelled([[1, 1]], [[-100, 1]], 2),
     labelled([[1, 1], [1, 0]], [[0, 1], [1, -100]], 2, torch.float32),
     TAGS,
+    labelled([[0, 1, 1], [0, 0, 1]], [[1, 6, 0], [2, 3, 5]], 7),
 ]
 
 
@@ -201,10 +214,11 @@ def test_classifier_loss_has_the_cross_entropy_gradient() -> None:
 def test_classifier_forward_reaches_the_backbone_through_hidden_states() -> None:
     """An encoder gets the ids, the token types and the mask; a decoder refuses all but right padding."""
     models = [f"SequenceClassifier({{}}, 2, 3, {how!r})" for how in POOLS] + ["TokenClassifier({}, 2, 3)"]
-    for model in models:
-        with Case(heads, h=torch.ones(3, 4, 2), **TOKENS._asdict()) as case:
+    for model, mask in product(models, TOKEN_MASKS):
+        batch = TOKENS._replace(mask=mask)
+        with Case(heads, h=torch.ones(3, 4, 2), **batch._asdict()) as case:
             case.run(f"clf = heads.{model.format(FIXED)}", "clf(ids, token_type_ids, mask)")
-            for name, expected in zip(("ids", "token_type_ids", "attn_mask"), TOKENS, strict=True):
+            for name, expected in zip(("ids", "token_type_ids", "attn_mask"), batch, strict=True):
                 case.close(f"clf.backbone.calls[-1].{name}", expected)
             case.run(f"clf = heads.{model.format('FixedDecoder(h)')}")
             case.refuses("clf([[1, 2, 3]], None, [[0, 1, 1]])")
@@ -291,8 +305,9 @@ def test_SequenceClassifier_keeps_its_pool() -> None:
 def test_SequenceClassifier_refuses_an_unknown_pool() -> None:
     """The constructor refuses an unknown pool."""
     with Case(heads, h=torch.ones(1, 1, 3)) as case:
+        call = "heads.SequenceClassifier(FixedEncoder(h), 3, 2, {!r})"
         for how in ("max", "", "CLS", "first", "las"):
-            case.refuses(f"heads.SequenceClassifier(FixedEncoder(h), 3, 2, {how!r})")
+            case.refuses(call.format(how), valid=call.format("cls"))
 
 
 def test_classifier_refuses_fewer_than_two_classes() -> None:

@@ -75,7 +75,8 @@ def test_save_classifier_records_labels_and_tokenizer() -> None:
             case.run(f"heads.save_classifier(clf, tmp, 'bert', {tokenizer!r}, {given})")
             case.equal(STORED, config("bert", "mean", labels, tokenizer))
             case.equal("(tmp / 'tokenizer.json').exists()", False)
-            case.equal("heads.load_classifier(tmp)[1]", config("bert", "mean", labels, tokenizer))
+            case.run("_, config = heads.load_classifier(tmp)")
+            case.equal("config", config("bert", "mean", labels, tokenizer))
         case.unchanged("labels")
 
 
@@ -141,7 +142,8 @@ def test_save_classifier_refuses_an_unknown_arch() -> None:
         with Case(heads) as case:
             start(case, arch)
             for name in unknown:
-                case.refuses(f"heads.save_classifier(clf, tmp, {name!r})")
+                call = "heads.save_classifier(clf, tmp, {!r})"
+                case.refuses(call.format(name), valid=call.format(arch))
 
 
 def test_save_classifier_refuses_a_wrong_number_of_labels() -> None:
@@ -203,7 +205,8 @@ def test_load_classifier_returns_the_config_as_stored() -> None:
             start(case, arch)
             case.run(f"heads.save_classifier(clf, tmp, {arch!r})", f"stored = {STORED}")
             stored = case.value("stored")
-            case.equal("heads.load_classifier(tmp)[1]", stored)
+            case.run("_, config = heads.load_classifier(tmp)")
+            case.equal("config", stored)
             case.equal(STORED, stored)
             case.run("stored['note'] = 'added later'", REWRITE)
             if case.accepts("_, config = heads.load_classifier(tmp)"):
@@ -215,6 +218,7 @@ def test_load_classifier_refuses_another_kind_of_head() -> None:
     with Case(heads) as case:
         start(case)
         case.run("heads.save_classifier(clf, tmp, 'bert')", f"stored = {STORED}")
+        case.run("heads.save_classifier(clf, tmp / 'valid', 'bert')")
         for kind in ("token", "reward", "", "Sequence", "sequence-pair", None):
             case.run(f"stored['tl_head']['kind'] = {kind!r}", REWRITE)
-            case.refuses("heads.load_classifier(tmp)")
+            case.refuses("heads.load_classifier(tmp)", valid="heads.load_classifier(tmp / 'valid')")

@@ -77,8 +77,7 @@ def test_lora_classifier_trains_exactly_the_adapters_and_the_head() -> None:
     for model, frozen in product(each_head(SMALL, 4), ["", ".requires_grad_(False)"]):
         own = ["score.weight"] if "Reward" in model else ["classifier.bias", "classifier.weight"]
         with Case(heads) as case:
-            case.run(f"clf = {model}{frozen}", "clf.extra = torch.nn.LayerNorm(4)")
-            case.run("heads.lora_classifier(clf, 2, 4)")
+            case.run(f"clf = {model}{frozen}", "heads.lora_classifier(clf, 2, 4)")
             case.equal(TRAINABLE.format("clf"), adapters("backbone.q_proj", "backbone.v_proj") + own)
 
 

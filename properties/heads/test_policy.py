@@ -25,6 +25,7 @@ from headcheck.properties.tolerances import NEWTON, probabilities, rounding
 
 WORKED = linear_head([[0, 0], [1, 2]], [0, -1])
 THREE = linear_head(normal(1, 3, 2) * 2, normal(2, 3), threshold=0.3)
+MANY = linear_head(normal(4, 12, 9), normal(5, 12), threshold=0.04)
 ROWS = normal(3, 12, 2) * 3
 LABELS = np.array([1, 0, 0, 1, 0, 0, 0, 1, 1, 0, 0, 1])
 SCALED = oracle.unit_rows(ROWS) * np.resize(LENGTHS, 12)[:, None]
@@ -81,6 +82,7 @@ def test_head_probs_worked_example() -> None:
     PolicyBatch(linear_head([[0.3], [-1.1]], [0.2, 0.7]), np.array([[2.0], [-0.5]]), LABELS[:2]),
     PolicyBatch(linear_head(normal(0, 2, 2), normal(1, 2)), ROWS[:2], LABELS[:2]),
     PolicyBatch(THREE, ROWS[:3], LABELS[:3]),
+    PolicyBatch(MANY, normal(6, 2, 9), LABELS[:2]),
 )
 def test_head_probs_is_the_softmax_over_unit_embeddings(batch: PolicyBatch) -> None:
     """`p = softmax(W u + b)` in float64, where `u = e / ‖e‖`, for any `C ≥ 2`."""
@@ -206,8 +208,9 @@ def test_fit_linear_head_records_its_settings() -> None:
 def test_fit_linear_head_refuses_other_than_two_classes() -> None:
     """`fit_linear_head` refuses other than two classes."""
     with Case(heads, embeddings=ROWS[:3], labels=LABELS[:3]) as case:
+        call = "heads.fit_linear_head(embeddings, labels, {}, 1.0)"
         for classes in ("abc", "a", "", "abcd"):
-            case.refuses(f"heads.fit_linear_head(embeddings, labels, {list(classes)}, 1.0)")
+            case.refuses(call.format(list(classes)), valid=call.format(["a", "b"]))
 
 
 def test_fit_linear_head_refuses_a_threshold_outside_0_and_1() -> None:
@@ -225,13 +228,20 @@ def test_fit_linear_head_refuses_a_threshold_outside_0_and_1() -> None:
     ),
     PolicyBatch(WORKED | {"threshold": 0.2}, ROWS, LABELS),
     PolicyBatch(THREE, ROWS, LABELS),
+    PolicyBatch(MANY, normal(6, 12, 9), LABELS),
+    PolicyBatch(
+        linear_head([[0.0, 0.0], [1.0, 1 + 1e-9]], [0, 0]), np.eye(2), np.array([0, 1])
+    ),  # nearly tied
     PolicyBatch(THREE | {"threshold": 0.05}, SCALED, 1 - LABELS),
     PolicyBatch(linear_head(WORKED["W"] * 2, [0, 0.1]), normal(5, 60, 2), np.resize(LABELS, 60)),
 )
 def test_head_metrics_are_of_the_last_class_at_the_threshold(batch: PolicyBatch) -> None:
     """`p` is the last class's probability, flagged at the threshold; `auc` and `ece` are those of `p`."""
     p = oracle.head_probs(batch.head, batch.embeddings)[:, -1]
-    # Rounding decides the side of a score on an edge of a bin or on the threshold; the exact cases follow.
+    # Rounding decides the order of scores that tie, and the side of one on a bin's edge or on the threshold.
+    # The tests below make those cases exact.
+    if np.diff(np.sort(p[batch.embeddings.any(axis=1)])).min(initial=1.0) < 1e-12:
+        return
     edges = np.append(np.arange(1, 15) / 15, [0.5, batch.head["threshold"]])
     check_metrics(*batch, ("auc",) if np.abs(p[:, None] - edges).min() < 1e-12 else METRICS)
 

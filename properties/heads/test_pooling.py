@@ -10,7 +10,7 @@ import torch
 import heads
 from headcheck.oracles import heads as oracle
 from headcheck.properties.case import Case, for_all
-from headcheck.properties.heads.inputs import EVERY_ROW, MIXED, POOLS, RIGHT, TOKENS
+from headcheck.properties.heads.inputs import EVERY_ROW, MIXED, POOLS, RIGHT, TOKEN_MASKS, TOKENS
 from headcheck.properties.strategies import (
     DTYPES,
     FILLS,
@@ -88,9 +88,10 @@ def test_pool_reads_real_positions_whatever_they_hold() -> None:
     for value, how in product([0.0, 1e30, -1e30, 1e-30, math.nan, math.inf], POOLS):
         if how == "mean" and math.isinf(value):
             continue  # such a sum does not fit
-        h = torch.tensor([[[7.0], [value], [0.0], [value], [7.0]]])
+        h = torch.tensor([[[7.0], [0.0], [0.0], [0.0], [7.0]]])
+        h[0, 3 if how == "last" else 1] = value
         with Case(heads, h=h, mask=[[0, 1, 1, 1, 0]]) as case:
-            expected = value * 2 / 3 if how == "mean" else value
+            expected = value / 3 if how == "mean" else value
             case.close(f"heads.pool(h, mask, {how!r})", [[expected]], Tolerance(rtol=1e-6))
 
 
@@ -177,7 +178,7 @@ def test_pool_refuses_an_unknown_how() -> None:
     for how, mask in product(["max", "", "CLS", "Mean", "first", "las", "mean "], [[[1, 1]], None]):
         for length in (2, 1):
             with Case(heads, h=torch.ones(1, length, 2), mask=mask and [[1] * length]) as case:
-                case.refuses(f"heads.pool(h, mask, {how!r})")
+                case.refuses(f"heads.pool(h, mask, {how!r})", valid="heads.pool(h, mask, 'cls')")
 
 
 def test_pool_refuses_a_mask_of_another_shape() -> None:
@@ -236,7 +237,7 @@ def check_passed_on(case: Case, batch: TokenBatch) -> None:
 @for_all(
     token_batches(layouts=["right", "left", "gaps"]),
     TOKENS,
-    TOKENS._replace(mask=np.array(MIXED[:3], dtype=np.bool_)),
+    *(TOKENS._replace(mask=mask) for mask in TOKEN_MASKS),
     share=0.4,
 )
 def test_hidden_states_passes_all_three_to_an_encoder(batch: TokenBatch) -> None:
@@ -282,6 +283,17 @@ def test_hidden_states_returns_what_calling_the_encoder_gives() -> None:
         case.equal("states.requires_grad", True)
 
 
+def test_hidden_states_calls_an_encoder_by_position() -> None:
+    """Any other backbone is called as `backbone(ids, token_type_ids, attn_mask)`, whatever it names them."""
+    with Case(heads, h=STATES, **TOKENS._asdict()) as case:
+        case.run(
+            "class Encoder(FixedEncoder):\n"
+            "    def forward(self, input_ids, segments=None, attention_mask=None):\n"
+            "        return super().forward(input_ids, segments, attention_mask)"
+        )
+        case.close("heads.hidden_states(Encoder(h), ids, token_type_ids, mask)", looked_up(TOKENS.ids))
+
+
 @for_all(token_batches(), TOKENS, TOKENS._replace(mask=np.ones((3, 4), dtype=np.bool_)), share=0.4)
 def test_hidden_states_reads_a_decoder_through_hidden(batch: TokenBatch) -> None:
     """A backbone with a `hidden` method is a decoder: `backbone.hidden(ids)`."""
@@ -302,4 +314,5 @@ def test_hidden_states_refuses_a_decoder_all_but_right_padding() -> None:
     for mask in [*batches, *mask_forms([full, [1, 0, 1, 0]]), *mask_forms([[0, 1, 1, 1]])]:
         with Case(heads, mask=mask) as case:
             case.run(f"decoder = FixedDecoder(torch.ones({len(mask)}, 4, 2))")
-            case.refuses("heads.hidden_states(decoder, decoder.ids, None, mask)")
+            call = "heads.hidden_states(decoder, decoder.ids{})"
+            case.refuses(call.format(", None, mask"), valid=call.format(""))

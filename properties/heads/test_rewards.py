@@ -9,7 +9,17 @@ import torch
 import heads
 from headcheck.oracles import heads as oracle
 from headcheck.properties.case import Case, for_all
-from headcheck.properties.heads.inputs import BERT, EVERY_ROW, FIXED, GPT, MIXED, RIGHT, TOKENS, build
+from headcheck.properties.heads.inputs import (
+    BERT,
+    EVERY_ROW,
+    FIXED,
+    GPT,
+    MIXED,
+    RIGHT,
+    TOKEN_MASKS,
+    TOKENS,
+    build,
+)
 from headcheck.properties.strategies import (
     HiddenBatch,
     RewardPairs,
@@ -53,6 +63,7 @@ def check_rewards(case: Case, batch: HiddenBatch, call: str, backbone: str = FIX
     hidden_batch([[1]], d_model=1),
     hidden_batch([[1, 1, 0], [0, 1, 1]]),
     hidden_batch(EVERY_ROW, torch.float64, math.nan),
+    HiddenBatch(torch.tensor([[[1e6, 0.0]], [[-1e6, 0.0]]]), np.ones((2, 1), dtype=np.bool_)),
 )
 def test_RewardHead_scores_the_last_real_token(batch: HiddenBatch) -> None:
     """`forward(ids, attn_mask=None)` gives `[B]`: the score of the last real token."""
@@ -86,6 +97,10 @@ def test_RewardHead_reaches_the_backbone_through_hidden_states() -> None:
         check_rewards(case, batch, "clf(ids, mask)", "FixedDecoder(h)")
         case.refuses("clf([[1, 2, 3]], [[0, 1, 1]])")
         case.refuses("clf([[1, 2, 3]], [[1, 0, 1]])")
+    for mask in TOKEN_MASKS:
+        with Case(heads, ids=TOKENS.ids, mask=mask) as case:
+            case.run("clf = heads.RewardHead(FixedEncoder(torch.ones(3, 4, 2)), 2)", "clf(ids, mask)")
+            case.close("clf.backbone.calls[-1].attn_mask", mask)
     for backbone, hidden in [(BERT, "(ids, None, mask)"), (GPT, ".hidden(ids)")]:
         with Case(heads, ids=torch.tensor(TOKENS.ids), mask=torch.tensor(TOKENS.mask)) as case:
             case.run(f"clf = widen(heads.RewardHead({backbone}, 8).double()).eval()")
@@ -147,6 +162,9 @@ def test_pairwise_reward_loss_is_finite_for_huge_margins() -> None:
     """The loss is finite for margins of ±1e4."""
     for dtype, margins in product([torch.float32, torch.float64], [[1e4], [-1e4], [1e4, -1e4, 1.0]]):
         check_loss(pairs(margins, [0.0] * len(margins), dtype))
+    for dtype in (torch.float16, torch.bfloat16):  # in float16 the sum of these losses is not finite
+        with Case(heads, **pairs([-1e4] * 8 + [1e4], [0.0] * 9, dtype)._asdict()) as case:
+            case.close(LOSS, 8e4 / 9, Tolerance(rtol=4 * torch.finfo(dtype).eps))
 
 
 def test_pairwise_reward_loss_keeps_float64() -> None:

@@ -1,5 +1,6 @@
 """Backbones with known hidden states, and weights that make a real backbone's faults visible."""
 
+import zlib
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -60,18 +61,18 @@ def widen(model: Model, seed: int = 0, scale: float = 1.0) -> Model:
 
     At the usual initialisation attention is nearly uniform and the pad embedding may be zero, so a padding
     leak can hide under rounding error. Here embeddings are N(0, 1), the pad's too, matrices N(0, 1 / fan-in),
-    biases N(0, 0.3²), all times `scale`, and LayerNorm gains lie around 1. The values follow from the seed
-    and the parameters' names, whatever the model's own initialisation and order.
+    biases N(0, 0.3²), all times `scale`, and LayerNorm gains lie around 1. A parameter's values follow
+    from the seed and its name alone, whatever the model's own initialisation, order and other parts.
     """
-    rng = np.random.default_rng(seed)
     owned = [
         (f"{prefix}.{name}", module, parameter)
         for prefix, module in model.named_modules()
         for name, parameter in module.named_parameters(recurse=False)
     ]
-    for name, module, parameter in sorted(owned, key=lambda entry: entry[0]):
+    for name, module, parameter in owned:
         if isinstance(module, _Fixed):
             continue  # its states are the test's input
+        rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
         values = scale * rng.normal(size=tuple(parameter.shape))
         if isinstance(module, nn.LayerNorm) and name.endswith(".weight"):
             values = 1.0 + 0.2 * values

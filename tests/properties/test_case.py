@@ -95,6 +95,16 @@ def test_a_stub_is_not_a_failure(name):
         attempt(CHECKS[name][0], throw(NotImplementedError()))
 
 
+def test_a_written_function_that_refuses_with_not_implemented_is_broken():
+    def check(case):
+        case.refuses("heads.f(x)", valid="heads.f(None)")
+
+    with pytest.raises(NotImplementedError):
+        attempt(check, throw(NotImplementedError()))
+    with pytest.raises(Broken, match="raised NotImplementedError"):
+        attempt(check, lambda x: x is None or throw(NotImplementedError())(x))
+
+
 def test_a_result_that_trips_the_property_itself_is_reported():
     with pytest.raises(Broken) as caught:
         attempt(lambda case: case.run("y = heads.f(x)") or case.value("y").shape, lambda x: None)
