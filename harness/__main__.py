@@ -1,0 +1,5 @@
+import sys
+
+from headcheck.cli import main
+
+sys.exit(main())

@@ -1,0 +1,11 @@
+"""One run in a new interpreter, for systems where fork is missing or unsafe."""
+
+import pickle
+import sys
+from pathlib import Path
+
+from headcheck.engine.child import main, warm
+
+folder = Path(sys.argv[1])
+warm.preload(pickle.loads((folder.parent / "environment").read_bytes()))
+main.run(folder)

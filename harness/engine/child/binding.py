@@ -1,0 +1,105 @@
+"""Put a variant in place: an import of one of the subject's names gets our code, whatever is installed."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import marshal
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from headcheck.engine.model import Subject
+
+
+def _relocate(code: CodeType, filename: str) -> CodeType:
+    constants = tuple(_relocate(c, filename) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.replace(co_filename=filename, co_consts=constants)
+
+
+def supply_blocks(module: ModuleType, blocks: str | None) -> None:
+    """Define the provided blocks before the module's own code runs, so that its definitions win."""
+    if blocks:
+        package = importlib.import_module(blocks)
+        vars(module).update({name: getattr(package, name) for name in package.__all__})
+
+
+class Binder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, subject: Subject, compiled: dict[str, bytes], root: Path) -> None:
+        self._subject, self._compiled = subject, compiled
+        self._files: Mapping[str, Path] = {name: root / path for name, path in subject.paths.items()}
+
+    def install(self) -> None:
+        for name in (*self._compiled, *self._files, *self._subject.aliases):
+            if sys.modules.pop(name, None) and "." in name:  # preloaded, so it is the reference
+                parent, _, attribute = name.rpartition(".")
+                vars(sys.modules.get(parent, ModuleType(""))).pop(attribute, None)
+        sys.meta_path.insert(0, self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name in self._files:
+            file = self._files[name]
+            spec = importlib.util.spec_from_file_location(
+                name, file, loader=_FileLoader(name, str(file), self)
+            )
+            if spec is not None and spec.submodule_search_locations is not None:
+                spec.submodule_search_locations += self._installed_folders(name, path)
+            return spec
+        if name in self._compiled or name in self._subject.aliases:
+            return ModuleSpec(name, self, origin=f"<{name}>")
+        return None
+
+    def _installed_folders(self, name: str, path: Sequence[str] | None) -> list[str]:
+        """An installed copy of a package may hold built files that its source tree lacks."""
+        here = self._files[name].parent
+        others = [entry for entry in path or sys.path if Path(entry, here.name) != here]
+        spec = importlib.machinery.PathFinder.find_spec(name, others)
+        return list(spec.submodule_search_locations or ()) if spec and spec.origin else []
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        if name in self._subject.aliases:
+            sys.modules[name] = importlib.import_module(self._subject.aliases[name])
+            return
+        self.prepare(module)
+        module.__file__ = f"<{name}>"
+        exec(marshal.loads(self._compiled.pop(name)), vars(module))
+
+    def prepare(self, module: ModuleType) -> None:
+        if module.__name__ == self._subject.entry:
+            supply_blocks(module, self._subject.blocks)
+
+    def code(self, name: str, filename: str) -> CodeType | None:
+        return _relocate(marshal.loads(self._compiled[name]), filename) if name in self._compiled else None
+
+
+class _FileLoader(importlib.machinery.SourceFileLoader):
+    def __init__(self, name: str, path: str, binder: Binder) -> None:
+        super().__init__(name, path)
+        self._binder = binder
+
+    def get_code(self, fullname: str) -> CodeType | None:
+        return self._binder.code(self.name, self.path) or super().get_code(fullname)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._binder.prepare(module)
+        super().exec_module(module)
+
+
+class Pinned(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Serves the entry module again when a test reloads it, or removes it from sys.modules."""
+
+    def __init__(self, name: str, module: ModuleType) -> None:
+        self._name, self._module = name, module
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name == self._name else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[self._name] = self._module

@@ -1,0 +1,71 @@
+"""Keep student code away from the parts of headcheck that hold the answers."""
+
+import importlib.abc
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
+
+from headcheck.engine.child.reasons import place
+from headcheck.engine.child.session import Emit
+from headcheck.engine.model import Guard
+
+
+def _student_line(folder: Path) -> str | None:
+    """The innermost line of the student's that is running."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if where := place(str(frame.f_globals.get("__file__")), frame.f_lineno, folder):
+            return where
+        frame = frame.f_back
+    return None
+
+
+def restrict(guard: Guard, root: Path, emit: Emit) -> Callable[[], None]:
+    """Refuse imports and reads. Returns a function that hides again what trusted code has imported since."""
+    folder, always = root / guard.folder, guard.folder == "."
+    before = set(sys.modules)
+    for name in guard.importable:
+        __import__(name)
+    parents = {
+        name.rsplit(".", depth)[0] for name in guard.importable for depth in range(name.count(".") + 1)
+    }
+    # What an importable package loads is part of it. Its other modules, such as the reference, are not.
+    parts = tuple(f"{name}." for name in guard.importable)
+    allowed = parents | {"headcheck"} | {name for name in before | set(sys.modules) if name.startswith(parts)}
+    hidden = tuple(os.path.realpath(path) + os.sep for path in guard.hidden)
+
+    def is_forbidden(name: str) -> bool:
+        return name.startswith("headcheck.") and name not in allowed
+
+    class Gate(importlib.abc.MetaPathFinder):
+        def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
+            if is_forbidden(name) and ((line := _student_line(folder)) or always) and exists(name, path):
+                rule = f"of headcheck, only {' and '.join(guard.importable) or 'nothing'} may be imported"
+                emit("violation", reason=f"{line or 'the suite'} imports {name}: {rule}")
+                raise ImportError(f"{name} is not for student code: {rule}", name=name)
+
+    def exists(name: str, path: Sequence[str] | None) -> bool:
+        """A mistyped block, `from headcheck.impl import Pcg32`, is looked for as a module too."""
+        finders = [finder for finder in sys.meta_path if not isinstance(finder, Gate)]
+        return any(finder.find_spec(name, path) for finder in finders)
+
+    def refuse_hidden(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(arguments[0], str | bytes | os.PathLike):
+            path = os.path.realpath(os.fsdecode(arguments[0])) + os.sep
+            if path.startswith(hidden) and (always or _student_line(folder)):
+                raise PermissionError(f"{arguments[0]!s} is not for student code")
+
+    def hide_modules() -> None:
+        for name in [name for name in sys.modules if is_forbidden(name)]:
+            del sys.modules[name]
+            parent, _, attribute = name.rpartition(".")
+            if parent in allowed:
+                vars(sys.modules[parent]).pop(attribute, None)
+
+    sys.meta_path.insert(0, Gate())
+    sys.addaudithook(refuse_hidden)
+    hide_modules()
+    return hide_modules

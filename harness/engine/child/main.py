@@ -1,0 +1,113 @@
+"""One run, from the fork to the exit."""
+
+import importlib
+import io
+import json
+import os
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+from typing import NoReturn
+
+import pytest
+
+from headcheck.engine.child import concealment, imports, reasons, tampering
+from headcheck.engine.child.binding import Binder, Pinned
+from headcheck.engine.child.seeding import Dice, seed_hypothesis
+from headcheck.engine.child.session import Emit, Session, pytest_arguments
+from headcheck.engine.child.tracing import Tracer
+from headcheck.engine.events import ENTRY
+from headcheck.engine.model import SESSION, Guard, Subject
+from headcheck.engine.workspace import Workspace
+
+
+def _emitter(path: Path, token: str) -> Emit:
+    # Bound now, before a test can replace them. A process that a test forks reports nothing.
+    fd, write, encode, getpid = os.open(path, os.O_WRONLY | os.O_APPEND), os.write, json.dumps, os.getpid
+    owner: list[int] = []
+
+    def emit(event: str, **fields: object) -> None:
+        owner[:] = owner or [getpid()]
+        if getpid() == owner[0]:
+            write(fd, f"\n{token} {encode({'event': event, **fields})}\n".encode())
+
+    return emit
+
+
+def _enter(space: Workspace, import_roots: tuple[str, ...], native: bool) -> None:
+    os.chdir(space.root)
+    tempfile.tempdir = str(space.temp)
+    os.environ["TMPDIR"] = os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(space.temp)
+    roots = [str(space.root / path) for path in import_roots]
+    sys.path[:0] = roots
+    sys.argv[:] = ["pytest"]
+    if native:  # so that a process that a test starts gets the variant too
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*roots, os.environ.get("PYTHONPATH")]))
+    else:
+        os.environ["HOME"] = str(space.temp)
+        sys.dont_write_bytecode = True
+
+
+def _import_entry(subject: Subject, guard: Guard | None, session: Session, root: Path, emit: Emit) -> None:
+    """Import the module under test, and keep student code on either side of it to its rules."""
+    assert subject.entry is not None
+    if guard is None:
+        module = importlib.import_module(subject.entry)
+    elif guard.folder == ".":
+        module = concealment.conceal(importlib.import_module(subject.entry), guard.public)
+        imports.restrict(guard, root, emit)
+    else:
+        session.after_collection = imports.restrict(guard, root, emit)
+        witness = tampering.Witness(root / guard.folder, emit)
+        module = importlib.import_module(subject.entry)
+        witness.undo()
+        session.after_test = witness.check
+    sys.modules[subject.entry] = module
+    sys.meta_path.insert(0, Pinned(subject.entry, module))
+
+
+def _set_up(space: Workspace) -> tuple[list[str], Session, Emit]:
+    """Everything that knows the variant lives in this frame, which is gone before any test runs."""
+    token, environment, suite, subject, settings, plan, compiled = pickle.loads(space.orders.read_bytes())
+    space.orders.unlink()
+    emit = _emitter(space.events, token)
+    try:
+        _enter(space, suite.import_roots, environment.native)
+        dice = Dice(settings.seed, plan.salt, replace_entropy=not environment.native)
+        session = Session(plan, space.root, emit, dice, Tracer(plan, subject, space.root))
+        if settings.policy is not None:
+            from headcheck import sandbox
+
+            sandbox.enter(settings.policy, space.private)
+        seed_hypothesis(settings.seed, settings.examples, plan.shrink)
+        dice.seed("")
+        Binder(subject, compiled, space.root).install()
+    except Exception as error:
+        emit("fatal", reason=f"{type(error).__name__}: {error}")
+        raise
+    if subject.entry is not None:
+        emit("begin", id=ENTRY)
+        try:
+            _import_entry(subject, settings.guard, session, space.root, emit)
+        except BaseException as error:
+            emit("unimportable", reason=reasons.reason(error, space.root))
+            raise
+    return pytest_arguments(suite, plan, space.root, space.temp, environment.native), session, emit
+
+
+def run(folder: Path) -> NoReturn:
+    leave, space = os._exit, Workspace(folder)
+    try:
+        arguments, session, emit = _set_up(space)
+        emit("begin", id=SESSION)
+        complaints = sys.stderr = io.StringIO()
+        try:
+            pytest.main(arguments, plugins=[session])
+        except BaseException as error:
+            complaints.write(reasons.reason(error, space.root))
+        if not session.completed:  # a test called pytest.exit, or a hook or an option is broken
+            said = complaints.getvalue().replace(f"{space.root}/", "").strip()[-reasons.MAX_REASON :]
+            emit("abandoned", reason=" ".join(said.split()))
+    finally:
+        leave(0)

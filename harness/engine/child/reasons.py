@@ -1,0 +1,62 @@
+"""An exception as one line that says what went wrong, and where in the user's files."""
+
+import re
+import traceback
+import unittest
+from pathlib import Path
+
+import pytest
+
+MAX_REASON, MAX_DETAIL = 400, 20_000
+# Addresses differ from run to run, and pytest's own options mean nothing here.
+_NOISE = re.compile(r" at 0x[0-9a-f]+|Use -v.*|,? use '-vv' to show.*|^ *\+ +(where|and) .*", re.MULTILINE)
+_DETAILS = ("counterexample", "expected", "actual")
+
+
+def innermost(error: BaseException) -> BaseException:
+    """Look through pytest's and Hypothesis's wrappers."""
+    while True:
+        if isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        elif type(error).__name__ in ("CollectError", "ConftestImportFailure") and error.__cause__:
+            error = error.__cause__
+        else:
+            return error
+
+
+def is_assertion(error: BaseException) -> bool:
+    """Did a check fail? A check that only wraps another exception reports a crash."""
+    checks = (AssertionError, pytest.fail.Exception, unittest.TestCase.failureException)
+    return isinstance(error, checks) and (error.__cause__ is None or isinstance(error.__cause__, checks))
+
+
+def _text(value: object, limit: int) -> str:
+    try:
+        text = str(value)
+    except Exception:
+        text = "(a message that cannot be printed)"
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def place(filename: str, line: int | None, root: Path) -> str | None:
+    path = Path(filename)
+    return f"{path.relative_to(root).as_posix()}:{line}" if path.is_relative_to(root) else None
+
+
+def reason(error: BaseException, root: Path) -> str:
+    places = [place(f.f_code.co_filename, line, root) for f, line in traceback.walk_tb(error.__traceback__)]
+    message = _text(error, 4 * MAX_REASON)
+    if isinstance(error, SyntaxError) and (where := place(error.filename or "", error.lineno, root)):
+        places, message = [where], error.msg
+    message = _NOISE.sub("", message.replace(f"{root}/", ""))
+    message = _text("; ".join(filter(None, map(str.strip, message.splitlines()))), MAX_REASON)
+    where = next(filter(None, reversed(places)), None)
+    return type(error).__name__ + (f": {message}" if message else "") + (f" ({where})" if where else "")
+
+
+def details(error: BaseException) -> dict[str, str]:
+    """What a property attached to its failure; failing that, Hypothesis's account of the example."""
+    found = {name: _text(value, MAX_DETAIL) for name in _DETAILS if (value := getattr(error, name, None))}
+    if "counterexample" not in found and (notes := getattr(error, "__notes__", None)):
+        found["counterexample"] = _text("\n".join(map(str, notes)), MAX_DETAIL)
+    return found

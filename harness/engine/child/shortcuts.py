@@ -1,0 +1,45 @@
+"""Work that pytest and Hypothesis do for a reader, which no scored run has."""
+
+import functools
+import importlib.metadata
+from typing import Any
+
+import _pytest.nodes
+import _pytest.unraisableexception
+import hypothesis.core
+
+
+def install(native: bool) -> None:
+    describe = _pytest.nodes.Node._repr_failure_py
+
+    def describe_briefly(self: Any, excinfo: Any, style: Any = None) -> Any:
+        # pytest takes the place of a skipped module from the real description.
+        return describe(self, excinfo, style) if style == "line" else excinfo.typename
+
+    _pytest.nodes.Node._repr_failure_py = describe_briefly  # type: ignore[method-assign]
+    vars(hypothesis.core)["format_exception"] = lambda *_: ""
+    vars(_pytest.unraisableexception)["gc_collect_harder"] = lambda *_: None
+    if native:
+        # Each start of pytest reads every installed package's metadata, twice, to find plugins.
+        found = [_Remembered(distribution) for distribution in importlib.metadata.distributions()]
+        lookup = importlib.metadata.distributions
+        vars(importlib.metadata)["distributions"] = lambda **terms: lookup(**terms) if terms else iter(found)
+
+
+class _Remembered(importlib.metadata.Distribution):
+    def __init__(self, distribution: importlib.metadata.Distribution) -> None:
+        self._distribution = distribution
+
+    def read_text(self, filename: str) -> str | None:
+        return self._distribution.read_text(filename)
+
+    def locate_file(self, path: Any) -> Any:
+        return self._distribution.locate_file(path)
+
+    @functools.cached_property
+    def entry_points(self) -> importlib.metadata.EntryPoints:
+        return self._distribution.entry_points
+
+    @functools.cached_property
+    def files(self) -> list[importlib.metadata.PackagePath] | None:
+        return self._distribution.files

@@ -1,0 +1,60 @@
+"""What the survey learns of each test: the statements it ran, and what it did that probes cannot see."""
+
+import builtins
+import importlib.util
+import os
+import re
+import site
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from headcheck.engine.model import FLAGS, Plan, Subject
+
+_SPAWNS = frozenset({"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.spawn"})
+
+
+class Tracer:
+    def __init__(self, plan: Plan, subject: Subject, root: Path) -> None:
+        self._flags = bytearray(plan.probes)
+        self._traits: set[str] = set()
+        self._sources = {str(root / path) for path in subject.paths.values()}
+        libraries = (*sysconfig.get_paths().values(), site.getusersitepackages())
+        self._known = (
+            str(root.parent),
+            "/proc/",
+            "/sys/",
+            "/dev/",
+            *(p for p in libraries if "lib" in p.lower()),
+        )
+        self._children = os.times().children_user
+        self.outside: set[str] = set()
+        if plan.probes:
+            setattr(builtins, FLAGS, self._flags)
+        if plan.trace:
+            sys.addaudithook(self._observe)
+
+    def _observe(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(arguments[0], str | Path):
+            path = os.path.abspath(arguments[0])  # noqa: PTH100 (no system call, and no ".." left)
+            if path in self._sources:
+                self._traits.add("reads-source")
+            elif not path.startswith(self._known) and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
+                cached = re.fullmatch(r".*/__pycache__/[^./]+\.[^./]+\.pyc", path)
+                self.outside.add(importlib.util.source_from_cache(path) if cached else path)
+        elif event in _SPAWNS and self._sources:
+            self._traits.add("spawns")
+
+    def reach(self) -> list[int]:
+        """The probes passed since the last call."""
+        hit = [match.start() for match in re.finditer(b"\x01", bytes(self._flags))]
+        self._flags[:] = bytes(len(self._flags))
+        return hit
+
+    def traits(self) -> list[str]:
+        children, self._children = self._children, os.times().children_user
+        if self._sources and children != self._children:
+            self._traits.add("spawns")
+        found, self._traits = sorted(self._traits), set()
+        return found

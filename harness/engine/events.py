@@ -1,0 +1,87 @@
+"""From the lines that a child writes to a Record. The child may be hostile, so no line is trusted."""
+
+import json
+import signal
+from typing import Any
+
+from headcheck.engine.model import SESSION, Outcome, Record, Status
+from headcheck.errors import HarnessError
+
+ENTRY = "(import)"  # what is running while the entry module is imported
+_REPORTED: dict[str, Status] = {"passed": "passed", "skipped": "skipped", "failed": "failed"}
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"ended the process with exit code {code}"
+    return f"crashed the process ({signal.strsignal(-code) or f'signal {-code}'})"
+
+
+class Transcript:
+    def __init__(self, token: str) -> None:
+        self.record = Record()
+        self.running: str | None = None  # None until our own start-up is over
+        self.steps = 0  # how often `running` has been set
+        self._prefix = token.encode() + b" "
+        self._unread = b""
+        self._abandoned: str | None = None
+
+    def feed(self, data: bytes) -> None:
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for line in lines:
+            if line.startswith(self._prefix):
+                try:
+                    self._apply(json.loads(line.removeprefix(self._prefix)))
+                except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+                    continue
+
+    def _apply(self, event: dict[str, Any]) -> None:
+        record = self.record
+        match event["event"]:
+            case "fatal" if self.running is None:
+                raise HarnessError(f"a run could not be set up: {event['reason']}")
+            case "begin":
+                self.running = str(event["id"])
+                self.steps += 1
+            case "collected":
+                record.collected = [str(test) for test in event["ids"]]
+                record.import_reach = frozenset(map(int, event["reach"]))
+                record.import_seconds = float(event["seconds"])
+            case "outcome":
+                record.outcomes.append(
+                    Outcome(
+                        str(event["id"]),
+                        _REPORTED[event["status"]],
+                        str(event.get("reason", "")),
+                        str(event.get("error", "")),
+                        bool(event.get("assertion")),
+                        float(event.get("seconds", 0)),
+                        frozenset(map(int, event.get("reach", ()))),
+                        frozenset(map(str, event.get("traits", ()))),
+                        {str(key): str(value) for key, value in event.get("details", {}).items()},
+                    )
+                )
+            case "unimportable" if self.running == ENTRY:
+                record.unimportable = str(event["reason"])
+            case "violation":
+                record.violation = record.violation or str(event["reason"])
+            case "abandoned":
+                self._abandoned = "ended the pytest session" + (
+                    f": {event['reason']}" if event["reason"] else ""
+                )
+            case "done":
+                record.finished = True
+                record.outside = [str(path) for path in event["outside"]]
+
+    def close(self, status: Status, reason: str, seconds: float) -> Record:
+        """The record, once the process has ended. What was running when it did takes the blame."""
+        record = self.record
+        if self.running is None:
+            raise HarnessError(f"a run could not be set up: it {reason}")
+        if self.running == ENTRY:
+            record.unimportable = record.unimportable or f"importing it {reason}"
+            record.outcomes = [Outcome(SESSION, "crashed", record.unimportable)]
+        elif not record.finished:
+            record.outcomes = [outcome for outcome in record.outcomes if outcome.id != self.running]
+            record.outcomes.append(Outcome(self.running, status, self._abandoned or reason, seconds=seconds))
+        return record

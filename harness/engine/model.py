@@ -1,0 +1,190 @@
+"""The data that passes between the engine's stages: what to run, and what a run recorded."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, Protocol
+
+if TYPE_CHECKING:
+    from headcheck.sandbox import Policy
+
+Status = Literal["passed", "skipped", "failed", "crashed", "timeout"]
+# The id of a failure that belongs to no test and no file, such as a broken top-level conftest.py.
+SESSION = "(suite)"
+FLAGS = "__headcheck_reach__"  # the bytearray that probes write to, which the child puts in builtins
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Replace characters `start` to `end` of a module's source."""
+
+    start: int
+    end: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Mutant:
+    id: str
+    module: str
+    edits: tuple[Edit, ...]
+
+    def apply(self, source: str) -> str:
+        for edit in sorted(self.edits, key=lambda edit: edit.start, reverse=True):
+            source = source[: edit.start] + edit.text + source[edit.end :]
+        return source
+
+
+@dataclass(frozen=True)
+class Suite:
+    """A snapshot of tests and what they need. Every run gets a private copy."""
+
+    files: Mapping[str, bytes]  # by POSIX path from the root
+    targets: tuple[str, ...]  # the files and folders that pytest is given
+    options: tuple[str, ...] = ()  # further pytest arguments; the ini file's addopts are not read
+    import_roots: tuple[str, ...] = (".",)
+    executable: frozenset[str] = frozenset()
+    # No test leans on another, so the files may be surveyed side by side.
+    independent: bool = False
+
+    @cached_property
+    def digest(self) -> str:
+        hashed = hashlib.sha256(repr((self.targets, self.options, self.import_roots)).encode())
+        for path, data in sorted(self.files.items()):
+            hashed.update(repr((path, len(data), path in self.executable)).encode() + data)
+        return hashed.hexdigest()
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The code under test. A variant is `modules` with some of the sources replaced."""
+
+    modules: Mapping[str, str]  # the reference: module name to source
+    # Modules that are files of the suite's tree. The others exist in memory alone.
+    paths: Mapping[str, str] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)  # a further name for a module
+    blocks: str | None = None  # a package whose `__all__` fills the gaps of `entry`
+    entry: str | None = None  # imported before any test, so that its failure is told from theirs
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What a warm parent is started with."""
+
+    preload: tuple[str, ...] = ()
+    # A project's own run: its variables and pytest plugins are kept, and so is its copy between runs.
+    native: bool = False
+    policies: tuple[Policy, ...] = ()
+
+
+@dataclass(frozen=True)
+class Guard:
+    """What student code may touch."""
+
+    folder: str  # where the student's code is, in the suite's tree; "." when the tests are theirs
+    importable: tuple[str, ...]  # of headcheck
+    hidden: tuple[str, ...]  # files and folders that it may not open
+    public: tuple[str, ...] = ()  # all that their tests may see of the module under test
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = 0
+    examples: int | None = None  # Hypothesis's default max_examples
+    guard: Guard | None = None
+    policy: Policy | None = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Seconds are CPU time plus time spent asleep, so a loaded machine changes no verdict."""
+
+    test_seconds: float = 20.0
+    suite_seconds: float = 300.0
+    memory_mib: int = 4096
+    per_test: Mapping[str, float] = field(default_factory=dict)  # replaces test_seconds for these ids
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which tests to run, and how."""
+
+    select: tuple[str, ...] | None = None  # these ids in this order; None is the suite in its own order
+    exclude: frozenset[str] = frozenset()  # ids of tests, files and folders
+    stop: bool = True  # at the first failure
+    salt: int = 0  # varies the global random generators, but not Hypothesis
+    probes: int = 0  # how many the variant has
+    trace: bool = False  # note what each test reads and starts
+    explain: bool = False  # give failures their full reason
+    shrink: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    environment: Environment
+    suite: Suite
+    subject: Subject
+    settings: Settings
+    plan: Plan
+    limits: Limits
+    compiled: Mapping[str, bytes]  # module name to marshalled code
+    overlay: Mapping[str, bytes]  # files that replace the suite's for this run
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of a test, or of a file that could not be collected."""
+
+    id: str
+    status: Status
+    reason: str = ""
+    error: str = ""  # the exception's class
+    assertion: bool = False  # a check failed, rather than the code raising or dying
+    seconds: float = 0.0
+    reach: frozenset[int] = frozenset()
+    traits: frozenset[str] = frozenset()  # "spawns", "reads-source", "chance"
+    details: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def bad(self) -> bool:
+        return self.status not in ("passed", "skipped")
+
+
+@dataclass
+class Record:
+    """All that the judge learns from one run."""
+
+    collected: list[str] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
+    finished: bool = False  # no crash or timeout cut the run short
+    unimportable: str | None = None  # why the entry module could not be imported
+    violation: str | None = None  # a rule that student code broke, with its line
+    import_reach: frozenset[int] = frozenset()
+    import_seconds: float = 0.0
+    outside: list[str] = field(default_factory=list)  # files read from outside the snapshot
+
+    @property
+    def failure(self) -> Outcome | None:
+        return next((outcome for outcome in self.outcomes if outcome.bad), None)
+
+
+class Executor(Protocol):
+    """Runs jobs. `run` blocks, may be called from many threads, and raises HarnessError for our failures."""
+
+    slots: int
+
+    def run(self, job: Job) -> Record: ...
+
+    def close(self) -> None: ...
+
+
+def file_of(test: str) -> str:
+    return test.partition("::")[0]
+
+
+def is_within(test: str, ids: frozenset[str] | set[str]) -> bool:
+    """Is this id among `ids`, or inside a class, file or folder that is?"""
+    return test in ids or any(test[:i] in ids for i, char in enumerate(test) if char in "/:")

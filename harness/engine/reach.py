@@ -1,0 +1,202 @@
+"""Probes that record which statements a test runs, and the probes that stand before a mutant's change."""
+
+import ast
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import CodeType
+
+from headcheck.engine.compiling import parse, quiet_compile
+from headcheck.engine.model import FLAGS, Edit, Mutant
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+# What these compile never runs as bytecode, so a probe would be silent or break it.
+_JIT = re.compile(r"jit|script|vectorize|compile|cfunc")
+
+
+@dataclass(frozen=True)
+class Site:
+    probes: frozenset[int]
+    # Unless one of the probes is reached, the mutant behaves as the reference does.
+    # When false, they only suggest which tests to try first.
+    certain: bool
+    imported: int  # the probe that says that the module was imported
+    names: tuple[str, ...]  # of the functions and classes changed
+
+
+def _blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
+    for name in ("body", "orelse", "finalbody"):
+        if block := getattr(node, name, None):
+            yield block
+    for part in (*getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+        yield part.body
+
+
+def _functions(node: ast.AST, owner: str = "") -> Iterator[tuple[Function, str]]:
+    """The functions that no function encloses, each with the name of its class."""
+    for statement in itertools.chain.from_iterable(_blocks(node)):
+        if isinstance(statement, Function):
+            yield statement, owner
+        else:
+            yield from _functions(statement, statement.name if isinstance(statement, ast.ClassDef) else owner)
+
+
+def _is_jitted(function: Function) -> bool:
+    return any(_JIT.search(ast.unparse(decorator)) for decorator in function.decorator_list)
+
+
+def _is_preamble(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.ImportFrom):
+        return statement.module == "__future__"
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def _probed_blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
+    if isinstance(node, Function) and _is_jitted(node):
+        return
+    for block in _blocks(node):
+        if not isinstance(node, ast.ClassDef):
+            yield block
+        for statement in block:
+            yield from _probed_blocks(statement)
+
+
+def _probe(number: int, line: int) -> ast.stmt:
+    target = ast.Subscript(ast.Name(FLAGS, ast.Load()), ast.Constant(number), ast.Store())
+    return ast.Assign([target], ast.Constant(1), lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
+
+
+def _header(statement: ast.stmt) -> str:
+    """A statement without the blocks inside it."""
+    parts: list[object] = [type(statement), len(list(_blocks(statement)))]
+    for name, value in ast.iter_fields(statement):
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, ast.ExceptHandler):
+                parts += [item.name, item.type and ast.dump(item.type)]
+            elif isinstance(item, ast.match_case):
+                parts += [ast.dump(item.pattern), item.guard and ast.dump(item.guard)]
+            elif isinstance(item, ast.stmt):
+                parts.append(name if item is value[0] else "")
+            else:
+                parts.append((name, ast.dump(item) if isinstance(item, ast.AST) else item))
+    return repr([part for part in parts if part != ""])
+
+
+def _gates(old: list[ast.stmt], new: list[ast.stmt]) -> list[ast.stmt]:
+    """Statements of `old` of which one must run before `new` can do anything else."""
+    pairs = itertools.zip_longest(map(ast.dump, old), map(ast.dump, new))
+    changed = [index for index, (before, after) in enumerate(pairs) if before != after]
+    if not changed:
+        return []
+    first = changed[0]
+    if len(changed) == 1 and len(old) == len(new) and _header(old[first]) == _header(new[first]):
+        inner = zip(_blocks(old[first]), _blocks(new[first]), strict=True)
+        return [gate for before, after in inner for gate in _gates(before, after)]
+    return [old[min(first, len(old) - 1)]]
+
+
+def _scopes(code: CodeType) -> Iterator[tuple[str, frozenset[str], int]]:
+    """Each function's locals and kind: a change to these is felt without reaching the changed line."""
+    if not code.co_name.startswith("<"):
+        yield code.co_name, frozenset(code.co_varnames + code.co_cellvars), code.co_flags
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _scopes(constant)
+
+
+class _Module:
+    def __init__(self, source: str, numbers: Iterator[int]) -> None:
+        self.source, self.tree = source, parse(source)
+        self.offsets = [0, *itertools.accumulate(len(line) + 1 for line in source.split("\n"))]
+        self.functions = list(_functions(self.tree))
+        self.imported = next(numbers)
+        self.numbers = {
+            (statement.lineno, statement.col_offset): next(numbers)
+            for function, _ in self.functions
+            for block in _probed_blocks(function)
+            for statement in block
+            if not _is_preamble(statement)
+        }
+
+    def instrumented(self) -> ast.Module:
+        tree = parse(self.source)
+        for block in [block for function, _ in _functions(tree) for block in _probed_blocks(function)]:
+            for index, statement in reversed(list(enumerate(block))):
+                if (number := self.number(statement)) is not None:
+                    block.insert(index, _probe(number, statement.lineno))
+        start = len(list(itertools.takewhile(_is_preamble, tree.body)))
+        tree.body.insert(start, _probe(self.imported, 1))
+        return ast.fix_missing_locations(tree)
+
+    def number(self, statement: ast.stmt) -> int | None:
+        return self.numbers.get((statement.lineno, statement.col_offset))
+
+    def span(self, node: ast.stmt) -> tuple[int, int]:
+        """The whole lines of a statement, decorators included."""
+        first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+        return self.offsets[first - 1], self.offsets[node.end_lineno or node.lineno]
+
+    def entries(self, functions: list[Function]) -> set[int]:
+        firsts = (next((n for n in map(self.number, f.body) if n is not None), None) for f in functions)
+        return {number for number in firsts if number is not None}
+
+    def within(self, function: Function, edits: list[Edit]) -> set[int] | None:
+        """The probes before these edits of one function, or None if running it is not all that matters."""
+        start, end = self.span(function)
+        moved = tuple(Edit(edit.start - start, edit.end - start, edit.text) for edit in edits)
+        texts = self.source[start:end], Mutant("", "", moved).apply(self.source[start:end])
+        try:
+            old, new = (parse("if 1:\n" * bool(function.col_offset) + text) for text in texts)
+            if list(_scopes(quiet_compile(old, ""))) != list(_scopes(quiet_compile(new, ""))):
+                return None
+        except SyntaxError:
+            return None
+        shift = function.lineno - next(_functions(old))[0].lineno
+        gates = [self.numbers.get((g.lineno + shift, g.col_offset)) for g in _gates(old.body, new.body)]
+        return None if None in gates or not gates else {gate for gate in gates if gate is not None}
+
+    def users(self, edit: Edit) -> tuple[list[Function], list[str]]:
+        """The functions that mention what a statement outside all functions defines."""
+        names: list[str] = []
+        for statement in ast.walk(self.tree):
+            if isinstance(statement, ast.Assign | ast.AnnAssign | ast.ClassDef):
+                start, end = self.span(statement)
+                if start <= edit.start < end:
+                    stored = (n for n in ast.walk(statement) if isinstance(n, ast.Name))
+                    defined = [n.id for n in stored if isinstance(n.ctx, ast.Store)]
+                    names += [statement.name] if isinstance(statement, ast.ClassDef) else defined
+        mention = re.compile(rf"\b({'|'.join(names)})\b")
+        found = [
+            f for f, owner in self.functions if mention.search(f"{owner} {self.source[slice(*self.span(f))]}")
+        ]
+        return found, names
+
+
+class Probes:
+    def __init__(self, modules: Mapping[str, str]) -> None:
+        numbers = itertools.count()
+        self._modules = {name: _Module(source, numbers) for name, source in modules.items()}
+        self.count = next(numbers)
+
+    def instrumented(self, name: str) -> ast.Module:
+        return self._modules[name].instrumented()
+
+    def site(self, mutant: Mutant) -> Site:
+        module = self._modules[mutant.module]
+        probes: set[int] = set()
+        names: list[str] = []
+        certain, loose = True, list(mutant.edits)
+        for function, owner in module.functions:
+            start, end = module.span(function)
+            if edits := [edit for edit in loose if start <= edit.start < end and edit.end <= end]:
+                loose = [edit for edit in loose if edit not in edits]
+                found = module.within(function, edits)
+                certain = certain and found is not None
+                probes |= module.entries([function]) if found is None else found
+                names += filter(None, (function.name, owner))
+        for edit in loose:
+            users, defined = module.users(edit)
+            probes |= module.entries(users)
+            names += defined
+        return Site(frozenset(probes), certain and not loose, module.imported, tuple(names))

@@ -1,0 +1,120 @@
+"""One suite, one subject and one set of settings, ready to be run on any variant."""
+
+import dataclasses
+import marshal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from headcheck.engine.compiling import marshalled, quiet_compile
+from headcheck.engine.model import (
+    SESSION,
+    Environment,
+    Executor,
+    Job,
+    Limits,
+    Mutant,
+    Outcome,
+    Plan,
+    Record,
+    Settings,
+    Subject,
+    Suite,
+)
+from headcheck.engine.reach import Probes
+
+Variant = Mapping[str, str]  # the sources that differ from the reference's
+REFERENCE: Variant = {}
+# After this many tests have run out of time, the rest get a tenth of it.
+PATIENCE = 2
+
+
+@dataclass(frozen=True)
+class Runner:
+    executor: Executor
+    environment: Environment
+    suite: Suite
+    subject: Subject
+    settings: Settings = field(default_factory=Settings)
+    limits: Limits = field(default_factory=Limits)
+
+    @cached_property
+    def probes(self) -> Probes:
+        return Probes(self.subject.modules)
+
+    @cached_property
+    def _instrumented(self) -> dict[str, bytes]:
+        return {
+            name: marshal.dumps(quiet_compile(self.probes.instrumented(name), f"<{name}>"))
+            for name in self.subject.modules
+        }
+
+    def shards(self) -> list["Runner"]:
+        """A runner for each target of an independent suite. The split does not depend on the cores."""
+        if not self.suite.independent:
+            return [self]
+        suites = [dataclasses.replace(self.suite, targets=(target,)) for target in self.suite.targets]
+        shards = [dataclasses.replace(self, suite=suite) for suite in suites]
+        for shard in shards:
+            vars(shard).update(probes=self.probes, _instrumented=self._instrumented)
+        return shards
+
+    def variant(self, mutant: Mutant) -> Variant:
+        return {mutant.module: mutant.apply(self.subject.modules[mutant.module])}
+
+    def run(self, variant: Variant, plan: Plan, limits: Limits | None = None) -> Record:
+        """One process. A plan with probes runs the instrumented reference."""
+        subject, guard = self.subject, self.settings.guard
+        opaque = guard is not None and guard.folder == "."
+        overlay = {
+            subject.paths[name]: source.encode() for name, source in variant.items() if name in subject.paths
+        }
+        compiled = (
+            self._instrumented
+            if plan.probes
+            else {
+                name: marshalled(name, variant.get(name, source), opaque)
+                for name, source in subject.modules.items()
+                if name not in subject.paths
+            }
+        )
+        job = Job(
+            self.environment,
+            self.suite,
+            subject,
+            self.settings,
+            plan,
+            limits or self.limits,
+            compiled,
+            overlay,
+        )
+        return self.executor.run(job)
+
+    def sweep(self, variant: Variant, plan: Plan, limits: Limits | None = None) -> Record:
+        """Give every test an outcome, going on in a new process after one that hangs or dies."""
+        limits = limits or self.limits
+        plan = dataclasses.replace(plan, stop=False)
+        whole = latest = self.run(variant, plan, limits)
+        while not (
+            latest.finished or latest.unimportable or latest.outcomes[-1].id in plan.exclude | {SESSION}
+        ):
+            seen = {outcome.id for outcome in whole.outcomes}
+            plan = dataclasses.replace(plan, exclude=plan.exclude | seen)
+            if (
+                sum(outcome.seconds + 0.25 * outcome.bad for outcome in whole.outcomes)
+                >= limits.suite_seconds
+            ):
+                reason = f"not run: the suite's {limits.suite_seconds:g} s had run out"
+                whole.outcomes += [
+                    Outcome(test, "timeout", reason) for test in whole.collected if test not in seen
+                ]
+                break
+            if sum(outcome.status == "timeout" for outcome in whole.outcomes) == PATIENCE:
+                limits = dataclasses.replace(limits, test_seconds=max(1.0, self.limits.test_seconds / 10))
+            latest = self.run(variant, plan, limits)
+            whole.outcomes += latest.outcomes
+            whole.collected = whole.collected or latest.collected
+            whole.violation = whole.violation or latest.violation
+            whole.import_reach |= latest.import_reach
+            whole.outside += latest.outside
+        return whole

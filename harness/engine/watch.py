@@ -1,0 +1,82 @@
+"""Follow one run to its end, and end it when it passes a limit."""
+
+import contextlib
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+from headcheck.engine.events import Transcript, describe_exit
+from headcheck.engine.launch import Process
+from headcheck.engine.model import Limits, Record, Status
+from headcheck.errors import HarnessError
+
+TICK = 0.1
+MAX_EVENT_BYTES = 256 * 2**20
+# Waiting for a core is not charged. The wall clock only ends a run that nothing else would.
+WALL_FACTOR, WALL_GRACE = 30, 120.0
+_BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+
+
+class Meter:
+    """CPU time of a process tree, plus the time in which all of it slept."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.memory = 0
+        self._cpu = self._asleep = 0.0
+
+    def sample(self, pid: int) -> None:
+        cpu, memory, busy = 0.0, 0, False
+        with contextlib.suppress(psutil.Error):
+            root = psutil.Process(pid)
+            for process in (root, *root.children(recursive=True)):
+                with contextlib.suppress(psutil.Error), process.oneshot():
+                    cpu += sum(process.cpu_times()[:4])
+                    memory = max(memory, process.memory_info().rss)
+                    busy = busy or process.status() in _BUSY
+            if not busy and cpu - self._cpu < TICK / 2:
+                self._asleep += TICK
+        self._cpu = max(self._cpu, cpu)
+        self.seconds, self.memory = self._cpu + self._asleep, memory
+
+
+def watch(process: Process, events: Path, token: str, limits: Limits, stop: threading.Event) -> Record:
+    transcript, meter = Transcript(token), Meter()
+    step, step_start, wall_start, run_start = 0, 0.0, time.monotonic(), 0.0
+    breach: tuple[Status, str] | None = None
+    code = None
+    with events.open("rb") as lines:
+        try:
+            while breach is None and (code := process.wait(TICK)) is None:
+                if stop.is_set():
+                    raise HarnessError("the run was interrupted")
+                if process.pid is not None:
+                    meter.sample(process.pid)
+                transcript.feed(lines.read(MAX_EVENT_BYTES // 16))
+                if transcript.running is None:
+                    run_start = meter.seconds
+                    if time.monotonic() - wall_start > 5 * WALL_GRACE:
+                        raise HarnessError("a run did not start")
+                    continue
+                if step != transcript.steps:
+                    step, step_start, wall_start = transcript.steps, meter.seconds, time.monotonic()
+                allowed = limits.per_test.get(transcript.running, limits.test_seconds)
+                stalled = time.monotonic() - wall_start > WALL_GRACE + WALL_FACTOR * allowed
+                if meter.seconds - step_start > allowed or stalled:
+                    breach = "timeout", f"did not finish in {allowed:.3g} s"
+                elif meter.seconds - run_start > limits.suite_seconds:
+                    breach = "timeout", f"was running when the suite's {limits.suite_seconds:g} s ran out"
+                elif meter.memory > limits.memory_mib * 2**20:
+                    breach = "crashed", f"used more than {limits.memory_mib} MiB of memory"
+                elif lines.tell() > MAX_EVENT_BYTES:
+                    breach = "crashed", "flooded the harness with output"
+        finally:
+            if code is None:
+                process.kill()
+                process.wait(WALL_GRACE)
+        if breach is None:
+            transcript.feed(lines.read(MAX_EVENT_BYTES))
+    status, reason = breach or ("crashed", describe_exit(code or 0))
+    return transcript.close(status, reason, meter.seconds - step_start)

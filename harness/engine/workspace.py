@@ -1,0 +1,89 @@
+"""The private folder of one slot: a copy of the suite, and the files that judge and child exchange."""
+
+import itertools
+import os
+import shutil
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+
+from headcheck.engine.model import Suite
+
+# Bytecode is cached by size and whole-second mtime, so each overlay gets an mtime of its own.
+_MTIME = 1_600_000_000
+
+
+def remove_tree(path: Path) -> None:
+    """Remove a folder, even if a test took away its permissions or nested it without end."""
+    try:
+        shutil.rmtree(path)
+    except (OSError, RecursionError):
+        if not path.is_dir() or path.is_symlink():
+            path.unlink(missing_ok=True)
+            return
+        path.chmod(stat.S_IRWXU)
+        pending, names = [path], itertools.count()
+        while pending:
+            for entry in list(pending.pop().iterdir()):
+                if entry.is_dir() and not entry.is_symlink():
+                    entry.chmod(stat.S_IRWXU)
+                    pending.append(entry.rename(path / f"{os.getpid()}-flat-{next(names)}"))
+        shutil.rmtree(path)
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.orders = folder / "orders"
+        self.events = folder / "events"
+        self.private = folder / "private"
+        self.root = self.private / "suite"
+        self.temp = self.private / "tmp"
+        self._kept: tuple[str, dict[str, tuple[int, int]]] | None = None
+        self._overlaid: tuple[str, ...] = ()
+        self._overlays = itertools.count(1)
+
+    def lay_out(self, suite: Suite, overlay: Mapping[str, bytes], reuse: bool) -> None:
+        """Give the next run a clean tree. With `reuse`, one that no test has changed is kept."""
+        self.folder.mkdir(exist_ok=True)
+        if reuse and self._kept == (suite.digest, self._stamps()):
+            remove_tree(self.temp)
+            stale = [path for path in self._overlaid if path not in overlay]
+        else:
+            remove_tree(self.private)
+            self.root.mkdir(parents=True)
+            # Ends pytest's search for an ini file before it leaves the private folder.
+            (self.private / "pytest.ini").touch()
+            stale = list(suite.files)
+        self.temp.mkdir()
+        for path in stale:
+            self._write(path, suite.files[path], _MTIME, path in suite.executable)
+        for path, data in overlay.items():
+            self._write(path, data, _MTIME + next(self._overlays), path in suite.executable)
+        self._overlaid = tuple(overlay)
+        self._kept = (suite.digest, self._stamps()) if reuse else None
+
+    def _write(self, path: str, data: bytes, mtime: int, executable: bool) -> None:
+        file = self.root / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(data)
+        if executable:
+            file.chmod(0o755)
+        os.utime(file, (mtime, mtime))
+
+    def _stamps(self) -> dict[str, tuple[int, int]]:
+        stamps: dict[str, tuple[int, int]] = {}
+        pending = [str(self.root)]
+        try:
+            while pending:
+                with os.scandir(pending.pop()) as entries:
+                    for entry in entries:
+                        if not entry.is_dir(follow_symlinks=False):
+                            found = entry.stat(follow_symlinks=False)
+                            stamps[entry.path] = (found.st_mtime_ns, found.st_ctime_ns)
+                        elif entry.name != "__pycache__":
+                            stamps[entry.path] = (0, 0)
+                            pending.append(entry.path)
+        except OSError:
+            return {}
+        return stamps

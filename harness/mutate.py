@@ -1,0 +1,146 @@
+"""Which curated mutants does a suite kill?"""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from headcheck.assignment import Assignment
+from headcheck.engine.baseline import Baseline, validate
+from headcheck.engine.hunt import Hunter, Verdict
+from headcheck.engine.model import SESSION, Executor, Suite, is_within
+from headcheck.engine.parallel import thread_map
+from headcheck.engine.runner import Runner
+from headcheck.options import Options, runner_for
+from headcheck.patches import Curated
+from headcheck.screening import asserts_something, forbidden_import
+from headcheck.witness import witnesses
+
+NO_ASSERTION = "the suite asserts nothing, so it checks nothing"
+
+
+@dataclass(frozen=True)
+class MutateResult:
+    assignment: Assignment
+    options: Options
+    suite: str
+    own: bool  # the assignment's own properties, which must kill every mutant
+    verdicts: list[tuple[Curated, Verdict]]
+    tests: dict[str, str | None]  # each id, with the reason if it was dropped
+    problem: str | None  # what kept the whole suite from counting
+    matrix: dict[str, list[str]] | None = None  # mutant id to every test that kills it
+    witnesses: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    @property
+    def counted(self) -> list[tuple[Curated, Verdict]]:
+        return [(mutant, verdict) for mutant, verdict in self.verdicts if mutant.graded or self.own]
+
+    @property
+    def score(self) -> float:
+        return sum(verdict.killed for _, verdict in self.counted) / len(self.counted)
+
+    @property
+    def threshold(self) -> float:
+        return 1.0 if self.own else self.assignment.threshold
+
+    @property
+    def errors(self) -> list[str]:
+        """Mutants that are themselves broken. With one of these there is no verdict."""
+        return [
+            f"mutant {m.id} {verdict.reason}" for m, verdict in self.verdicts if verdict.status == "error"
+        ]
+
+    @property
+    def passed(self) -> bool:
+        required = all(verdict.killed for mutant, verdict in self.counted if mutant.required)
+        sound = not (self.errors or self.problem or (self.own and any(self.tests.values())))
+        return sound and required and self.score >= self.threshold
+
+
+def _tests(baseline: Baseline, problem: str | None) -> dict[str, str | None]:
+    def reason(test: str) -> str | None:
+        holders = (why for place, why in baseline.dropped.items() if is_within(test, {place}))
+        return baseline.dropped.get(test) or next(holders, None) or problem
+
+    return {test: reason(test) for test in dict.fromkeys([*baseline.order, *baseline.dropped])}
+
+
+def _problem(baseline: Baseline, suite: Suite) -> str | None:
+    if baseline.violation or SESSION in baseline.dropped:
+        return baseline.violation or f"the suite {baseline.dropped[SESSION]}"
+    if not baseline.order:
+        return "no tests were found: pytest looks for test_* functions in files named test_*.py or *_test.py"
+    if not baseline.valid:
+        return "no test passes on every correct implementation"
+    return None if asserts_something(suite.files) else NO_ASSERTION
+
+
+def _run(
+    runner: Runner, assignment: Assignment, mutants: list[Curated], options: Options, decoys: bool
+) -> dict[str, Any]:
+    progress, guarded = options.progress, runner.settings.guard is not None
+    baseline = Baseline()
+    if guarded and (rule := forbidden_import(runner.suite.files, assignment.module, assignment.allowed)):
+        baseline.violation = rule
+    elif runner.suite.targets:
+        progress.stage("Running the tests on " + ("correct implementations" if decoys else "the reference"))
+        variants = {name: {assignment.module: source} for name, source in assignment.decoys.items() if decoys}
+        baseline = validate(runner, variants, repeats=3 * decoys, threads=options.threads)
+
+    verdicts = [Verdict(mutant.id, "uncovered") for mutant in mutants]
+    matrix: dict[str, list[str]] | None = {mutant.id: [] for mutant in mutants} if options.matrix else None
+    if (problem := _problem(baseline, runner.suite)) is None:
+        hunter = Hunter(runner, baseline)
+        progress.stage("Running the tests on mutants", len(mutants))
+        verdicts = hunter.hunt_all(mutants, lambda _: progress.step(), options.threads)
+
+        def fill_row(pair: tuple[Curated, Verdict]) -> None:
+            mutant, verdict = pair
+            if matrix is not None and verdict.killed_by:
+                matrix[mutant.id] = sorted(hunter.killers(mutant) | {verdict.killed_by})
+            progress.step()
+
+        if options.matrix:
+            progress.stage("Running every test on every mutant", len(mutants))
+            thread_map(
+                fill_row, zip(mutants, verdicts, strict=True), options.threads or runner.executor.slots
+            )
+    return {
+        "verdicts": [dataclasses.asdict(dataclasses.replace(verdict, reached_by=())) for verdict in verdicts],
+        "tests": _tests(baseline, problem),
+        "problem": problem,
+        "matrix": matrix,
+        "outside": sorted(set(baseline.outside)),
+    }
+
+
+def mutate(
+    assignment: Assignment,
+    executor: Executor,
+    options: Options,
+    suite: Suite | None = None,
+    name: str = "the properties",
+    trusted: bool = False,
+    decoys: bool | None = None,
+) -> MutateResult:
+    """Grade a suite, by default the assignment's own. A trusted one may import and inspect what it likes."""
+    own = suite is None
+    decoys = not own if decoys is None else decoys
+    mutants = [mutant for mutant in assignment.mutants if mutant.graded or own or options.all_mutants]
+    student = None if own or trusted else "."
+    runner = runner_for(assignment, executor, options, suite or assignment.suite, student=student)
+    ids = [mutant.id for mutant in mutants]
+    key = ("mutate", assignment.fingerprint, runner.suite.digest, runner.settings, runner.limits)
+    if (found := options.cache.get((key, ids, options.matrix, decoys))) is None:
+        found = _run(runner, assignment, mutants, options, decoys)
+        options.cache.put((key, ids, options.matrix, decoys), found, found["outside"])
+
+    verdicts = [
+        (m, Verdict(**v | {"reached_by": ()})) for m, v in zip(mutants, found["verdicts"], strict=True)
+    ]
+    shown = {}
+    if (options.hints or assignment.hint_level) == "witness" and not own:
+        survivors = [mutant for mutant, verdict in verdicts if not verdict.killed and not mutant.held_out]
+        shown = witnesses(assignment, executor, options, survivors)
+    return MutateResult(
+        assignment, options, name, own, verdicts, found["tests"], found["problem"], found["matrix"], shown
+    )
