@@ -8,7 +8,7 @@ after the whole suite has passed on it, so that selection changes no verdict.
 import dataclasses
 import random
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -39,8 +39,15 @@ class Verdict:
 class Hunter:
     """Thread-safe. Tests found flaky on the way are added to the baseline's dropped tests."""
 
-    def __init__(self, runner: Runner, baseline: Baseline, import_error_kills: bool = False) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        baseline: Baseline,
+        import_error_kills: bool = False,
+        hints: Mapping[str, str] | None = None,
+    ) -> None:
         self.runner, self.baseline = runner, baseline
+        self._hints = hints or {}  # a mutant's id, and the test to try on it first
         self._import_error_kills = import_error_kills
         # Tests that may be out to cheat get a fresh control for every kill, in an order they cannot predict.
         self._wary = runner.settings.guard is not None
@@ -78,7 +85,7 @@ class Hunter:
     def hunt(self, mutant: Mutant, whole: bool = True) -> Verdict:
         """Without `whole`, only the tests seen to reach the mutant are tried."""
         baseline, site = self.baseline, self.runner.probes.site(mutant)
-        reached = baseline.reaching(site)
+        reached = sorted(baseline.reaching(site), key=lambda test: test != self._hints.get(mutant.id))
         traits = {trait for outcome in baseline.tests.values() for trait in outcome.traits}
         wanted = site.probes if site.certain else {site.imported}
         at_import = bool(baseline.import_reach & wanted)

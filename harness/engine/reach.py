@@ -1,7 +1,9 @@
 """Probes that record which statements a test runs, and the probes that stand before a mutant's change."""
 
 import ast
+import functools
 import itertools
+import marshal
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -33,27 +35,29 @@ def _blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
         yield part.body
 
 
-def _functions(node: ast.AST, owner: str = "") -> Iterator[tuple[Function, str]]:
+def outer_functions(node: ast.AST, owner: str = "") -> Iterator[tuple[Function, str]]:
     """The functions that no function encloses, each with the name of its class."""
     for statement in itertools.chain.from_iterable(_blocks(node)):
         if isinstance(statement, Function):
             yield statement, owner
         else:
-            yield from _functions(statement, statement.name if isinstance(statement, ast.ClassDef) else owner)
+            yield from outer_functions(
+                statement, statement.name if isinstance(statement, ast.ClassDef) else owner
+            )
 
 
-def _is_jitted(function: Function) -> bool:
+def is_jitted(function: Function) -> bool:
     return any(_JIT.search(ast.unparse(decorator)) for decorator in function.decorator_list)
 
 
-def _is_preamble(statement: ast.stmt) -> bool:
+def is_preamble(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.ImportFrom):
         return statement.module == "__future__"
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
 def _probed_blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
-    if isinstance(node, Function) and _is_jitted(node):
+    if isinstance(node, Function) and is_jitted(node):
         return
     for block in _blocks(node):
         if not isinstance(node, ast.ClassDef):
@@ -62,7 +66,7 @@ def _probed_blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
             yield from _probed_blocks(statement)
 
 
-def _probe(number: int, line: int) -> ast.stmt:
+def probe(number: int, line: int) -> ast.stmt:
     target = ast.Subscript(ast.Name(FLAGS, ast.Load()), ast.Constant(number), ast.Store())
     return ast.Assign([target], ast.Constant(1), lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
 
@@ -109,24 +113,24 @@ class _Module:
     def __init__(self, source: str, numbers: Iterator[int]) -> None:
         self.source, self.tree = source, parse(source)
         self.offsets = [0, *itertools.accumulate(len(line) + 1 for line in source.split("\n"))]
-        self.functions = list(_functions(self.tree))
+        self.functions = list(outer_functions(self.tree))
         self.imported = next(numbers)
         self.numbers = {
             (statement.lineno, statement.col_offset): next(numbers)
             for function, _ in self.functions
             for block in _probed_blocks(function)
             for statement in block
-            if not _is_preamble(statement)
+            if not is_preamble(statement)
         }
 
     def instrumented(self) -> ast.Module:
         tree = parse(self.source)
-        for block in [block for function, _ in _functions(tree) for block in _probed_blocks(function)]:
+        for block in [block for function, _ in outer_functions(tree) for block in _probed_blocks(function)]:
             for index, statement in reversed(list(enumerate(block))):
                 if (number := self.number(statement)) is not None:
-                    block.insert(index, _probe(number, statement.lineno))
-        start = len(list(itertools.takewhile(_is_preamble, tree.body)))
-        tree.body.insert(start, _probe(self.imported, 1))
+                    block.insert(index, probe(number, statement.lineno))
+        start = len(list(itertools.takewhile(is_preamble, tree.body)))
+        tree.body.insert(start, probe(self.imported, 1))
         return ast.fix_missing_locations(tree)
 
     def number(self, statement: ast.stmt) -> int | None:
@@ -152,7 +156,7 @@ class _Module:
                 return None
         except SyntaxError:
             return None
-        shift = function.lineno - next(_functions(old))[0].lineno
+        shift = function.lineno - next(outer_functions(old))[0].lineno
         gates = [self.numbers.get((g.lineno + shift, g.col_offset)) for g in _gates(old.body, new.body)]
         return None if None in gates or not gates else {gate for gate in gates if gate is not None}
 
@@ -178,11 +182,17 @@ class Probes:
         numbers = itertools.count()
         self._modules = {name: _Module(source, numbers) for name, source in modules.items()}
         self.count = next(numbers)
+        self.site = functools.lru_cache(maxsize=256)(self._site)
 
-    def instrumented(self, name: str) -> ast.Module:
-        return self._modules[name].instrumented()
+    @functools.cached_property
+    def compiled(self) -> dict[str, bytes]:
+        """The marshalled code of each module, with its probes."""
+        codes = {
+            name: quiet_compile(module.instrumented(), f"<{name}>") for name, module in self._modules.items()
+        }
+        return {name: marshal.dumps(code) for name, code in codes.items()}
 
-    def site(self, mutant: Mutant) -> Site:
+    def _site(self, mutant: Mutant) -> Site:
         module = self._modules[mutant.module]
         probes: set[int] = set()
         names: list[str] = []

@@ -1,8 +1,10 @@
 """Make a run repeatable: Hypothesis, the global generators, and the system's entropy."""
 
+import itertools
 import os
 import random
 import sys
+import traceback
 import zlib
 from typing import Any
 
@@ -61,15 +63,31 @@ class Dice:
     def __init__(self, seed: int, salt: int, replace_entropy: bool) -> None:
         self._prefix = f"{seed} {salt} "
         self._entropy = random.Random(0)
-        self._states: tuple[object, object] = (None, None)
+        self._state: object = None
+        self._drawn = False
         if replace_entropy:
             seed_generator = random.Random.seed
 
             def seed_without_entropy(generator: random.Random, a: Any = None, version: int = 2) -> None:
-                seed_generator(generator, self._entropy.getrandbits(128) if a is None else a, version)
+                seed_generator(generator, self._urandom(16) if a is None else a, version)
 
             random.Random.seed = seed_without_entropy  # type: ignore[method-assign, assignment]
-            vars(os)["urandom"] = vars(random)["_urandom"] = self._entropy.randbytes
+            vars(os)["urandom"] = vars(random)["_urandom"] = self._urandom
+        else:
+            urandom = os.urandom
+
+            def noticed(size: int, /) -> bytes:
+                self._entropy.random()  # the entropy is the system's own, but `rolled` learns of the draw
+                return urandom(size)
+
+            vars(os)["urandom"] = vars(random)["_urandom"] = noticed
+
+    def _urandom(self, size: int) -> bytes:
+        frames = itertools.islice(traceback.walk_stack(sys._getframe()), 6)
+        callers = [str(frame.f_globals.get("__name__")) for frame, _ in frames]
+        # A fresh name for a temporary file decides no test.
+        self._drawn |= not any(name == "tempfile" or name.startswith("headcheck.impl") for name in callers)
+        return self._entropy.randbytes(size)
 
     def seed(self, name: str) -> None:
         number = zlib.crc32((self._prefix + name).encode(errors="replace"))
@@ -81,8 +99,8 @@ class Dice:
             torch.default_generator.manual_seed(number)
 
     def mark(self) -> None:
-        self._states = random.getstate(), self._entropy.getstate()
+        self._state, self._drawn = random.getstate(), False
 
     def rolled(self) -> bool:
         """Has Python's generator, or the system's entropy, been drawn on since the mark?"""
-        return self._states != (random.getstate(), self._entropy.getstate())
+        return self._drawn or self._state != random.getstate()

@@ -7,12 +7,14 @@ import re
 import site
 import sys
 import sysconfig
+import traceback
 from pathlib import Path
 from typing import Any
 
 from headcheck.engine.model import FLAGS, Plan, Subject
 
 _SPAWNS = frozenset({"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.spawn"})
+_ASK_THE_SYSTEM = tuple(str(Path(os.__file__).parent / name) for name in ("platform.py", "ctypes/util.py"))
 
 
 class Tracer:
@@ -28,7 +30,8 @@ class Tracer:
             "/dev/",
             *(p for p in libraries if "lib" in p.lower()),
         )
-        self._children = os.times().children_user
+        self._root = str(root)
+        self._children: float | None = None  # their CPU time, from the end of collection on
         self.outside: set[str] = set()
         if plan.probes:
             setattr(builtins, FLAGS, self._flags)
@@ -43,13 +46,22 @@ class Tracer:
             elif not path.startswith(self._known) and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
                 cached = re.fullmatch(r".*/__pycache__/[^./]+\.[^./]+\.pyc", path)
                 self.outside.add(importlib.util.source_from_cache(path) if cached else path)
-        elif event in _SPAWNS and self._sources:
+        elif event in _SPAWNS and self._sources and self._for_the_suite():
             self._traits.add("spawns")
+
+    def _for_the_suite(self) -> bool:
+        """A plugin that asks git or `file` a question while pytest starts runs none of the code."""
+        files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+        if any(file.endswith(_ASK_THE_SYSTEM) for file in files):
+            return False
+        return "PYTEST_CURRENT_TEST" in os.environ or any(file.startswith(self._root) for file in files)
 
     def reach(self) -> list[int]:
         """The probes passed since the last call."""
         hit = [match.start() for match in re.finditer(b"\x01", bytes(self._flags))]
         self._flags[:] = bytes(len(self._flags))
+        if self._children is None:
+            self._children = os.times().children_user
         return hit
 
     def traits(self) -> list[str]:
