@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from headcheck.commands import common
+from headcheck.commands import common, generated
 from headcheck.errors import HarnessError
 
-EXAMPLE = "headcheck mutate tests/ --hints witness"
+EXAMPLE = f"headcheck mutate tests/ --hints witness\n{generated.EXAMPLE}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_grading(parser)
     text = "the suite is not a student's: let it import all of headcheck and inspect the code"
     parser.add_argument("--trusted", action="store_true", help=text)
+    generated.add_arguments(parser)
 
 
 def names_properties(suite: Path, properties: Path) -> bool:
@@ -27,6 +28,9 @@ def names_properties(suite: Path, properties: Path) -> bool:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if generated.is_wanted(arguments):
+        return generated.run(arguments)
+
     from headcheck.assignment import load_assignment
     from headcheck.mutate import mutate
     from headcheck.report.documents import mutate_report

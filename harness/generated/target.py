@@ -1,0 +1,167 @@
+"""What a run works on: the modules to mutate, the tests, and the settings."""
+
+import fnmatch
+import glob
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from headcheck.assignment import Assignment
+from headcheck.engine.cache import package_folder
+from headcheck.engine.compiling import quiet_compile
+from headcheck.engine.model import Environment, Limits, Settings, Subject, Suite
+from headcheck.engine.runner import Runner, Variant
+from headcheck.errors import UsageError
+from headcheck.files import MAX_TEXT_BYTES, decode_source
+from headcheck.generated.layout import Layout, find_root, relative
+from headcheck.generated.settings import Config, pytest_setting, read_config, scored_options
+from headcheck.generated.snapshot import is_under, matches, snapshot
+
+_NOT_THE_PRODUCT = ("conftest.py", "setup.py", "noxfile.py")
+# Slow to import, and safe to share between forks. A project names others with `preload`.
+_HEAVY = ("numpy", "scipy", "pandas", "sklearn", "torch", "safetensors.torch", "transformers", "jsonschema")
+
+
+@dataclass(frozen=True)
+class Target:
+    root: Path
+    config: Config
+    suite: Suite
+    subject: Subject
+    environment: Environment
+    mutated: Mapping[str, str]  # each module that gets mutants, with the path that reports give it
+    settings: Settings = field(default_factory=Settings)
+    limits: Limits = field(default_factory=Limits)
+    decoys: Mapping[str, Variant] = field(
+        default_factory=dict
+    )  # a test counts only if it passes on these too
+    # The name that goes into a module's ids, where it is run under another.
+    proper_names: Mapping[str, str] = field(default_factory=dict)
+    unmutated: frozenset[str] = frozenset()  # last names of the modules that a wider --source would add
+
+
+def reference(assignment: Assignment, runner: Runner, own: bool) -> Target:
+    """An assignment's reference, with the suite of `runner`: its `own` properties, or other tests."""
+    module, path = assignment.module, assignment.reference_path.resolve()
+    built_in = path.parent == package_folder("headcheck.impl").resolve()
+    decoys = {} if own else {name: {module: source} for name, source in assignment.decoys.items()}
+    return Target(
+        path.parent.parent if built_in else path.parent,
+        Config(repeats=1 if own else 3),
+        runner.suite,
+        runner.subject,
+        runner.environment,
+        {module: f"impl/{path.name}" if built_in else path.name},
+        runner.settings,
+        runner.limits,
+        decoys,
+        {module: f"headcheck.impl.{path.stem}"} if built_in else {},
+    )
+
+
+def _source(root: Path, path: str, data: bytes) -> str:
+    if len(data) > MAX_TEXT_BYTES:
+        raise UsageError(f"{root / path}: larger than the limit of {MAX_TEXT_BYTES // 2**20} MiB")
+    source = decode_source(data)
+    try:
+        quiet_compile(source, path)
+    except (SyntaxError, ValueError, RecursionError) as error:
+        advice = "Mend it, or list it under exclude in [tool.headcheck]"
+        raise UsageError(f"{root / path}: not valid Python: {error}. {advice}") from None
+    return source
+
+
+def test_patterns(root: Path) -> Sequence[str]:
+    return pytest_setting(root, "python_files") or ("test_*.py", "*_test.py")
+
+
+def _is_test(path: str, tests: Sequence[str], sources: Sequence[str], patterns: Iterable[str]) -> bool:
+    file = PurePosixPath(path)
+    if file.name in _NOT_THE_PRODUCT or any(fnmatch.fnmatch(file.name, pattern) for pattern in patterns):
+        return True
+    folders = [*tests, *(str(folder) for folder in file.parents if folder.name in ("test", "tests"))]
+    return is_under(path, [folder for folder in folders if not any(is_under(s, [folder]) for s in sources)])
+
+
+def _preload(
+    layout: Layout, files: Mapping[str, bytes], folders: list[str], own: Iterable[str]
+) -> tuple[str, ...]:
+    code = [path for path in layout.imports if is_under(path, folders)]
+    imported = {name for path in code for name in layout.imports[path]}
+    tops = {name.partition(".")[0] for name in own}
+    names = [name for name in _HEAVY if name in imported and name.partition(".")[0] not in tops]
+    if "torch" in names and any(b"optim" in files[path] for path in code):
+        names.append("torch._dynamo")  # every optimizer imports it
+    return tuple(names)
+
+
+def _tests(root: Path, config: Config, suites: Sequence[Path]) -> list[str]:
+    """Those named on the command line, or else in our settings, or else in pytest's."""
+    patterns = pytest_setting(root, "testpaths")
+    found = [glob.glob(pattern, root_dir=root, recursive=True) for pattern in patterns]  # noqa: PTH207
+    usual = config.tests or [path for paths in found for path in sorted(paths)] or ["."]
+    return [relative(path, root) for path in suites or [root / path for path in usual]]
+
+
+def _top(root: Path, source: str) -> str:
+    """The top-level folder that holds a source."""
+    return source.partition("/")[0] if (root / source.partition("/")[0]).is_dir() else "."
+
+
+def _module_paths(layout: Layout, chosen: list[str]) -> dict[str, str]:
+    """The chosen files and the packages above them, by module name."""
+    paths: dict[str, str] = {}
+    for path in [*chosen, *(above for file in chosen for above in layout.packages_above(file))]:
+        name = layout.locate(path)[0]
+        if paths.setdefault(name, path) != path:
+            raise UsageError(f"{paths[name]} and {path} are both imported as {name}: exclude one of them")
+    return paths
+
+
+def _unmutated(layout: Layout, code: list[str], chosen: list[str], homes: list[str]) -> frozenset[str]:
+    """An id names its module by the last part alone, so a namesake counts only if it is close by."""
+
+    def stems(paths: Iterable[str]) -> frozenset[str]:
+        return frozenset(layout.locate(path)[0].rpartition(".")[2] for path in paths)
+
+    others = [path for path in code if path not in chosen]
+    return stems(path for path in others if is_under(path, homes)) | (stems(others) - stems(chosen))
+
+
+def project(sources: Sequence[Path], suites: Sequence[Path] = (), outputs: Sequence[Path] = ()) -> Target:
+    """The project that holds `sources`; with none, the one at the working directory, by its settings."""
+    if missing := [path for path in (*sources, *suites) if not path.exists()]:
+        raise UsageError(f"{missing[0]}: no such file or folder")
+    root = find_root([*(sources or [Path.cwd()]), *suites])
+    config = read_config(root)
+    folders = [relative(path, root) for path in sources or [root / path for path in config.source]]
+    tests, homes = _tests(root, config, suites), [_top(root, folder) for folder in folders]
+    lists = [root / path for path in (config.baseline, config.equivalents) if path]
+    written = [path.resolve() for path in (*outputs, *lists) if path.resolve().is_relative_to(root)]
+    left_out = [*config.do_not_copy, *(glob.escape(path.relative_to(root).as_posix()) for path in written)]
+    files, executable = snapshot(root, [*homes, *tests], left_out)
+
+    layout, patterns = Layout(root, files), test_patterns(root)
+    code = [path for path in layout.imports if not matches(path, config.exclude)]
+    code = [path for path in code if path in folders or not _is_test(path, tests, folders, patterns)]
+    if not (chosen := [path for path in code if is_under(path, folders)]):
+        raise UsageError(f"{', '.join(folders)}: no Python file to mutate, tests and excluded files aside")
+    paths = _module_paths(layout, chosen)
+    modules = {name: _source(root, path, files[path]) for name, path in paths.items()}
+    # The tests then see the very text that mutants are cut from, whatever its encoding and line ends were.
+    files |= {path: modules[name].encode() for name, path in paths.items()}
+
+    bases = dict.fromkeys([*filter(None, (layout.locate(path)[1] for path in paths.values())), "."])
+    options = ("-pno:randomly", *scored_options(pytest_setting(root, "addopts")), *config.pytest_args)
+    preload = _preload(layout, files, homes + tests, paths) if config.preload is None else config.preload
+    return Target(
+        root,
+        config,
+        Suite(files, tuple(tests), options, tuple(bases), executable),
+        Subject(modules, paths, config.aliases),
+        Environment(preload, native=True),
+        {name: path for name, path in paths.items() if path in chosen},
+        Settings(examples=config.examples),
+        Limits(config.timeout, suite_seconds=60 * config.timeout),
+        unmutated=_unmutated(layout, code, chosen, [*homes, *config.source]),
+    )

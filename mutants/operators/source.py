@@ -1,0 +1,134 @@
+"""A syntax tree tied to its text, so that a change to a node is a small change to the text."""
+
+import ast
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Located = ast.expr | ast.stmt | ast.keyword | ast.arg
+
+_ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.List, ast.Dict, ast.Constant, ast.ListComp)
+_BINDS_TIGHTLY = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.Attribute, ast.Await, ast.Starred)
+
+
+class Rewrite(NamedTuple):
+    """Characters `start` to `end` become `text`."""
+
+    start: int
+    end: int
+    text: str
+
+
+def parse(text: str) -> ast.Module:
+    """`ast.parse`, silent about the style of code that is not ours."""
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(text)
+
+
+def last_name(node: ast.AST) -> str:
+    """`c` for `c`, `a.b.c` and `a.b.c(x)`; otherwise empty."""
+    if isinstance(node, ast.Call):
+        node = node.func
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def number(node: ast.AST | None) -> int | float | None:
+    """The value of a literal such as `2` or `-1e9`."""
+    match node:
+        case ast.Constant(value=int() | float() as value) if not isinstance(value, bool):
+            return value
+        case ast.UnaryOp(op=ast.USub(), operand=operand) if (found := number(operand)) is not None:
+            return -found
+    return None
+
+
+def keyword(call: ast.Call, *names: str) -> ast.keyword | None:
+    return next((given for given in call.keywords if given.arg in names), None)
+
+
+def parameters(function: Function) -> list[ast.arg]:
+    return [*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs]
+
+
+def _is_atom(text: str) -> bool:
+    try:
+        (statement,) = parse(text).body
+    except (SyntaxError, ValueError):
+        return False
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, _ATOMS)
+
+
+class Source:
+    """One module. Offsets count characters, where `ast` counts bytes within a line."""
+
+    def __init__(self, text: str) -> None:
+        self.source = text
+        self.tree = parse(text)
+        self.lines = text.split("\n")
+        self.line_starts = [0, *itertools.accumulate(len(line) + 1 for line in self.lines)]
+        self.parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+
+    def _offset(self, line: int, column: int) -> int:
+        text = self.lines[line - 1]
+        characters = column if text.isascii() else len(text.encode()[:column].decode(errors="ignore"))
+        return self.line_starts[line - 1] + characters
+
+    def span(self, node: Located) -> tuple[int, int]:
+        assert node.end_lineno is not None and node.end_col_offset is not None
+        return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
+
+    def text(self, node: Located) -> str:
+        start, end = self.span(node)
+        return self.source[start:end]
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def scope(self, node: ast.AST) -> Function | ast.Module:
+        """The innermost function that holds `node`, or the module."""
+        return next((outer for outer in self.ancestors(node) if isinstance(outer, Function)), self.tree)
+
+    def operand(self, node: ast.expr) -> str:
+        """The node's text, safe to put beside any operator."""
+        text = self.text(node)
+        return text if _is_atom(text) else f"({text})"
+
+    def replace(self, node: Located, text: str) -> Rewrite:
+        """Put `text` in the node's place, in brackets where its new neighbours need them."""
+        parent = self.parents[node]
+        tight = (
+            isinstance(parent, _BINDS_TIGHTLY)
+            or (isinstance(parent, ast.Subscript) and parent.value is node)
+            or (isinstance(parent, ast.Call) and parent.func is node)
+        )
+        if isinstance(node, ast.expr) and (tight or "\n" in text) and not _is_atom(text):
+            text = f"({text})"
+        return Rewrite(*self.span(node), text)
+
+    def keep_only(self, node: ast.expr, part: ast.expr) -> Rewrite:
+        """Replace `node` by one of its parts; a statement that is left doing nothing becomes `pass`."""
+        if isinstance(self.parents[node], ast.Expr) and not isinstance(part, ast.Call):
+            return self.replace(node, "pass")
+        return self.replace(node, self.text(part))
+
+    def rename(self, node: ast.Attribute, name: str) -> Rewrite:
+        _, end = self.span(node)
+        return Rewrite(end - len(node.attr), end, name)
+
+    def add_argument(self, call: ast.Call, text: str) -> Rewrite:
+        _, close = self.span(call)
+        given: list[Located] = [*call.args, *call.keywords]
+        if not given:
+            return Rewrite(close - 1, close - 1, text)
+        last = max(self.span(argument)[1] for argument in given)
+        between = self.source[last : close - 1]
+        if ")" not in between:
+            return Rewrite(last, last, f", {text}")
+        # The last argument stands in brackets of its own.
+        return Rewrite(close - 1, close - 1, text if between.rstrip().endswith(",") else f", {text}")

@@ -1,0 +1,1 @@
+"""A small shop whose tests have known gaps."""
