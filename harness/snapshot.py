@@ -11,21 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from headcheck.engine.compiling import parse
-from headcheck.engine.model import Suite
+from headcheck.engine.model import INI_FILES, Suite
 from headcheck.errors import UsageError
 from headcheck.files import decode, decode_source, read_bytes
 
 MAX_FILES, MAX_BYTES = 2000, 32 * 2**20
 MAX_UNMENTIONED_BYTES = 2**20  # a larger data file is taken only if some code names it
-_INI_FILES = (
-    "pytest.toml",
-    ".pytest.toml",
-    "pytest.ini",
-    ".pytest.ini",
-    "pyproject.toml",
-    "tox.ini",
-    "setup.cfg",
-)
 _JUNK = {"__pycache__", "__MACOSX", "node_modules", "site-packages", "build", "dist"}
 _OUR_REPORT = b'{\n  "format": "headcheck.'
 
@@ -73,7 +64,7 @@ def words(setting: object) -> list[str]:
 
 
 def _ini(folders: list[Path]) -> tuple[Path, dict[str, Any]] | None:
-    for path in (folder / name for folder in folders for name in _INI_FILES):
+    for path in (folder / name for folder in folders for name in INI_FILES):
         if path.is_file() and (settings := pytest_settings(path)) is not None:
             return path, settings
     return None
@@ -120,7 +111,7 @@ class _Gatherer:
         data = read_bytes(path, MAX_BYTES)
         if data.startswith(_OUR_REPORT):
             return
-        if path.suffix == ".py" or path.name in _INI_FILES:
+        if path.suffix == ".py" or path.name in INI_FILES:
             text = decode_source(data)
             data = text.encode()
             self._pending += [(path, text)] if path.suffix == ".py" else []

@@ -72,7 +72,7 @@ def _sweep(runner: Runner, variant: Variant, plan: Plan, threads: int) -> list[R
 def _survey(runner: Runner, baseline: Baseline, threads: int) -> None:
     """Run the instrumented reference, again without what failed, until a run is clean."""
     while True:
-        plan = Plan(exclude=frozenset(baseline.dropped), probes=runner.probes.count, trace=True, explain=True)
+        plan = Plan(exclude=frozenset(baseline.dropped), probes=runner.probes.count, trace=True)
         records = _sweep(runner, REFERENCE, plan, threads)
         outcomes = [outcome for record in records for outcome in record.outcomes]
         failed = [outcome for outcome in outcomes if outcome.bad and outcome.id not in baseline.dropped]
@@ -100,6 +100,16 @@ def _failures(runner: Runner, variant: Variant, plan: Plan, threads: int = 1) ->
     ]
 
 
+def _explain(runner: Runner, baseline: Baseline) -> None:
+    """Run what failed once more, with the values in its assertions shown."""
+    failed = tuple(
+        test for test, why in baseline.dropped.items() if "::" in test and why.startswith("fails on")
+    )
+    for outcome in runner.sweep(REFERENCE, Plan(select=failed, explain=True)).outcomes if failed else ():
+        if outcome.status == "failed" and outcome.id in failed:
+            baseline.dropped[outcome.id] = _why(outcome, "the reference")
+
+
 def _name_flaky(runner: Runner, baseline: Baseline) -> None:
     """A test that failed the survey by chance is dropped either way, but should be told the true reason."""
     failed = {test for test, why in baseline.dropped.items() if "::" in test and why.startswith("fails on")}
@@ -121,6 +131,7 @@ def validate(
     baseline = Baseline()
     _survey(runner, baseline, threads)
     if not baseline.violation:
+        _explain(runner, baseline)
         _name_flaky(runner, baseline)
     if not baseline.valid:
         return baseline

@@ -2,9 +2,13 @@
 
 import ast
 import functools
+import importlib.util
 import marshal
+import sys
 import threading
 import warnings
+from collections.abc import Mapping
+from pathlib import PurePosixPath
 from types import CodeType
 
 # Warning filters are global, and CPython 3.11 keeps the depth of an AST conversion in shared state.
@@ -34,3 +38,22 @@ def marshalled(name: str, source: str, opaque: bool) -> bytes:
             if isinstance(node, ast.Module):
                 del node.body[0]  # a __future__ import must come first
     return marshal.dumps(quiet_compile(tree, f"<{name}>"))
+
+
+@functools.lru_cache(maxsize=32)
+def _pyc(path: str, source: bytes) -> bytes | None:
+    try:
+        code = quiet_compile(source.decode(), path)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None  # the run reports it
+    unchecked = (1).to_bytes(4, "little")  # valid whatever the source's date
+    return importlib.util.MAGIC_NUMBER + unchecked + bytes(8) + marshal.dumps(code)
+
+
+def bytecode_files(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The __pycache__ entries of a suite's modules, so that no run compiles them."""
+    found = {}
+    for path in map(PurePosixPath, files):
+        if path.suffix == ".py" and (pyc := _pyc(str(path), files[str(path)])):
+            found[f"{path.parent}/__pycache__/{path.stem}.{sys.implementation.cache_tag}.pyc"] = pyc
+    return found

@@ -30,7 +30,9 @@ def _orders(job: Job, token: str) -> bytes:
     """The job without any source, and without the limits, which differ between variants."""
     suite = dataclasses.replace(job.suite, files={})
     subject = dataclasses.replace(job.subject, modules={})
-    return pickle.dumps((token, job.environment, suite, subject, job.settings, job.plan, dict(job.compiled)))
+    afresh = job.plan.explain or job.suite.configures_pytest
+    compiled = dict(job.compiled)
+    return pickle.dumps((token, job.environment, suite, subject, job.settings, job.plan, compiled, afresh))
 
 
 class LocalExecutor:

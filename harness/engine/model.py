@@ -14,6 +14,15 @@ if TYPE_CHECKING:
 Status = Literal["passed", "skipped", "failed", "crashed", "timeout"]
 # The id of a failure that belongs to no test and no file, such as a broken top-level conftest.py.
 SESSION = "(suite)"
+INI_FILES = (
+    "pytest.toml",
+    ".pytest.toml",
+    "pytest.ini",
+    ".pytest.ini",
+    "pyproject.toml",
+    "tox.ini",
+    "setup.cfg",
+)
 FLAGS = "__headcheck_reach__"  # the bytearray that probes write to, which the child puts in builtins
 
 
@@ -51,6 +60,12 @@ class Suite:
     independent: bool = False
 
     @cached_property
+    def configures_pytest(self) -> bool:
+        """Might it change how pytest starts?"""
+        hooks = any(b"pytest_" in data for path, data in self.files.items() if path.endswith("conftest.py"))
+        return hooks or bool(self.options) or any(path.rpartition("/")[2] in INI_FILES for path in self.files)
+
+    @cached_property
     def digest(self) -> str:
         hashed = hashlib.sha256(repr((self.targets, self.options, self.import_roots)).encode())
         for path, data in sorted(self.files.items()):
@@ -86,7 +101,7 @@ class Guard:
 
     folder: str  # where the student's code is, in the suite's tree; "." when the tests are theirs
     importable: tuple[str, ...]  # of headcheck
-    hidden: tuple[str, ...]  # files and folders that it may not open
+    hidden: tuple[str, ...]  # real paths of the files and folders that it may not open
     public: tuple[str, ...] = ()  # all that their tests may see of the module under test
 
 

@@ -1,12 +1,12 @@
 """One suite, one subject and one set of settings, ready to be run on any variant."""
 
 import dataclasses
-import marshal
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from headcheck.engine.compiling import marshalled, quiet_compile
+from headcheck.engine.compiling import bytecode_files, marshalled
 from headcheck.engine.model import (
     SESSION,
     Environment,
@@ -29,6 +29,11 @@ REFERENCE: Variant = {}
 PATIENCE = 2
 
 
+@functools.lru_cache(maxsize=4)
+def _probes(modules: tuple[tuple[str, str], ...]) -> Probes:
+    return Probes(dict(modules))
+
+
 @dataclass(frozen=True)
 class Runner:
     executor: Executor
@@ -40,14 +45,12 @@ class Runner:
 
     @cached_property
     def probes(self) -> Probes:
-        return Probes(self.subject.modules)
+        return _probes(tuple(self.subject.modules.items()))
 
     @cached_property
-    def _instrumented(self) -> dict[str, bytes]:
-        return {
-            name: marshal.dumps(quiet_compile(self.probes.instrumented(name), f"<{name}>"))
-            for name in self.subject.modules
-        }
+    def _bytecode(self) -> dict[str, bytes]:
+        """A project keeps its own between runs. Other suites get a new folder each time, so we bring theirs."""
+        return {} if self.environment.native else bytecode_files(self.suite.files)
 
     def shards(self) -> list["Runner"]:
         """A runner for each target of an independent suite. The split does not depend on the cores."""
@@ -56,7 +59,7 @@ class Runner:
         suites = [dataclasses.replace(self.suite, targets=(target,)) for target in self.suite.targets]
         shards = [dataclasses.replace(self, suite=suite) for suite in suites]
         for shard in shards:
-            vars(shard).update(probes=self.probes, _instrumented=self._instrumented)
+            vars(shard).update(probes=self.probes, _bytecode=self._bytecode)
         return shards
 
     def variant(self, mutant: Mutant) -> Variant:
@@ -66,11 +69,11 @@ class Runner:
         """One process. A plan with probes runs the instrumented reference."""
         subject, guard = self.subject, self.settings.guard
         opaque = guard is not None and guard.folder == "."
-        overlay = {
+        overlay = self._bytecode | {
             subject.paths[name]: source.encode() for name, source in variant.items() if name in subject.paths
         }
         compiled = (
-            self._instrumented
+            self.probes.compiled
             if plan.probes
             else {
                 name: marshalled(name, variant.get(name, source), opaque)

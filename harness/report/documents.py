@@ -68,7 +68,7 @@ def _described(mutant: Curated, verdict: Verdict, level: str, result: MutateResu
 def _needed(kills: dict[str, list[str]]) -> set[str]:
     """A small set of tests that kills all that the suite does. The others add no kill to it."""
     needed = set(kills)
-    for test in sorted(list(kills)[::-1], key=lambda test: len(kills[test])):
+    for test in sorted(kills, key=lambda test: -len(kills[test]))[::-1]:
         if {mutant for other in needed - {test} for mutant in kills[other]}.issuperset(kills[test]):
             needed.remove(test)
     return needed

@@ -35,7 +35,7 @@ def restrict(guard: Guard, root: Path, emit: Emit) -> Callable[[], None]:
     # What an importable package loads is part of it. Its other modules, such as the reference, are not.
     parts = tuple(f"{name}." for name in guard.importable)
     allowed = parents | {"headcheck"} | {name for name in before | set(sys.modules) if name.startswith(parts)}
-    hidden = tuple(os.path.realpath(path) + os.sep for path in guard.hidden)
+    hidden = tuple(path + os.sep for path in guard.hidden)
 
     def is_forbidden(name: str) -> bool:
         return name.startswith("headcheck.") and name not in allowed

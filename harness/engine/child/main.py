@@ -7,12 +7,14 @@ import os
 import pickle
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import pytest
 
-from headcheck.engine.child import concealment, imports, reasons, tampering
+from headcheck.engine.child import concealment, headstart, imports, reasons, tampering
 from headcheck.engine.child.binding import Binder, Pinned
 from headcheck.engine.child.seeding import Dice, seed_hypothesis
 from headcheck.engine.child.session import Emit, Session, pytest_arguments
@@ -67,9 +69,11 @@ def _import_entry(subject: Subject, guard: Guard | None, session: Session, root:
     sys.meta_path.insert(0, Pinned(subject.entry, module))
 
 
-def _set_up(space: Workspace) -> tuple[list[str], Session, Emit]:
+def _set_up(space: Workspace) -> tuple[Callable[[], object], Session, Emit]:
     """Everything that knows the variant lives in this frame, which is gone before any test runs."""
-    token, environment, suite, subject, settings, plan, compiled = pickle.loads(space.orders.read_bytes())
+    token, environment, suite, subject, settings, plan, compiled, afresh = pickle.loads(
+        space.orders.read_bytes()
+    )
     space.orders.unlink()
     emit = _emitter(space.events, token)
     try:
@@ -93,17 +97,20 @@ def _set_up(space: Workspace) -> tuple[list[str], Session, Emit]:
         except BaseException as error:
             emit("unimportable", reason=reasons.reason(error, space.root))
             raise
-    return pytest_arguments(suite, plan, space.root, space.temp, environment.native), session, emit
+    if headstart.STARTED and not afresh:
+        return partial(headstart.resume, suite, plan, space.root, space.temp, session), session, emit
+    arguments = pytest_arguments(suite, plan, space.root, space.temp, environment.native)
+    return partial(pytest.main, arguments, plugins=[session]), session, emit
 
 
 def run(folder: Path) -> NoReturn:
     leave, space = os._exit, Workspace(folder)
     try:
-        arguments, session, emit = _set_up(space)
+        run_pytest, session, emit = _set_up(space)
         emit("begin", id=SESSION)
         complaints = sys.stderr = io.StringIO()
         try:
-            pytest.main(arguments, plugins=[session])
+            run_pytest()
         except BaseException as error:
             complaints.write(reasons.reason(error, space.root))
         if not session.completed:  # a test called pytest.exit, or a hook or an option is broken

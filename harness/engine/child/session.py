@@ -25,8 +25,12 @@ _ONLY_HYPOTHESIS = (
 )
 
 
-def pytest_arguments(suite: Suite, plan: Plan, root: Path, temp: Path, native: bool) -> list[str]:
+def pytest_targets(suite: Suite, plan: Plan, root: Path) -> list[str]:
     targets = suite.targets if plan.select is None else dict.fromkeys(map(file_of, plan.select))
+    return [str(root / target) for target in targets if not is_within(target, plan.exclude)]
+
+
+def pytest_arguments(suite: Suite, plan: Plan, root: Path, temp: Path, native: bool) -> list[str]:
     return [
         *("--rootdir", str(root), "--confcutdir", str(root), "--basetemp", str(temp / "pytest")),
         *("-o", "addopts=", "-o", f"cache_dir={temp / 'cache'}"),
@@ -34,7 +38,7 @@ def pytest_arguments(suite: Suite, plan: Plan, root: Path, temp: Path, native: b
         *suite.options,
         *("--capture=no", "--tb=no", "-qq", "--no-header", "--no-summary", "--maxfail=0"),
         f"--assert={'rewrite' if plan.explain else 'plain'}",
-        *(str(root / target) for target in targets if not is_within(target, plan.exclude)),
+        *pytest_targets(suite, plan, root),
     ]
 
 
@@ -52,7 +56,7 @@ class Session:
     def _failure(self, error: BaseException) -> dict[str, Any]:
         error = reasons.innermost(error)
         found = {"status": "failed", "error": type(error).__name__, "assertion": reasons.is_assertion(error)}
-        if self._plan.explain:
+        if self._plan.explain or self._plan.trace:
             found["reason"] = reasons.reason(error, self._root)
         if self._plan.shrink:
             found["details"] = reasons.details(error)

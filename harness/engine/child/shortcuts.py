@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import sys
 from typing import Any
 
 import _pytest.nodes
@@ -19,6 +20,8 @@ def install(native: bool) -> None:
     _pytest.nodes.Node._repr_failure_py = describe_briefly  # type: ignore[method-assign]
     vars(hypothesis.core)["format_exception"] = lambda *_: ""
     vars(_pytest.unraisableexception)["gc_collect_harder"] = lambda *_: None
+    # With libcst installed, each failure would be turned into a patch that adds an @example.
+    sys.modules["hypothesis.extra._patching"] = None  # type: ignore[assignment]
     if native:
         # Each start of pytest reads every installed package's metadata, twice, to find plugins.
         found = [_Remembered(distribution) for distribution in importlib.metadata.distributions()]

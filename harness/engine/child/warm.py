@@ -1,5 +1,6 @@
 """Pay once, in the parent, for what every run would otherwise pay for."""
 
+import ctypes
 import gc
 import importlib
 import os
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from headcheck.engine.child import seeding, shortcuts
+from headcheck.engine.child import headstart, seeding, shortcuts
 from headcheck.engine.child.session import pytest_arguments
 from headcheck.engine.model import Environment, Plan, Suite
 from headcheck.engine.workspace import remove_tree
@@ -51,6 +52,17 @@ def preload(environment: Environment) -> None:
             sandbox.prepare(policy)
 
 
+def _use_huge_pages() -> None:
+    """A fork copies an entry for each page, and an exit frees them. Linux 6.1 and later can merge them."""
+    size, collapse = 2**21, 25  # MADV_COLLAPSE; where it is unknown, the call fails and nothing changes
+    for fields in map(str.split, Path("/proc/self/maps").read_text().splitlines()):
+        if fields[1] == "rw-p" and fields[5:] in ([], ["[heap]"]):
+            start, end = (int(address, 16) for address in fields[0].split("-"))
+            start, end = start + -start % size, end - end % size
+            if start < end:
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), collapse)
+
+
 def warm(environment: Environment, folder: Path) -> None:
     gc.disable()  # importing makes a great many objects, and little garbage
     preload(environment)
@@ -61,6 +73,8 @@ def warm(environment: Environment, folder: Path) -> None:
     os.chdir(folder)
     suite = Suite({}, ("test_rehearsal.py",))
     pytest.main(pytest_arguments(suite, Plan(), folder, folder / "tmp", environment.native))
+    if not environment.native:
+        headstart.start(folder)
     os.chdir(folder.parent)
     sys.path[:] = path
     os.environ.clear()
@@ -69,3 +83,4 @@ def warm(environment: Environment, folder: Path) -> None:
     remove_tree(folder)
     gc.freeze()  # a collection in a child would touch, and so copy, every page
     gc.enable()
+    _use_huge_pages()
