@@ -30,7 +30,7 @@ class Witness:
 
     def _remember(self) -> None:
         for name, module in list(sys.modules.items()):
-            if (name in _TOP_ONLY or name.startswith(_WHOLE)) and id(module) not in self._seen:
+            if module and (name in _TOP_ONLY or name.startswith(_WHOLE)) and id(module) not in self._seen:
                 values = list(vars(module).values())
                 classes = [v for v in values if isinstance(v, type) and vars(v).get("__module__") == name]
                 self._seen |= {id(owner): (owner, dict(vars(owner))) for owner in (module, *classes)}
