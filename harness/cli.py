@@ -21,6 +21,8 @@ COMMANDS = {
     "mutate": "which mutants do these tests kill?",
     "start": "lay out stubs, the contract and an example test",
     "diff": "compare your implementation with the reference, once you pass",
+    "grade": "grade a whole class, from its download to the gradebook files",
+    "bundle": "write an autograder for Gradescope, GitHub Classroom or PrairieLearn",
     "assignment": "check an assignment before it is handed out",
 }
 EPILOG = """example:

@@ -35,7 +35,9 @@ def arrange(files: Files, module: str) -> tuple[Files, list[str]]:
     layout.keep_latest_versions()
     layout.restore_data_names()
     layout.unwrap()
+    layout.drop_build_folders()
     layout.name_tests()
+    layout.tell_namesakes_apart()
     return layout.files, layout.notes
 
 
@@ -112,6 +114,25 @@ class _Layout:
             if first == top or (package and not all(path.parts[1:2] == top.parts for path in self.files)):
                 return
             self.files = {path.relative_to(top): data for path, data in self.files.items()}
+
+    def drop_build_folders(self) -> None:
+        """The engine passes over these, so say that it does."""
+        built = {up for path in self.files for up in path.parents if up.name in ("build", "dist")}
+        self.files = {path: data for path, data in self.files.items() if built.isdisjoint(path.parents)}
+        self.notes += [f"{folder} was left out: it is a build folder." for folder in sorted(built)]
+
+    def tell_namesakes_apart(self) -> None:
+        """pytest refuses two test files of one name outside packages, and only one module is marked."""
+        first: dict[str, PurePosixPath] = {}
+        for path in sorted(self.files, key=lambda path: (len(path.parts), path)):
+            if path.suffix != ".py" or first.setdefault(path.name, path) == path:
+                continue
+            if path.stem == self.module:
+                self.notes.append(f"{path} was left out: {first[path.name]} is marked in its place.")
+                del self.files[path]
+            elif _collected(path) and path.with_name("__init__.py") not in self.files:
+                name = f"test_{path.stem.removeprefix('test_')}_{len(self.notes) + 2}.py"
+                self.rename(path, name, f", as {first[path.name]} has its name")
 
     def name_tests(self) -> None:
         """Rename files of tests that pytest would pass over, or could not import."""

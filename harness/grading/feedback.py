@@ -2,11 +2,24 @@
 
 from collections.abc import Sequence
 
-from headcheck.grading.points import Marks, Weights, maximum
+from headcheck.assignment import Points
+from headcheck.grading.points import CAUGHT, Marks, Report, maximum
 from headcheck.grading.rows import Row
+from headcheck.report.terminal import as_text
 
 
-def points_lines(marks: Marks, weights: Weights, module: str) -> list[str]:
+def check_text(check: Report) -> str:
+    """The check report for its student. Of a held-out mutant it says only whether it was killed."""
+    mutants = [
+        {**m, "killed_by": None, "status": "killed" if m["status"] in CAUGHT else "survived"}
+        if m["held_out"]
+        else m
+        for m in check["mutate"]["mutants"]
+    ]
+    return as_text({**check, "mutate": {**check["mutate"], "mutants": mutants}})
+
+
+def points_lines(marks: Marks, weights: Points, module: str) -> list[str]:
     """How the points came about, a line for each part."""
     lines = [f"Tests: {marks.tests:g} of {weights.tests:g}, for a mutation score of {marks.score:.0%}."]
     if marks.capped:
@@ -25,7 +38,7 @@ def notes_lines(notes: Sequence[str]) -> list[str]:
     return ["About your files:", *(f"  {note}" for note in notes)] if notes else []
 
 
-def feedback(row: Row, details: str, weights: Weights, title: str, module: str) -> str:
+def feedback(row: Row, details: str, weights: Points, title: str, module: str) -> str:
     """The student's text file. `details` is the rendering of their check report."""
     if row.points is None:
         result = ["Not graded yet."]

@@ -32,7 +32,7 @@ def _columns(row: Row, max_points: float) -> dict[str, Cell]:
         "name": who.name,
         "id": who.student_id or who.canvas_id or who.moodle_id,
         "email": who.email,
-        "notes": " ".join(dict.fromkeys(filter(None, (row.problem, *row.notes)))),
+        "notes": " ".join(dict.fromkeys(filter(None, (row.problem, *row.notes, row.void)))),
     }
 
 

@@ -40,9 +40,7 @@ def class_page(
         footer=footer,
         notes=notes,
         max_points=max_points,
-        rows=sorted(
-            rows, key=lambda row: (row.points is None or row.status == "missing", -(row.points or 0))
-        ),
+        rows=rows,
         problems=[row for row in rows if row.problem],
         counts=Counter(row.status for row in rows),
         passed=sum(row.passed is True for row in rows),

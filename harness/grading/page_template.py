@@ -44,16 +44,22 @@ table { border-collapse: separate; border-spacing: 0; width: 100%; font-variant-
 .grid tbody th { min-width: 10em; max-width: 20em; overflow-wrap: anywhere; }
 .grid tbody tr:hover { outline: 1px solid var(--dim); }
 .grid .m, .grid .c, .grid .s { width: 32px; min-width: 20px; padding: 2px 1px; text-align: center;
-  border-right: 1px solid var(--paper); font-size: 12px; }
+  border-right: 1px solid var(--paper); font-size: 11px; }
 .grid .m span { white-space: nowrap; } .grid .long span { writing-mode: vertical-rl; rotate: 180deg; }
 .grid thead .required { color: var(--ink); font-weight: 700; }
 .c { background: var(--caught); } .s { background: var(--miss); color: var(--on-miss); }
+.none { font-size: 12px; overflow-wrap: anywhere; }
 .none, summary, footer { color: var(--dim); } summary { cursor: pointer; }
 details { font-size: 12px; overflow-wrap: anywhere; } footer { margin-top: 24px; font-size: 12px; }
 .tag { font-size: 12px; padding: 0 5px; border-radius: 4px; background: var(--wash); white-space: nowrap; }
 </style>
 </head>
 <body>
+{% macro words(text) %}
+{% for part in text.split("`") %}
+{% if loop.index is even %}<code>{{ part }}</code>{% else %}{{ part }}{% endif %}
+{% endfor %}
+{% endmacro %}
 {% macro bar(count, total) %}
 <td class="track"><div style="width: {{ (100 * count / total) | round(1) }}%"></div></td>
 <td class="n">{{ count }} ({{ (count / total) | percent }})</td>
@@ -94,7 +100,7 @@ details { font-size: 12px; overflow-wrap: anywhere; } footer { margin-top: 24px;
 <table class="bars">
 {% for pitfall in most_missed %}
 <tr><td class="id">{{ pitfall.id }}</td>
-<td>{{ pitfall.title }}{% if pitfall.required %} <span class="tag">required</span>{% endif %}</td>
+<td>{{ words(pitfall.title) }}{% if pitfall.required %} <span class="tag">required</span>{% endif %}</td>
 {{ bar(missed[pitfall.id], suites) }}</tr>
 {% endfor %}
 </table></section>
@@ -128,7 +134,7 @@ A name opens the feedback.</p>
 {% else %}
 <td class="none" colspan="{{ pitfalls | length or 1 }}">
 {{- {"missing": "nothing handed in", "refused": "could not be opened", "error": "the grader failed: no grade",
- "graded": "no test counts" if row.tests else "no tests"}[row.status] -}}
+ "graded": row.void | truncate(200) or "no test counts"}[row.status] -}}
 </td>
 {% endif %}
 </tr>
@@ -143,7 +149,7 @@ A name opens the feedback.</p>
 <h2>All mutants</h2><p>With the suites that missed each</p>
 <table class="bars">
 {% for pitfall in pitfalls %}
-<tr><td class="id">{{ pitfall.id }}</td><td>{{ pitfall.title }}</td>
+<tr><td class="id">{{ pitfall.id }}</td><td>{{ words(pitfall.title) }}</td>
 {{ bar(missed[pitfall.id], suites or 1) }}</tr>
 {% endfor %}
 </table>

@@ -2,22 +2,13 @@
 
 from dataclasses import dataclass
 from decimal import ROUND_HALF_UP, Decimal
-from typing import Any, Protocol
+from typing import Any
+
+from headcheck.assignment import Points
 
 Report = dict[str, Any]
 
 CAUGHT = ("killed", "timeout")
-
-
-class Weights(Protocol):
-    """The `[points]` of an assignment."""
-
-    @property
-    def tests(self) -> float: ...
-    @property
-    def implementation(self) -> float: ...
-    @property
-    def cap(self) -> float: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +31,7 @@ def rounded(points: float) -> float:
     return float(Decimal(f"{points:.9f}").quantize(Decimal("0.01"), ROUND_HALF_UP))
 
 
-def maximum(weights: Weights) -> float:
+def maximum(weights: Points) -> float:
     return rounded(weights.tests + weights.implementation)
 
 
@@ -48,7 +39,7 @@ def graded_mutants(check: Report) -> list[Report]:
     return [m for m in check["mutate"]["mutants"] if m["graded"] and m["status"] != "equivalent"]
 
 
-def mark(check: Report, weights: Weights) -> Marks:
+def mark(check: Report, weights: Points) -> Marks:
     score, verify = check["mutate"]["score"], check["verify"]
     missed = tuple(m["id"] for m in graded_mutants(check) if m["required"] and m["status"] not in CAUGHT)
     share = min(score, weights.cap) if missed else score

@@ -38,8 +38,8 @@ def changed_conditions(recorded: Report, replayed: Report) -> list[str]:
             ]
         elif key == "files":
             lines.append("the submission's files have changed")
-        elif key == "assignment":
-            lines.append("the assignment has changed")
+        elif key in ("assignment", "wording"):
+            lines.append(f"the {key} has changed")
         else:
             old, new = (", ".join(v) or "none" if isinstance(v, list) else v for v in (old, new))
             lines.append(f"{key}: was {old}, is now {new}")

@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Literal
 
+from headcheck.grading.names import printable
 from headcheck.grading.overrides import Override
 from headcheck.grading.points import CAUGHT, Marks, Report, graded_mutants, rounded
 from headcheck.grading.roster import Student
@@ -21,6 +22,7 @@ class Row:
     problem: str = ""  # why the instructor should look
     caught: dict[str, bool] = field(default_factory=dict)  # by mutant; empty where no test counted
     broken: tuple[str, ...] = ()  # the properties that their implementation fails
+    void: str = ""  # why none of their tests counts
     tests: int = 0
     valid_tests: int = 0
 
@@ -42,7 +44,7 @@ def row_of(student: Student, record: Report, override: Override | None, marks: M
     check, notes = record["check"], tuple(record["notes"])
     if check is None:
         return Row(student, record["status"], None, override, notes, record["error"])
-    tests = check["mutate"]["tests"]
+    tests, void = check["mutate"]["tests"], check["mutate"].get("problem")
     valid = sum(test["valid"] for test in tests)
     properties = check["verify"]["properties"] if check["verify"] else []
     return Row(
@@ -54,6 +56,7 @@ def row_of(student: Student, record: Report, override: Override | None, marks: M
         problem=notes[0] if record["incomplete"] else "",
         caught={sys.intern(m["id"]): m["status"] in CAUGHT for m in graded_mutants(check)} if valid else {},
         broken=tuple(sys.intern(p["name"]) for p in properties if p["status"] == "failed"),
+        void=printable(" ".join((void or "").split())),
         tests=len(tests),
         valid_tests=valid,
     )

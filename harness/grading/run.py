@@ -3,13 +3,14 @@
 import json
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 
+from headcheck.assignment import Points
 from headcheck.errors import HarnessError, UsageError
 from headcheck.grading.feedback import feedback
 from headcheck.grading.gradebook import canvas_csv, grades_csv, moodle_csv
@@ -17,11 +18,13 @@ from headcheck.grading.intake import Submission
 from headcheck.grading.names import printable
 from headcheck.grading.overrides import Override
 from headcheck.grading.page import Pitfall, class_page
-from headcheck.grading.points import Marks, Report, Weights, mark, maximum
+from headcheck.grading.points import Marks, Report, mark, maximum
 from headcheck.grading.roster import Student
 from headcheck.grading.rows import Row, row_of
 from headcheck.grading.store import CLASS_FILES, REPORT_VERSION, Store, update
 from headcheck.grading.unpack import Refused, unpack
+
+MAIN_VERSIONS = ("headcheck", "python", "pytest", "hypothesis", "numpy", "torch")
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Grader:
 
     title: str
     module: str
-    weights: Weights
+    weights: Points
     pitfalls: list[Pitfall]
     inputs: (
         Report  # all but the files that a check report depends on: a recorded one is reused if they are equal
@@ -49,7 +52,7 @@ class Finished:
 def examine(submission: Submission, grader: Grader, scratch: Path, earlier: Report | None = None) -> Report:
     """The submission's report, less its points. The tests run unless `earlier` records the same run."""
     record: Report = {
-        "report": "grade",
+        "format": "headcheck.grade",
         "version": REPORT_VERSION,
         "submission": submission.name,
         "status": "graded",
@@ -103,7 +106,7 @@ def changed_inputs(old: Report, new: Report) -> tuple[str, ...]:
 
 def grade_class(
     students: list[Student], overrides: dict[str, Override], grader: Grader, store: Store, jobs: int
-) -> Iterator[Finished]:
+) -> Generator[Finished, None, None]:
     """Each student's result as it is ready, with their report and feedback already on disk.
 
     Only `jobs` submissions are open at a time. Once the iterator is closed nothing more is written, so a run
@@ -152,7 +155,9 @@ def grade_class(
 def publish(rows: list[Row], grader: Grader, store: Store, column: str, notes: list[str]) -> None:
     """Write the files about the whole class."""
     inputs, most = grader.inputs, maximum(grader.weights)
-    versions = ", ".join(f"{name} {version}" for name, version in inputs["versions"].items())
+    versions = ", ".join(
+        f"{name} {version}" for name, version in inputs["versions"].items() if name in MAIN_VERSIONS
+    )
     footer = f"Seed {inputs['seed']}. {versions}. Protections: {', '.join(inputs['protections']) or 'none'}."
     page = class_page(grader.title, rows, grader.pitfalls, most, notes, footer)
     texts = grades_csv(rows, most), canvas_csv(rows, column), moodle_csv(rows), page

@@ -5,8 +5,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
-from importlib.resources import files
 from pathlib import Path
 
 import filelock
@@ -15,16 +13,12 @@ import jsonschema
 from headcheck.errors import UsageError
 from headcheck.files import write_atomic
 from headcheck.grading.names import file_stem
+from headcheck.grading.overrides import TEMPLATE
 from headcheck.grading.points import Report
+from headcheck.schema import schema
 
 REPORT_VERSION = 1
 CLASS_FILES = ("grades.csv", "canvas.csv", "moodle.csv", "index.html")
-
-
-@cache
-def report_schema() -> Report:
-    schema: Report = json.loads((files("headcheck") / "schemas" / "grade.json").read_text("utf-8"))
-    return schema
 
 
 @dataclass(frozen=True)
@@ -34,6 +28,25 @@ class Store:
     @property
     def scratch(self) -> Path:
         return self.folder / ".unpacked"
+
+    @property
+    def overrides(self) -> Path:
+        return self.folder / "overrides.csv"
+
+    def offer_overrides(self) -> None:
+        """Leave an empty sheet to fill in, unless there is one."""
+        with suppress(OSError), self.overrides.open("x") as file:
+            file.write(TEMPLATE)
+
+    def require_apart_from(self, inputs: list[Path]) -> None:
+        """Refuse inputs that a run would overwrite or remove."""
+        folder = self.folder.resolve()
+        ours = [folder / name for name in (*CLASS_FILES, "reports", "feedback", "replays", self.scratch.name)]
+        for path in inputs:
+            if path.resolve() == folder or any(map(path.resolve().is_relative_to, ours)):
+                raise UsageError(
+                    f"{path}: the results would be written over it; move it, or choose another --out"
+                )
 
     def report(self, name: str) -> Path:
         return self.folder / "reports" / f"{file_stem(name)}.json"
@@ -54,7 +67,7 @@ class Store:
         version = record.get("version") if isinstance(record, dict) else None
         if isinstance(version, int) and version > REPORT_VERSION:
             raise UsageError(f"{path}: written by a newer headcheck; upgrade, or choose another --out")
-        return record if jsonschema.Draft202012Validator(report_schema()).is_valid(record) else None
+        return record if jsonschema.Draft202012Validator(schema("grade")).is_valid(record) else None
 
     def strangers(self, names: list[str]) -> list[str]:
         """The reports here that belong to none of `names`."""

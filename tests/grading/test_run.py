@@ -5,11 +5,11 @@ import json
 import threading
 from dataclasses import replace
 from html.parser import HTMLParser
-from types import SimpleNamespace
 
 import jsonschema
 import pytest
 
+from headcheck.assignment import Points
 from headcheck.errors import HarnessError, UsageError
 from headcheck.grading.intake import Person, open_class
 from headcheck.grading.overrides import Override
@@ -18,10 +18,11 @@ from headcheck.grading.points import mark, rounded
 from headcheck.grading.replay import changed_conditions, changed_verdicts
 from headcheck.grading.roster import Enrolled, enrol
 from headcheck.grading.run import Grader, grade_class, publish
-from headcheck.grading.store import open_store, report_schema
+from headcheck.grading.store import open_store
+from headcheck.schema import schema
 
 IDS = ["s1", "m1", "m2", "m3"]
-WEIGHTS = SimpleNamespace(tests=60, implementation=40, cap=0.5)
+WEIGHTS = Points(tests=60, implementation=40, cap=0.5)
 
 
 def report(killed, verify=None):
@@ -144,9 +145,9 @@ def test_one_bad_submission_affects_no_other_and_is_no_zero(run, lay_out, out):
         zip("123456", points, strict=True)
     )
     assert [r["Grade"] for r in table(out / "moodle.csv")] == points
-    jsonschema.Draft202012Validator.check_schema(report_schema())
+    jsonschema.Draft202012Validator.check_schema(schema("grade"))
     for name in rows:
-        jsonschema.validate(json.loads((out / "reports" / f"{name}.json").read_text()), report_schema())
+        jsonschema.validate(json.loads((out / "reports" / f"{name}.json").read_text()), schema("grade"))
     assert not (out / ".unpacked").exists()
 
 
@@ -193,7 +194,7 @@ def test_new_points_and_overrides_run_no_tests(run, lay_out, grader, checked):
         {"a/test_heads.py": "s1", "b/test_heads.py": "s1 m1", "c/test_heads.py": "m1", "d.rar": ""}
     )
     run(root)
-    doubled = replace(grader, weights=SimpleNamespace(tests=120, implementation=0, cap=1))
+    doubled = replace(grader, weights=Points(tests=120, implementation=0, cap=1))
     overrides = {"b": Override(99, passed=True), "c": Override(adjust=-50), "d": Override(7)}
     assert brief(run(root, doubled, overrides=overrides)) == {
         "a": ("0.25", "false", "30", "graded"),

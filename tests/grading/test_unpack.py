@@ -115,6 +115,19 @@ def test_renaming_never_replaces_a_file(work):
     assert sorted(texts(work({"test_a.py": OLD, "Test A.py": OTHER})).values()) == [OLD, OTHER]
 
 
+def test_namesakes_and_build_folders(work):
+    files = {
+        "test_a.py": NEW,
+        "old/test_a.py": OLD,
+        "heads.py": "new",
+        "old/heads.py": "old",
+        "build/test_a.py": OLD,
+    }
+    found = work(files)
+    assert texts(found) == {"test_a.py": NEW, "old/test_a_4.py": OLD, "heads.py": "new"}
+    assert [note.split()[0] for note in found.notes] == ["build", "old/heads.py", "old/test_a.py"]
+
+
 def test_a_folder_that_the_tests_import_is_kept(work):
     files = {"hw/tests/test_a.py": "from tests.tools import x\n" + NEW, "hw/tests/tools.py": ""}
     assert set(texts(work(files))) == {"tests/test_a.py", "tests/tools.py"}

@@ -1,0 +1,131 @@
+"""What a class costs: `pytest bench/test_class.py -m full -s`, on an idle machine.
+
+`headcheck grade` runs from a cold start, with containment and decoys on, on distinct suites from
+make_class.py. The baseline starts one `pytest -x` process for each mutant, as many at a time as there are
+cores; it runs neither the reference nor a decoy. It is timed on the class's first few suites, and must find
+the same kills in them. HEADCHECK_BENCH_CLASS=30,300,3 sets the two class sizes and how many suites.
+"""
+
+import contextlib
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+from headcheck.assignment import load_assignment
+from headcheck.engine.local import available_cores
+
+pytestmark = pytest.mark.full
+
+SMALL, LARGE, SAMPLE = map(int, os.environ.get("HEADCHECK_BENCH_CLASS", "30,300,3").split(","))
+make_class = runpy.run_path(str(Path(__file__).with_name("make_class.py")))["make_class"]
+
+
+@dataclass(frozen=True)
+class Cost:
+    students: int
+    seconds: float
+    tree_mib: float  # the peak of all processes' proportional set sizes together, sampled each second
+    grader_mib: float  # the peak resident size of the process that holds the class
+
+    def __str__(self):
+        return (
+            f"{self.students} submissions on {available_cores()} cores: {self.seconds:.1f} s, "
+            f"{self.seconds / self.students:.2f} s each; "
+            f"peak {self.tree_mib:.0f} MiB in all, {self.grader_mib:.0f} MiB in the grader"
+        )
+
+
+def grade(root, students):
+    make_class(root / "class", students)
+    command = [sys.executable, "-m", "headcheck", "grade", root / "class", "--out", root / "out"]
+    tree = own = 0
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        grader = psutil.Process(process.pid)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                own = max(own, grader.memory_info().rss)
+                tree = max(tree, sum(map(proportional_size, [grader, *grader.children(recursive=True)])))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+    seconds = time.perf_counter() - start
+    assert process.returncode == 0
+    for path in (root / "out" / "reports").iterdir():
+        assert all(test["valid"] for test in json.loads(path.read_bytes())["check"]["mutate"]["tests"]), path
+    return Cost(students, seconds, tree / 2**20, own / 2**20)
+
+
+def proportional_size(process):
+    try:
+        return process.memory_full_info().pss
+    except psutil.NoSuchProcess:
+        return 0
+
+
+def process_per_mutant(suites, root):
+    """The seconds that it takes, and each suite's kills."""
+    assignment = load_assignment("heads")
+    folders = {}
+    for suite in suites:
+        for mutant in assignment.mutants:
+            if mutant.graded:
+                folder = folders[suite.name, mutant.id] = shutil.copytree(
+                    suite, root / suite.name / mutant.id
+                )
+                (folder / "heads.py").write_text(mutant.apply(assignment.reference), "utf-8")
+
+    def killed(folder):
+        # Plugins that happen to be installed are not the baseline's cost.
+        variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        command = [sys.executable, "-m", "pytest", "-x", "-q", f"--basetemp={folder / 'tmp'}"]
+        done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+        assert done.returncode in (0, 1), done.stdout
+        return done.returncode == 1
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(available_cores()) as pool:
+        kills = dict(zip(folders, pool.map(killed, folders.values()), strict=True))
+    return time.perf_counter() - start, kills
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    root = tmp_path_factory.mktemp("small")
+    return root, grade(root, SMALL)
+
+
+def test_a_submission_costs_a_twentieth_of_a_process_per_mutant(small, benchmark, tmp_path):
+    root, cost = small
+    suites = sorted((root / "class").iterdir())[:SAMPLE]
+    seconds, kills = benchmark.pedantic(process_per_mutant, (suites, tmp_path), rounds=1)
+    ratio = (seconds / len(suites)) / (cost.seconds / cost.students)
+    benchmark.extra_info.update(asdict(cost), baseline_seconds_each=seconds / len(suites), ratio=ratio)
+    print(f"\n{cost}\na process per mutant: {seconds / len(suites):.1f} s each, {ratio:.1f} times as long")
+    assert kills == {
+        (suite.name, mutant["id"]): mutant["status"] in ("killed", "timeout")
+        for suite in suites
+        for mutant in json.loads((root / "out/reports" / f"{suite.name}.json").read_bytes())["check"][
+            "mutate"
+        ]["mutants"]
+    }
+    assert ratio >= 20
+
+
+def test_time_grows_with_the_class_and_memory_does_not(small, benchmark, tmp_path):
+    _, before = small
+    after = benchmark.pedantic(grade, (tmp_path, LARGE), rounds=1)
+    benchmark.extra_info.update(small=asdict(before), large=asdict(after))
+    print(f"\n{before}\n{after}")
+    assert after.seconds / after.students <= 1.15 * before.seconds / before.students
+    assert after.tree_mib <= 1.15 * before.tree_mib
+    assert after.grader_mib <= 1.15 * before.grader_mib

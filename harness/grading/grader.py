@@ -1,0 +1,119 @@
+"""Setting the engine up for a class: containment, what a grade depends on, and the check of one folder."""
+
+import dataclasses
+import platform
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from headcheck import __version__, sandbox
+from headcheck.assignment import Assignment
+from headcheck.check import check_folder
+from headcheck.engine.cache import digest, installed, own_digest, package_folder
+from headcheck.engine.model import Executor
+from headcheck.errors import HarnessError, UsageError
+from headcheck.grading.feedback import check_text
+from headcheck.grading.page import Pitfall
+from headcheck.grading.points import Report
+from headcheck.grading.run import Grader
+from headcheck.options import Options
+from headcheck.progress import Progress
+from headcheck.report.documents import check_report
+
+
+def class_policy(
+    assignment: Assignment, secrets: list[Path], protections: list[str]
+) -> sandbox.Policy | None:
+    """One policy for the whole class, under which student code cannot read `secrets`."""
+    hidden = [path.resolve() for path in secrets]
+    needed = {
+        "Python": Path(sys.prefix),
+        "Python's library": Path(sys.base_prefix),
+        "headcheck": package_folder("headcheck"),
+    }
+    for path in hidden:
+        for what, place in needed.items():
+            if place.resolve().is_relative_to(path):
+                raise UsageError(
+                    f"{path} must be hidden from student code, but holds {what}; use another folder"
+                )
+    if not protections:
+        return None
+    return sandbox.Policy(
+        hidden=tuple(map(str, hidden)),
+        memory_mib=assignment.limits.memory_mib,
+        protections=frozenset(protections),
+    )
+
+
+def versions() -> dict[str, str]:
+    """Of everything installed, since a student's tests may import any of it."""
+    found = (
+        name.removesuffix(".dist-info").rpartition("-") for name in installed() if name.endswith(".dist-info")
+    )
+    packages = {name.lower(): version for name, _, version in found}
+    ours = {"headcheck": f"{__version__}+{own_digest()[:12]}", "python": platform.python_version()}
+    return ours | packages | ours
+
+
+class Checker:
+    """`check_folder` as a report, with a control.
+
+    A machine on which nothing imports looks like a class whose work is all broken. So before a whole suite
+    or implementation earns nothing, a trivial one must be seen to run. Otherwise the failure is ours.
+    """
+
+    def __init__(self, assignment: Assignment, executor: Executor, options: Options) -> None:
+        self._assignment, self._executor, self._options = assignment, executor, options
+        module = assignment.module
+        self._untried = {
+            "mutate": ("test_control.py", f"import {module}\n\ndef test_control():\n    assert {module}\n"),
+            "verify": (f"{module}.py", ""),
+        }
+        self._lock = threading.Lock()
+
+    def __call__(self, folder: Path) -> Report:
+        report = check_report(check_folder(folder, self._assignment, self._executor, self._options))
+        for part in ("mutate", "verify"):
+            if report[part] and report[part]["problem"]:
+                self._control(part)
+        return report
+
+    def _control(self, part: str) -> None:
+        with self._lock:
+            if part not in self._untried:
+                return
+            name, source = self._untried[part]
+            options = dataclasses.replace(self._options, hints="none", progress=Progress())
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, name).write_text(source, "utf-8")
+                found = check_report(check_folder(Path(folder), self._assignment, self._executor, options))[
+                    part
+                ]
+            if found["problem"]:
+                why = [found["problem"], *(test["reason"] for test in found.get("tests", [])[:1])]
+                raise HarnessError(f"even a trivial {name} fails here: {'; '.join(dict.fromkeys(why))}")
+            del self._untried[part]
+
+
+def grader_for(assignment: Assignment, executor: Executor, options: Options) -> Grader:
+    graded = [mutant for mutant in assignment.mutants if mutant.graded]
+    wording = [(m.id, m.held_out, m.title, m.function, m.symptom, m.hints) for m in graded]
+    return Grader(
+        title=assignment.name,
+        module=assignment.module,
+        weights=assignment.points,
+        pitfalls=[Pitfall(mutant.id, mutant.title, mutant.required) for mutant in graded],
+        inputs={
+            "assignment": assignment.fingerprint,
+            "seed": options.seed,
+            "timeout": options.timeout,
+            "hints": options.hints or assignment.hint_level,
+            "wording": digest(wording, sorted(assignment.held_out_decoys)),
+            "protections": sorted(options.policy.protections) if options.policy else [],
+            "versions": versions(),
+        },
+        check=Checker(assignment, executor, options),
+        render=check_text,
+    )
