@@ -145,6 +145,16 @@ def _listed(places: list[Path], suffix: str, skip: list[Path]) -> list[Path]:
     return found
 
 
+def settings_of(path: Path) -> dict[str, Any]:
+    """The settings over those that the file extends, with its mutants and decoys listed file by file."""
+    settings = _read(path)
+    own = [*settings["files"], settings["reference"]]
+    for key, suffix in (("mutants", ".toml"), ("decoys", ".py")):
+        secret = settings[f"held_out.{key}"] = _listed(settings[f"held_out.{key}"], suffix, own)
+        settings[key] = [file for file in _listed(settings[key], suffix, own) if file not in secret]
+    return settings
+
+
 def _python(path: Path) -> str:
     source = read_source(path)
     try:

@@ -1,0 +1,5 @@
+"""Autograders for course platforms.
+
+`build` assembles one from `wheel` and `scripts`. On the platform, `autograde` grades a submission and
+`results` words the grade as that platform wants it.
+"""

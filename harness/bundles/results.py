@@ -1,0 +1,124 @@
+"""One grade in each platform's result format. All text is sent as plain text."""
+
+import json
+from base64 import b64encode
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from headcheck.grading.points import Report, rounded
+
+MAX_TEXT = 40_000  # characters; a step's output reaches the next step in a variable of at most 128 KiB
+MAX_CLASSROOM_BYTES = 100_000
+NOT_A_ZERO = "That is no fault of yours, and it is not a zero. Tell your instructor."
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    points: float
+    max_points: float
+    passed: bool
+    text: str
+
+
+@dataclass(frozen=True)
+class Grade:
+    """With no parts there is no grade, and `summary` says why."""
+
+    summary: str
+    parts: tuple[Part, ...] = ()
+    passed: bool = False
+    seconds: float = 0.0
+    protections: tuple[str, ...] = ()
+
+    @property
+    def points(self) -> float:
+        return rounded(sum(part.points for part in self.parts))
+
+    @property
+    def max_points(self) -> float:
+        return rounded(sum(part.max_points for part in self.parts))
+
+
+def failure(what: str) -> Grade:
+    return Grade(f"Not graded: {what}. {NOT_A_ZERO}")
+
+
+def _cut(text: str, limit: int = MAX_TEXT) -> str:
+    text = text.encode(errors="backslashreplace").decode().replace("\0", "")
+    return text if len(text) <= limit else text[:limit] + "\n[The rest is left out.]"
+
+
+def gradescope(grade: Grade) -> Report:
+    tests = [
+        {
+            "name": part.name,
+            "number": str(number),
+            "score": part.points,
+            "max_score": part.max_points,
+            "status": "passed" if part.passed else "failed",
+            "output": _cut(part.text),
+            "output_format": "text",
+            "visibility": "visible",
+        }
+        for number, part in enumerate(grade.parts, 1)
+    ]
+    return {
+        **({"score": grade.points} if grade.parts else {}),
+        "execution_time": round(grade.seconds),
+        "output": _cut(grade.summary),
+        "output_format": "text",
+        "visibility": "visible",
+        "stdout_visibility": "hidden",  # our own errors may quote the assignment's files
+        "extra_data": {"graded": bool(grade.parts), "passed": grade.passed, "protections": grade.protections},
+        "tests": tests,
+    }
+
+
+def classroom(grade: Grade, limit: int = MAX_TEXT) -> Report:
+    def test(name: str, status: str, points: float, message: str) -> Report:
+        # The reporter prints messages to the log, where a line that starts with `::` is a command.
+        inert = _cut(message, limit).replace("::", ":\u200b:").replace("##[", "#\u200b#[")
+        details = {"test_code": "", "filename": "", "line_no": 0, "duration": round(grade.seconds * 1000)}
+        return {"name": name, "status": status, "score": points, "message": inert, **details}
+
+    tests = [
+        test(part.name, "pass" if part.passed else "fail", part.points, "\n\n".join(texts))
+        for index, part in enumerate(grade.parts)
+        for texts in [[part.text] if index else [grade.summary, part.text]]
+    ]
+    status = "error" if not tests else "pass" if grade.passed else "fail"
+    tests = tests or [test("Not graded", "error", 0, grade.summary)]
+    return {"version": 1, "status": status, "max_score": grade.max_points, "tests": tests}
+
+
+def prairielearn(grade: Grade) -> Report:
+    if not grade.parts:
+        return {"gradable": False, "message": _cut(grade.summary), "tests": []}
+    tests = [
+        {
+            "name": part.name,
+            "description": "Passed" if part.passed else "Not passed",
+            "points": part.points,
+            "max_points": part.max_points,
+            "output": _cut(part.text),
+        }
+        for part in grade.parts
+    ]
+    score = grade.points / grade.max_points if grade.max_points else float(grade.passed)
+    return {"gradable": True, "score": score, "message": _cut(grade.summary), "tests": tests}
+
+
+def _step_output(grade: Grade) -> str:
+    limit = MAX_TEXT
+    while len(encoded := b64encode(json.dumps(classroom(grade, limit)).encode())) > MAX_CLASSROOM_BYTES:
+        limit //= 2
+    return f"result={encoded.decode()}\n"
+
+
+# The text of each platform's result file.
+WRITERS: dict[str, Callable[[Grade], str]] = {
+    "gradescope": lambda grade: json.dumps(gradescope(grade), indent=2) + "\n",
+    "classroom": _step_output,
+    "prairielearn": lambda grade: json.dumps(prairielearn(grade), indent=2) + "\n",
+}

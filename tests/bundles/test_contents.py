@@ -1,0 +1,113 @@
+"""What a bundle holds, and what writing one may replace."""
+
+import base64
+import hashlib
+import io
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from headcheck.assignment import load_assignment
+from headcheck.bundles import results, wheel
+from headcheck.bundles.results import Grade, Part
+from headcheck.cli import main
+
+
+def bundle(platform, out, *options):
+    return main(["bundle", platform, "--out", str(out), *map(str, options)])
+
+
+def test_the_wheel_is_whole_and_can_be_made_again_from_itself(tmp_path):
+    archive = zipfile.ZipFile(io.BytesIO(wheel.wheel()))
+    names = archive.namelist()
+    assert {"headcheck/cli.py", "headcheck/impl/heads.py", "headcheck/mutants/heads/assignment.toml"} < {
+        *names
+    }
+    assert not any(name.endswith(".pyc") for name in names)
+    recorded = dict(line.split(",")[:2] for line in archive.read(names[-1]).decode().splitlines())
+    assert list(recorded) == names
+    for name in names[:-1]:
+        digest = base64.urlsafe_b64decode(recorded[name].removeprefix("sha256=") + "=")
+        assert digest == hashlib.sha256(archive.read(name)).digest()
+    archive.extractall(tmp_path)
+    code = "import sys; from headcheck.bundles import wheel; sys.stdout.buffer.write(wheel.wheel())"
+    again = zipfile.ZipFile(io.BytesIO(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)))
+    assert [(e.filename, e.CRC) for e in again.infolist()] == [
+        (e.filename, e.CRC) for e in archive.infolist()
+    ]
+
+
+def test_classroom_gets_no_trace_of_what_is_held_out(tmp_path, course, capsys):
+    with (course / "assignment.toml").open("a") as file:
+        file.write('\n[rule]\nrequired = ["secret", "touching"]  # a secret comment\n')
+    assert bundle("classroom", tmp_path / "repo", "--assignment", course) == 0
+    assert "Left out, as students can read the repository" in capsys.readouterr().out
+    files = [path for path in (tmp_path / "repo").rglob("*") if path.is_file() and path.suffix != ".whl"]
+    assert not any("secret" in path.name + path.read_text() for path in files)
+    packed = load_assignment(tmp_path / "repo/.github/headcheck/assignment")
+    assert [m.id for m in packed.mutants if m.required] == ["touching"] and len(packed.mutants) == 6
+
+
+def test_an_extension_of_a_built_in_assignment_stands_alone(tmp_path):
+    (tmp_path / "assignment.toml").write_text(
+        'extends = "heads"\nname = "Devoir é"\n[points]\ntests = 5', "utf-8"
+    )
+    assert bundle("prairielearn", tmp_path / "out", "--assignment", tmp_path, "--image", "course/hw") == 0
+    packed = load_assignment(tmp_path / "out/question/tests/assignment")
+    assert (packed.fingerprint, packed.points.tests) == (load_assignment("heads").fingerprint, 5)
+    assert all(path.is_relative_to(tmp_path / "out") for path in packed.answers)
+    question = json.loads((tmp_path / "out/question/info.json").read_text())
+    assert (question["title"], question["externalGradingOptions"]["image"]) == ("Devoir é", "course/hw")
+
+
+def test_a_second_bundle_replaces_the_first_but_not_the_question(tmp_path, course):
+    out = tmp_path / "out"
+    assert bundle("prairielearn", out, "--assignment", course) == 0
+    assert not any("secret" in path.name for path in (out / "image").rglob("*"))
+    (out / "question/question.html").write_text("mine")
+    assert bundle("prairielearn", out, "--assignment", out / "question/tests/assignment") == 2
+    assert bundle("prairielearn", out, "--with", "pandas==2.3.0") == 0
+    assert not (out / "question/tests/assignment").exists()
+    assert (out / "question/question.html").read_text() == "mine"
+    assert "pandas==2.3.0\n" in (out / "image/requirements.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("platform", "out", "theirs"),
+    [
+        ("gradescope", "a.zip", "a.zip"),
+        ("classroom", ".", ".github/workflows/classroom.yml"),
+        ("classroom", "a", "a"),
+    ],
+)
+def test_other_files_are_never_replaced(tmp_path, capsys, platform, out, theirs):
+    (tmp_path / theirs).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / theirs).write_text("mine")
+    assert bundle(platform, tmp_path / out) == 2
+    assert str(tmp_path / theirs) in capsys.readouterr().err
+    assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+@pytest.mark.parametrize("platform", ["gradescope", "classroom", "prairielearn"])
+def test_the_setup_script_parses(tmp_path, platform):
+    assert bundle(platform, tmp_path / "b.zip") == 0
+    with zipfile.ZipFile(tmp_path / "b.zip") as archive:
+        [script] = [archive.read(name) for name in archive.namelist() if name.endswith("setup.sh")]
+    assert subprocess.run(["bash", "-n"], input=script).returncode == 0
+
+
+def test_a_students_text_stays_text_and_fits():
+    text = "::error::x\n##[error]x\n\udc80" + "𝒳" * 100_000
+    grade = Grade("<b>", (Part("a", 1, 2, False, text), Part("b", 2, 2, True, text)))
+    line = results.WRITERS["classroom"](grade)
+    assert len(line) < 2**17
+    for test in json.loads(base64.b64decode(line.removeprefix("result=")))["tests"]:
+        assert "::" not in test["message"] and "##[" not in test["message"]
+    page = results.gradescope(grade)
+    assert {page["output_format"], *(test["output_format"] for test in page["tests"])} == {"text"}
+    assert (page["score"], results.prairielearn(grade)["score"]) == (3, 0.75)
