@@ -39,7 +39,7 @@ def add_assignment(parser: argparse.ArgumentParser) -> None:
 
 
 def add_executor(parser: argparse.ArgumentParser) -> None:
-    """--seed, --jobs and --timeout."""
+    """--seed, --jobs, --scheduler and --timeout."""
     add = parser.add_argument
     add(
         "--seed", type=number(int, 0, 2**63), default=0, metavar="N", help="of every random draw (default: 0)"
@@ -51,6 +51,7 @@ def add_executor(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="runs at a time (default: every core)",
     )
+    add("--scheduler", metavar="ADDRESS", help="run on the Dask cluster at this address")
     text = "seconds that one test may take on correct code"
     add("--timeout", type=number(float, 0.5, 86400), metavar="SECONDS", help=text)
 
@@ -103,7 +104,13 @@ def options_from(arguments: argparse.Namespace, assignment: Assignment) -> Optio
 def executor_from(arguments: argparse.Namespace) -> Iterator[Executor]:
     from headcheck.engine.local import LocalExecutor
 
-    with contextlib.closing(LocalExecutor(arguments.jobs)) as executor:
+    if arguments.scheduler is None:
+        executor: Executor = LocalExecutor(arguments.jobs)
+    else:
+        from headcheck.engine.distributed import DaskExecutor
+
+        executor = DaskExecutor(arguments.scheduler, arguments.jobs)
+    with contextlib.closing(executor):
         yield executor
 
 

@@ -1,0 +1,245 @@
+"""The executor for a Dask cluster: each job is one task, which a worker gives to a local executor of its own.
+
+Planning and judging stay with the caller, and a job's record depends on the job alone. So Dask may run a job
+again when its worker is lost, and the verdicts are those of one machine.
+"""
+
+import contextlib
+import logging
+import pickle
+import platform
+import threading
+import time
+import uuid
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from headcheck.engine.cache import own_digest, package_folder
+from headcheck.engine.local import LocalExecutor
+from headcheck.engine.model import Job, Record, Suite
+from headcheck.errors import HarnessError, UsageError
+
+CONNECT_SECONDS = 10.0
+NO_WORKER_SECONDS = 60.0  # how long a cluster may be empty, as while a worker restarts
+IDLE_SECONDS = 600.0  # a worker then frees the warm parents of a caller that never said goodbye
+SMALL_SUITE_BYTES = 2**18  # a larger suite is sent only to a worker that asks for it
+KEPT_SUITES = 8
+
+_LIBRARIES = ("torch", "numpy", "pytest", "hypothesis", "safetensors")
+_PACKAGES = ("headcheck.impl", "headcheck.mutants", "headcheck.oracles", "headcheck.properties", "headcheck")
+
+
+@dataclass(frozen=True)
+class _Caller:
+    id: str
+    versions: dict[str, str]
+    folders: tuple[str, ...]  # where the caller has `_PACKAGES`
+
+
+@cache
+def _versions() -> dict[str, str]:
+    """What must agree for a job to mean the same on a worker."""
+    found = {"Python": ".".join(platform.python_version_tuple()[:2]), "headcheck": own_digest()[:12]}
+    for name in _LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name).partition("+")[0]
+    return found
+
+
+def _differences(caller: _Caller) -> str:
+    here = _versions()
+    return "; ".join(
+        f"{name} is {here.get(name, 'missing')} there and {version} here"
+        for name, version in caller.versions.items()
+        if here.get(name) != version
+    )
+
+
+@cache
+def _folder(package: str) -> Path:
+    return (package_folder(package) / "__init__.py").resolve().parent
+
+
+def _localised(job: Job, folders: tuple[str, ...]) -> Job:
+    """The job with the worker's own copy of each hidden part of headcheck hidden too."""
+
+    def hidden(paths: tuple[str, ...]) -> tuple[str, ...]:
+        copies = [
+            str(_folder(package) / Path(path).relative_to(folder))
+            for path in paths
+            for package, folder in zip(_PACKAGES, folders, strict=True)
+            if Path(path).is_relative_to(folder)
+        ]
+        return tuple(dict.fromkeys([*paths, *copies]))
+
+    guard, policy = job.settings.guard, job.settings.policy
+    settings = replace(
+        job.settings,
+        guard=guard and replace(guard, hidden=hidden(guard.hidden)),
+        policy=policy and replace(policy, hidden=hidden(policy.hidden)),
+    )
+    policies = tuple(replace(each, hidden=hidden(each.hidden)) for each in job.environment.policies)
+    return replace(job, settings=settings, environment=replace(job.environment, policies=policies))
+
+
+class _Guest:
+    """What a worker keeps warm for one caller."""
+
+    def __init__(self, slots: int) -> None:
+        self.executor = LocalExecutor(slots)
+        self.suites: OrderedDict[str, Suite] = OrderedDict()
+        self.running = 0
+        self.used = time.monotonic()
+
+
+_guests: dict[tuple[str, str], _Guest] = {}  # by caller and worker: workers may share a process
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def _visit(caller: _Caller) -> Iterator[_Guest]:
+    from distributed import get_worker
+
+    worker = get_worker()
+    key = caller.id, worker.id
+    with _lock:
+        if key not in _guests:
+            _guests[key] = _Guest(worker.state.nthreads)
+            threading.Thread(target=_expire, args=(key,), daemon=True).start()
+        guest = _guests[key]
+        guest.running += 1
+    try:
+        yield guest
+    finally:
+        with _lock:
+            guest.running -= 1
+            guest.used = time.monotonic()
+
+
+def _expire(key: tuple[str, str]) -> None:
+    while guest := _guests.get(key):
+        with _lock:
+            idle = not guest.running and time.monotonic() - guest.used > IDLE_SECONDS
+            if idle:
+                _guests.pop(key, None)
+        if idle:
+            return guest.executor.close()
+        time.sleep(IDLE_SECONDS / 10)
+
+
+def _release(caller: str) -> None:
+    with _lock:
+        leaving = [_guests.pop(key) for key in list(_guests) if key[0] == caller]
+    for guest in leaving:
+        threading.Thread(target=guest.executor.close).start()  # this is called on the worker's event loop
+
+
+def _run(payload: bytes) -> Record | None:
+    """On a worker. None asks for the job again, with the suite's files."""
+    caller, job, digest = pickle.loads(payload)
+    if differences := _differences(caller):
+        raise HarnessError(f"a worker differs from this machine: {differences}")
+    with _visit(caller) as guest:
+        if digest:
+            with _lock:
+                suite = job.suite if job.suite.files else guest.suites.get(digest)
+                if suite is None:
+                    return None
+                guest.suites[digest] = suite
+                guest.suites.move_to_end(digest)
+                if len(guest.suites) > KEPT_SUITES:
+                    guest.suites.popitem(last=False)
+            job = replace(job, suite=suite)
+        return guest.executor.run(_localised(job, caller.folders))
+
+
+class DaskExecutor:
+    def __init__(self, address: str, slots: int | None = None) -> None:
+        try:
+            import distributed
+        except ImportError:
+            raise UsageError("--scheduler needs Dask: install headcheck with its `dask` extra") from None
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)  # each failure is reported once, by us
+        self._address = address
+        self._closing = threading.Event()
+        self._caller = _Caller(uuid.uuid4().hex, _versions(), tuple(str(_folder(p)) for p in _PACKAGES))
+        if not address.strip():  # Dask would start a cluster of its own
+            raise UsageError("--scheduler needs an address, such as tcp://HOST:8786")
+        connect: Any = distributed.Client
+        try:
+            self._client = connect(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        except Exception as error:
+            raise UsageError(f"--scheduler {address}: cannot connect: {error}") from None
+        try:
+            threads = self._admit_workers()
+        except BaseException:
+            self._client.close()
+            raise
+        self.slots = slots or threads
+
+    def _admit_workers(self) -> int:
+        try:
+            self._client.wait_for_workers(1, timeout=NO_WORKER_SECONDS)
+        except TimeoutError:
+            raise UsageError(f"--scheduler {self._address}: the cluster has no workers") from None
+        for worker, answer in self._client.run(_differences, self._caller, on_error="return").items():
+            if answer and not isinstance(answer, OSError):  # a worker that has just gone does no harm
+                raise UsageError(f"the worker at {worker} needs the same installation as here: {answer}")
+        return max(1, sum(self._client.nthreads().values()))
+
+    def run(self, job: Job) -> Record:
+        digest = None
+        if sum(map(len, job.suite.files.values())) > SMALL_SUITE_BYTES:
+            digest = job.suite.digest
+            if record := self._submit(replace(job, suite=replace(job.suite, files={})), digest):
+                return record
+        record = self._submit(job, digest)
+        assert record is not None
+        return record
+
+    def _submit(self, job: Job, digest: str | None) -> Record | None:
+        try:
+            # As bytes, or Dask would search it for tasks. A dying worker may fail a job first, so retry.
+            future = self._client.submit(
+                _run, pickle.dumps((self._caller, job, digest)), pure=False, retries=1
+            )
+            staffed = time.monotonic()
+            while not self._closing.is_set():
+                with contextlib.suppress(TimeoutError):
+                    record: Record | None = future.result(timeout=2)
+                    return record
+                if self._client.nthreads():
+                    staffed = time.monotonic()
+                elif time.monotonic() - staffed > NO_WORKER_SECONDS:
+                    raise HarnessError(f"the cluster at {self._address} has no workers left")
+            raise HarnessError("the run was interrupted")
+        except HarnessError:
+            raise
+        except Exception as error:
+            raise HarnessError(
+                f"the cluster at {self._address} failed: {type(error).__name__}: {error}"
+            ) from error
+
+    def close(self) -> None:
+        if not self._closing.is_set():
+            self._closing.set()
+            with contextlib.suppress(Exception):  # the workers free themselves in time
+                self._client.run(
+                    _release, self._caller.id, on_error="ignore", callback_timeout=CONNECT_SECONDS
+                )
+            with contextlib.suppress(Exception):
+                self._client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
