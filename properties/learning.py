@@ -16,7 +16,7 @@ def train(case: Case, seed: int) -> None:
     implementation then takes the same path, up to rounding.
     """
     case.run(
-        "from headcheck.properties import sentiment",
+        "from headcheck.properties.strategies import sentiment",
         "ids, mask, labels = sentiment.corpus()",
         f"seen, held = slice({TRAIN_ROWS}), slice({TRAIN_ROWS}, None)",
         "config = heads.BertConfig(len(sentiment.WORDS), sentiment.MAX_LEN, 32, 4, 1, 64)",

@@ -12,8 +12,9 @@ import torch
 
 from headcheck.impl import heads
 from headcheck.oracles.heads import logistic_predict_proba, logistic_regression_fit
-from headcheck.properties import learning, sentiment
+from headcheck.properties import learning
 from headcheck.properties.case import Case
+from headcheck.properties.strategies import sentiment
 
 
 def accuracy(seed: int) -> float:

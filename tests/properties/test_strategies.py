@@ -9,8 +9,8 @@ from hypothesis import Phase, find, given, settings
 
 from headcheck.impl import heads
 from headcheck.oracles import heads as oracle
-from headcheck.properties import sentiment
 from headcheck.properties import strategies as hs
+from headcheck.properties.strategies import sentiment
 
 SEARCH = settings(max_examples=500, derandomize=True, database=None, phases=[Phase.generate])
 QUICK = settings(max_examples=50, derandomize=True, database=None, deadline=None)
