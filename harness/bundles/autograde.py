@@ -1,7 +1,6 @@
 """What a bundle runs on the platform: `python -m headcheck.bundles.autograde SETTINGS SUBMISSION RESULTS`."""
 
 import json
-import signal
 import sys
 import tempfile
 import time
@@ -23,10 +22,6 @@ from headcheck.grading.run import examine
 from headcheck.grading.tree import disk_folder
 from headcheck.options import Options
 from headcheck.report.terminal import as_text
-
-
-class _OutOfTime(BaseException):
-    """Not an Exception, so that nothing on the way takes it for a fault in one run."""
 
 
 def _graded(record: Report, assignment: Assignment) -> Grade:
@@ -72,23 +67,12 @@ def grade(settings: Report, bundle: Path, folder: Path, results: Path) -> Grade:
 
 
 def main(settings_file: Path, folder: Path, results: Path) -> None:
-    def stop(*_: object) -> None:
-        raise _OutOfTime
-
     settings, started = json.loads(settings_file.read_bytes()), time.monotonic()
-    signal.signal(signal.SIGALRM, stop)
-    signal.alarm(settings["seconds"])
     try:
         result = grade(settings, settings_file.parent, folder, results)
-    except _OutOfTime:
-        result = Grade(
-            f"Not graded: grading did not finish in {settings['seconds']} s. This is not a zero. "
-            "If your tests are slow, make them quicker and hand in again; if not, tell your instructor."
-        )
     except Exception:  # it may quote the assignment's files, so it goes to the instructor's log alone
         traceback.print_exc()
         result = failure("the grader failed")
-    signal.alarm(0)
     write_atomic(results, WRITERS[settings["platform"]](replace(result, seconds=time.monotonic() - started)))
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from headcheck.assignment import Assignment, built_in
 from headcheck.bundles import scripts, wheel
 from headcheck.bundles.packing import pack
-from headcheck.bundles.results import WRITERS, failure
+from headcheck.bundles.results import WRITERS, failure, out_of_time
 from headcheck.errors import UsageError
 from headcheck.files import write_atomic
 
@@ -102,7 +102,7 @@ def lay_out(
         "PYTHON": f"{sys.version_info.major}.{sys.version_info.minor}",
         "TORCH": torch,
         "WHEEL": wheel.NAME,
-        "SECONDS": str(seconds - RESERVE_SECONDS // 2),
+        "SECONDS": str(seconds - RESERVE_SECONDS),
         "MINUTES": str(seconds // 60 + 10),  # the job installs, too
         "MODULE": assignment.module,
     }
@@ -111,13 +111,14 @@ def lay_out(
         "setup.sh": scripts.fill(scripts.SETUP, values),
         "run_autograder": scripts.fill(scripts.RUN, values),
         "not-graded.txt": WRITERS[name](failure("the grader could not run, or was stopped")).encode(),
+        "out-of-time.txt": WRITERS[name](out_of_time(seconds - RESERVE_SECONDS)).encode(),
         "constraints.txt": "".join(f"{line}\n" for line in constraints).encode(),
         "requirements.txt": "".join(f"{line}\n" for line in ["# Further packages.", *packages]).encode(),
         wheel.NAME: wheel.wheel(),
     }
     ours = next((key for key, path in built_in().items() if path.samefile(assignment.path)), None)
     settings = {"platform": name, "built_in": ours, "seed": seed, "jobs": platform.jobs}
-    data = {SETTINGS: _json(settings | {"seconds": seconds - RESERVE_SECONDS})}
+    data = {SETTINGS: _json(settings)}
     if ours is None:
         data |= {
             f"assignment/{path}": content for path, content in pack(assignment, platform.private).items()

@@ -44,6 +44,13 @@ def failure(what: str) -> Grade:
     return Grade(f"Not graded: {what}. {NOT_A_ZERO}")
 
 
+def out_of_time(seconds: int) -> Grade:
+    return Grade(
+        f"Not graded: grading did not finish in {seconds} s. This is not a zero. "
+        "If your tests are slow, make them quicker and hand in again; if not, tell your instructor."
+    )
+
+
 def _cut(text: str, limit: int = MAX_TEXT) -> str:
     text = text.encode(errors="backslashreplace").decode().replace("\0", "")
     return text if len(text) <= limit else text[:limit] + "\n[The rest is left out.]"

@@ -55,10 +55,13 @@ main() {
     results=@RESULTS@
     mkdir -p "$(dirname "$results")"
     cat "$here/not-graded.txt" >"$results"
-    if ! timeout --kill-after=2 @SECONDS@ "$python" -P -m headcheck.bundles.autograde \
-        @SETTINGS@ @SUBMISSION@ "$results"; then
-        cat "$here/not-graded.txt" >"$results"
-    fi
+    timeout --kill-after=1 @SECONDS@ "$python" -P -m headcheck.bundles.autograde \
+        @SETTINGS@ @SUBMISSION@ "$results"
+    case $? in
+        0) ;;
+        124) cat "$here/out-of-time.txt" >"$results" ;;
+        *) cat "$here/not-graded.txt" >"$results" ;;
+    esac
 }
 main; exit
 """

@@ -66,6 +66,9 @@ def _sources() -> Iterator[tuple[str, Path]]:
             parts = path.relative_to(folder).parts
             if path.is_file() and not any(part == "__pycache__" or part.startswith(".") for part in parts):
                 yield "/".join([*package.split("."), *parts]), path
+    # The built-in contracts. In a checkout and in an install alike, they lie beside the mutants.
+    docs = (package_folder("headcheck.mutants") / "__init__.py").resolve().parent.with_name("docs")
+    yield from ((f"headcheck/docs/{path.name}", path) for path in docs.glob("*.md"))
 
 
 def wheel() -> bytes:
@@ -82,7 +85,7 @@ def wheel() -> bytes:
         "entry_points.txt": "[console_scripts]\nheadcheck = headcheck.cli:main\n",
         "licenses/LICENSE": licence,
     }
-    files = {name: path.read_bytes() for name, path in sorted(_sources())}
+    files = {name: path.read_bytes() for name, path in sorted(dict(_sources()).items())}
     files |= {f"{_INFO}/{name}": text.encode() for name, text in about.items()}
     record = [
         f"{name},sha256={urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip('=')},{len(data)}\n"

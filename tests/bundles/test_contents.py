@@ -34,7 +34,13 @@ def test_the_wheel_is_whole_and_can_be_made_again_from_itself(tmp_path):
         digest = base64.urlsafe_b64decode(recorded[name].removeprefix("sha256=") + "=")
         assert digest == hashlib.sha256(archive.read(name)).digest()
     archive.extractall(tmp_path)
-    code = "import sys; from headcheck.bundles import wheel; sys.stdout.buffer.write(wheel.wheel())"
+    code = """
+import os, sys
+from headcheck.assignment import built_in, load_assignment
+from headcheck.bundles import wheel
+assert all(load_assignment(name).path.is_relative_to(os.getcwd()) for name in built_in())
+sys.stdout.buffer.write(wheel.wheel())
+"""
     again = zipfile.ZipFile(io.BytesIO(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)))
     assert [(e.filename, e.CRC) for e in again.infolist()] == [
         (e.filename, e.CRC) for e in archive.infolist()
