@@ -77,7 +77,7 @@ class Dice:
             urandom = os.urandom
 
             def noticed(size: int, /) -> bytes:
-                self._entropy.random()  # the entropy is the system's own, but `rolled` learns of the draw
+                self._urandom(0)  # the entropy is the system's own, but `rolled` learns of the draw
                 return urandom(size)
 
             vars(os)["urandom"] = vars(random)["_urandom"] = noticed
