@@ -49,8 +49,17 @@ def _in_source(rendered: str, written: str, offset: int) -> int:
     return len("\n".join(written.split("\n")[: row + 1])) - to_end
 
 
+def _whole_lines(old: str, new: str, written: str) -> Rewrite:
+    """The lines of `written` that a statement loses. Blank ones have no indentation to count from."""
+    before, after = old.split("\n"), new.split("\n")
+    first = next(row for row, (a, b) in enumerate(zip(before, [*after, None], strict=False)) if a != b)
+    starts = [0, *itertools.accumulate(len(line) + 1 for line in written.split("\n"))]
+    return Rewrite(starts[first], starts[first + len(before) - len(after)], "")
+
+
 def rewrites(source: str) -> Iterator[tuple[str, Rewrite]]:
     """Each operator's name with each change that it makes to `source`, which has LF line ends."""
+    length = len(source)
     source += "" if source.endswith("\n") else "\n"
     wrapper = MetadataWrapper(cst.parse_module(source), unsafe_skip_copy=True)
     places = wrapper.resolve(WhitespaceInclusivePositionProvider)
@@ -67,6 +76,10 @@ def rewrites(source: str) -> Iterator[tuple[str, Rewrite]]:
         start, end = (line_starts[p.line - 1] + p.column for p in (places[node].start, places[node].end))
         old = wrapper.module.code_for_node(node)
         for name, new in mutated:
+            if isinstance(node, cst.Match):
+                first, last, _ = _whole_lines(old, wrapper.module.code_for_node(new), source[start:end])
+                yield name, Rewrite(start + first, min(start + last, length), "")
+                continue
             change = _difference(old, wrapper.module.code_for_node(new))
             if (old[change.start : change.end], change.text) == ("False", "None"):
                 continue  # as false as before

@@ -130,6 +130,10 @@ def plural(count: int, noun: str) -> str:
 
 def explanation(entry: Entry, tests: int = 5) -> list[str]:
     """What a reader needs beside the diff, a sentence to a line."""
+    return [line.replace("\n", "\\n") for line in _sentences(entry, tests)]
+
+
+def _sentences(entry: Entry, tests: int) -> list[str]:
     if is_killed(entry):
         by = f" in {entry['killed_by']}" if entry["killed_by"] else ""
         return [outcome(entry).capitalize() + by + (f": {entry['reason']}" if entry["reason"] else "")]

@@ -67,28 +67,23 @@ def gone(target: Target, planned: Sequence[Planned]) -> Callable[[str], bool]:
 
 
 def _survey(target: Target, runner: TracingRunner, key: str, cache: Cache) -> Baseline:
-    """Kept only if every test passed or was skipped: a failure is worth another look next time."""
-    if stored := cache.get(("survey", key)):
-        tests = {
-            t["id"]: Outcome(**t | {"reach": frozenset(t["reach"]), "traits": frozenset(t["traits"])})
-            for t in stored["tests"]
-        }
-        return Baseline(
-            **stored
-            | {
-                "tests": tests,
-                "chancy": set(stored["chancy"]),
-                "import_reach": frozenset(stored["import_reach"]),
-            }
-        )
-    baseline = validate(runner, target.decoys, target.config.repeats)
-    if baseline.valid and all(why.startswith("skipped") for why in baseline.dropped.values()):
-        listed = [
+    if not (stored := cache.get(("survey", key))):
+        baseline = validate(runner, target.decoys, target.config.repeats)
+        _remember(baseline, key, cache)
+        return baseline
+    tests = [test | {name: frozenset(test[name]) for name in ("reach", "traits")} for test in stored["tests"]]
+    sets = {"chancy": set(stored["chancy"]), "import_reach": frozenset(stored["import_reach"])}
+    return Baseline(**stored | sets | {"tests": {test["id"]: Outcome(**test) for test in tests}})
+
+
+def _remember(baseline: Baseline, key: str, cache: Cache) -> None:
+    """A test seen to be flaky stays left out, but a plain failure is worth another look next time."""
+    if baseline.valid and all(why == FLAKY or why.startswith("skipped") for why in baseline.dropped.values()):
+        tests = [
             vars(o) | {"reach": sorted(o.reach), "traits": sorted(o.traits)} for o in baseline.tests.values()
         ]
         sets = {"chancy": sorted(baseline.chancy), "import_reach": sorted(baseline.import_reach)}
-        cache.put(("survey", key), vars(baseline) | sets | {"tests": listed}, baseline.outside)
-    return baseline
+        cache.put(("survey", key), vars(baseline) | sets | {"tests": tests}, baseline.outside)
 
 
 def _tests(baseline: Baseline) -> list[TestEntry]:
@@ -210,7 +205,12 @@ def run(
     path = cache.folder / "journals" / f"{digest(str(target.root), target.suite.targets)}.jsonl"
     parts = inputs.parts(runner.units, baseline.order, baseline.outside) if cache.enabled else {}
     hunt = _Hunt(runner, baseline, Journal(path if cache.enabled else None, parts), progress)
-    hunt.verdicts(mutants, afresh=bool(selection.only))
+    dropped = len(baseline.dropped)
+    try:
+        hunt.verdicts(mutants, afresh=bool(selection.only))
+    finally:
+        if len(baseline.dropped) > dropped:
+            _remember(baseline, inputs.everything, cache)
     if selection.explain:
         hunt.kinds([mutant for mutant in mutants if selection.only or not known(mutant.id)])
 

@@ -41,6 +41,7 @@ class Config:
     preload: tuple[str, ...] | None = None
     repeats: int = 2
     timeout: float = 60.0
+    memory_mib: int = 4096
     examples: int | None = None
 
 
@@ -98,6 +99,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {field.name: _texts for field in dat
     "aliases": _names,
     "repeats": _positive(int),
     "timeout": _positive(int, float),
+    "memory_mib": _positive(int),
     "examples": _positive(int),
 }
 

@@ -50,9 +50,13 @@ def matches(path: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(place, pattern) for place in places for pattern in cleaned)
 
 
-def _walk(root: Path, needed: list[str], left_out: list[str]) -> Iterator[str]:
+def git_ignored(root: Path) -> set[str]:
     listing = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-    ignored = {path.rstrip("/") for path in git_paths(root, *listing)} | set(_BUILD_OUTPUT)
+    return {path.rstrip("/") for path in git_paths(root, *listing)}
+
+
+def _walk(root: Path, needed: list[str], left_out: list[str]) -> Iterator[str]:
+    ignored = git_ignored(root) | set(_BUILD_OUTPUT)
 
     def wanted(entry: Path) -> bool:
         path = entry.relative_to(root).as_posix()

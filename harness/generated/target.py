@@ -15,7 +15,7 @@ from headcheck.errors import UsageError
 from headcheck.files import MAX_TEXT_BYTES, decode_source
 from headcheck.generated.layout import Layout, find_root, relative
 from headcheck.generated.settings import Config, pytest_setting, read_config, scored_options
-from headcheck.generated.snapshot import is_under, matches, snapshot
+from headcheck.generated.snapshot import git_ignored, is_under, matches, snapshot
 
 _NOT_THE_PRODUCT = ("conftest.py", "setup.py", "noxfile.py")
 # Slow to import, and safe to share between forks. A project names others with `preload`.
@@ -142,7 +142,10 @@ def project(sources: Sequence[Path], suites: Sequence[Path] = (), outputs: Seque
     files, executable = snapshot(root, [*homes, *tests], left_out)
 
     layout, patterns = Layout(root, files), test_patterns(root)
-    code = [path for path in layout.imports if not matches(path, config.exclude)]
+    built = [path for path in git_ignored(root) if not any(is_under(folder, [path]) for folder in folders)]
+    code = [
+        path for path in layout.imports if not matches(path, config.exclude) and not is_under(path, built)
+    ]
     code = [path for path in code if path in folders or not _is_test(path, tests, folders, patterns)]
     if not (chosen := [path for path in code if is_under(path, folders)]):
         raise UsageError(f"{', '.join(folders)}: no Python file to mutate, tests and excluded files aside")
@@ -162,6 +165,6 @@ def project(sources: Sequence[Path], suites: Sequence[Path] = (), outputs: Seque
         Environment(preload, native=True),
         {name: path for name, path in paths.items() if path in chosen},
         Settings(examples=config.examples),
-        Limits(config.timeout, suite_seconds=60 * config.timeout),
+        Limits(config.timeout, 60 * config.timeout, config.memory_mib),
         unmutated=_unmutated(layout, code, chosen, [*homes, *config.source]),
     )

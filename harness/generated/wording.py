@@ -89,14 +89,14 @@ class _Module:
         if _is_log(call) or name == "getLogger":
             yield call
         elif name == "warn" and call.args:
-            yield call.args[0]
-            yield from (argument for argument in call.keywords if argument.arg == "stacklevel")
+            words: list[ast.AST] = [call.args[0], *(k for k in call.keywords if k.arg == "stacklevel")]
+            yield from [call] if len(words) == len(given) else words
         elif (
             isinstance(self.code.parents[call], ast.Raise)
             or _EXCEPTION.search(name)
             or self._makes_exception(call)
         ):
-            words: list[ast.AST] = [argument for argument in call.args if self._holds_text(argument)]
+            words = [argument for argument in call.args if self._holds_text(argument)]
             words += [argument for argument in call.keywords if _MESSAGE.search(argument.arg or "")]
             yield from [call] if words and len(words) == len(given) else words
 

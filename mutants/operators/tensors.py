@@ -22,8 +22,8 @@ _TELLING = words(
     "numel requires_grad softmax squeeze unflatten unsqueeze"
 )
 _SUGGESTIVE = words(
-    "T all any clip device double dtype float long max mean min norm permute reshape shape std sum tolist "
-    "transpose view"
+    "T all any clip device double dtype float long max mean min norm permute reshape shape std sum to "
+    "tolist transpose view"
 )
 _NOT_TENSORS = words(
     "Generator default_rng device dim dtype equal finfo iinfo inf is_tensor item manual_seed ndim no_grad "

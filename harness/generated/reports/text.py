@@ -77,7 +77,9 @@ def render(report: Report) -> str:
     ]
     if len(shown) > MAX_SHOWN:
         blocks.append(f"... and {len(shown) - MAX_SHOWN:,} more: --html and --json have them all")
-    blocks.append("\n".join(f"LEFT OUT  {test['id']}: {test['reason']}" for test in left_out(report)))
+    blocks.append(
+        "\n".join(f"LEFT OUT  {t['id']}: {t['reason']}".replace("\n", " ") for t in left_out(report))
+    )
     blocks.append("\n".join(f"STALE  {stale_line(s)}" for s in report["stale"] if s["list"] == "equivalents"))
     counts = ", ".join(f"{count:,} {name}" for name, count in tally(report).items())
     blocks.append("\n".join(filter(None, [counts, *notes(report), verdict(report)])))

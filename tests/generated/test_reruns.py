@@ -1,0 +1,98 @@
+"""A rerun redoes what a change could affect, and gives the verdicts of a fresh run."""
+
+import pytest
+
+from headcheck.engine.hunt import Hunter
+from headcheck.generated.journal import Journal
+
+QUICK = "--no-explain"
+
+
+@pytest.fixture
+def hunted(monkeypatch):
+    """The functions whose mutants were run since it was last read."""
+    seen, hunt = [], Hunter.hunt
+
+    def noting(self, mutant, *arguments, **named):
+        seen.append(mutant.id.partition(":")[0])
+        return hunt(self, mutant, *arguments, **named)
+
+    def take():
+        found = set(seen)
+        seen.clear()
+        return found
+
+    monkeypatch.setattr(Hunter, "hunt", noting)
+    return take
+
+
+def test_only_what_a_change_could_affect_is_redone(calc, hunted):
+    first = calc.statuses()
+    assert hunted() == {"calc.add", "calc.times"}
+    calc.write({"NOTES.md": "Prose changes nothing."})
+    assert calc.statuses() == first and hunted() == set()
+    calc.edit("calc.py", "a * b", "b * a")
+    assert calc.command() == 0 and hunted() == {"calc.times"}
+    calc.edit("test_add.py", "== 5", "!= 0")
+    assert calc.statuses(QUICK)["return a - b"] == "survived" and hunted() == {"calc.add"}
+
+
+def test_a_kill_falls_with_code_that_only_the_mutant_ran(calc):
+    source = "def add(a, b):\n    if a is b:\n        return double(a)\n    return sum((a, b))\n"
+    calc.write({"calc.py": source + "def double(a):\n    return a\n"})
+    assert calc.statuses(QUICK, "test_add.py")["if a is not b:"] == "killed"
+    calc.edit("calc.py", "    return a\n", "    return len('five.')\n")
+    assert calc.statuses(QUICK, "test_add.py")["if a is not b:"] == "survived"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("file", "text", "weaker"),
+    [
+        ("cases.json", "3", "0"),
+        ("helper.py", "B = 3", "B = 0"),
+        ("test_other.py", "B = 3", "B = 0"),
+        ("../outside.txt", "3", "0"),
+    ],
+)
+def test_a_kill_falls_with_what_its_test_reads(calc, file, text, weaker):
+    path = str(calc.root / file) if file.startswith("..") else file
+    read = f"from {file[:-3]} import B" if file.endswith(".py") else f"B = int(open({path!r}).read())"
+    calc.write(
+        {file: text, "test_add.py": f"import calc\n{read}\ndef test(): assert calc.add(2, B) == 2 + B"}
+    )
+    assert calc.statuses(QUICK)["return a - b"] == "killed"
+    assert calc.write({file: weaker}).statuses(QUICK)["return a - b"] == "survived"
+
+
+@pytest.mark.full
+def test_a_new_test_is_tried_on_old_survivors(calc):
+    calc.edit("test_add.py", "== 5", "!= 0")
+    assert calc.statuses(QUICK)["return a - b"] == "survived"
+    calc.write({"test_more.py": "import calc\ndef test(): assert calc.add(1, 1) == 2"})
+    assert calc.statuses(QUICK)["return a - b"] == "killed"
+
+
+def test_an_interrupted_run_resumes(calc, hunted, monkeypatch):
+    put = Journal.put
+
+    def interrupt(self, mutant, *arguments):
+        if mutant.startswith("calc.times"):
+            raise KeyboardInterrupt
+        put(self, mutant, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "put", interrupt)
+        assert calc.command() == 130
+    hunted()
+    assert calc.report()["reused"] == 1 and hunted() == {"calc.times"}
+
+
+def test_a_damaged_journal_loses_only_its_damaged_lines(tmp_path):
+    path, parts = tmp_path / "journal", {"*": "tree"}
+    for mutant in "abc":
+        Journal(path, parts).put(mutant, "change", {"killed_by": f"test_{mutant}"})
+    path.write_text(path.read_text().replace("test_b", "test_x")[:-5])
+    Journal(path, parts).put("d", "change", {"killed_by": "test_d"})
+    assert [mutant for mutant in "abcd" if Journal(path, parts).get(mutant, "change")] == ["a", "d"]
+    assert Journal(path, {"*": "another tree"}).get("a", "change") is None
