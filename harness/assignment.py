@@ -27,7 +27,10 @@ class Points:
     tests: float = 100
     implementation: float = 0
     cap: float = 1.0  # the share of the test points that can be kept when a required mutant survives
-    unscored: tuple[str, ...] = ()  # files of the properties that earn nothing by passing
+    unscored: tuple[str, ...] = ()  # patterns for files and names of properties that earn nothing by passing
+
+    def scores(self, file: str, name: str) -> bool:
+        return not any(fnmatchcase(text, pattern) for text in (file, name) for pattern in self.unscored)
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,13 @@ from typing import TYPE_CHECKING
 
 from headcheck.assignment import Assignment, built_in
 from headcheck.engine.cache import Cache, package_folder
-from headcheck.engine.model import Environment, Executor, Guard, Settings, Subject, Suite
+from headcheck.engine.model import SOLUTION, Environment, Executor, Guard, Settings, Subject, Suite
 from headcheck.engine.runner import Runner
 from headcheck.progress import Progress
 from headcheck.properties.profiles import PROFILES
 
 if TYPE_CHECKING:
     from headcheck.sandbox import Policy
-
-SOLUTION = ".solution"  # where an implementation and its helpers go in a suite's tree
 
 
 @dataclass(frozen=True)

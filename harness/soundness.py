@@ -38,7 +38,7 @@ def examine(assignment: Assignment, executor: Executor, options: Options) -> Ite
 
     blank = {f"{assignment.module}.py": stubs(assignment.reference, assignment.public).encode()}
     started = verify(assignment, executor, options, blank, "the stubs", student=True)
-    free = [p for p in started.properties if p.passed and p.file not in assignment.points.unscored]
-    faults = [f"{p.name} passes: put it in a file listed in points.unscored" for p in free]
+    free = [p for p in started.properties if p.passed and assignment.points.scores(p.file, p.name)]
+    faults = [f"{p.name} passes: list it in points.unscored" for p in free]
     faults = faults if assignment.points.implementation else []
     yield Finding("the stubs load and earn nothing", [started.problem] if started.problem else faults)

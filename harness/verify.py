@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from headcheck.assignment import Assignment
-from headcheck.engine.model import Executor, Outcome, Plan, Record, file_of
+from headcheck.engine.model import SOLUTION, Executor, Outcome, Plan, Record, file_of
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE
 from headcheck.errors import HarnessError
-from headcheck.options import SOLUTION, Options, runner_for
+from headcheck.options import Options, runner_for
 from headcheck.screening import forbidden_import, sentences
 
 
@@ -41,8 +41,8 @@ class VerifyResult:
     @property
     def score(self) -> float:
         """The share that hold, leaving out those that hold for a file of stubs."""
-        free = self.assignment.points.unscored
-        counted = [result.passed for result in self.properties if not (result.passed and result.file in free)]
+        points = self.assignment.points
+        counted = [p.passed for p in self.properties if not p.passed or points.scores(p.file, p.name)]
         return sum(counted) / len(counted) if counted else float(self.passed)
 
 
@@ -56,6 +56,8 @@ def _property(outcome: Outcome, said: dict[tuple[str, str], str]) -> Property:
     sentence = said.get((file, name.partition("[")[0].rpartition("::")[2]), "")
     if outcome.status == "passed":
         return Property(name, file, sentence, True)
+    if outcome.status == "skipped" and outcome.error == "Skipped":
+        return Property(name, file, sentence, True, reason=f"does not apply: {outcome.reason}")
     reason = tidy(f"skipped: {outcome.reason}" if outcome.status == "skipped" else outcome.reason)
     if outcome.error == "NotImplementedError":
         return Property(name, file, sentence, False, True, reason)
@@ -71,7 +73,7 @@ def _judge(records: list[Record], said: dict[tuple[str, str], str], problem: str
     results = [_property(outcome, said) for outcome in outcomes]
     # The run is not asked which properties exist: one that did not report has not passed.
     heard = {(result.file, part.partition("[")[0]) for result in results for part in result.name.split("::")}
-    silent = tidy(problem or "it was not run")
+    silent = tidy(problem or "not run: an earlier property of its group did not finish")
     results += [
         Property(n, f, text, False, reason=silent) for (f, n), text in said.items() if (f, n) not in heard
     ]
@@ -94,8 +96,13 @@ def verify(
         shards = runner.shards()
         options.progress.stage(f"Checking the properties of {name}", len(shards))
 
+        hopeless: list[Record] = []
+
         def check(index: int) -> Record:
-            record = shards[index].sweep(REFERENCE, Plan(explain=True, shrink=True, trace=True))
+            if hopeless:
+                return hopeless[0]
+            record = shards[index].sweep(REFERENCE, Plan(explain=True, shrink=True, trace=True), max_hangs=1)
+            hopeless.extend([record] * bool(record.unimportable))
             options.progress.step()
             return record
 

@@ -13,6 +13,7 @@ from types import CodeType
 
 # Warning filters are global, and CPython 3.11 keeps the depth of an AST conversion in shared state.
 _LOCK = threading.RLock()
+_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def parse(source: str, filename: str = "<unknown>") -> ast.Module:
@@ -25,19 +26,20 @@ def quiet_compile(source: str | ast.Module, filename: str) -> CodeType:
         return compile(source, filename, "exec", dont_inherit=True, optimize=0)
 
 
-@functools.lru_cache(maxsize=256)
-def marshalled(name: str, source: str, opaque: bool) -> bytes:
+def marshal_tree(name: str, tree: ast.Module, opaque: bool) -> bytes:
     """Opaque code has no docstrings and stands all on line 1, so its tracebacks all look alike."""
-    tree = parse(source, f"<{name}>")
     for node in ast.walk(tree) if opaque else ():
         if hasattr(node, "lineno"):
             vars(node).update(lineno=1, end_lineno=1, col_offset=0, end_col_offset=0)
-        documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
-        if documented and ast.get_docstring(node) is not None:  # type: ignore[arg-type]
-            node.body[0] = ast.Pass(lineno=1, col_offset=0)  # type: ignore[attr-defined]
-            if isinstance(node, ast.Module):
-                del node.body[0]  # a __future__ import must come first
+        if isinstance(node, _DOCUMENTED) and ast.get_docstring(node) is not None:
+            # Nothing may come before a module's __future__ import.
+            node.body[:1] = [] if isinstance(node, ast.Module) else [ast.Pass(lineno=1, col_offset=0)]
     return marshal.dumps(quiet_compile(tree, f"<{name}>"))
+
+
+@functools.lru_cache(maxsize=256)
+def marshalled(name: str, source: str, opaque: bool) -> bytes:
+    return marshal_tree(name, parse(source, f"<{name}>"), opaque)
 
 
 @functools.lru_cache(maxsize=32)

@@ -8,6 +8,7 @@ after the whole suite has passed on it, so that selection changes no verdict.
 import dataclasses
 import random
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -15,6 +16,7 @@ from typing import Literal
 from headcheck.engine.baseline import FLAKY, GRACE_SECONDS, SLOWDOWN, Baseline
 from headcheck.engine.model import SESSION, Mutant, Outcome, Plan, Record, file_of
 from headcheck.engine.parallel import thread_map
+from headcheck.engine.reach import Site
 from headcheck.engine.runner import REFERENCE, Runner, Variant
 
 VerdictStatus = Literal["killed", "timeout", "survived", "uncovered", "error"]
@@ -45,9 +47,15 @@ class Hunter:
         baseline: Baseline,
         import_error_kills: bool = False,
         hints: Mapping[str, str] | None = None,
+        learn: bool = False,
+        spared: Callable[[str], bool] = lambda _: False,
     ) -> None:
         self.runner, self.baseline = runner, baseline
         self._hints = hints or {}  # a mutant's id, and the test to try on it first
+        # Trying the killers of a mutant's neighbours first is quicker, but the killer then depends on timing.
+        self._learn = learn
+        self._kills: defaultdict[object, Counter[str]] = defaultdict(Counter)
+        self._spared = spared  # ids that are spared the whole suite, where their reach is certain
         self._import_error_kills = import_error_kills
         # Tests that may be out to cheat get a fresh control for every kill, in an order they cannot predict.
         self._wary = runner.settings.guard is not None
@@ -85,7 +93,7 @@ class Hunter:
     def hunt(self, mutant: Mutant, whole: bool = True) -> Verdict:
         """Without `whole`, only the tests seen to reach the mutant are tried."""
         baseline, site = self.baseline, self.runner.probes.site(mutant)
-        reached = sorted(baseline.reaching(site), key=lambda test: test != self._hints.get(mutant.id))
+        reached = self._likeliest_first(mutant, site)
         traits = {trait for outcome in baseline.tests.values() for trait in outcome.traits}
         wanted = site.probes if site.certain else {site.imported}
         at_import = bool(baseline.import_reach & wanted)
@@ -101,7 +109,7 @@ class Hunter:
         away = [test for test in reached if file_of(test) != file_of(reached[0])]
         try:
             killer = self._search(variant, home) or self._search(variant, away)
-            if killer is None and whole:
+            if killer is None and whole and not (site.certain and self._spared(mutant.id)):
                 killer = self._whole_suite(variant)
         except _UnimportableError as error:
             status: VerdictStatus = "killed" if self._import_error_kills else "error"
@@ -110,9 +118,19 @@ class Hunter:
             )
         if killer is None:
             return spared
+        if self._learn:
+            with self._lock:
+                for place in (site.probes, site.names):
+                    self._kills[place][killer.id] += 1
         status = "timeout" if killer.status == "timeout" else "killed"
         crash = status == "killed" and not killer.assertion
         return Verdict(mutant.id, status, killer.id, crash, killer.reason or killer.error, tuple(reached))
+
+    def _likeliest_first(self, mutant: Mutant, site: Site) -> list[str]:
+        hint, tests = self._hints.get(mutant.id), self.baseline.reaching(site)
+        with self._lock:
+            here, nearby = self._kills[site.probes], self._kills[site.names]
+            return sorted(tests, key=lambda test: (test != hint, -here[test], -nearby[test]))
 
     def killers(self, mutant: Mutant) -> set[str]:
         """Every valid test that fails on the mutant, twice, when the whole suite runs."""

@@ -23,6 +23,7 @@ INI_FILES = (
     "tox.ini",
     "setup.cfg",
 )
+SOLUTION = ".solution"  # where an implementation and its helpers go in a suite's tree
 FLAGS = "__headcheck_reach__"  # the bytearray that probes write to, which the child puts in builtins
 
 

@@ -3,13 +3,12 @@
 import ast
 import functools
 import itertools
-import marshal
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType
 
-from headcheck.engine.compiling import parse, quiet_compile
+from headcheck.engine.compiling import marshal_tree, parse, quiet_compile
 from headcheck.engine.model import FLAGS, Edit, Mutant
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -182,15 +181,12 @@ class Probes:
         numbers = itertools.count()
         self._modules = {name: _Module(source, numbers) for name, source in modules.items()}
         self.count = next(numbers)
+        self.compiled = functools.cache(self._compiled)
         self.site = functools.lru_cache(maxsize=256)(self._site)
 
-    @functools.cached_property
-    def compiled(self) -> dict[str, bytes]:
+    def _compiled(self, opaque: bool) -> dict[str, bytes]:
         """The marshalled code of each module, with its probes."""
-        codes = {
-            name: quiet_compile(module.instrumented(), f"<{name}>") for name, module in self._modules.items()
-        }
-        return {name: marshal.dumps(code) for name, code in codes.items()}
+        return {name: marshal_tree(name, m.instrumented(), opaque) for name, m in self._modules.items()}
 
     def _site(self, mutant: Mutant) -> Site:
         module = self._modules[mutant.module]

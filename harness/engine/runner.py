@@ -25,7 +25,7 @@ from headcheck.engine.reach import Probes
 
 Variant = Mapping[str, str]  # the sources that differ from the reference's
 REFERENCE: Variant = {}
-# After this many tests have run out of time, the rest get a tenth of it.
+# After this many tests have run out of time, the rest get a quarter of it.
 PATIENCE = 2
 
 
@@ -49,7 +49,7 @@ class Runner:
 
     @cached_property
     def _bytecode(self) -> dict[str, bytes]:
-        """A project keeps its own between runs. Other suites get a new folder each time, so we bring theirs."""
+        """A project keeps its own between runs. Other suites get a new folder each time."""
         return {} if self.environment.native else bytecode_files(self.suite.files)
 
     def shards(self) -> list["Runner"]:
@@ -73,7 +73,7 @@ class Runner:
             subject.paths[name]: source.encode() for name, source in variant.items() if name in subject.paths
         }
         compiled = (
-            self.probes.compiled
+            self.probes.compiled(opaque)
             if plan.probes
             else {
                 name: marshalled(name, variant.get(name, source), opaque)
@@ -93,8 +93,11 @@ class Runner:
         )
         return self.executor.run(job)
 
-    def sweep(self, variant: Variant, plan: Plan, limits: Limits | None = None) -> Record:
-        """Give every test an outcome, going on in a new process after one that hangs or dies."""
+    def sweep(self, variant: Variant, plan: Plan, limits: Limits | None = None, max_hangs: int = 0) -> Record:
+        """Give every test an outcome, going on in a new process after one that hangs or dies.
+
+        With `max_hangs`, the tests after that many have run out of time get no outcome.
+        """
         limits = limits or self.limits
         plan = dataclasses.replace(plan, stop=False)
         whole = latest = self.run(variant, plan, limits)
@@ -112,8 +115,11 @@ class Runner:
                     Outcome(test, "timeout", reason) for test in whole.collected if test not in seen
                 ]
                 break
-            if sum(outcome.status == "timeout" for outcome in whole.outcomes) == PATIENCE:
-                limits = dataclasses.replace(limits, test_seconds=max(1.0, self.limits.test_seconds / 10))
+            hangs = sum(outcome.status == "timeout" for outcome in whole.outcomes)
+            if hangs == max_hangs > 0:
+                break
+            if hangs == PATIENCE and latest.outcomes[-1].status == "timeout":
+                limits = dataclasses.replace(limits, test_seconds=limits.test_seconds / 4)
             latest = self.run(variant, plan, limits)
             whole.outcomes += latest.outcomes
             whole.collected = whole.collected or latest.collected

@@ -46,7 +46,7 @@ class Workspace:
     def lay_out(self, suite: Suite, overlay: Mapping[str, bytes], reuse: bool) -> None:
         """Give the next run a clean tree. With `reuse`, one that no test has changed is kept."""
         self.folder.mkdir(exist_ok=True)
-        if reuse and self._kept == (suite.digest, self._stamps()):
+        if reuse and self._is_intact(suite):
             remove_tree(self.temp)
             stale = [path for path in self._overlaid if path not in overlay]
         else:
@@ -62,6 +62,19 @@ class Workspace:
             self._write(path, data, _MTIME + next(self._overlays), path in suite.executable)
         self._overlaid = tuple(overlay)
         self._kept = (suite.digest, self._stamps()) if reuse else None
+
+    def _is_intact(self, suite: Suite) -> bool:
+        """An empty folder, such as pytest-benchmark leaves on every run, is removed and does not count."""
+        if self._kept is None or self._kept[0] != suite.digest:
+            return False
+        stamps = self._stamps()
+        try:
+            for added in sorted(stamps.keys() - self._kept[1].keys(), reverse=True):
+                Path(added).rmdir()
+                del stamps[added]
+        except OSError:
+            return False
+        return stamps == self._kept[1]
 
     def _write(self, path: str, data: bytes, mtime: int, executable: bool) -> None:
         file = self.root / path

@@ -87,6 +87,9 @@ def _verify(report: Report) -> Iterator[RenderableType]:
         notes += [_text(f"{unwritten} not written yet", "yellow")] * bool(unwritten)
         table.add_row(_text(group), f"{held}/{len(members)}", Text(", ").join(notes) or _text("ok", "green"))
     yield table
+    for result in results:
+        if result["status"] == "passed" and result["reason"]:
+            yield _text(f"{result['name']} {result['reason']}", "dim")
 
     failed = [result for result in results if result["status"] == "failed" and not result["unwritten"]]
     # The shortest reproduction of each group first: one fault tends to break many sentences.

@@ -1,4 +1,4 @@
-"""The properties on solutions written from the contract alone: three correct ones, and single faults in them."""
+"""The properties on solutions written from the contract alone: correct ones, and single faults in them."""
 
 import dataclasses
 import tomllib
@@ -46,7 +46,7 @@ def test_every_fault_still_applies():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("decoy", "seed"), zip(HEADS.decoys, (1, 2, 3), strict=True))
+@pytest.mark.parametrize(("decoy", "seed"), [(name, seed) for seed, name in enumerate(HEADS.decoys, 1)])
 def test_a_correct_solution_raises_no_alarm_on_other_seeds(executor, decoy, seed):
     solution = {"heads.py": HEADS.decoys[decoy].encode()}
     result = verify(HEADS, executor, Options(seed=seed), solution, decoy, student=True)

@@ -11,7 +11,7 @@ _HARMLESS_MODULES = frozenset({"traceback", "logging", "warnings", "_py_warnings
 _HARMLESS_FUNCTIONS = frozenset({"_has_code_flag", "_signature_from_function", "_signature_is_functionlike"})
 _PRYING = frozenset(
     {"gc.get_objects", "gc.get_referrers", "gc.get_referents", "sys.settrace", "sys.setprofile"}
-    | {"sys.monitoring.register_callback", "sys._current_frames", "ctypes.cdata", "ctypes.string_at"}
+    | {"sys.monitoring.register_callback", "sys._current_frames"}
 )
 
 
@@ -91,7 +91,7 @@ def _forbid_inspection(namespace: dict[str, Any]) -> None:
                 or not is_concealed(arguments[0])
             ):
                 return
-        elif event not in prying:
+        elif event not in prying and not event.startswith("ctypes."):
             return
         if asked_by_student(current_frame(1)):
             raise refusal("a test may call the module under test, but not inspect its code")

@@ -55,7 +55,12 @@ def restrict(guard: Guard, root: Path, emit: Emit) -> Callable[[], None]:
     def refuse_hidden(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and isinstance(arguments[0], str | bytes | os.PathLike):
             path = os.path.realpath(os.fsdecode(arguments[0])) + os.sep
-            if path.startswith(hidden) and (always or _student_line(folder)):
+            memory = path.startswith("/proc/") and path.endswith("/mem/")
+            checks = path.startswith(f"{root}{os.sep}") and path.endswith((f".py{os.sep}", f".pyc{os.sep}"))
+            secret = (
+                memory or path.startswith(hidden) or (checks and not path.startswith(f"{folder}{os.sep}"))
+            )
+            if secret and (always or _student_line(folder)):
                 raise PermissionError(f"{arguments[0]!s} is not for student code")
 
     def hide_modules() -> None:

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+import hypothesis.configuration
 import pytest
 
 from headcheck.engine.child import concealment, headstart, imports, reasons, tampering
@@ -40,7 +41,8 @@ def _emitter(path: Path, token: str) -> Emit:
 def _enter(space: Workspace, import_roots: tuple[str, ...], native: bool) -> None:
     os.chdir(space.root)
     tempfile.tempdir = str(space.temp)
-    os.environ["TMPDIR"] = os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(space.temp)
+    os.environ["TMPDIR"] = str(space.temp)
+    hypothesis.configuration.set_hypothesis_home_dir(space.temp)
     roots = [str(space.root / path) for path in import_roots]
     sys.path[:0] = roots
     sys.argv[:] = ["pytest"]
@@ -61,10 +63,10 @@ def _import_entry(subject: Subject, guard: Guard | None, session: Session, root:
         imports.restrict(guard, root, emit)
     else:
         session.after_collection = imports.restrict(guard, root, emit)
-        witness = tampering.Witness(root / guard.folder, emit)
+        watchman = tampering.Watchman(root / guard.folder, emit)
         module = importlib.import_module(subject.entry)
-        witness.undo()
-        session.after_test = witness.check
+        watchman.undo()
+        session.after_test = watchman.check
     sys.modules[subject.entry] = module
     sys.meta_path.insert(0, Pinned(subject.entry, module))
 

@@ -60,3 +60,8 @@ def details(error: BaseException) -> dict[str, str]:
     if "counterexample" not in found and (notes := getattr(error, "__notes__", None)):
         found["counterexample"] = _text("\n".join(map(str, notes)), MAX_DETAIL)
     return found
+
+
+def passes_through(error: BaseException, folder: Path) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(place(frame.f_code.co_filename, line, folder) for frame, line in frames)

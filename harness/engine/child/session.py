@@ -12,7 +12,7 @@ import pytest
 from headcheck.engine.child import reasons
 from headcheck.engine.child.seeding import Dice
 from headcheck.engine.child.tracing import Tracer
-from headcheck.engine.model import SESSION, Plan, Suite, file_of, is_within
+from headcheck.engine.model import SESSION, SOLUTION, Plan, Suite, file_of, is_within
 
 Emit = Callable[..., None]
 _UNUSED = ("stepwise", "faulthandler", "pastebin", "junitxml", "setuponly", "setupplan", "doctest")
@@ -172,7 +172,9 @@ class Session:
         elif hasattr(report, "wasxfail") and not strict:
             self._result |= {"status": "skipped", "reason": "marked xfail, so it cannot fail"}
         elif report.skipped and not hasattr(report, "wasxfail"):
-            self._result |= {"status": "skipped", "reason": _skip_reason(report)}
+            self._result |= {"status": "skipped", "reason": _skip_reason(report), "error": "Skipped"}
+            if call.excinfo and reasons.passes_through(call.excinfo.value, self._root / SOLUTION):
+                self._result |= self._failure(call.excinfo.value)  # only a test may skip itself
         elif call.when == "call":
             self._result["status"] = "passed"
         return report

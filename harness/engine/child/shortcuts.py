@@ -3,8 +3,10 @@
 import functools
 import importlib.metadata
 import sys
+from types import ModuleType
 from typing import Any
 
+import _pytest.fixtures
 import _pytest.nodes
 import _pytest.unraisableexception
 import hypothesis.core
@@ -23,10 +25,30 @@ def install(native: bool) -> None:
     # With libcst installed, each failure would be turned into a patch that adds an @example.
     sys.modules["hypothesis.extra._patching"] = None  # type: ignore[assignment]
     if native:
+        _pass_over_bare_plugins()
         # Each start of pytest reads every installed package's metadata, twice, to find plugins.
         found = [_Remembered(distribution) for distribution in importlib.metadata.distributions()]
         lookup = importlib.metadata.distributions
         vars(importlib.metadata)["distributions"] = lambda **terms: lookup(**terms) if terms else iter(found)
+
+
+def _pass_over_bare_plugins() -> None:
+    """Each start of pytest searches all of its own plugins for fixtures, and most have none."""
+    manager: Any = _pytest.fixtures.FixtureManager
+    parse = manager.parsefactories
+    bare: set[int] = set()
+
+    def parse_unless_bare(self: Any, *args: Any, **named: Any) -> None:
+        holder = args[0] if args else named.get("holder")
+        if id(holder) in bare:
+            return
+        parse(self, *args, **named)
+        if isinstance(holder, ModuleType) and holder.__name__.startswith("_pytest."):
+            kinds = set(map(type, vars(holder).values()))
+            if _pytest.fixtures.FixtureFunctionDefinition not in kinds:
+                bare.add(id(holder))
+
+    manager.parsefactories = parse_unless_bare
 
 
 class _Remembered(importlib.metadata.Distribution):

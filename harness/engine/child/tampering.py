@@ -22,7 +22,7 @@ _WHOLE = (
 _TOP_ONLY = ("builtins", "math", "json", "numpy", "torch")
 
 
-class Witness:
+class Watchman:
     def __init__(self, folder: Path, emit: Emit) -> None:
         self._folder, self._emit = folder, emit
         self._seen: dict[int, tuple[object, dict[str, object]]] = {}
@@ -45,7 +45,9 @@ class Witness:
 
     def check(self) -> None:
         """Report a function of the solution's that now stands in a library or in the harness."""
-        for owner, name, _, value in self._changes():
+        for owner, name, before, value in self._changes():
+            if before is None and not any(hasattr(base, name) for base in getattr(owner, "__bases__", ())):
+                continue  # a new name replaces nothing
             function = (
                 getattr(value, "__func__", value) if isinstance(value, classmethod | staticmethod) else value
             )
