@@ -54,8 +54,7 @@ def lay_out(tree: Path) -> None:
     for folder in gate["tests"]:
         shutil.copytree(ROOT / folder, tree / "suite" / folder, ignore=skip)
         (tree / "suite" / folder).with_name("__init__.py").touch()  # or properties/heads would be `heads`
-    options = [option.replace("--ignore=", "--ignore=suite/") for option in gate.get("pytest-args", [])]
-    (tree / "pyproject.toml").write_text(SETTINGS.format(selection=["suite", *options]))
+    (tree / "pyproject.toml").write_text(SETTINGS.format(selection=["suite"]))
     (tree / "conftest.py").write_text(CONFTEST.format(aliases=gate["aliases"]))
 
 

@@ -81,6 +81,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ),
         add("--fail-under", type=_score, metavar="SCORE", help="such as 0.8 or 80%% (default: no survivor)"),
         add("--equivalents", type=Path, metavar="FILE", help="ids that no test can kill, each with a reason"),
+        add(
+            "--recheck-equivalents",
+            action="store_true",
+            help="run the whole suite on them, not only the tests that reach them",
+        ),
         add("--baseline", type=Path, metavar="FILE", help="known survivors: fail only on others"),
         add("--update-baseline", action="store_true", help="write this run's survivors to the baseline"),
         add(
@@ -128,6 +133,7 @@ def _check(arguments: argparse.Namespace) -> list[Path]:
             "since",
             "shard",
             "equivalents",
+            "recheck_equivalents",
             "baseline",
             "update_baseline",
         ),
@@ -240,7 +246,10 @@ def run(arguments: argparse.Namespace) -> int:
         )
         origins = (arguments.operators,) if arguments.operators else config.operators
         only = (*(arguments.only or ()), *(arguments.show or ()))
-        selection = run.Selection(origins, only, arguments.since, arguments.shard, not arguments.no_explain)
+        spared = frozenset(() if arguments.recheck_equivalents else listed.equivalents)
+        selection = run.Selection(
+            origins, only, arguments.since, arguments.shard, not arguments.no_explain, spared
+        )
         planned = plan(target, cache)
         if arguments.list or arguments.show:
             for entry in (mutant.entry() for mutant in run.select(planned, selection)):

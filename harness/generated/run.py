@@ -30,6 +30,7 @@ class Selection:
     since: str | None = None
     shard: tuple[int, int] | None = None
     explain: bool = True
+    spared: frozenset[str] = frozenset()  # ids that get only the tests that reach them
 
 
 def _is_named(mutant: Planned, name: str) -> bool:
@@ -106,12 +107,17 @@ class _Hunt:
     """The verdicts of one run, kept in step with the journal."""
 
     def __init__(
-        self, runner: TracingRunner, baseline: Baseline, journal: Journal, progress: Progress
+        self,
+        runner: TracingRunner,
+        baseline: Baseline,
+        journal: Journal,
+        progress: Progress,
+        spared: frozenset[str],
     ) -> None:
         self._runner, self._baseline, self._journal, self._progress = runner, baseline, journal, progress
         self.found: dict[str, dict[str, Any]] = {}  # the fields of each mutant's entry
         self.reused: set[str] = set()
-        self._valid = digest(baseline.valid)
+        self._valid, self._spared = digest(baseline.valid), spared
 
     def _keep(self, mutant: Planned, fields: dict[str, Any]) -> None:
         self.found[mutant.id] = fields
@@ -123,7 +129,7 @@ class _Hunt:
 
     def _change(self, mutant: Planned, killed: bool) -> object:
         """A survivor stands only while the same tests count; a kill, while its killer does."""
-        return mutant.diff(), None if killed else self._valid
+        return mutant.diff(), None if killed else (self._valid, mutant.id in self._spared)
 
     def verdicts(self, mutants: Sequence[Planned], afresh: bool) -> None:
         hints, valid = self._journal.killers(), set(self._baseline.valid)
@@ -133,7 +139,14 @@ class _Hunt:
             if stored and (killer is None or killer in valid or "::" not in killer):
                 self.found[mutant.id] = stored
                 self.reused.add(mutant.id)
-        hunter = Hunter(self._runner, self._baseline, import_error_kills=True, hints=hints)
+        hunter = Hunter(
+            self._runner,
+            self._baseline,
+            import_error_kills=True,
+            hints=hints,
+            learn=True,
+            spared=self._spared.__contains__,
+        )
         by_id = {mutant.id: mutant for mutant in mutants}
 
         def done(verdict: Verdict) -> None:
@@ -204,7 +217,9 @@ def run(
 
     path = cache.folder / "journals" / f"{digest(str(target.root), target.suite.targets)}.jsonl"
     parts = inputs.parts(runner.units, baseline.order, baseline.outside) if cache.enabled else {}
-    hunt = _Hunt(runner, baseline, Journal(path if cache.enabled else None, parts), progress)
+    hunt = _Hunt(
+        runner, baseline, Journal(path if cache.enabled else None, parts), progress, selection.spared
+    )
     dropped = len(baseline.dropped)
     try:
         hunt.verdicts(mutants, afresh=bool(selection.only))
