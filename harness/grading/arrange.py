@@ -10,7 +10,7 @@ from headcheck.files import decode_source
 Files = dict[PurePosixPath, bytes]
 
 # What Canvas (`-1`), browsers (` (1)`), macOS (` copy`, ` 2`) and Windows (` - Copy`) add to a taken name.
-_VERSION = re.compile(r"(?i)(?:-([1-9]\d?)| ?\((\d{1,3})\)|(?: -)? copy(?: (\d{1,2}))?| (\d))$")
+_VERSION = re.compile(r"(?i)(?:-([1-9]\d?)| ?\((\d{1,3})\)|(?: -)? copy(?: \d{1,2})?| (\d))$")
 _EXTENSION = re.compile(r"(?i)(\.tar\.gz|\.[^.]+)?$")
 _PYTHON = re.compile(r"(?i)(\.py)+(\.txt)?$")
 _TEST = re.compile(r"^[ \t]*(?:async[ \t]+)?def[ \t]+(test\w*)", re.MULTILINE)
@@ -18,18 +18,18 @@ _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+([\w., \t
 
 
 def split_version(name: str) -> tuple[str, tuple[int, ...]]:
-    """`test_heads-2 (1).py` is version (2, 1) of `test_heads.py`; that name itself is version ()."""
+    """`test_heads-2 (1).py` is version (2, 1, 0) of `test_heads.py`. A copy is a backup, so it is earlier."""
     stem = _EXTENSION.sub("", name, count=1)
     extension = name[len(stem) :]
-    version: tuple[int, ...] = ()
+    version: tuple[int, ...] = (0,)
     while (mark := _VERSION.search(stem)) and mark.start():
-        version = (int(next(filter(None, mark.groups()), "1")), *version)
+        version = (int(next(filter(None, mark.groups()), "-1")), *version)
         stem = stem[: mark.start()]
     return stem + extension, version
 
 
-def arrange(files: Files, module: str) -> tuple[Files, list[str]]:
-    """The files as they will be graded, and a note on each change of name."""
+def arrange(files: Files, module: str) -> tuple[Files, list[str], list[str]]:
+    """The files as they will be graded, a note on each change, and those of the notes that are a guess."""
     layout = _Layout(files, module)
     layout.mend_extensions()
     layout.keep_latest_versions()
@@ -38,7 +38,7 @@ def arrange(files: Files, module: str) -> tuple[Files, list[str]]:
     layout.drop_build_folders()
     layout.name_tests()
     layout.tell_namesakes_apart()
-    return layout.files, layout.notes
+    return layout.files, layout.notes, layout.doubts
 
 
 class _Layout:
@@ -46,6 +46,7 @@ class _Layout:
         self.files = dict(files)
         self.module = module
         self.notes: list[str] = []
+        self.doubts: list[str] = []
 
     def sources(self) -> dict[PurePosixPath, str]:
         return {
@@ -99,8 +100,8 @@ class _Layout:
         """`cases-1.json` is `cases.json` only if the code asks for the one and not for the other."""
         code = "\n".join(self.sources().values())
         for path in sorted(self.files, key=lambda path: split_version(path.name)[1]):
-            plain, version = split_version(path.name)
-            if version and path.suffix != ".py" and plain in code and path.name not in code:
+            plain = split_version(path.name)[0]
+            if path.suffix != ".py" and plain in code and path.name not in code:
                 self.files[path.with_name(plain)] = self.files[path]
                 self.notes.append(f"{path} was read as {plain}.")
 
@@ -129,7 +130,8 @@ class _Layout:
                 continue
             if path.stem == self.module:
                 self.notes.append(f"{path} was left out: {first[path.name]} is marked in its place.")
-                del self.files[path]
+                if self.files.pop(path) != self.files[first[path.name]]:
+                    self.doubts.append(self.notes[-1])
             elif _collected(path) and path.with_name("__init__.py") not in self.files:
                 name = f"test_{path.stem.removeprefix('test_')}_{len(self.notes) + 2}.py"
                 self.rename(path, name, f", as {first[path.name]} has its name")

@@ -40,7 +40,8 @@ def canvas_csv(rows: list[Row], column: str) -> str:
     table: list[list[Cell]] = [["Student", "ID", "SIS User ID", "SIS Login ID", "Section", column]]
     for row in rows:
         who = row.student.person
-        table.append([who.name, who.canvas_id, who.student_id, who.login, who.section, row.points])
+        sis_id = "" if who.student_id == who.canvas_id else who.student_id  # a roster's `id` may be either
+        table.append([who.name, who.canvas_id, sis_id, who.login, who.section, row.points])
     return to_csv(table)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import threading
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -23,6 +24,7 @@ MAX_NAME_BYTES = 200
 MAX_PATH_BYTES = 700
 MAX_NOTES = 30
 
+_READING = threading.Lock()  # a class's submissions share its archive, and its position in the file
 _DOCUMENT = re.compile(r"(?i)\.(pdf|docx?|pptx?|odt|pages|rtf|mp4|mov)$")
 
 
@@ -36,7 +38,9 @@ class Work:
 
     files: Files
     notes: list[str]
-    incomplete: bool = False  # whether something left out may have been part of the work
+    incomplete: bool = (
+        False  # whether what was left out may be part of the work; the first note then says what
+    )
 
     @property
     def digest(self) -> str:
@@ -60,18 +64,20 @@ def unpack(submission: Folder, module: str) -> Work:
     """
     reader = _Reader()
     try:
-        reader.read(submission.children(), PurePosixPath(), archives=0)
+        with _READING:
+            reader.read(submission.children(), PurePosixPath(), archives=0)
     except OSError as error:
         raise HarnessError(f"cannot read {error.filename or 'the submission'}: {error.strerror}") from None
-    files, changes = arrange(reader.files, module)
+    files, changes, doubts = arrange(reader.files, module)
     if reader.unread_code and not any(path.suffix == ".py" for path in files):
         raise Refused(" ".join(reader.unread_code[:3]))
-    notes = reader.notes + changes
+    doubts += reader.unread_code
+    notes = sorted(reader.notes + changes, key=set(doubts).__contains__, reverse=True)
     if len(notes) > MAX_NOTES:
         notes[MAX_NOTES:] = [f"There are {len(notes) - MAX_NOTES} more notes like these."]
     if reader.clutter:
         notes.append(f"Ignored: {listed(reader.clutter)}.")
-    return Work(files, notes, bool(reader.unread_code))
+    return Work(files, notes, bool(doubts))
 
 
 @dataclass

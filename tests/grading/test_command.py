@@ -258,7 +258,7 @@ def test_feedback_keeps_to_the_hint_level_and_says_nothing_of_held_out_mutants(l
 @pytest.mark.parametrize("how", ["SIGKILL", pytest.param("SIGINT", marks=pytest.mark.full)])
 def test_a_killed_run_resumes(lay_out, tmp_path, how, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    root, out = lay_out({f"s{n}/test_a.py": f"{WEAK}# {n}\n" for n in range(5)}), tmp_path / "out"
+    root, out = lay_out({f"s{n}/test_a.py": f"{WEAK}# {n}\n" for n in range(3)}), tmp_path / "out"
     command = [sys.executable, "-m", "headcheck", "grade", root, "--out", out, "--assignment", EXAMPLE]
     command += ["--allow-uncontained", "--jobs", "1"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
@@ -268,11 +268,11 @@ def test_a_killed_run_resumes(lay_out, tmp_path, how, monkeypatch):
         process.send_signal(getattr(signal, how))
     assert process.returncode == {"SIGKILL": -9, "SIGINT": 130}[how]
     done = {path: path.stat().st_mtime_ns for path in out.glob("reports/*.json")}
-    assert 0 < len(done) < 5
+    assert 0 < len(done) < 3
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert f"{len(done)} kept from an earlier run." in text
     assert {path: path.stat().st_mtime_ns for path in done} == done
-    assert grades(out) == {f"s{n}": ("0.16", "false", "1") for n in range(5)}
+    assert grades(out) == {f"s{n}": ("0.16", "false", "1") for n in range(3)}
 
 
 @pytest.mark.full

@@ -170,6 +170,14 @@ def test_feedback(run, lay_out, out):
     assert "secret" not in failed
 
 
+def test_a_rosters_canvas_id_is_not_imported_as_an_sis_id(run, lay_out, out):
+    run(
+        lay_out({"studenta_11_1_test_heads.py": "s1"}),
+        roster=[Enrolled(Person("Student A", student_id="11"))],
+    )
+    assert (out / "canvas.csv").read_text().splitlines()[1] == "Student A,11,,,,15"
+
+
 def test_moodle_import(run, lay_out, out):
     run(lay_out({"Student Á_7_assignsubmission_file/test_heads.py": "s1"}))
     assert (out / "moodle.csv").read_text("utf-8").splitlines() == [

@@ -60,6 +60,7 @@ def test_their_module_is_found(work, name):
         ("test_heads.py", "test_heads-1.py"),
         ("test_heads-9.py", "test_heads-10.py"),
         ("test_x.py", "test_x (1).py"),
+        ("test_x copy.py", "test_x.py"),
     ],
 )
 def test_only_the_latest_version_counts(work, older, later):
@@ -125,7 +126,8 @@ def test_namesakes_and_build_folders(work):
     }
     found = work(files)
     assert texts(found) == {"test_a.py": NEW, "old/test_a_4.py": OLD, "heads.py": "new"}
-    assert [note.split()[0] for note in found.notes] == ["build", "old/heads.py", "old/test_a.py"]
+    assert [note.split()[0] for note in found.notes] == ["old/heads.py", "build", "old/test_a.py"]
+    assert found.incomplete
 
 
 def test_a_folder_that_the_tests_import_is_kept(work):
