@@ -9,25 +9,22 @@ the same kills in them. HEADCHECK_BENCH_CLASS=30,300,3 sets the two class sizes 
 import contextlib
 import json
 import os
-import runpy
-import shutil
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import psutil
 import pytest
 
-from headcheck.assignment import load_assignment
 from headcheck.engine.local import available_cores
+
+from .baseline import process_per_mutant
+from .make_class import make_class
 
 pytestmark = pytest.mark.full
 
 SMALL, LARGE, SAMPLE = map(int, os.environ.get("HEADCHECK_BENCH_CLASS", "30,300,3").split(","))
-make_class = runpy.run_path(str(Path(__file__).with_name("make_class.py")))["make_class"]
 
 
 @dataclass(frozen=True)
@@ -70,32 +67,6 @@ def proportional_size(process):
         return process.memory_full_info().pss
     except psutil.NoSuchProcess:
         return 0
-
-
-def process_per_mutant(suites, root):
-    """The seconds that it takes, and each suite's kills."""
-    assignment = load_assignment("heads")
-    folders = {}
-    for suite in suites:
-        for mutant in assignment.mutants:
-            if mutant.graded:
-                folder = folders[suite.name, mutant.id] = shutil.copytree(
-                    suite, root / suite.name / mutant.id
-                )
-                (folder / "heads.py").write_text(mutant.apply(assignment.reference), "utf-8")
-
-    def killed(folder):
-        # Plugins that happen to be installed are not the baseline's cost.
-        variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        command = [sys.executable, "-m", "pytest", "-x", "-q", f"--basetemp={folder / 'tmp'}"]
-        done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
-        assert done.returncode in (0, 1), done.stdout
-        return done.returncode == 1
-
-    start = time.perf_counter()
-    with ThreadPoolExecutor(available_cores()) as pool:
-        kills = dict(zip(folders, pool.map(killed, folders.values()), strict=True))
-    return time.perf_counter() - start, kills
 
 
 @pytest.fixture(scope="module")

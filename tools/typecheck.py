@@ -13,7 +13,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 CONFIG = ROOT / "pyproject.toml"
-FOLDERS: dict[str, str] = tomllib.loads(CONFIG.read_text())["tool"]["setuptools"]["package-dir"]
+MAPPING: dict[str, str] = tomllib.loads(CONFIG.read_text())["tool"]["setuptools"]["package-dir"]
+FOLDERS = {package: folder for package, folder in MAPPING.items() if any((ROOT / folder).glob("*.py"))}
 
 
 def mypy(tree: Path) -> tuple[int, str]:

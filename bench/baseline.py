@@ -1,0 +1,37 @@
+"""The baseline of the engine's benchmarks: one `pytest -x` process for each mutant, on every core."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from headcheck.assignment import load_assignment
+from headcheck.engine.local import available_cores
+
+
+def process_per_mutant(suites, root):
+    """The seconds that it takes, and each suite's kills."""
+    assignment = load_assignment("heads")
+    folders = {}
+    for suite in suites:
+        for mutant in assignment.mutants:
+            if mutant.graded:
+                folder = folders[suite.name, mutant.id] = shutil.copytree(
+                    suite, root / suite.name / mutant.id
+                )
+                (folder / "heads.py").write_text(mutant.apply(assignment.reference), "utf-8")
+
+    def killed(folder):
+        # Plugins that happen to be installed are not the baseline's cost.
+        variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        command = [sys.executable, "-m", "pytest", "-x", "-q", f"--basetemp={folder / 'tmp'}"]
+        done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+        assert done.returncode in (0, 1), done.stdout
+        return done.returncode == 1
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(available_cores()) as pool:
+        kills = dict(zip(folders, pool.map(killed, folders.values()), strict=True))
+    return time.perf_counter() - start, kills
