@@ -159,8 +159,8 @@ class _Module:
         gates = [self.numbers.get((g.lineno + shift, g.col_offset)) for g in _gates(old.body, new.body)]
         return None if None in gates or not gates else {gate for gate in gates if gate is not None}
 
-    def users(self, edit: Edit) -> tuple[list[Function], list[str]]:
-        """The functions that mention what a statement outside all functions defines."""
+    def defined(self, edit: Edit) -> list[str]:
+        """The names that a statement outside all functions defines."""
         names: list[str] = []
         for statement in ast.walk(self.tree):
             if isinstance(statement, ast.Assign | ast.AnnAssign | ast.ClassDef):
@@ -169,11 +169,15 @@ class _Module:
                     stored = (n for n in ast.walk(statement) if isinstance(n, ast.Name))
                     defined = [n.id for n in stored if isinstance(n.ctx, ast.Store)]
                     names += [statement.name] if isinstance(statement, ast.ClassDef) else defined
+        return names
+
+    def users(self, names: list[str]) -> set[int]:
+        """The probes that begin the functions that mention one of these names."""
         mention = re.compile(rf"\b({'|'.join(names)})\b")
         found = [
             f for f, owner in self.functions if mention.search(f"{owner} {self.source[slice(*self.span(f))]}")
         ]
-        return found, names
+        return self.entries(found)
 
 
 class Probes:
@@ -202,7 +206,9 @@ class Probes:
                 probes |= module.entries([function]) if found is None else found
                 names += filter(None, (function.name, owner))
         for edit in loose:
-            users, defined = module.users(edit)
-            probes |= module.entries(users)
+            defined = module.defined(edit)
+            probes |= module.users(defined) or {
+                number for other in self._modules.values() if defined for number in other.users(defined)
+            }
             names += defined
         return Site(frozenset(probes), certain and not loose, module.imported, tuple(names))
