@@ -117,6 +117,8 @@ def table(path: Path, *keys: str) -> dict[str, Any]:
 def read_config(root: Path) -> Config:
     path, values = root / "pyproject.toml", {}
     for key, value in table(path, "tool", "headcheck").items():
+        if key == "audit":  # `headcheck audit` reads that table
+            continue
         name = key.replace("-", "_")
         if name not in _READERS:
             known = [known.replace("_", "-") for known in _READERS]

@@ -1,9 +1,8 @@
 """GitHub Actions: annotations on the survivors' lines, and the step's summary page."""
 
-import re
-
 from headcheck.generated.report import Report, explanation, left_out, new_survivors, place, tally
 from headcheck.generated.reports import printable, text
+from headcheck.report.markup import fenced, plain_markdown
 
 MAX_SHOWN = 50
 MAX_DIFF = 2000  # characters; GitHub drops a summary of more than 1 MiB
@@ -40,13 +39,8 @@ def annotations(report: Report, folder: str = "") -> str:
     return "".join(commands)
 
 
-def _plain(words: str) -> str:
-    """Text that Markdown will show as it is."""
-    return re.sub(r"([\\`*_{}\[\]<>()#+!|~&$@:])", r"\\\1", " ".join(printable(words[:MAX_DIFF]).split()))
-
-
 def summary(report: Report) -> str:
-    lines = ["## Mutation testing", "", f"**{_plain(text.verdict(report))}**", ""]
+    lines = ["## Mutation testing", "", f"**{plain_markdown(text.verdict(report))}**", ""]
     if report["mutants"]:
         lines += [
             "| Outcome | Mutants |",
@@ -56,13 +50,20 @@ def summary(report: Report) -> str:
         ]
     remarks = [*text.notes(report), *(f"Left out: {t['id']}: {t['reason']}" for t in left_out(report))]
     remarks += [text.stale_line(entry) for entry in report["stale"] if entry["list"] == "equivalents"]
-    lines += [*(f"- {_plain(remark)}" for remark in remarks[:MAX_SHOWN]), ""]
+    lines += [*(f"- {plain_markdown(remark)}" for remark in remarks[:MAX_SHOWN]), ""]
     alive = new_survivors(report)
     for entry in alive[:MAX_SHOWN]:
-        diff = printable(entry["diff"][:MAX_DIFF])
-        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", diff))])
-        lines += [f"### {_plain(place(entry))} {entry['status']}", "", _plain(entry["id"]), ""]
-        lines += [f"{fence}diff", diff, fence, *(f"- {_plain(line)}" for line in explanation(entry)), ""]
+        lines += [
+            f"### {plain_markdown(place(entry))} {entry['status']}",
+            "",
+            plain_markdown(entry["id"]),
+            "",
+        ]
+        lines += [
+            fenced(entry["diff"][:MAX_DIFF], "diff"),
+            *(f"- {plain_markdown(line)}" for line in explanation(entry)),
+            "",
+        ]
     if len(alive) > MAX_SHOWN:
         lines.append(f"And {len(alive) - MAX_SHOWN:,} more.")
     return "\n".join(lines).rstrip() + "\n"
