@@ -22,6 +22,7 @@ from headcheck.engine.runner import REFERENCE, Runner, Variant
 VerdictStatus = Literal["killed", "timeout", "survived", "uncovered", "error"]
 # Once any result has failed to repeat, every kill must repeat this often, among as many controls.
 STRICT_ROUNDS = 6
+NEARBY_TESTS = 8  # how many killers of its neighbours are tried on a mutant that they were not seen to reach
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,8 @@ class Hunter:
         away = [test for test in reached if file_of(test) != file_of(reached[0])]
         try:
             killer = self._search(variant, home) or self._search(variant, away)
+            if killer is None and at_import:  # any test may depend on what an import has computed
+                killer = self._search(variant, self._killers_nearby(site, tried=reached))
             if killer is None and whole and not (site.certain and self._spared(mutant.id)):
                 killer = self._whole_suite(variant)
         except _UnimportableError as error:
@@ -131,6 +134,12 @@ class Hunter:
         with self._lock:
             here, nearby = self._kills[site.probes], self._kills[site.names]
             return sorted(tests, key=lambda test: (test != hint, -here[test], -nearby[test]))
+
+    def _killers_nearby(self, site: Site, tried: list[str]) -> list[str]:
+        with self._lock:
+            here, nearby = self._kills[site.probes], self._kills[site.names]
+            tests = (test for test in nearby if "::" in test and test not in tried)
+            return sorted(tests, key=lambda test: (-here[test], -nearby[test]))[:NEARBY_TESTS]
 
     def killers(self, mutant: Mutant) -> set[str]:
         """Every valid test that fails on the mutant, twice, when the whole suite runs."""

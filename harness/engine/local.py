@@ -35,6 +35,16 @@ def _orders(job: Job, token: str) -> bytes:
     return pickle.dumps((token, job.environment, suite, subject, job.settings, job.plan, compiled, afresh))
 
 
+def _priming(job: Job) -> bytes:
+    """What a primer is started with. Runs with equal terms share one. The survey always starts afresh."""
+    plan, subject = job.plan, job.subject
+    surveys = plan.trace and plan.select is None
+    if not job.environment.native or plan.explain or surveys or job.suite.hooks_the_start:
+        return b""
+    own = sorted({name.partition(".")[0] for name in (*subject.modules, *subject.aliases)})
+    return pickle.dumps((job.suite.digest, dataclasses.replace(job.suite, files={}), own))
+
+
 class LocalExecutor:
     def __init__(self, slots: int | None = None) -> None:
         self.slots = slots or available_cores()
@@ -63,6 +73,7 @@ class LocalExecutor:
             space, token = spaces[slot], secrets.token_hex(8)
             space.lay_out(job.suite, job.overlay, reuse=job.environment.native)
             space.orders.write_bytes(_orders(job, token))
+            space.priming.write_bytes(_priming(job))
             space.events.unlink(missing_ok=True)
             space.events.touch()
             return watch(launcher.start(slot), space.events, token, job.limits, self._closing)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,6 +26,7 @@ INI_FILES = (
 )
 SOLUTION = ".solution"  # where an implementation and its helpers go in a suite's tree
 FLAGS = "__headcheck_reach__"  # the bytearray that probes write to, which the child puts in builtins
+_EARLY_HOOK = re.compile(rb"\bpytest_(?!runtest_|generate_tests|collection_modifyitems)|import\s+\*|specname")
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,13 @@ class Suite:
         """Might it change how pytest starts?"""
         hooks = any(b"pytest_" in data for path, data in self.files.items() if path.endswith("conftest.py"))
         return hooks or bool(self.options) or any(path.rpartition("/")[2] in INI_FILES for path in self.files)
+
+    @cached_property
+    def hooks_the_start(self) -> bool:
+        """Must its conftest files be loaded, or Hypothesis be seeded, before pytest is configured?"""
+        conftests = (data for path, data in self.files.items() if path.endswith("conftest.py"))
+        seeded = any(option.startswith("--hypothesis") for option in self.options)
+        return seeded or any(map(_EARLY_HOOK.search, conftests))
 
     @cached_property
     def digest(self) -> str:

@@ -35,6 +35,7 @@ class Workspace:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.orders = folder / "orders"
+        self.priming = folder / "priming"  # empty, unless the run may be forked from a primer
         self.events = folder / "events"
         self.private = folder / "private"
         self.root = self.private / "suite"

@@ -1,11 +1,13 @@
 """The warm parent: it imports the heavy libraries once, then keeps one worker for each slot.
 
 A worker forks a child for each run, and ends all that the run left behind. It is told nothing but
-"run" and "kill", so no child inherits a trace of an earlier variant.
+"run" and "kill", so no child inherits a trace of an earlier variant. For a project, the worker hands its
+channel to a primer, which has started pytest, for as long as the runs are of that one suite.
 """
 
 import contextlib
 import ctypes
+import gc
 import os
 import pickle
 import select
@@ -17,11 +19,13 @@ from pathlib import Path
 import psutil
 
 from headcheck.engine.child import main as child
+from headcheck.engine.child.primer import REFUSED
 from headcheck.engine.child.warm import warm
-from headcheck.engine.workspace import remove_tree
+from headcheck.engine.workspace import Workspace, remove_tree
 
 RUN, KILL = b"R", b"K"
 _PR_SET_CHILD_SUBREAPER = 36
+_OTHER_TERMS = 76  # the exit code of a primer that has read an order to run, and is not the one for it
 
 
 def _adopt_orphans() -> None:
@@ -67,6 +71,40 @@ def _run_once(channel: int, wakeup: int, folder: Path) -> None:
     os.write(channel, b"exit %d\n" % status)
 
 
+def _run_primed(channel: int, wakeup: int, folder: Path, terms: bytes) -> int:
+    """Let a primer carry out this order and the next. Returns its exit code."""
+    if pid := os.fork():
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        _kill_children()
+        return code
+    code = REFUSED
+    try:
+        _adopt_orphans()
+        child.prime(folder, terms)
+        if not psutil.Process().children():  # a plugin's own process would not outlive the first run
+            gc.freeze()
+            code, order = 0, RUN
+            while order:
+                if order == RUN:
+                    if Workspace(folder).priming.read_bytes() != terms:
+                        code = _OTHER_TERMS
+                        break
+                    _run_once(channel, wakeup, folder)
+                order = os.read(channel, 1)
+    finally:
+        os._exit(code)
+
+
+def _run(channel: int, wakeup: int, folder: Path, refused: set[bytes]) -> None:
+    while (terms := Workspace(folder).priming.read_bytes()) not in refused:
+        code = _run_primed(channel, wakeup, folder, terms)
+        if code == REFUSED:
+            refused.add(terms)
+        elif code != _OTHER_TERMS:  # the judge is gone, or a test killed the primer
+            os._exit(code)
+    _run_once(channel, wakeup, folder)
+
+
 def _start_worker(channel: int, others: list[int], folder: Path) -> int:
     if pid := os.fork():
         return pid
@@ -81,9 +119,10 @@ def _start_worker(channel: int, others: list[int], folder: Path) -> int:
             os.close(fd)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wakeup + 1, warn_on_full_buffer=False)
+        refused = {b""}
         while order := os.read(channel, 1):
             if order == RUN:
-                _run_once(channel, wakeup, folder)
+                _run(channel, wakeup, folder, refused)
     finally:
         os._exit(0)
 

@@ -15,7 +15,7 @@ from typing import NoReturn
 import hypothesis.configuration
 import pytest
 
-from headcheck.engine.child import concealment, headstart, imports, reasons, tampering
+from headcheck.engine.child import concealment, headstart, imports, primer, reasons, tampering
 from headcheck.engine.child.binding import Binder, Pinned
 from headcheck.engine.child.seeding import Dice, seed_hypothesis
 from headcheck.engine.child.session import Emit, Session, pytest_arguments
@@ -53,6 +53,13 @@ def _enter(space: Workspace, import_roots: tuple[str, ...], native: bool) -> Non
         sys.dont_write_bytecode = True
 
 
+def prime(folder: Path, terms: bytes) -> None:
+    """Start pytest for the runs that will be forked from this process."""
+    space, (_, suite, own) = Workspace(folder), pickle.loads(terms)
+    _enter(space, suite.import_roots, native=True)
+    primer.prime(space, suite, frozenset(own))
+
+
 def _import_entry(subject: Subject, guard: Guard | None, session: Session, root: Path, emit: Emit) -> None:
     """Import the module under test, and keep student code on either side of it to its rules."""
     assert subject.entry is not None
@@ -79,7 +86,10 @@ def _set_up(space: Workspace) -> tuple[Callable[[], object], Session, Emit]:
     space.orders.unlink()
     emit = _emitter(space.events, token)
     try:
-        _enter(space, suite.import_roots, environment.native)
+        if primer.PRIMED:
+            os.chdir(space.root)  # it may have been laid out anew
+        else:
+            _enter(space, suite.import_roots, environment.native)
         dice = Dice(settings.seed, plan.salt, replace_entropy=not environment.native)
         session = Session(plan, space.root, emit, dice, Tracer(plan, subject, space.root))
         if settings.policy is not None:
@@ -99,6 +109,8 @@ def _set_up(space: Workspace) -> tuple[Callable[[], object], Session, Emit]:
         except BaseException as error:
             emit("unimportable", reason=reasons.reason(error, space.root))
             raise
+    if primer.PRIMED:
+        return partial(primer.resume, space, suite, plan, session), session, emit
     if headstart.STARTED and not afresh:
         return partial(headstart.resume, suite, plan, space.root, space.temp, session), session, emit
     arguments = pytest_arguments(suite, plan, space.root, space.temp, environment.native)

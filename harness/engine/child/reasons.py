@@ -1,11 +1,13 @@
 """An exception as one line that says what went wrong, and where in the user's files."""
 
+import doctest
 import re
 import traceback
 import unittest
 from pathlib import Path
 
 import pytest
+from _pytest.doctest import MultipleDoctestFailures
 
 MAX_REASON, MAX_DETAIL = 400, 20_000
 # Addresses differ from run to run, and pytest's own options mean nothing here.
@@ -14,10 +16,14 @@ _DETAILS = ("counterexample", "expected", "actual")
 
 
 def innermost(error: BaseException) -> BaseException:
-    """Look through pytest's and Hypothesis's wrappers."""
+    """Look through the wrappers of pytest, doctest and Hypothesis."""
     while True:
         if isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
+        elif isinstance(error, MultipleDoctestFailures):
+            error = error.failures[0]
+        elif isinstance(error, doctest.UnexpectedException):
+            error = error.exc_info[1]
         elif type(error).__name__ in ("CollectError", "ConftestImportFailure") and error.__cause__:
             error = error.__cause__
         else:
@@ -26,7 +32,12 @@ def innermost(error: BaseException) -> BaseException:
 
 def is_assertion(error: BaseException) -> bool:
     """Did a check fail? A check that only wraps another exception reports a crash."""
-    checks = (AssertionError, pytest.fail.Exception, unittest.TestCase.failureException)
+    checks = (
+        AssertionError,
+        pytest.fail.Exception,
+        unittest.TestCase.failureException,
+        doctest.DocTestFailure,
+    )
     return isinstance(error, checks) and (error.__cause__ is None or isinstance(error.__cause__, checks))
 
 
@@ -46,6 +57,8 @@ def place(filename: str, line: int | None, root: Path) -> str | None:
 def reason(error: BaseException, root: Path) -> str:
     places = [place(f.f_code.co_filename, line, root) for f, line in traceback.walk_tb(error.__traceback__)]
     message = _text(error, 4 * MAX_REASON)
+    if isinstance(error, doctest.DocTestFailure):
+        message = f"{error.example.source.strip()} gave {error.got.strip()}, not {error.example.want.strip()}"
     if isinstance(error, SyntaxError) and (where := place(error.filename or "", error.lineno, root)):
         places, message = [where], error.msg
     message = _NOISE.sub("", message.replace(f"{root}/", ""))

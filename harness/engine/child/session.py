@@ -137,7 +137,8 @@ class Session:
         self._dice.seed(item.nodeid.partition("::")[2])
         self._clock.lap()
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-        result = {"status": "skipped", "reason": "it was not run"} | self._result
+        unrun = {} if "status" in self._result else {"status": "skipped", "reason": "it was not run"}
+        result = unrun | self._result
         traits = self._tracer.traits() + ["chance"] * bool(result.pop("chance", False))
         seconds = self._clock.lap()
         self.after_test()
