@@ -220,7 +220,11 @@ class Hunter:
             again = self._fail(variant, plan)
             if again is None or again.id != failure.id:
                 odd = again.id if again and plan.select is None else failure.id
-                self._doubt(odd if certain else None)
+                self._doubt(odd if certain and self._wary else None)
+                # A generated mutant may itself be the source of chance, so the reference is asked.
+                for _ in range(0 if odd in self.baseline.dropped else STRICT_ROUNDS):
+                    if self._control(plan, fresh=True) is None:
+                        break
                 return None
             certain = True
         return failure
