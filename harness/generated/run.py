@@ -202,7 +202,9 @@ def run(
     progress.stage("Running the tests on the unchanged code")
     baseline = _survey(target, runner, inputs.everything, cache)
     if not baseline.order and not baseline.dropped and not baseline.violation:
-        raise UsageError(f"{', '.join(target.suite.targets) or 'the suite'}: pytest found no test to run")
+        where = ", ".join(str(target.root) if path == "." else path for path in target.suite.targets)
+        advice = "If its files are not named test_*.py, give them as SUITE"
+        raise UsageError(f"{where or 'the suite'}: pytest found no test to run. {advice}")
 
     if changes and baseline.valid:
         progress.stage(f"Finding what changed since {selection.since}")

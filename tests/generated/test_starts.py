@@ -99,3 +99,11 @@ def test_a_kill_by_the_whole_suite_names_its_error(calc):
     calc.write({"calc.py": "TOTAL = 5\n", "test_times.py": ""})
     calc.edit("test_add.py", "calc.add(2, 3)", "calc.TOTAL")
     assert calc.mutants()["TOTAL = 6"]["reason"] == "AssertionError"
+
+
+def test_tests_that_pytest_does_not_look_for_can_be_named(calc):
+    (calc.root / "test_times.py").unlink()
+    (calc.root / "test_add.py").rename(calc.root / "tests.py")
+    assert calc.command() == 2
+    assert f"{calc.root}: pytest found no test to run. If its files" in calc.err
+    assert calc.statuses("tests.py")[ADD] == "killed"
