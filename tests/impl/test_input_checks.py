@@ -89,7 +89,8 @@ REFUSALS = [
 ]
 
 
-@pytest.mark.parametrize(("message", "call"), REFUSALS, ids=[message for message, _ in REFUSALS])
+# mutmut collects twice in one process, and pytest escapes an id's backslashes again each time.
+@pytest.mark.parametrize(("message", "call"), REFUSALS, ids=[text.replace("\\", "") for text, _ in REFUSALS])
 def test_bad_input_is_refused_with_its_cause(message, call):
     with pytest.raises(ValueError, match=message):
         call()
