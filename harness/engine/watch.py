@@ -75,7 +75,7 @@ def watch(process: Process, events: Path, token: str, limits: Limits, stop: thre
         finally:
             if code is None:
                 process.kill()
-                process.wait(WALL_GRACE)
+                process.wait(TICK if stop.is_set() else WALL_GRACE)  # closing the executor does the rest
         if breach is None:
             transcript.feed(lines.read(MAX_EVENT_BYTES))
     status, reason = breach or ("crashed", describe_exit(code or 0))

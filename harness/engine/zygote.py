@@ -123,8 +123,9 @@ def _start_worker(channel: int, others: list[int], folder: Path) -> int:
         while order := os.read(channel, 1):
             if order == RUN:
                 _run(channel, wakeup, folder, refused)
-    finally:
         os._exit(0)
+    finally:
+        os._exit(1)  # the parent tells the judge, which would otherwise wait for ever
 
 
 def serve(folder: Path, channels: list[int]) -> None:
