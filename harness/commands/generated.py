@@ -229,6 +229,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _merge(arguments)
 
     from headcheck.engine.cache import Cache
+    from headcheck.engine.local import LocalExecutor
     from headcheck.generated import gate, lists, run
     from headcheck.generated.plan import plan
     from headcheck.generated.report import place
@@ -250,7 +251,12 @@ def run(arguments: argparse.Namespace) -> int:
         selection = run.Selection(
             origins, only, arguments.since, arguments.shard, not arguments.no_explain, spared
         )
-        planned = plan(target, cache)
+
+        def warm_up() -> None:
+            if isinstance(executor, LocalExecutor) and not (arguments.list or arguments.show):
+                executor.prepare(target.environment)
+
+        planned = plan(target, cache, slow=warm_up)
         if arguments.list or arguments.show:
             for entry in (mutant.entry() for mutant in run.select(planned, selection)):
                 line = f"{place(entry)}  {entry['operator']}  {lists.baseline_line(entry)}"

@@ -66,6 +66,10 @@ class LocalExecutor:
                 self._parents[environment] = launcher, spaces
             return self._parents[environment]
 
+    def prepare(self, environment: Environment) -> None:
+        """Let the warm parent start, while the caller has other work to do."""
+        self._parent(environment)
+
     def run(self, job: Job) -> Record:
         slot, launcher = self._free.get(), None
         try:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Literal, Protocol
 
 if TYPE_CHECKING:
@@ -71,9 +72,17 @@ class Suite:
     @cached_property
     def hooks_the_start(self) -> bool:
         """Must its conftest files be loaded, or Hypothesis be seeded, before pytest is configured?"""
-        conftests = (data for path, data in self.files.items() if path.endswith("conftest.py"))
-        seeded = any(option.startswith("--hypothesis") for option in self.options)
-        return seeded or any(map(_EARLY_HOOK.search, conftests))
+        targets = [PurePosixPath(target) for target in self.targets]
+        above = {folder for target in targets for folder in (target, *target.parents)}
+
+        def loads_first(folder: PurePosixPath) -> bool:
+            return folder in above or (folder.parent in targets and folder.name.startswith("test"))
+
+        return any(option.startswith("--hypothesis") for option in self.options) or any(
+            loads_first(PurePosixPath(path).parent) and _EARLY_HOOK.search(data)
+            for path, data in self.files.items()
+            if path.endswith("conftest.py")
+        )
 
     @cached_property
     def digest(self) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from headcheck.engine.cache import Cache
@@ -74,24 +75,25 @@ class Planned:
         }
 
 
-def _cached(name: str, code: Source, cache: Cache) -> list[Candidate]:
+def _cached(name: str, code: Source, cache: Cache, slow: Callable[[], None]) -> list[Candidate]:
     key = ("candidates", name, code.source)
     if (stored := cache.get(key)) is not None:
         return [Candidate(**fields | {"origins": tuple(fields["origins"])}) for fields in stored]
+    slow()
     found = candidates(name, code)
     cache.put(key, [dataclasses.asdict(candidate) for candidate in found])
     return found
 
 
-def plan(target: Target, cache: Cache) -> list[Planned]:
-    """Every mutant of either origin, in the order of files and lines."""
+def plan(target: Target, cache: Cache, slow: Callable[[], None] = lambda: None) -> list[Planned]:
+    """Every mutant of either origin, in the order of files and lines. `slow` hears of each cache miss."""
     sources = {name: Source(source) for name, source in target.subject.modules.items()}
     wording = wording_spans(sources)
     planned = []
     for name, file in target.mutated.items():
         code = sources[name]
         ignored = ignored_lines(code, file)
-        for candidate in _cached(target.proper_names.get(name, name), code, cache):
+        for candidate in _cached(target.proper_names.get(name, name), code, cache, slow):
             mutant = Planned(candidate, name, file, code.source)
             words = any(start <= candidate.start and candidate.end <= end for start, end in wording[name])
             if not words and (not ignored or ignored.isdisjoint(mutant.lines)):

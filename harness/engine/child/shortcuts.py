@@ -1,5 +1,6 @@
 """Work that pytest and Hypothesis do for a reader, which no scored run has."""
 
+import dis
 import functools
 import importlib.metadata
 import sys
@@ -10,6 +11,7 @@ import _pytest.fixtures
 import _pytest.nodes
 import _pytest.unraisableexception
 import hypothesis.core
+import hypothesis.strategies._internal.core
 
 
 def install(native: bool) -> None:
@@ -24,12 +26,31 @@ def install(native: bool) -> None:
     vars(_pytest.unraisableexception)["gc_collect_harder"] = lambda *_: None
     # With libcst installed, each failure would be turned into a patch that adds an @example.
     sys.modules["hypothesis.extra._patching"] = None  # type: ignore[assignment]
+    _check_composites_by_bytecode()
     if native:
         _pass_over_bare_plugins()
         # Each start of pytest reads every installed package's metadata, twice, to find plugins.
         found = [_Remembered(distribution) for distribution in importlib.metadata.distributions()]
         lookup = importlib.metadata.distributions
         vars(importlib.metadata)["distributions"] = lambda **terms: lookup(**terms) if terms else iter(found)
+
+
+def _check_composites_by_bytecode() -> None:
+    """Hypothesis parses the source of each composite strategy, to warn if it never uses `draw`."""
+    names = vars(hypothesis.strategies._internal.core)
+    by_source = names.get("is_first_param_referenced_in_function")
+
+    def uses_draw(function: Any) -> Any:
+        code = getattr(function, "__code__", None)
+        if code and code.co_argcount and not hasattr(function, "__wrapped__"):
+            loads = (
+                step.argval for step in dis.get_instructions(code) if step.opname.startswith("LOAD_FAST")
+            )
+            if code.co_varnames[0] in code.co_cellvars or code.co_varnames[0] in loads:
+                return True
+        return by_source and by_source(function)
+
+    names["is_first_param_referenced_in_function"] = uses_draw
 
 
 def _pass_over_bare_plugins() -> None:
