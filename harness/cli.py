@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from headcheck import __version__
 from headcheck.errors import HarnessError, UsageError
@@ -23,6 +23,7 @@ COMMANDS = {
     "diff": "compare your implementation with the reference, once you pass",
     "grade": "grade a whole class, from its download to the gradebook files",
     "bundle": "write an autograder for Gradescope, GitHub Classroom or PrairieLearn",
+    "audit": "does this real model have a known fault?",
     "assignment": "check an assignment before it is handed out",
 }
 EPILOG = """example:
@@ -56,16 +57,25 @@ def _complain(message: object, code: int) -> int:
     return code
 
 
+@contextlib.contextmanager
+def _terminating_cleanly() -> Iterator[None]:
+    """SIGTERM cleans up as Ctrl-C does."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        yield
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up, as for Ctrl-C
     arguments = _parser(argv).parse_args(argv)
     try:
-        code = int(arguments.run(arguments))
+        with _terminating_cleanly():
+            code = int(arguments.run(arguments))
         sys.stdout.flush()
     except UsageError as error:
         return _complain(error, 2)

@@ -1,0 +1,149 @@
+"""What must hold before outputs can be compared at all: they repeat, are finite and have the right shape."""
+
+import contextlib
+
+from hypothesis import strategies as st
+
+from headcheck.auditing.findings import Evidence, ModelError, Outcome, Skip
+from headcheck.auditing.meter import magnitude
+from headcheck.auditing.portable import probes
+from headcheck.auditing.portable.calling import Batch, forward
+from headcheck.auditing.signatures import is_a
+from headcheck.auditing.subject import Subject, listed
+from headcheck.properties.strategies import token_batches
+
+
+def single_rows(s: Subject) -> st.SearchStrategy[Batch]:
+    words = s.vocabulary
+    drawn = token_batches(len(words.words), max_len=8)
+    return drawn.map(lambda b: words.batch([words.cut(words.row(b.ids[0].tolist()), words.max_length)]))
+
+
+def _repeats(s: Subject, batch: Batch) -> Evidence | None:
+    try:
+        found = s.meter.exact(probes.twice, batch=batch)
+    except ModelError:
+        return None
+    if not found.expected.isfinite().all():
+        return None
+    found.tolerance = s.meter.tolerance(0.0, magnitude(found.expected)) / 4
+    found.noise = found.tolerance / 25
+    return found
+
+
+def determinism(s: Subject) -> Outcome:
+    corners = [s.sample, s.rows(s.length, 3), *[s.rows(min(n, s.vocabulary.max_length)) for n in (24, 48)]]
+    found = s.search(single_rows(s), lambda batch: _repeats(s, batch), corners)
+    if not found:
+        return ""
+    s.meter.call["without_dropout"] = True  # so that the other checks can still be made
+    again = (_repeats(s, batch) for batch in [found.arguments["batch"], *corners])
+    message = "In eval mode, two runs on the same input give different outputs."
+    if any(other and other.wrong for other in again):
+        del s.meter.call["without_dropout"]
+        s.unfit = "the model is not deterministic"
+        return s.finding("nondeterministic", message, found)
+    awake = [name for name, m in s.model.named_modules() if m.training and "Dropout" in type(m).__name__]
+    return s.finding(
+        "dropout-in-eval", message + (f" In training mode: {listed(awake)}." if awake else ""), found
+    )
+
+
+def _finite(s: Subject, batch: Batch) -> Evidence | None:
+    with contextlib.suppress(ModelError):
+        return s.meter.exact(probes.not_finite, batch=batch)
+    return None
+
+
+def _shapes(s: Subject) -> dict[int, list[int]]:
+    """The output's shape by the number of rows."""
+    shapes = {}
+    for count in (1, 2, 3):
+        with contextlib.suppress(ModelError):
+            shapes[count] = list(s.meter.run(forward, batch=s.rows(s.length, count))[0].shape)
+    return shapes
+
+
+def outputs(s: Subject) -> Outcome:
+    if found := s.search(single_rows(s), lambda batch: _finite(s, batch), [s.sample]):
+        s.unfit = "the model's outputs are not finite"
+        broken = [name for name, p in s.model.named_parameters() if not p.isfinite().all()]
+        where = f" So are the weights {listed(broken)}." if broken else ""
+        return s.finding("not-finite", f"The output for an ordinary input is NaN or infinite.{where}", found)
+    if not (shapes := _shapes(s)):
+        s.unfit = "the model ran once and then raised"
+        raise Skip(s.unfit)
+    tail = shapes[max(shapes)][1:]
+    tail = tail if 2 not in shapes or shapes[2][1:] == tail else []
+    for count, shape in shapes.items():
+        if shape != [count, *tail]:
+            if count > 1 or (2 in shapes and shapes[2] != [2, *tail]):
+                s.unfit = "the output does not have one entry for each row"
+            found = s.meter.exact(probes.shape, batch=s.rows(s.length, count), expected=[count, *tail])
+            fault = "reward-shape" if not s.unfit and s.kind == "reward" else "batch-axis"
+            return s.finding(fault, f"A batch of {count} gives an output of shape {shape}.", found)
+    if s.unfit:
+        raise Skip(s.unfit)
+    others = (s.rows(s.length, start=start) for start in (1, 2, 7, 13))
+    for other in others:
+        found = s.meter.exact(probes.two_batches, batch=s.sample, other=other)
+        if found.error > 0:
+            return f"{s.dtype}, {[count, *tail]} for {count} row{'s' * (count > 1)}"
+    found.should_differ = True
+    if s.anatomy.site and not s.per_token:
+        return (
+            ""  # the head responds to the hidden states, so `pooling` has to say why the input does not count
+        )
+    s.unfit = "every input gives the same output"
+    zero = any(p.ndim > 1 and not p.any() for name, p in s.model.named_parameters() if name not in s.adapters)
+    return s.finding("constant-output", "Different inputs give the same output.", found, fails=not zero)
+
+
+def pad_id(s: Subject) -> Outcome:
+    words = s.vocabulary
+    if s.takes_texts:
+        raise Skip("it takes texts, and pads them itself")
+    two = words.batch([words.sized(words.shortest), words.sized(words.shortest + 1, 1)])
+    if words.own_pad_id is not None and words.own_pad_id != words.pad_id:
+        batch = words.batch([words.sized(words.shortest)], width=words.shortest + 1, pad=words.own_pad_id)
+        message = f"The pad id is {words.own_pad_id}, and the model has embeddings for only {words.size} ids."
+        # Not run: on a GPU, an index out of range would end every later check too.
+        found = s.meter.raising(probes.not_finite, ModelError(IndexError("index out of range")), batch=batch)
+        return s.finding("pad-id-out-of-range", message, found)
+    try:
+        s.meter.exact(probes.not_finite, batch=two)
+    except ModelError as error:
+        if words.model_pad_id is None and "pad" in str(error).lower():
+            who = (
+                "Neither the tokenizer nor the config has a"
+                if words.lacks_pad
+                else "The model's config has no"
+            )
+            found = s.meter.raising(probes.not_finite, error, batch=two)
+            return s.finding("no-pad-id", f"{who} pad id, and a batch of two rows raises.", found)
+    if words.lacks_pad:
+        stored = getattr(words.tokenizer, "name_or_path", "")
+        found = s.meter.exact(probes.tokenizer_pads, tokenizer=stored) if stored else None
+        found = found if found and found.wrong else s.meter.exact(probes.tokenizer_pads, tokenizer="")
+        message = "The tokenizer has no pad token, so it raises when asked to pad."
+        return s.finding("no-pad-id", message, found, texts=two.get("texts"), padding=True)
+    if words.own_pad_id is None:
+        raise Skip("neither a tokenizer nor the model names one, so 0 pads")
+    return f"{words.own_pad_id}"
+
+
+def reward_shape(s: Subject) -> Outcome:
+    if s.kind != "reward" and (s.width != 1 or s.per_token):
+        raise Skip("not a reward model")
+    shapes = _shapes(s)
+    count = min(2, max(shapes))
+    batch = s.rows(s.length, count)
+    stock = is_a(s.model, "transformers") or is_a(s.model, "peft") or is_a(s.model, "sentence_transformers")
+    if shapes[count] == [count, 1] and (stock or s.meter.run(probes.gives_logits, batch=batch)):
+        return "logits of [B, 1], as is usual in transformers; squeeze them before comparing"
+    for rows in (count, 1):
+        found = s.meter.exact(probes.shape, batch=s.rows(s.length, rows), expected=[rows])
+        if found.wrong:
+            message = f"A batch of {rows} gives scores of shape {found.got.tolist()}, not [{rows}]."
+            return s.finding("reward-shape", message, found, fails=s.kind == "reward")
+    return "[B]"

@@ -1,0 +1,53 @@
+import contextlib
+import io
+import json
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+import headcheck
+from headcheck.schema import schema
+
+sys.path.insert(0, str(Path(__file__).parent))  # for zoo, real and architectures
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    """Away from this project's own pyproject.toml."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def audit():
+    """A short audit whose report is held to the schema."""
+
+    def run(*arguments, **options):
+        report = headcheck.audit(*arguments, **{"examples": 2} | options)
+        jsonschema.validate(json.loads(json.dumps(report.to_dict(), allow_nan=False)), schema("audit"))
+        return report
+
+    return run
+
+
+@pytest.fixture
+def reproduces():
+    """Whether a finding's script fails as the audit said, on this model or on the one that it loads."""
+
+    def run(entry, model=None):
+        assert "headcheck." not in entry["script"]
+        names = {"__name__": "script"}
+        exec(entry["script"], names)
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                names["reproduce"](names["load"]() if model is None else model)
+        except AssertionError as error:
+            return str(error) == entry["fault"]
+        except Exception as error:
+            if not (entry["measure"]["raised"] or "").startswith(type(error).__name__):
+                raise
+            return True
+        return False
+
+    return run

@@ -1,0 +1,133 @@
+"""Judged both ways, on tiny models: every planted fault is named, and no sound model fails."""
+
+import pytest
+import torch
+import zoo
+
+from headcheck import impl
+from headcheck.impl import heads
+
+
+def named(entries):
+    return [(entry["check"], entry["fault"]) for entry in entries]
+
+
+@pytest.mark.parametrize("name", zoo.FAULTY)
+def test_a_planted_fault_is_named_and_its_script_reproduces_it(name, audit, reproduces):
+    check, fault, _ = zoo.FAULTY[name]
+    report = audit(f"{zoo.__file__}:{name}", only=[check, "padding"] if name == "nan_leak" else [check])
+    assert not report
+    assert (check, fault) in named(report.findings)
+    assert {entry["fault"] for entry in report.findings} == {fault}
+    assert all(map(reproduces, report.findings))
+
+
+@pytest.mark.parametrize("name", zoo.SOUND)
+def test_a_sound_model_passes(name, audit):
+    report = audit(f"{zoo.__file__}:{name}")
+    assert report, str(report)
+    assert not [entry for entry in report.skipped if "raised" in entry["reason"]]
+
+
+def test_a_script_passes_once_the_fault_is_fixed(audit, reproduces):
+    faulty = zoo.Classifier(pool=zoo.mean_with_padding)
+    [finding] = audit(faulty, zoo.tokenizer, only="padding").findings
+    assert finding["counterexample"]["attention_mask"] == [[1, 1, 1, 0]]  # one word and one pad
+    assert reproduces(finding, faulty)
+    assert not reproduces(finding, zoo.Classifier())
+
+
+def test_a_leak_far_below_bfloat16_noise_is_found_in_bfloat16(audit):
+    model = zoo.Classifier(pool=lambda h, mask: zoo.mean(h, mask) + 1e-3 * h.mean(1)).bfloat16()
+    [finding] = audit(model, zoo.tokenizer, only="padding").findings
+    assert finding["measure"]["error"] > 40 * finding["measure"]["noise"]
+    assert finding["measure_in_own_dtype"]["dtype"] == "bfloat16"
+    assert finding["measure"]["error"] < finding["measure_in_own_dtype"]["noise"]
+
+
+def test_inputs_that_the_tokenizer_cannot_make_only_warn(audit):
+    report = audit(*zoo.decoder(), only="padding,padding-other-side,masked-ids")
+    assert report.padding == {"side": "right", "right": "safe", "left": "unsafe"}
+    assert named(report.warnings) == [
+        ("padding-other-side", "position-shift"),
+        ("masked-ids", "reads-ids-under-mask"),
+    ]
+    assert report
+
+
+def test_one_fault_does_not_hide_another(audit):
+    model = zoo.Classifier(pool=zoo.mean_with_padding, finish=lambda z: torch.nn.functional.dropout(z))
+    model.head.requires_grad_(False)
+    faults = {entry["fault"] for entry in audit(model, zoo.tokenizer).findings}
+    assert faults == {"dropout-in-eval", "padding-in-mean", "frozen-head"}
+
+
+@pytest.mark.parametrize(
+    ("name", "faults", "pool"),
+    [
+        ("mean", [], "mean"),
+        ("last", [], "last"),
+        ("first", [], "cls"),
+        ("maximum", [], "max"),
+        ("last_by_count", [], "last"),
+        ("mean_of_boolean_rows", [], "mean"),
+        ("AttentionPool", [], "other"),
+        ("mean_with_padding", ["padding-in-mean"], "mean"),
+        ("mean_over_width", ["divides-by-width"], "mean"),
+        ("mean_off_by_one", ["wrong-count"], "miscounted"),
+        ("mean_by_product", ["nan-from-padding"], "mean"),
+        ("mean_in_own_dtype", ["half-overflow"], "mean"),
+        ("mean_detached", ["gradient-cut"], "mean"),
+        ("last_position", ["reads-last-position"], "last"),
+        ("before_last", ["last-token-skipped"], "5"),
+    ],
+)
+def test_pooling_functions(name, faults, pool, audit, reproduces):
+    report = audit(f"{zoo.__file__}:{name}", pooling=True, examples=5)
+    assert ([entry["fault"] for entry in report.findings], report.model["pool"]) == (faults, pool)
+    assert all(map(reproduces, report.findings + report.warnings))
+
+
+def test_the_side_that_decides_can_be_chosen(audit):
+    report = audit(zoo.last_by_count, pooling=True, padding_side="left")
+    assert named(report.findings) == [("padding", "assumes-right-padding")]
+
+
+@pytest.mark.parametrize(
+    ("loss", "faults"),
+    [
+        (zoo.pair, []),
+        (heads.pairwise_reward_loss, []),
+        (zoo.pair_flipped, ["margin-sign"]),
+        (zoo.pair_summed, ["loss-is-sum"]),
+        (zoo.pair_broadcast, ["loss-not-mean"]),
+        (zoo.pair_unstable, ["loss-overflow"]),
+    ],
+)
+def test_pairwise_losses(loss, faults, audit, reproduces):
+    report = audit(loss, examples=8)
+    assert [entry["fault"] for entry in report.findings] == faults
+    assert all(reproduces(entry, loss) for entry in report.findings)
+
+
+def test_a_reward_model_is_audited_with_its_loss(audit, reproduces):
+    report = audit(zoo.RewardModel(), zoo.tokenizer, loss=f"{zoo.__file__}:pair_flipped", only="loss-mean")
+    assert named(report.findings) == [("loss-mean", "margin-sign")]
+    assert reproduces(report.findings[0])
+
+
+def test_the_reference_heads_pass_and_a_token_loss_that_counts_padding_does_not(audit):
+    encoder = impl.BertEncoder(impl.BertConfig(20, 16, 8, 2, 1, 16))
+    adapted = heads.SequenceClassifier(impl.GPT(impl.GPTConfig(20, 16, 8, 2, 1, 16)), 8, 3, "last")
+    heads.lora_classifier(adapted, 2, 4)
+    for model in (heads.TokenClassifier(encoder, 8, 3), heads.RewardHead(encoder, 8), adapted):
+        assert (report := audit(model)), str(report)
+    assert {"check": "merge", "status": "passed", "detail": "", "required": False} in report.checks
+
+    class CountsPadding(heads.TokenClassifier):
+        def forward(self, ids, token_type_ids=None, attn_mask=None, labels=None):
+            logits, _ = super().forward(ids, token_type_ids, attn_mask)
+            return logits, None if labels is None else zoo.token_loss(logits, labels)
+
+    report = audit(CountsPadding(encoder, 8, 3), only="loss-padding")
+    assert named(report.findings) == [("loss-padding", "padding-in-loss")]
