@@ -8,13 +8,25 @@ from typing import TYPE_CHECKING
 
 from headcheck.assignment import Assignment, built_in
 from headcheck.engine.cache import Cache, package_folder
-from headcheck.engine.model import SOLUTION, Environment, Executor, Guard, Settings, Subject, Suite
+from headcheck.engine.model import (
+    SOLUTION,
+    TEXT_TABLES,
+    Environment,
+    Executor,
+    Guard,
+    Settings,
+    Subject,
+    Suite,
+)
 from headcheck.engine.runner import Runner
 from headcheck.progress import Progress
 from headcheck.properties.profiles import PROFILES
 
 if TYPE_CHECKING:
     from headcheck.sandbox import Policy
+
+
+_HEAVY = {name: (f"import {name}", f"from {name}") for name in ("pandas", "scipy", "sklearn", "transformers")}
 
 
 @dataclass(frozen=True)
@@ -80,5 +92,7 @@ def runner_for(
         test_seconds=seconds,
         suite_seconds=limits.suite_seconds * max(1, seconds / limits.test_seconds),
     )
-    environment = Environment(assignment.preload, policies=tuple(policies.values()))
+    # A class shares one parent, which cannot wait to see what each suite calls for.
+    preload = assignment.preload + (tuple(TEXT_TABLES) if base else suite.calls_for(TEXT_TABLES | _HEAVY))
+    environment = Environment(preload, policies=tuple(policies.values()))
     return Runner(executor, environment, suite, subject, settings, limits)

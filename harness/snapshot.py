@@ -101,6 +101,7 @@ class _Gatherer:
         self._root, self._search, self._skip, self._confined = root, search, skip, confined
         self._own = f"{module}.py"  # the harness decides what this name is bound to
         self._size = 0
+        self.passed_over = False  # a large data file
         self._pending: list[tuple[Path, str]] = []
 
     def add(self, path: Path) -> None:
@@ -125,6 +126,8 @@ class _Gatherer:
         for path in walk(folder):
             if path.suffix == ".py" or path.stat().st_size <= MAX_UNMENTIONED_BYTES:
                 self.add(path)
+            else:
+                self.passed_over = True
 
     def follow(self, path: Path, source: str) -> None:
         """Add what this module imports or mentions, and so on."""
@@ -133,9 +136,19 @@ class _Gatherer:
             path, source = self._pending.pop()
             above = [folder for folder in path.parents if folder.is_relative_to(self._root)]
             mentions = sorted(set(_mentions(source)))
-            for level, mention in mentions:
+            names = self._names([*above, *self._search])
+            for level, mention in (m for m in mentions if m[1].partition("/")[0] in names):
                 for folder in above[level - 1 : level] if level else [*above, *self._search]:
                     self._add_mentioned(Path(os.path.normpath(folder / mention)), path, mentions)
+
+    @staticmethod
+    def _names(folders: list[Path]) -> set[str]:
+        """What a path from one of these folders can begin with. Most strings are ruled out by this."""
+        names = {"", ".", ".."}
+        for folder in folders:
+            with contextlib.suppress(OSError):
+                names.update(path.name for path in folder.iterdir())
+        return names
 
     def _add_mentioned(self, found: Path, by: Path, mentions: list[tuple[int, str]]) -> None:
         with contextlib.suppress(OSError):  # most strings are no file's name, and some cannot be
@@ -180,7 +193,8 @@ def take_suite(target: Path, module: str, confined: bool = False, skip: Collecti
     for path in (ini, *(folder / name for folder in chain for name in ("conftest.py", "__init__.py"))):
         if path is not None and path.is_file():
             gatherer.add(path)
-    gatherer.follow(target, "")
+    if target != root or gatherer.passed_over:  # otherwise all of it is already taken
+        gatherer.follow(target, "")
 
     name = target.relative_to(root).as_posix()
     present = name == "." or any(file == name or file.startswith(f"{name}/") for file in gatherer.files)

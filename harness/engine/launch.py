@@ -13,6 +13,7 @@ from typing import Protocol
 
 import psutil
 
+from headcheck.engine.cache import Cache
 from headcheck.engine.model import Environment
 from headcheck.engine.workspace import remove_tree
 from headcheck.errors import HarnessError
@@ -39,7 +40,7 @@ def variables(environment: Environment) -> dict[str, str]:
         kept |= {"USER": "headcheck"}
     if path := os.environ.get("PYTHONPATH"):
         kept["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in path.split(os.pathsep))
-    return kept | _FIXED
+    return kept | _FIXED | {"HYPOTHESIS_STORAGE_DIRECTORY": str(Cache().folder.absolute() / "hypothesis")}
 
 
 class Process(Protocol):

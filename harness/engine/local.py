@@ -13,7 +13,7 @@ from typing import Self
 from headcheck.engine.launch import Launcher, launch
 from headcheck.engine.model import Environment, Job, Record
 from headcheck.engine.watch import watch
-from headcheck.engine.workspace import Workspace
+from headcheck.engine.workspace import Workspace, remove_tree
 from headcheck.errors import HarnessError
 
 
@@ -60,6 +60,7 @@ class LocalExecutor:
         with self._lock:
             if self._closing.is_set():
                 raise HarnessError("the run was interrupted")
+            environment = next((known for known in self._parents if known.serves(environment)), environment)
             if environment not in self._parents:
                 launcher = launch(environment, self.slots)
                 spaces = [Workspace(launcher.folder / f"{slot:04}") for slot in range(self.slots)]
@@ -80,11 +81,15 @@ class LocalExecutor:
             space.priming.write_bytes(_priming(job))
             space.events.unlink(missing_ok=True)
             space.events.touch()
-            return watch(launcher.start(slot), space.events, token, job.limits, self._closing)
+            process = launcher.start(slot)
+            remove_tree(space.trash)  # waits on the disk, so it is done while the run starts
+            return watch(process, space.events, token, job.limits, self._closing)
         except (HarnessError, OSError) as error:
             with self._lock:  # the next job gets a new parent
-                if launcher and launcher is self._parents.get(job.environment, (None,))[0]:
-                    self._lost.append(self._parents.pop(job.environment)[0])
+                for environment in [
+                    known for known, parent in self._parents.items() if parent[0] is launcher
+                ]:
+                    self._lost.append(self._parents.pop(environment)[0])
             raise HarnessError(str(error)) from error
         finally:
             self._free.put(slot)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -26,6 +26,10 @@ INI_FILES = (
     "setup.cfg",
 )
 SOLUTION = ".solution"  # where an implementation and its helpers go in a suite's tree
+# A module to preload, and the words in a suite that call for it.
+TEXT_TABLES: dict[str, Sequence[str]] = {
+    "headcheck.engine.child.text_tables": ("text(", "characters", "from_regex", "from_type", "emails")
+}
 FLAGS = "__headcheck_reach__"  # the bytearray that probes write to, which the child puts in builtins
 _EARLY_HOOK = re.compile(rb"\bpytest_(?!runtest_|generate_tests|collection_modifyitems)|import\s+\*|specname")
 
@@ -84,6 +88,12 @@ class Suite:
             if path.endswith("conftest.py")
         )
 
+    def calls_for(self, wanted: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
+        """The modules for which some word occurs in the code, at the start of a name."""
+        code = b"\n".join(data for path, data in self.files.items() if path.endswith(".py"))
+        patterns = {name: rf"\b({'|'.join(map(re.escape, words))})" for name, words in wanted.items()}
+        return tuple(name for name, pattern in patterns.items() if re.search(pattern.encode(), code))
+
     @cached_property
     def digest(self) -> str:
         hashed = hashlib.sha256(repr((self.targets, self.options, self.import_roots)).encode())
@@ -112,6 +122,13 @@ class Environment:
     # A project's own run: its variables and pytest plugins are kept, and so is its copy between runs.
     native: bool = False
     policies: tuple[Policy, ...] = ()
+
+    def serves(self, other: Environment) -> bool:
+        """A parent that has imported more than is asked will do."""
+        same = (self.native, self.policies) == (other.native, other.policies)
+        return same and (
+            self.preload == other.preload or (not self.native and {*self.preload} >= {*other.preload})
+        )
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The private folder of one slot: a copy of the suite, and the files that judge and child exchange."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -38,6 +39,7 @@ class Workspace:
         self.priming = folder / "priming"  # empty, unless the run may be forked from a primer
         self.events = folder / "events"
         self.private = folder / "private"
+        self.trash = folder.with_name(f"{folder.name}-trash")  # the last run's private folder
         self.root = self.private / "suite"
         self.temp = self.private / "tmp"
         self._kept: tuple[str, dict[str, tuple[int, int]]] | None = None
@@ -51,6 +53,9 @@ class Workspace:
             remove_tree(self.temp)
             stale = [path for path in self._overlaid if path not in overlay]
         else:
+            remove_tree(self.trash)
+            with contextlib.suppress(OSError):
+                self.private.rename(self.trash)
             remove_tree(self.private)
             self.root.mkdir(parents=True)
             # Ends pytest's search for an ini file before it leaves the private folder.

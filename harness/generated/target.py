@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from headcheck.assignment import Assignment
 from headcheck.engine.cache import package_folder
 from headcheck.engine.compiling import quiet_compile
-from headcheck.engine.model import Environment, Limits, Settings, Subject, Suite
+from headcheck.engine.model import TEXT_TABLES, Environment, Limits, Settings, Subject, Suite
 from headcheck.engine.runner import Runner, Variant
 from headcheck.errors import UsageError
 from headcheck.files import MAX_TEXT_BYTES, decode_source
@@ -157,12 +157,13 @@ def project(sources: Sequence[Path], suites: Sequence[Path] = (), outputs: Seque
     bases = dict.fromkeys([*filter(None, (layout.locate(path)[1] for path in paths.values())), "."])
     options = ("-pno:randomly", *scored_options(pytest_setting(root, "addopts")), *config.pytest_args)
     preload = _preload(layout, files, homes + tests, paths) if config.preload is None else config.preload
+    suite = Suite(files, tuple(tests), options, tuple(bases), executable)
     return Target(
         root,
         config,
-        Suite(files, tuple(tests), options, tuple(bases), executable),
+        suite,
         Subject(modules, paths, config.aliases),
-        Environment(preload, native=True),
+        Environment((*preload, *suite.calls_for(TEXT_TABLES)), native=True),
         {name: path for name, path in paths.items() if path in chosen},
         Settings(examples=config.examples),
         Limits(config.timeout, 60 * config.timeout, config.memory_mib),

@@ -20,8 +20,8 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 @settings(max_examples=5, database=None, deadline=None)
-@given(st.lists(st.floats() | st.integers()), st.text())
-def test_passes(numbers, text): pass
+@given(st.lists(st.floats() | st.integers()))
+def test_passes(numbers): pass
 
 @settings(max_examples=5, database=None, deadline=None, phases=["generate"])
 @given(st.integers())
@@ -43,6 +43,7 @@ def preload(environment: Environment) -> None:
             continue
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
+    os.environ.pop("HYPOTHESIS_STORAGE_DIRECTORY", None)
     seeding.tame_hypothesis()
     shortcuts.install(environment.native)
     if environment.policies:
@@ -66,7 +67,7 @@ def _use_huge_pages() -> None:
 def warm(environment: Environment, folder: Path) -> None:
     gc.disable()  # importing makes a great many objects, and little garbage
     preload(environment)
-    folder.mkdir()
+    (folder / "tmp").mkdir(parents=True)
     (folder / "pytest.ini").touch()
     (folder / "test_rehearsal.py").write_text(_REHEARSAL)
     path, variables = list(sys.path), dict(os.environ)
