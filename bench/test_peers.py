@@ -1,0 +1,138 @@
+"""headcheck beside its peers: `pytest bench/test_peers.py -m full -s`, on an idle machine.
+
+Each tool gets its own copy of one tree, the same tests and all cores, and is timed from its command to its
+exit, with no cache. headcheck and stock mutmut run the very same mutants: those that both make, matched by
+syntax tree. headcheck does not explain survivors, as mutmut does not. pytest-gremlins has mutants of its own
+and starts a process for each, so it gets only some of its operators.
+HEADCHECK_BENCH_EVERY=5 takes every fifth mutant, for a trial.
+"""
+
+import os
+import runpy
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from headcheck.engine.cache import Cache
+from headcheck.engine.local import available_cores
+from headcheck.generated.plan import plan
+from headcheck.generated.target import project
+
+from . import peers
+from .packages import INFLECTION, headcheck
+
+pytestmark = pytest.mark.full
+
+EVERY = int(os.environ.get("HEADCHECK_BENCH_EVERY", "1"))
+KILLS = ("killed", "timeout")
+
+# The reference's pools, heads and losses, and the properties and tests that are about them.
+REFERENCE = "headcheck/impl/heads.py"
+FUNCTIONS = (
+    *("_real_tokens", "hidden_states", "pool", "_cross_entropy"),
+    *("SequenceClassifier", "TokenClassifier", "RewardHead", "pairwise_reward_loss"),
+)
+TESTS = [
+    *(f"suite/properties/heads/test_{name}.py" for name in ("pooling", "classifiers", "rewards")),
+    "suite/tests/impl/test_input_checks.py",
+]
+SETTINGS = """
+[tool.pytest.ini_options]
+addopts = ["--import-mode=importlib", "-pno:headcheck", "-m", "not full"]
+markers = ["full"]
+testpaths = {tests}
+
+[tool.mutmut]
+source_paths = ["{source}"]
+also_copy = ["headcheck", "conftest.py", "suite"]
+"""
+
+
+# The properties' own settings, under the seed that headcheck uses.
+CONFTEST = """
+import sys
+import hypothesis.core
+from hypothesis import HealthCheck, settings
+from headcheck.impl import heads
+from headcheck.properties.profiles import PROFILES
+
+sys.modules["heads"] = heads
+hypothesis.core.global_force_seed = 0
+usual = dict(database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("usual", max_examples=PROFILES["default"], **usual)
+settings.load_profile("usual")
+"""
+
+
+def reference(tree):
+    runpy.run_path(str(Path(__file__).parents[1] / "tools" / "stock_mutmut.py"))["lay_out"](tree)
+    (tree / "pyproject.toml").write_text(SETTINGS.format(tests=TESTS, source=REFERENCE))
+    (tree / "conftest.py").write_text(CONFTEST)
+    for part in (tree / "headcheck").iterdir():  # the harness is no part of this project
+        if part.is_dir() and part.name not in ("impl", "oracles", "properties"):
+            shutil.rmtree(part)
+    return tree
+
+
+def inflection(tree):
+    with (INFLECTION.fetch(tree) / "pyproject.toml").open("a") as file:
+        file.write(f'\n[tool.mutmut]\nsource_paths = ["{INFLECTION.source}"]\n')
+    return tree
+
+
+@pytest.fixture(scope="module")
+def installed_gremlins(tmp_path_factory):
+    return peers.install_gremlins(tmp_path_factory.mktemp("gremlins"))
+
+
+def record(benchmark, tool, cost, statuses):
+    counts = dict(Counter(statuses).most_common())
+    mutants = sum(counts.values())
+    benchmark.extra_info["cores"] = available_cores()
+    benchmark.extra_info[tool] = vars(cost) | {"mutants": mutants, "statuses": counts}
+    print(
+        f"\n{tool}: {mutants} mutants in {cost.seconds:.1f} s on {available_cores()} cores "
+        f"({cost.cpu_seconds:.1f} s of CPU), {cost.seconds / mutants:.3f} s each; {counts}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("lay_out", "source", "functions", "target"),
+    [(reference, REFERENCE, FUNCTIONS, 3), (inflection, INFLECTION.source, None, 1)],
+    ids=["reference", "inflection"],
+)
+def test_beside_mutmut(benchmark, tmp_path, lay_out, source, functions, target):
+    tree = lay_out(tmp_path / "ours")
+    copy = shutil.copytree(tree, tmp_path / "theirs")
+    planned = plan(project([tree / source]), Cache(enabled=False))
+    planned = [m for m in planned if not functions or m.candidate.function.partition(".")[0] in functions]
+    names = dict(list(peers.shared_mutants(tree, planned).items())[::EVERY])
+
+    their_cost, theirs = peers.mutmut(copy, list(names.values()))
+    cost, ours = benchmark.pedantic(headcheck, (tree, source, list(names), "--no-explain"), rounds=1)
+    record(benchmark, "mutmut", their_cost, theirs.values())
+    record(benchmark, "headcheck", cost, ours.values())
+    speed = benchmark.extra_info["speed"] = their_cost.seconds / cost.seconds
+    verdicts = Counter(f"{ours[mutant]} / {theirs[name]}" for mutant, name in names.items())
+    benchmark.extra_info["verdicts"] = dict(verdicts)
+    print(f"{speed:.2f} times mutmut's speed. Verdicts, headcheck's / mutmut's: {dict(verdicts)}")
+
+    assert [m for m, name in names.items() if theirs[name] == "killed" and ours[m] not in KILLS] == []
+    assert "killed" in theirs.values()
+    assert speed >= target
+
+
+@pytest.mark.parametrize(
+    ("lay_out", "source", "operators"),
+    [(reference, REFERENCE, "arithmetic"), (inflection, INFLECTION.source, "comparison,boolean,return")],
+    ids=["reference", "inflection"],
+)
+def test_gremlins(benchmark, tmp_path, installed_gremlins, lay_out, source, operators):
+    arguments = [f"--gremlin-targets={source}", f"--gremlin-operators={operators}"]
+    tree = lay_out(tmp_path / "tree")
+    cost, statuses = benchmark.pedantic(peers.gremlins, (tree, installed_gremlins, arguments), rounds=1)
+    record(benchmark, "pytest-gremlins", cost, statuses)
+    assert "zapped" in statuses
+    assert "error" not in statuses
