@@ -4,7 +4,8 @@ Each tool gets its own copy of one tree, the same tests and all cores, and is ti
 exit, with no cache. headcheck and stock mutmut run the very same mutants: those that both make, matched by
 syntax tree. headcheck does not explain survivors, as mutmut does not. pytest-gremlins has mutants of its own
 and starts a process for each, so it gets only some of its operators.
-HEADCHECK_BENCH_EVERY=5 takes every fifth mutant, for a trial.
+HEADCHECK_BENCH_EVERY=5 takes every fifth mutant, for a trial. HEADCHECK_BENCH_WHOLE=1 takes the whole
+reference and all of its tests, in place of the pools and heads.
 """
 
 import os
@@ -38,10 +39,13 @@ TESTS = [
     *(f"suite/properties/heads/test_{name}.py" for name in ("pooling", "classifiers", "rewards")),
     "suite/tests/impl/test_input_checks.py",
 ]
+if os.environ.get("HEADCHECK_BENCH_WHOLE"):
+    REFERENCE, FUNCTIONS, TESTS = "headcheck/impl", None, ["suite"]
 SETTINGS = """
 [tool.pytest.ini_options]
 addopts = ["--import-mode=importlib", "-pno:headcheck", "-m", "not full"]
 markers = ["full"]
+disable_test_id_escaping_and_forfeit_all_rights_to_community_support = true
 testpaths = {tests}
 
 [tool.mutmut]

@@ -23,6 +23,8 @@ SETTINGS = """
 [tool.pytest.ini_options]
 addopts = ["--import-mode=importlib", "-pno:headcheck", "-m", "not full"]
 markers = ["full"]
+# mutmut collects twice in one process, and pytest would escape the backslashes of an id each time.
+disable_test_id_escaping_and_forfeit_all_rights_to_community_support = true
 
 [tool.mutmut]
 source_paths = ["headcheck/impl"]

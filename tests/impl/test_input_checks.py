@@ -89,8 +89,7 @@ REFUSALS = [
 ]
 
 
-# mutmut collects twice in one process, and pytest escapes an id's backslashes again each time.
-@pytest.mark.parametrize(("message", "call"), REFUSALS, ids=[text.replace("\\", "") for text, _ in REFUSALS])
+@pytest.mark.parametrize(("message", "call"), REFUSALS, ids=[message for message, _ in REFUSALS])
 def test_bad_input_is_refused_with_its_cause(message, call):
     with pytest.raises(ValueError, match=message):
         call()
