@@ -15,7 +15,7 @@ def _uniform(rows: int, columns: int, bound: float, rng: PCG32) -> Tensor:
 
 def new_linear(d_in: int, d_out: int, rng: PCG32, bias: bool = True) -> nn.Linear:
     """Weights uniform within `1 / sqrt(d_in)`, and a zero bias."""
-    layer = nn.Linear(d_in, d_out, bias, device="meta")  # no storage, so torch draws nothing
+    layer = nn.Linear(d_in, d_out, bias=False, device="meta")  # no storage, so torch draws nothing
     layer.weight = nn.Parameter(_uniform(d_out, d_in, d_in**-0.5, rng))
     if bias:
         layer.bias = nn.Parameter(torch.zeros(d_out))

@@ -25,7 +25,7 @@ def logistic_regression_fit(X: Array, y: Array, l2: float, iters: int = 50) -> F
 
     `y` is 0/1. The intercept is not penalised. Refuses a singular system.
     """
-    X, positive = _with_intercept(X), as_bool(y).numpy(force=True)
+    X, positive = _with_intercept(X), as_bool(y).cpu().numpy()
     if positive.shape != (len(X),):
         raise ValueError(f"need one label for each of {len(X)} rows, not {list(positive.shape)}")
     if not 0 <= l2 < math.inf or iters < 0:
@@ -43,7 +43,7 @@ def logistic_regression_fit(X: Array, y: Array, l2: float, iters: int = 50) -> F
             raise ValueError("the Newton system is singular: give labels of both classes, or a larger l2")
         step = np.linalg.solve(hessian, gradient)
         w -= step
-        if np.linalg.norm(step) < STEP_TOLERANCE * np.linalg.norm(w):
+        if np.linalg.norm(step) <= STEP_TOLERANCE * np.linalg.norm(w):
             break
     return w
 

@@ -7,7 +7,7 @@ from headcheck.impl.arrays import Array, as_bool, as_float64
 
 def roc_auc(scores: Array, labels: Array) -> float:
     """The chance that a positive outscores a negative, a tie counting half. Refuses one class alone."""
-    scores, positive = as_float64(scores), as_bool(labels).numpy(force=True)
+    scores, positive = as_float64(scores), as_bool(labels).cpu().numpy()
     if scores.ndim != 1 or scores.shape != positive.shape or np.isnan(scores).any():
         raise ValueError("scores and labels must both be [n], and no score may be NaN")
     positives, negatives = scores[positive], np.sort(scores[~positive])

@@ -21,10 +21,11 @@ from headcheck.properties.strategies import (
     seeds,
     token_batches,
 )
-from headcheck.properties.tolerances import NEWTON, rounding, through_layers
+from headcheck.properties.tolerances import NEWTON, Tolerance, rounding, through_layers
 
 CLOSE = through_layers(torch.float64)
 COUNTED = rounding(torch.float64, 40)
+DIFFERENCE = Tolerance(rtol=1e-6, atol=1e-6)  # a central difference in float64
 X = normal(3, 12, 2) * 2
 Y = np.array([1, 0, 0, 1, 0, 0, 0, 1, 1, 0, 0, 1])
 streams = st.tuples(st.integers(0, 2**64 - 1), st.integers(0, 2**63 - 1))
@@ -119,6 +120,23 @@ def test_GPT_is_gpt2(ids: Any) -> None:
         case.close("model(ids)", oracle.gpt_logits(state(case), ids, n_heads=4), CLOSE)
 
 
+def test_BertEncoder_and_GPT_pass_gradients_to_every_weight() -> None:
+    """The backbones are exactly BERT and GPT-2, so their gradients are the slopes of their outputs."""
+    for model in (BERT, GPT):
+        with Case(heads, ids=TOKENS.ids) as case:
+            case.run(
+                f"model = widen({model}.double()).eval()",
+                "model(ids).sin().sum().backward()",
+                "start = [(p, p.detach().clone()) for p in model.parameters()]",
+                "slope = sum((p.grad * w.cos()).sum() for p, w in start if p.grad is not None)",
+                "def moved(step):\n"
+                "    for p, w in start:\n"
+                "        p.data = w + step * w.cos()\n"
+                "    return model(ids).sin().sum()",
+            )
+            case.agree("slope", "(moved(1e-6) - moved(-1e-6)) / 2e-6", DIFFERENCE)
+
+
 def test_BertEncoder_and_GPT_have_their_config_and_parts() -> None:
     """`.config` is the config, a dataclass; attention Linears are `layers.{i}.attn.{q,k,v,out}_proj`."""
     layers = 2 * (4 * (8 * 8 + 8) + (8 * 12 + 12) + (12 * 8 + 8) + 2 * 16)
@@ -200,6 +218,14 @@ def test_logistic_regression_fit_takes_full_newton_steps_from_zero() -> None:
             case.close(f"heads.logistic_regression_fit(X, y, 0.01, {iters})", expected, NEWTON)
 
 
+def test_logistic_regression_fit_stops_by_the_size_of_the_weights() -> None:
+    """It takes fewer steps only once a step is under 1e-12 of the weights' size, however small they are."""
+    rows, labels = np.array([[-2.0], [-1.0], [1.0], [2.0]]), np.array([0, 1, 0, 1])
+    with Case(heads, X=rows * 1e6, y=labels) as case:
+        expected = oracle.logistic_regression_fit(rows, labels, 0.0)
+        case.close("heads.logistic_regression_fit(X, y, 0.0) * [1e6, 1]", expected, NEWTON)
+
+
 def test_logistic_regression_fit_refuses_a_singular_system() -> None:
     """`logistic_regression_fit` refuses a singular system."""
     column = np.array([1.0, -1.0, 1.0, -1.0])
@@ -244,6 +270,8 @@ def test_roc_auc_refuses_one_class() -> None:
     (40, 1, 4, 1),
     (40, 2, None, 2),
     (40, 4, 10, 3),
+    (40, 4, 1, 3),
+    (40, 2, 40, 4),
     share=0.6,
 )
 def test_ece_is_the_top_label_calibration_error(drawn: tuple[int, int, int | None, int]) -> None:
@@ -265,6 +293,7 @@ def test_ece_bins_are_closed_on_the_right() -> None:
         ([0.25, 0.625], [0, 0]),
         ([1.0, 0.0, 0.875], [0, 0, 1]),
         (table, [0, 2]),
+        ([[0.25, *[0.1875] * 4], [0.5, *[0.125] * 4]], [0, 1]),
     ]
     for probs, labels in corners:
         with Case(heads, probs=probs, labels=labels) as case:
