@@ -36,10 +36,8 @@ def measure(*arguments: str) -> tuple[float, float, float]:
 
 def main() -> int:
     missed = False
-    print(
-        "| Model | Weights | Wall | CPU | Peak | Runtime | (Peak - runtime) / weights "
-        "|\n|---|--:|--:|--:|--:|--:|--:|"
-    )
+    print("| Model | Weights | Wall | CPU | Peak | Runtime | Excess / weights |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for model in sys.argv[1:] or MODELS:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "report.json")

@@ -22,7 +22,7 @@ from headcheck.auditing.checks import (
 )
 from headcheck.auditing.data import read_data
 from headcheck.auditing.findings import Finding, ModelError, Outcome, Skip
-from headcheck.auditing.guard import isolated, no_progress_bars, untouched
+from headcheck.auditing.guard import isolated, no_progress_bars, release_memory, untouched
 from headcheck.auditing.meter import HALF
 from headcheck.auditing.options import CHECKS, Options
 from headcheck.auditing.portable import probes
@@ -62,6 +62,16 @@ LAST: Checks = {
 }
 
 
+HUNGRY = (
+    "half-overflow",
+    "gradients",
+    "checkpoint",
+    "round-trip",
+    "merge",
+)  # each needs about a second model
+LARGE = 2**24  # bytes
+
+
 def _run(s: Audited, checks: Checks, results: dict[str, Result]) -> None:
     wanted = {*s.options.only, *s.options.require, *FIRST} if s.options.only else CHECKS
     for name, check in checks.items():
@@ -70,6 +80,8 @@ def _run(s: Audited, checks: Checks, results: dict[str, Result]) -> None:
                 raise Skip("left out by --only")
             if (unfit := getattr(s, "unfit", None)) and name not in FIRST:
                 raise Skip(unfit)
+            if name in HUNGRY and s.facts["parameters"]["bytes"] > LARGE:
+                release_memory()
             torch.manual_seed(s.options.seed)
             outcome = check(s)
         except Skip as reason:

@@ -59,14 +59,14 @@ def _table(text: str, name: str) -> list[tuple[str, Any]]:
                 continue
             body, problem = "\n".join(lines[start:]), ""
             # Tab-separated text often has bare quotes, which are then part of it.
-            for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE)[: 1 + (separator == "\t")]:
+            for bare in (False, True)[: 1 + (separator == "\t")]:
                 reader = csv.reader(
                     io.StringIO(body),
                     delimiter=separator,
-                    quoting=quoting,
+                    quoting=csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL,
                     strict=True,
                     skipinitialspace=True,
-                )  # type: ignore[arg-type,unused-ignore]
+                )
                 try:
                     header = next(reader)
                     found = [
@@ -128,7 +128,7 @@ def _row(record: Any) -> dict[str, Any]:
         if (role := _role(key)) and value not in (None, "")
     }
     if not _complete(set(row)):
-        raise ValueError(f"needs {_EXPECTED}")
+        raise ValueError(f"needs {_EXPECTED}, and one is missing or empty")
     if "chosen" in row and "rejected" in row:
         return {role: row[role] for role in ("prompt", "chosen", "rejected") if role in row}
     row.pop("chosen", None)
@@ -162,5 +162,10 @@ def read_data(source: str | Path | list[dict[str, Any]], seed: int) -> Data:
         row["label"] if isinstance(row["label"], list) else [row["label"]] for row in rows if "label" in row
     )
     labels = sorted({label for some in nested for label in some} - {-100}, key=str)
+    if len({type(label) for label in labels}) > 1:
+        name_among = next(label for label in labels if isinstance(label, str))
+        raise UsageError(
+            f"{name}: the label {name_among!r} stands among numbers: use all names or all numbers"
+        )
     kept = sorted(random.Random(seed).sample(range(len(rows)), min(len(rows), MAX_ROWS)))
     return Data(name, [rows[i] for i in kept], labels)

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import ctypes
+import gc
 import logging
 import random
 import sys
@@ -74,6 +76,13 @@ def untouched(model: nn.Module) -> Iterator[None]:
                     stored = torch.frombuffer(bytearray(spill.read(data.nbytes)), dtype=data.dtype)
                     data.copy_(stored.view(data.shape))
                 offset += data.nbytes
+
+
+def release_memory() -> None:
+    """Give freed gradients and copies back to the system, or each check's would pile on the last one's."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @contextlib.contextmanager

@@ -200,7 +200,7 @@ class Subject(Audited):
         inner = self.model.function if self.is_function else self.model
         names = f"{type(inner).__name__} {getattr(inner, '__name__', '')} {' '.join(self.anatomy.head)}"
         named_reward = re.search(
-            "reward|RM\\b|preference", names + " " + self.loaded.name.rpartition(":")[2], re.I
+            r"reward|(?-i:RM)\b|preference", names + " " + self.loaded.name.rpartition(":")[2], re.I
         )
         if self.per_token:
             if named_reward and self.width == 1 and not stock:

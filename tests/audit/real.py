@@ -42,7 +42,7 @@ FAULTY = {
     "last_position": ("padding", "reads-last-position", lambda: on_gpt2(zoo.last_position)),
     "first_token": ("pooling", "first-token-on-causal", lambda: on_gpt2(zoo.first)),
     "pad_is_eos": ("pad-eos", "pad-is-eos", lambda: (stock_gpt2(pad_token_id=50256), gpt2_tokenizer())),
-    "no_pad": ("pad-id", "no-pad-id", stock_gpt2),
+    "no_pad": ("pad-id", "no-pad-id", lambda: stock_gpt2(num_labels=2)),
     "frozen": ("frozen-head", "frozen-head", adapted_reranker),
 }
 globals().update({name: build for name, (_, _, build) in FAULTY.items()})

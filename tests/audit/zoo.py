@@ -83,7 +83,8 @@ def mean_over_width(h, mask):
 
 
 def mean_off_by_one(h, mask):
-    return mean(h, mask) * mask.sum(1, keepdim=True) / (mask.sum(1, keepdim=True) + 1)
+    count = mask.sum(1, keepdim=True)
+    return mean(h, mask) * (count / (count + 1)).to(h.dtype)
 
 
 def mean_by_product(h, mask):
@@ -100,10 +101,6 @@ def mean_of_boolean_rows(h, mask):
 
 def mean_detached(h, mask):
     return mean(h, mask).detach()
-
-
-def mean_by_first_count(h, mask):
-    return mean(h, mask) * mask.sum(1, keepdim=True) / mask[0].sum()
 
 
 def max_over_zeros(h, mask):
@@ -327,7 +324,7 @@ def loud_padding():
     """The embedding of padding overflows float16, and 0 * inf is NaN."""
     model = Classifier()
     model.backbone.embeddings.word_embeddings.weight.data[PAD] = 6.5e4
-    model.backbone.embeddings.position_embeddings.weight.data[:, 0] += 100
+    model.backbone.embeddings.position_embeddings.weight.data[:, 0] += 600
     return model.half()
 
 

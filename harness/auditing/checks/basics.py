@@ -86,17 +86,17 @@ def outputs(s: Subject) -> Outcome:
         raise Skip(s.unfit)
     others = (s.rows(s.length, start=start) for start in (1, 2, 7, 13))
     for other in others:
-        found = s.meter.exact(probes.two_batches, batch=s.sample, other=other)
-        if found.error > 0:
+        same = s.meter.exact(probes.two_batches, batch=s.sample, other=other)
+        if same.error > 0:
             return f"{s.dtype}, {[count, *tail]} for {count} row{'s' * (count > 1)}"
-    found.should_differ = True
+    same.should_differ = True
     if s.anatomy.site and not s.per_token:
         return (
             ""  # the head responds to the hidden states, so `pooling` has to say why the input does not count
         )
     s.unfit = "every input gives the same output"
     zero = any(p.ndim > 1 and not p.any() for name, p in s.model.named_parameters() if name not in s.adapters)
-    return s.finding("constant-output", "Different inputs give the same output.", found, fails=not zero)
+    return s.finding("constant-output", "Different inputs give the same output.", same, fails=not zero)
 
 
 def pad_id(s: Subject) -> Outcome:
@@ -123,8 +123,12 @@ def pad_id(s: Subject) -> Outcome:
             return s.finding("no-pad-id", f"{who} pad id, and a batch of two rows raises.", found)
     if words.lacks_pad:
         stored = getattr(words.tokenizer, "name_or_path", "")
-        found = s.meter.exact(probes.tokenizer_pads, tokenizer=stored) if stored else None
-        found = found if found and found.wrong else s.meter.exact(probes.tokenizer_pads, tokenizer="")
+        found = Evidence(probes.tokenizer_pads, {}, {"tokenizer": ""}, s.dtype, ["pad_token"], [], 1.0)
+        with contextlib.suppress(
+            ModelError
+        ):  # a script can load the tokenizer only if it is stored like this
+            if stored and (loaded := s.meter.exact(probes.tokenizer_pads, tokenizer=stored)).wrong:
+                found = loaded
         message = "The tokenizer has no pad token, so it raises when asked to pad."
         return s.finding("no-pad-id", message, found, texts=two.get("texts"), padding=True)
     if words.own_pad_id is None:

@@ -39,7 +39,8 @@ class Pooling(Audited):
         self.unfit: str | None = None
         sizes = [m.in_features for m in self.model.modules() if isinstance(m, nn.Linear)]
         sizes += [p.shape[-1] for p in self.model.parameters() if p.ndim]
-        usable, first = [], None
+        usable: list[tuple[int, int, Meter]] = []
+        first = None
         for width in dict.fromkeys([*sizes[:3], 3, 384, 768]):
             for mask_dtype in ("int64", "bool", "float32"):
                 call = {"device": device_of(self.model, options), "mask_dtype": mask_dtype, "width": width}

@@ -176,7 +176,9 @@ def preference(s: Subject) -> Outcome:
     found = Evidence(probes.share_preferred, dict(s.meter.call), rows, s.dtype, share, 1.0, 1 - share)
     found.tolerance = 1 - min(0.5 + error, 0.74) - 1e-3
     worst = min((i for i in range(n) if margins[i] <= 0), key=lambda i: len(rows["chosen"][i]["ids"][0]))
-    shown = {role: batches[worst].get("texts", batches[worst]["ids"])[0] for role, batches in rows.items()}
+    shown = {
+        role: (batches[worst].get("texts") or batches[worst]["ids"])[0] for role, batches in rows.items()
+    }
     fault = "prefers-rejected" if share < max(0.5 - error, 0.26) else "no-preference"
     fails = share <= 0.5 or share + error < 0.7
     message = f"{seen.capitalize()}." + ("" if fails else " That could be chance: give more pairs.")

@@ -134,6 +134,11 @@ def loss_padding(s: Subject) -> Outcome:
     batches = st.builds(lambda batch, seed: labelled(s, batch, form, seed), padded_rows(s, s.side), seeds())
     if found := s.search(batches, lambda batch: _against_parts(s, batch, [alone(batch, 0)])):
         return s.finding("padding-in-loss", f"A padded row's loss {_told(found, 'alone it is')}.", found)
+    if form == "classes":  # rows are seldom labelled -100, and a head may refuse it
+        rows = s.rows(s.length, 2) | {"labels": [1, IGNORE]}
+        if (found := _against_parts(s, rows, [alone(rows, 0)])) and found.wrong and not found.raised:
+            message = f"Beside a row labelled -100, a row's loss {_told(found, 'alone it is')}."
+            return s.finding("ignore-index-counted", message, found, fails=False)
     if form != "tags":
         return ""
     relabelled = batches.map(lambda b: b | {"labels": np.where(b["mask"], b["labels"], 1).tolist()})

@@ -85,12 +85,10 @@ def _backbone_fault(s: Subject, batch: Batch, side: str) -> str | None:
     real = torch.tensor(batch["mask"][0]).bool()
 
     def states(given: Batch, keep: torch.Tensor = real) -> torch.Tensor:
-        if s.anatomy.site:
-            return s.meter.run(states_at, batch=given)[0][keep]  # type: ignore[no-any-return]
-        out = s.meter.run(outputs, batch=given)[0]
-        return (
-            out.view(len(keep), -1)[keep] if s.per_token and all(given["mask"][0]) else out.view(-1, s.width)
-        )  # type: ignore[no-any-return]
+        out: torch.Tensor = s.meter.run(states_at if s.anatomy.site else outputs, batch=given)[0]
+        if s.anatomy.site or (s.per_token and all(given["mask"][0])):
+            return out.reshape(len(keep), -1)[keep]
+        return out.view(-1, s.width)
 
     padded = states(batch)
     moved = gap(padded, states(alone(batch, 0), real[real]))

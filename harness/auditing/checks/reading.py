@@ -7,6 +7,7 @@ at every position. So the pool that it computes is the oracle for which those tw
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -253,7 +254,9 @@ def pad_eos(s: Subject) -> Outcome:
         raise Skip("the output does not depend on the last token")
     token = getattr(words.tokenizer, "eos_token", "")
     ids = first.arguments["batch"]["ids"]
-    text = {"texts": [words.decode(ids[0][:-1]) + ("" if appended else token)]} if token else {}
+    text: dict[str, Any] = (
+        {"texts": [words.decode(ids[0][:-1]) + ("" if appended else token)]} if token else {}
+    )
     how = (
         "The tokenizer ends every text with it."
         if appended

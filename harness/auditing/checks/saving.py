@@ -1,6 +1,5 @@
 """What is saved: weights missing from a checkpoint, a round trip through disk, and merged adapters."""
 
-import gc
 import re
 
 import torch
@@ -12,12 +11,6 @@ from headcheck.auditing.portable.calling import Batch, gap, outputs
 from headcheck.auditing.portable.loading import load_transformer
 from headcheck.auditing.signatures import is_a
 from headcheck.auditing.subject import Subject, listed
-
-
-def _free(s: Subject) -> None:
-    """A second copy may sit in a reference cycle. Collecting is slow, and pays only for a large model."""
-    if s.facts["parameters"]["bytes"] > 2**24:
-        gc.collect()
 
 
 def _shortest(s: Subject) -> Batch:
@@ -33,7 +26,7 @@ def _claimed(s: Subject, name: str) -> bool:
     if name in getattr(s.model, "absent_weights", []):
         return True
     for prefix, module in s.model.named_modules():
-        if name.startswith(prefix) and is_a(module, "transformers") and getattr(module, "name_or_path", ""):
+        if name.startswith(prefix) and is_a(module, "transformers") and vars(module).get("name_or_path"):
             return type(module).__name__ in (module.config.architectures or []) and name not in s.adapters
     return False
 
@@ -81,8 +74,6 @@ def checkpoint(s: Subject) -> Outcome:
         storing.two_loads, call, again=False, batch=batch, load=lambda _, other=second: other
     )
     found.arguments["load"] = True
-    del second, theirs
-    _free(s)
     # With the same weights the arithmetic is the same, so any difference at all is theirs.
     found.tolerance = 0.0 if drawn else found.tolerance
     absent = list(getattr(s.model, "absent_weights", []))
@@ -136,8 +127,6 @@ def round_trip(s: Subject) -> Outcome:
         except ModelError as error:
             problem = problem or error
             continue
-        finally:
-            _free(s)
         if not found.wrong:
             return f"through {how}" if how != "adapter" else "as an adapter"
         if how != "adapter":
@@ -161,8 +150,6 @@ def merge(s: Subject) -> Outcome:
         found = s.meter.measure(storing.merged_and_not, again=False, batch=s.sample, adapters=s.adapters)
     except ModelError as error:
         raise Skip(f"the adapters cannot be merged ({error})") from None
-    finally:
-        _free(s)
     if found.wrong and s.meter.dtype not in HALF:  # the copy's adapters may be larger, and so may its noise
         found.tolerance = max(found.tolerance, 1e-4 * gap(found.expected, 0 * found.expected))
     if found.wrong:

@@ -37,9 +37,9 @@ def _parts(report: Report, scripts: Path | None) -> Iterator[RenderableType]:
     yield _grid((Text(c["status"], _STYLES[c["status"]]), c["check"], c["detail"]) for c in report["checks"])
     told = set()
     for status, entry in wording.entries(report):
-        if entry["fault"] in told:  # another check has already shown it
+        if (key := (entry["fault"], entry.get("reason"))) in told:  # another check has already shown it
             continue
-        told.add(entry["fault"])
+        told.add(key)
         yield ""
         yield Text.assemble(
             (status.upper(), _STYLES[status]), (f" {entry['check']}: {entry['fault']}", "bold")

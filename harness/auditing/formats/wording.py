@@ -4,7 +4,8 @@ import json
 from collections import Counter
 from typing import Any
 
-Report = Entry = dict[str, Any]
+Report = dict[str, Any]
+Entry = dict[str, Any]
 MAX_VALUE = 240
 
 

@@ -46,7 +46,7 @@ def load_adapter(name: str, base: dict[str, Any], pad_id: int | None, vocabulary
     wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     stored = peft.load_peft_weights(name, device="cpu")
     peft.set_peft_model_state_dict(model, wanted | stored)
-    model.absent_weights = sorted(set(wanted) - set(stored))
+    vars(model)["absent_weights"] = sorted(set(wanted) - set(stored))
     return model.requires_grad_(False)
 
 
@@ -55,7 +55,8 @@ def load_from_file(path: str, source: str | None, name: str, dtype: str | None, 
     file = types.ModuleType(f"audited_{Path(path).stem}")
     file.__file__, sys.modules[file.__name__] = path, file
     sys.path.insert(0, str(Path(path).parent))
-    absent, plain_load = set(), nn.Module.load_state_dict
+    absent: set[int] = set()
+    plain_load = nn.Module.load_state_dict
 
     def noting(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = plain_load(module, *args, **kwargs)

@@ -109,7 +109,7 @@ def loss_and_ln_c(model: Any, call: Call, rows: list[Batch]) -> Pair:
     """The cross-entropy with every class that occurs weighted alike, and ln C."""
     logits, labels = class_scores(model, call, rows)
     losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
-    return torch.stack([losses[labels == c].mean() for c in labels.unique()]).mean(), math.log(
+    return torch.stack([losses[labels == c].mean() for c in set(labels.tolist())]).mean(), math.log(
         logits.shape[1]
     )
 
@@ -134,7 +134,8 @@ def gives_logits(model: Any, call: Call, batch: Batch) -> bool:
 
 def tokenizer_pads(model: Any, call: Call, tokenizer: str) -> Pair:
     """What the stored tokenizer, or else `model.tokenizer`, lacks for padding; it should lack nothing."""
-    found = getattr(model, "tokenizer", None) or getattr(model, "came_with", dict)().get("tokenizer")
+    beside: Any = getattr(model, "came_with", dict)
+    found = getattr(model, "tokenizer", None) or beside().get("tokenizer")
     if tokenizer:
         import transformers
 

@@ -17,7 +17,7 @@ def one_step(model: Any, call: Call, batch: Batch, seed: int = 0) -> dict[str, l
     """One step of SGD in training mode, undone afterwards. Lists the parameters by what became of them."""
     named = dict(model.named_parameters())
     before = {name: checksum(p) for name, p in named.items()}
-    old = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    old: list[tuple[Tensor, Any, Tensor]] = [(buffer, ..., buffer.clone()) for buffer in model.buffers()]
     fates: dict[str, list[str]] = {"no gradient": [], "zero gradient": [], "not finite": []}
     try:
         model.train()
@@ -39,15 +39,16 @@ def one_step(model: Any, call: Call, batch: Batch, seed: int = 0) -> dict[str, l
                     name
                 )
                 continue
-            old.append((p, p.detach().clone()))
+            rows = grad.any(dim=1) if grad.ndim == 2 else ...  # few rows of an embedding table move
+            old.append((p, rows, p.data[rows].clone()))
             twin = nn.Parameter(p.data)
             twin.grad = grad.div_(size)
             # A rate that shows in any dtype: the largest move is a twentieth of the largest weight.
             torch.optim.SGD([twin], lr=max(float(p.data.max()), -float(p.data.min()), 0.1) / 20).step()
         fates["changed"] = [name for name, p in named.items() if checksum(p) != before[name]]
     finally:
-        for tensor, was in reversed(old):
-            tensor.data.copy_(was)
+        for tensor, rows, was in reversed(old):
+            tensor.data[rows] = was
         model.zero_grad(set_to_none=True)
         model.eval()
     return fates
