@@ -22,7 +22,12 @@ def test_a_planted_fault_is_named_and_its_script_reproduces_it(name, audit, repr
     assert all(map(reproduces, report.findings))
 
 
-@pytest.mark.parametrize("name", zoo.SOUND)
+VARIANTS = ("stock_multi_label", "masked_mean", "weighted_tags", "hand_lora", "linear_probe", "a_function")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.full] * (name in VARIANTS)) for name in zoo.SOUND]
+)
 def test_a_sound_model_passes(name, audit):
     report = audit(f"{zoo.__file__}:{name}")
     assert report, str(report)
