@@ -12,7 +12,14 @@ def named(entries):
     return [(entry["check"], entry["fault"]) for entry in entries]
 
 
-@pytest.mark.parametrize("name", zoo.FAULTY)
+def cases(names, quick):
+    return [pytest.param(name, marks=[] if name in quick else [pytest.mark.full]) for name in names]
+
+
+ONE_FOR_EACH_CHECK = {check: name for name, (check, _, _) in reversed(zoo.FAULTY.items())}.values()
+
+
+@pytest.mark.parametrize("name", cases(zoo.FAULTY, ONE_FOR_EACH_CHECK))
 def test_a_planted_fault_is_named_and_its_script_reproduces_it(name, audit, reproduces):
     check, fault, _ = zoo.FAULTY[name]
     report = audit(f"{zoo.__file__}:{name}", only=[check, "padding"] if name == "nan_leak" else [check])
@@ -22,11 +29,8 @@ def test_a_planted_fault_is_named_and_its_script_reproduces_it(name, audit, repr
     assert all(map(reproduces, report.findings))
 
 
-VARIANTS = ("stock_multi_label", "masked_mean", "weighted_tags", "hand_lora", "linear_probe", "a_function")
-
-
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.full] * (name in VARIANTS)) for name in zoo.SOUND]
+    "name", cases(zoo.SOUND, ("stock_tagger", "stock_decoder", "peft_lora", "takes_texts"))
 )
 def test_a_sound_model_passes(name, audit):
     report = audit(f"{zoo.__file__}:{name}")
