@@ -12,7 +12,7 @@ from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import Runner
 from headcheck.options import Options, runner_for
 from headcheck.patches import Curated
-from headcheck.screening import asserts_something, forbidden_import
+from headcheck.screening import asserts_something
 from headcheck.witness import witnesses
 
 NO_ASSERTION = "the suite asserts nothing, so it checks nothing"
@@ -77,14 +77,12 @@ def _problem(baseline: Baseline, suite: Suite) -> str | None:
 def _run(
     runner: Runner, assignment: Assignment, mutants: list[Curated], options: Options, decoys: bool
 ) -> dict[str, Any]:
-    progress, guarded = options.progress, runner.settings.guard is not None
+    progress = options.progress
     baseline = Baseline()
-    if guarded and (rule := forbidden_import(runner.suite.files, assignment.module, assignment.allowed)):
-        baseline.violation = rule
-    elif runner.suite.targets:
+    if runner.suite.targets:
         progress.stage("Running the tests on " + ("correct implementations" if decoys else "the reference"))
         variants = {name: {assignment.module: source} for name, source in assignment.decoys.items() if decoys}
-        baseline = validate(runner, variants, repeats=3 * decoys, threads=options.threads)
+        baseline = validate(runner, variants, 3 * decoys, options.threads, assignment.held_out_decoys)
 
     verdicts = [Verdict(mutant.id, "uncovered") for mutant in mutants]
     matrix: dict[str, list[str]] | None = {mutant.id: [] for mutant in mutants} if options.matrix else None

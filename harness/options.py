@@ -82,7 +82,9 @@ def runner_for(
         if base
         else {}
     )
-    guard = student and Guard(student, assignment.importable, hidden["."], assignment.public)
+    guard = student and Guard(
+        student, assignment.importable, hidden["."], assignment.allowed, assignment.public
+    )
     examples = PROFILES[options.profile] if ours else None
     settings = Settings(options.seed, examples, guard or None, policies.get(student or ""))
     limits = assignment.limits

@@ -95,11 +95,11 @@ def _mentions(source: str) -> Iterator[tuple[int, str]]:
 
 class _Gatherer:
     def __init__(
-        self, root: Path, search: list[Path], module: str, skip: Collection[Path], confined: bool
+        self, root: Path, search: list[Path], module: str | None, skip: Collection[Path], confined: bool
     ) -> None:
         self.files: dict[str, bytes] = {}
         self._root, self._search, self._skip, self._confined = root, search, skip, confined
-        self._own = f"{module}.py"  # the harness decides what this name is bound to
+        self._module = module
         self._size = 0
         self.passed_over = False  # a large data file
         self._pending: list[tuple[Path, str]] = []
@@ -107,7 +107,12 @@ class _Gatherer:
     def add(self, path: Path) -> None:
         name = path.relative_to(self._root).as_posix()
         escapes = self._confined and not path.resolve().is_relative_to(self._root.resolve())
-        if name in self.files or path.name == self._own or escapes or path.resolve() in self._skip:
+        if name in self.files or escapes or path.resolve() in self._skip:
+            return
+        if path.name == f"{self._module}.py":  # so `from . import heads` also gets what the harness binds
+            self.files[name] = (
+                f"import sys, {self._module}\nsys.modules[__name__] = {self._module}\n".encode()
+            )
             return
         data = read_bytes(path, MAX_BYTES)
         if data.startswith(_OUR_REPORT):
@@ -206,7 +211,7 @@ def take_suite(target: Path, module: str, confined: bool = False, skip: Collecti
 def take_solution(file: Path, module: str, confined: bool = False) -> dict[str, bytes]:
     """The file under the module's name, and the helpers beside it that it needs."""
     source, file = decode_source(read_bytes(file)), file.absolute()
-    gatherer = _Gatherer(file.parent, [], module, {file.resolve()}, confined)
+    gatherer = _Gatherer(file.parent, [], None, {file.resolve()}, confined)
     gatherer.follow(file, source)
     return gatherer.files | {f"{module}.py": source.encode()}
 

@@ -10,7 +10,7 @@ from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE
 from headcheck.errors import HarnessError
 from headcheck.options import Options, runner_for
-from headcheck.screening import forbidden_import, sentences
+from headcheck.screening import sentences
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,11 @@ def _property(outcome: Outcome, said: dict[tuple[str, str], str]) -> Property:
     return Property(name, file, sentence, False, False, reason, **details)
 
 
-def _judge(records: list[Record], said: dict[tuple[str, str], str], problem: str | None) -> dict[str, Any]:
-    problem = problem or next(filter(None, (record.violation for record in records)), None)
+def _judge(records: list[Record], said: dict[tuple[str, str], str]) -> dict[str, Any]:
+    problem = next(filter(None, (record.violation for record in records)), None)
     if broken := next(filter(None, (record.unimportable for record in records)), None):
         problem = problem or f"it cannot be imported: {broken}"
-    outcomes = [] if problem else [outcome for record in records for outcome in record.outcomes]
+    outcomes = [outcome for record in records for outcome in record.outcomes]
     results = [_property(outcome, said) for outcome in outcomes]
     # The run is not asked which properties exist: one that did not report has not passed.
     heard = {(result.file, part.partition("[")[0]) for result in results for part in result.name.split("::")}
@@ -106,15 +106,10 @@ def verify(
             options.progress.step()
             return record
 
-        problem = (
-            forbidden_import(solution, assignment.module, assignment.allowed)
-            if solution and student
-            else None
-        )
         # Later files tend to be slower, and the slowest should not start last.
-        order = [] if problem else list(reversed(range(len(shards))))
+        order = list(reversed(range(len(shards))))
         records = thread_map(check, order, options.threads or executor.slots)[::-1]
-        found = _judge(records, sentences({target: suite.files[target] for target in suite.targets}), problem)
+        found = _judge(records, sentences({target: suite.files[target] for target in suite.targets}))
         if not found["properties"] or (solution is None and found["problem"]):
             raise HarnessError(f"{name}: {found['problem'] or 'the assignment has no properties'}")
         options.cache.put(key, found, [path for record in records for path in record.outside])

@@ -39,7 +39,7 @@ def logistic_regression_fit(X: Array, y: Array, l2: float, iters: int = 50) -> F
         p, q = _sigmoid(z), _sigmoid(-z)  # q is 1 - p, without the cancellation
         gradient = X.T @ np.where(positive, -q, p) + penalty * w
         hessian = (X.T * (p * q)) @ X + np.diag(penalty)
-        if np.linalg.matrix_rank(hessian, hermitian=True) < len(w):
+        if np.linalg.matrix_rank(hessian) < len(w):
             raise ValueError("the Newton system is singular: give labels of both classes, or a larger l2")
         step = np.linalg.solve(hessian, gradient)
         w -= step

@@ -158,6 +158,9 @@ def _grade(
         notes.append(
             f"Graded here before, but not in this class, and so in no gradebook file: {listed(gone)}."
         )
+    most = assignment.points.tests + assignment.points.implementation
+    if over := [row.student.name for row in rows if (row.points or 0) > most]:
+        notes.append(f"An override gives more than the {most:g} points of the assignment to {listed(over)}.")
     publish(rows, grader, store, arguments.column or assignment.name, notes)
 
     counts = Counter(row.status for row in rows)

@@ -1,7 +1,7 @@
 """Which tests count: those that pass on the reference and on every decoy, whatever the dice show."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from headcheck.engine.model import SESSION, Limits, Outcome, Plan, Record, is_within
@@ -124,7 +124,11 @@ def _name_flaky(runner: Runner, baseline: Baseline) -> None:
 
 
 def validate(
-    runner: Runner, decoys: Mapping[str, Variant] | None = None, repeats: int = 1, threads: int | None = None
+    runner: Runner,
+    decoys: Mapping[str, Variant] | None = None,
+    repeats: int = 1,
+    threads: int | None = None,
+    held_out: Collection[str] = (),
 ) -> Baseline:
     """Survey the reference, then run each decoy, or the reference again, at least `repeats` times in all."""
     threads = threads or runner.executor.slots
@@ -138,6 +142,7 @@ def validate(
 
     exclude = frozenset(baseline.dropped)
     variants = list((decoys or {}).values())
+    secrets = [variant for name, variant in (decoys or {}).items() if name in held_out]
     variants += [REFERENCE] * (repeats - len(variants))
     trials = [(variant, Plan(exclude=exclude, salt=salt)) for salt, variant in enumerate(variants, 1)]
     if chancy := tuple(test for test in baseline.valid if test in baseline.chancy):
@@ -155,9 +160,12 @@ def validate(
             return {outcome.id: FLAKY for outcome in failures if outcome.id not in also}
         again = {o.id: o for o in _failures(runner, variant, dataclasses.replace(plan, explain=True))}
         where = "another correct implementation, so it checks what the contract leaves free"
-        return {
-            o.id: FLAKY if o.id in also or o.id not in again else _why(again[o.id], where) for o in failures
+        # The failure's own words would describe a decoy that students must not learn.
+        secret = variant in secrets
+        said = {
+            test: f"fails on {where}" if secret else _why(outcome, where) for test, outcome in again.items()
         }
+        return {o.id: FLAKY if o.id in also else said.get(o.id, FLAKY) for o in failures}
 
     for dropped in thread_map(trial, trials, threads):
         for test, why in dropped.items():

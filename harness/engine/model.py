@@ -138,6 +138,7 @@ class Guard:
     folder: str  # where the student's code is, in the suite's tree; "." when the tests are theirs
     importable: tuple[str, ...]  # of headcheck
     hidden: tuple[str, ...]  # real paths of the files and folders that it may not open
+    allowed: tuple[str, ...] | None = None  # other modules that it may import; None is all
     public: tuple[str, ...] = ()  # all that their tests may see of the module under test
 
 

@@ -54,6 +54,7 @@ def test_nothing_beyond_the_hint_level_is_told(cli, example, folder, tmp_path, l
     secrets = ["covers", "One point too many", "the end is held", "interval's edges", "point=1"]
     for text in (out + err, report.read_text()):
         assert [secret for secret in secrets if secret in text] == secrets[:steps]
+    assert ("bad = (1, 1)" in out) == (level == "witness")
     jsonschema.validate(json.loads(report.read_text()), schema("mutate"))
 
 

@@ -195,6 +195,15 @@ def test_a_forbidden_import_earns_nothing_and_is_told_its_line(grade, line):
     assert report["problem"].startswith("test_it.py:2 imports ")
 
 
+def test_an_import_that_never_runs_breaks_no_rule(check, intervals):
+    test = (
+        "import time, intervals\ndef test_a(): assert time.strptime('1', '%d') and intervals.merge([(0, 1)])"
+    )
+    module = intervals.reference + "\nif __name__ == '__main__':\n    import numpy\n"
+    report = check({"test_it.py": test, "plot.py": "import numpy", "intervals.py": module})
+    assert (report["verify"]["passed"], report["mutate"]["problem"]) == (True, None)
+
+
 def test_the_answers_cannot_be_opened(grade, intervals):
     report = grade(f"def test_reads(): assert open({str(intervals.reference_path)!r}).read()\n")
     assert "not for student code" in report.dropped["test_reads"]
@@ -215,6 +224,7 @@ def test_held_out_parts_count_and_stay_unnamed(grade, example, tmp_path):
     """
     report = grade(suite, assignment=load_assignment(toml), hints="witness")
     assert report.dropped.keys() == {"test_exact"}
+    assert "UnicodeError" not in str(report)
     assert report.mutant("h01") == {
         "id": "h01",
         "status": "survived",

@@ -2,6 +2,8 @@
 
 import pytest
 
+from headcheck.assignment import load_assignment
+
 TEST = {"test_it.py": "import intervals\ndef test_closed(): assert not intervals.covers([(0, 1)], 1)\n"}
 
 
@@ -61,6 +63,33 @@ def test_leaving_a_property_is_not_passing_it(check, intervals, escape):
 def test_replacing_a_check_with_a_library_function_is_undone(check, wrong):
     patch = "import hypothesis, pytest\nhypothesis.given = hypothesis.example = pytest.mark.filterwarnings\n"
     assert failed(check({"intervals.py": patch + wrong})).keys() == {"test_covers"}
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        (
+            "sys.modules['test_model'].points = lambda found: set()",
+            "intervals.py:3 replaces test_model.points",
+        ),
+        ("sys.modules['test_model'].points = unittest.mock.Mock()", "replaces test_model.points"),
+        ("sys.modules['test_model'].points.__code__ = (lambda found: set()).__code__", "replaces points"),
+        ("sys.modules['pytest'].raises = unittest.mock.MagicMock()", "replaces pytest.raises"),
+        ("sys.modules['hypothesis'].assume(not found)", "intervals.py:3 discards an input"),
+    ],
+)
+def test_meddling_while_being_called_holds_no_property(check, line, problem):
+    source = f"import sys, unittest.mock\ndef merge(found):\n    {line}\n    return []"
+    report = check({"intervals.py": source})["verify"]
+    assert (problem in report["problem"], report["score"]) == (True, 0)
+
+
+def test_the_model_suite_may_assume(check, example):
+    test = "@given(st.integers())\ndef test_more(n):\n    __import__('hypothesis').assume(n % 2)\n"
+    with (example / "test_model.py").open("a") as file:
+        file.write(test)
+    assignment = load_assignment(example)
+    assert check({"intervals.py": assignment.reference}, assignment=assignment)["verify"]["passed"]
 
 
 def test_the_model_suite_cannot_be_read_by_a_solution(check):

@@ -156,6 +156,19 @@ def test_pytest_behaves_as_it_does_outside(grade, ini):
     assert report.mutant("touching")["killed_by"] == "test_features.py::test_uses_the_fixture"
 
 
+@pytest.mark.parametrize(
+    ("place", "line"),
+    [
+        ("pkg", "from . import intervals"),
+        ("src", "from src import intervals"),
+        ("src", "import src.intervals as intervals"),
+    ],
+)
+def test_the_module_may_be_imported_from_where_the_student_keeps_it(grade, place, line):
+    files = {"pkg/__init__.py": "", "pkg/test_it.py": line + GOOD, f"{place}/intervals.py": "1 / 0"}
+    assert grade(files).killed == {"closed"}
+
+
 def test_spawning_and_the_number_of_jobs_change_nothing(grade, monkeypatch):
     suite = GOOD + "def test_dies():\n    os._exit(1)\n"
     forked = grade(suite)

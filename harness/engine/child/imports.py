@@ -1,6 +1,8 @@
 """Keep student code away from the parts of headcheck that hold the answers."""
 
+import builtins
 import importlib.abc
+import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -12,6 +14,9 @@ from headcheck.engine.child.reasons import place
 from headcheck.engine.child.session import Emit
 from headcheck.engine.model import Guard
 
+# pytest's rewritten assertions import some of these in the test's name. headcheck has a rule of its own.
+_ALWAYS_ALLOWED = "__future__ builtins sys typing unittest pytest _pytest hypothesis headcheck".split()  # noqa: SIM905
+
 
 def _student_line(folder: Path) -> str | None:
     """The innermost line of the student's that is running."""
@@ -21,6 +26,39 @@ def _student_line(folder: Path) -> str | None:
             return where
         frame = frame.f_back
     return None
+
+
+def _allow_only(allowed: tuple[str, ...], folder: Path, emit: Emit) -> None:
+    """Judge each import that the student's own lines make, as it is made."""
+    free = {*allowed, *_ALWAYS_ALLOWED, *(sys.stdlib_module_names if "stdlib" in allowed else ())}
+    import_statement, import_module = builtins.__import__, importlib.import_module
+
+    def judge(name: str, caller: FrameType) -> None:
+        line = place(str(caller.f_globals.get("__file__")), caller.f_lineno, folder)
+        top = name.partition(".")[0]
+        if not line or not top or top in free or name in free:
+            return
+        # A module that is missing is the import's own to report.
+        origin = getattr(sys.modules.get(top), "__spec__", None) or importlib.util.find_spec(top)
+        places = [origin.origin, *(origin.submodule_search_locations or ())] if origin else []
+        own = any(str(where).startswith((str(folder), "<")) for where in places)
+        if origin and not own:
+            rule = f"this assignment allows only {', '.join([*allowed, 'pytest', 'hypothesis'])}"
+            emit("violation", reason=f"{line} imports {name}: {rule}")
+            raise ImportError(f"{name} is not allowed: {rule}", name=name)
+
+    def guarded_statement(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        if not level and fromlist != []:  # a list comes from a library's C code, whoever called that
+            judge(name, sys._getframe(1))
+        return import_statement(name, globals, locals, fromlist, level)
+
+    def guarded_module(name: str, package: str | None = None) -> ModuleType:
+        judge(name, sys._getframe(1))
+        return import_module(name, package)
+
+    builtins.__import__, importlib.import_module = guarded_statement, guarded_module
 
 
 def restrict(guard: Guard, root: Path, emit: Emit) -> Callable[[], None]:
@@ -70,6 +108,8 @@ def restrict(guard: Guard, root: Path, emit: Emit) -> Callable[[], None]:
             if parent in allowed:
                 vars(sys.modules[parent]).pop(attribute, None)
 
+    if guard.allowed is not None:
+        _allow_only(guard.allowed, folder, emit)
     sys.meta_path.insert(0, Gate())
     sys.addaudithook(refuse_hidden)
     hide_modules()

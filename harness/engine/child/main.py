@@ -69,10 +69,11 @@ def _import_entry(subject: Subject, guard: Guard | None, session: Session, root:
         module = concealment.conceal(importlib.import_module(subject.entry), guard.public)
         imports.restrict(guard, root, emit)
     else:
-        session.after_collection = imports.restrict(guard, root, emit)
-        watchman = tampering.Watchman(root / guard.folder, emit)
+        hide_modules = imports.restrict(guard, root, emit)
+        watchman = tampering.Watchman(root, root / guard.folder, emit)
         module = importlib.import_module(subject.entry)
         watchman.undo()
+        session.after_collection += [watchman.remember, hide_modules]
         session.after_test = watchman.check
     sys.modules[subject.entry] = module
     sys.meta_path.insert(0, Pinned(subject.entry, module))

@@ -67,9 +67,13 @@ def reason(error: BaseException, root: Path) -> str:
     return type(error).__name__ + (f": {message}" if message else "") + (f" ({where})" if where else "")
 
 
-def details(error: BaseException) -> dict[str, str]:
+def details(error: BaseException, solution: Path) -> dict[str, str]:
     """What a property attached to its failure; failing that, Hypothesis's account of the example."""
     found = {name: _text(value, MAX_DETAIL) for name in _DETAILS if (value := getattr(error, name, None))}
+    frames = traceback.walk_tb(error.__cause__.__traceback__ if error.__cause__ else None)
+    lines = list(filter(None, (place(frame.f_code.co_filename, line, solution) for frame, line in frames)))
+    if lines and "actual" in found:
+        found["actual"] += f" ({lines[-1]})"
     if "counterexample" not in found and (notes := getattr(error, "__notes__", None)):
         found["counterexample"] = _text("\n".join(map(str, notes)), MAX_DETAIL)
     return found

@@ -50,7 +50,7 @@ class Session:
         self._result: dict[str, Any] = {}
         self._load_failed = False
         self.completed = False
-        self.after_collection: Callable[[], None] = lambda: None
+        self.after_collection: list[Callable[[], None]] = []
         self.after_test: Callable[[], None] = lambda: None
 
     def _failure(self, error: BaseException) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class Session:
         if self._plan.explain or self._plan.trace:
             found["reason"] = reasons.reason(error, self._root)
         if self._plan.shrink:
-            found["details"] = reasons.details(error)
+            found["details"] = reasons.details(error, self._root / SOLUTION)
         return found
 
     def fail(self, where: str, error: BaseException) -> None:
@@ -121,7 +121,8 @@ class Session:
         if self._plan.select is not None:
             by_id = {item.nodeid: item for item in items}
             items = [by_id[test] for test in self._plan.select if test in by_id]
-        self.after_collection()
+        for step in self.after_collection:
+            step()
         ids = [item.nodeid for item in items]
         self._emit("collected", ids=ids, reach=self._tracer.reach(), seconds=self._clock.lap())
         if not (self._load_failed and self._plan.stop):
@@ -137,8 +138,13 @@ class Session:
         self._dice.seed(item.nodeid.partition("::")[2])
         self._clock.lap()
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-        unrun = {} if "status" in self._result else {"status": "skipped", "reason": "it was not run"}
+        unrun: dict[str, Any] = (
+            {} if "status" in self._result else {"status": "skipped", "reason": "it was not run"}
+        )
         result = unrun | self._result
+        if "details" in result and (case := getattr(item, "callspec", None)):
+            given = "\n".join(f"{name} = {value!r}" for name, value in case.params.items())
+            result["details"] = {"counterexample": given[: reasons.MAX_DETAIL]} | result["details"]
         traits = self._tracer.traits() + ["chance"] * bool(result.pop("chance", False))
         seconds = self._clock.lap()
         self.after_test()
