@@ -1,6 +1,8 @@
 """Which curated mutants does a suite kill?"""
 
+import contextlib
 import dataclasses
+import threading
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +11,7 @@ from headcheck.engine.baseline import Baseline, validate
 from headcheck.engine.hunt import Hunter, Verdict
 from headcheck.engine.model import SESSION, Executor, Suite, is_within
 from headcheck.engine.parallel import thread_map
-from headcheck.engine.runner import Runner
+from headcheck.engine.runner import Runner, Variant
 from headcheck.options import Options, runner_for
 from headcheck.patches import Curated
 from headcheck.screening import asserts_something
@@ -74,6 +76,13 @@ def _problem(baseline: Baseline, suite: Suite) -> str | None:
     return None if asserts_something(suite.files) else NO_ASSERTION
 
 
+def _compile_ahead(runner: Runner, variants: list[Variant]) -> None:
+    """Use the wait for the warm parent. A variant that does not compile is reported when it is run."""
+    for variant in variants:
+        with contextlib.suppress(SyntaxError, ValueError):
+            runner.code_of(variant)
+
+
 def _run(
     runner: Runner, assignment: Assignment, mutants: list[Curated], options: Options, decoys: bool
 ) -> dict[str, Any]:
@@ -82,6 +91,8 @@ def _run(
     if runner.suite.targets:
         progress.stage("Running the tests on " + ("correct implementations" if decoys else "the reference"))
         variants = {name: {assignment.module: source} for name, source in assignment.decoys.items() if decoys}
+        ahead = [*variants.values(), *map(runner.variant, mutants)]
+        threading.Thread(target=_compile_ahead, args=(runner, ahead), daemon=True).start()
         baseline = validate(runner, variants, 3 * decoys, options.threads, assignment.held_out_decoys)
 
     verdicts = [Verdict(mutant.id, "uncovered") for mutant in mutants]

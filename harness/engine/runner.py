@@ -65,22 +65,23 @@ class Runner:
     def variant(self, mutant: Mutant) -> Variant:
         return {mutant.module: mutant.apply(self.subject.modules[mutant.module])}
 
-    def run(self, variant: Variant, plan: Plan, limits: Limits | None = None) -> Record:
-        """One process. A plan with probes runs the instrumented reference."""
+    def code_of(self, variant: Variant, probes: bool = False) -> dict[str, bytes]:
+        """The code of the modules that a run is not to read from files. It is remembered."""
         subject, guard = self.subject, self.settings.guard
         opaque = guard is not None and guard.folder == "."
+        if probes:
+            return self.probes.compiled(opaque)
+        sources = {**subject.modules, **variant}
+        return {
+            name: marshalled(name, sources[name], opaque) for name in sources if name not in subject.paths
+        }
+
+    def run(self, variant: Variant, plan: Plan, limits: Limits | None = None) -> Record:
+        """One process. A plan with probes runs the instrumented reference."""
+        subject, compiled = self.subject, self.code_of(variant, bool(plan.probes))
         overlay = self._bytecode | {
             subject.paths[name]: source.encode() for name, source in variant.items() if name in subject.paths
         }
-        compiled = (
-            self.probes.compiled(opaque)
-            if plan.probes
-            else {
-                name: marshalled(name, variant.get(name, source), opaque)
-                for name, source in subject.modules.items()
-                if name not in subject.paths
-            }
-        )
         job = Job(
             self.environment,
             self.suite,
