@@ -10,10 +10,10 @@ from datetime import datetime, time
 from pathlib import Path
 
 from headcheck.errors import UsageError
-from headcheck.files import decode, read_bytes
-from headcheck.grading.names import fold, printable
+from headcheck.files import MAX_TEXT_BYTES
+from headcheck.grading.names import printable
+from headcheck.records import read_sheet, table_records
 
-_HEADER_WITHIN = 20  # rows
 _YES, _NO = (
     ("yes", "y", "true", "1", "x", "late", "pass", "passed"),
     ("no", "n", "false", "0", "fail", "failed"),
@@ -76,62 +76,20 @@ def read_table(path: Path, columns: Mapping[str, Sequence[str]], keys: Sequence[
 
     `columns` gives the headings that each column goes by, best first. Case and punctuation do not count.
     """
-    data = read_bytes(path)
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UsageError(f"{path}: this is a workbook; save it as CSV")
-    text = decode(data)
-    best: tuple[tuple[int, int], int, dict[str, int], str] | None = None
-    for delimiter in ",;\t|":
-        for index, (_, cells) in zip(range(_HEADER_WITHIN), _rows(text, delimiter, path), strict=False):
-            headings = [fold(cell) for cell in cells]
-            found = {
-                column: headings.index(known[0])
-                for column, names in columns.items()
-                if (known := [fold(name) for name in names if fold(name) in headings])
-            }
-            rank = (len(found), len(cells) if found else 0)
-            if found.keys() & set(keys) and (best is None or rank > best[0]):
-                best = rank, index, found, delimiter
-    if best is None:
+    text, _ = read_sheet(path, MAX_TEXT_BYTES)
+    found = table_records(text, path, columns, lambda has: not has.isdisjoint(keys))
+    if found is None:
         wanted = ", ".join(columns[key][0] for key in keys)
         raise UsageError(f"{path}: no header row found; it needs one of these columns: {wanted}")
-    _, start, found, delimiter = best
-    (_, header), *rows = list(_rows(text, delimiter, path, strict=True))[start:]
-    for column, index in found.items():
-        if [fold(cell) for cell in header].count(fold(header[index])) > 1:
-            raise UsageError(f"{path}: two columns are headed {column}; remove one")
-    lines = []
-    for number, cells in rows:
-        if any(cells[len(header) :]):
-            raise UsageError(
-                f"{path}, line {number}: more cells than the header has; quote any with {delimiter!r}"
-            )
-        if cells != header:
-            values = {column: cells[index] if index < len(cells) else "" for column, index in found.items()}
-            lines.append(Line(f"{path}, line {number}", values))
-    return lines
-
-
-def _rows(text: str, delimiter: str, path: Path, strict: bool = False) -> Iterable[tuple[int, list[str]]]:
-    text = text.rstrip("\x1a")
-    # Spaces after a closing quote are harmless, but a quote that never closes would swallow the rows below.
-    tidy = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text, flags=re.MULTILINE)
-    reader = csv.reader(io.StringIO(tidy), delimiter=delimiter, skipinitialspace=True, strict=strict)
-    start = 1
-    try:
-        for row in reader:
-            cells = [_clean(cell) for cell in row]
-            if any(map(fold, cells)):  # not a blank row, nor a rule of dashes
-                yield start, cells
-            start = reader.line_num + 1
-    except csv.Error as error:
-        if strict:
-            raise UsageError(f"{path}, line {start}: not valid CSV ({error}); check its quotes") from None
+    return [
+        Line(f"{path}, {place}", {column: _clean(cell) for column, cell in cells.items()})
+        for place, cells in found.rows
+    ]
 
 
 def _clean(cell: str) -> str:
     """The cell's text on one line, without what a spreadsheet, or `to_csv`, adds to keep it text."""
-    text = printable(" ".join(re.sub("[\0\ufeff\u200b]", "", cell).split()))
+    text = printable(" ".join(cell.replace("\u200b", "").split()))
     return re.sub(r'^="(.*)"$', r"\1", re.sub(r"(^|;)'(?=[\s\"]*[=+\-@＝＋－＠\d])", r"\1", text))
 
 

@@ -41,7 +41,7 @@ def test_every_form_gives_the_same_rows(content, tmp_path):
         ("text,label\nx,0.5", "line 2: the label '0.5' is not a class"),
         ("text,label\nx,0\ny,n/a", "'n/a' stands among numbers"),
         ("text,label\nx,7", "does not fit a head of 3"),
-        ('{"text": "x"}', "row 1: needs text and label"),
+        ('{"text": "x"}', "line 1: needs text and label"),
         ('{"text": ', "not valid JSON"),
     ],
 )
