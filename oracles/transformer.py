@@ -28,15 +28,15 @@ def gelu_tanh(x: Floats) -> Floats:
     return floats(x * (1.0 + np.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * x**3))) / 2.0)
 
 
-def _dense(weights: Weights, name: str, x: Floats) -> Floats:
+def dense(weights: Weights, name: str, x: Floats) -> Floats:
     return linear(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
 
 
-def _embed(weights: Weights, name: str, indices: ArrayLike) -> Floats:
+def embed(weights: Weights, name: str, indices: ArrayLike) -> Floats:
     return floats(np.asarray(weights[f"{name}.weight"])[np.asarray(indices, dtype=np.int64)])
 
 
-def _norm(weights: Weights, name: str, x: Floats, eps: float) -> Floats:
+def norm(weights: Weights, name: str, x: Floats, eps: float) -> Floats:
     centred = x - x.mean(axis=-1, keepdims=True)
     standard = centred / np.sqrt((centred**2).mean(axis=-1, keepdims=True) + eps)
     return floats(standard * floats(weights[f"{name}.weight"]) + floats(weights[f"{name}.bias"]))
@@ -44,15 +44,15 @@ def _norm(weights: Weights, name: str, x: Floats, eps: float) -> Floats:
 
 def _attend(weights: Weights, name: str, x: Floats, visible: Sequence[list[int]], n_heads: int) -> Floats:
     """Self-attention over one row `[T, d]`, where query `t` sees the keys `visible[t]`."""
-    q, k, v = (_dense(weights, f"{name}.{part}_proj", x).reshape(len(x), n_heads, -1) for part in "qkv")
+    q, k, v = (dense(weights, f"{name}.{part}_proj", x).reshape(len(x), n_heads, -1) for part in "qkv")
     mixed = np.zeros_like(q)  # [T, heads, d / heads]
     for t, keys in enumerate(visible):
         scores = np.einsum("hc,shc->hs", q[t], k[keys]) / math.sqrt(q.shape[-1])
         mixed[t] = np.einsum("hs,shc->hc", softmax(scores), v[keys])
-    return _dense(weights, f"{name}.out_proj", mixed.reshape(x.shape))
+    return dense(weights, f"{name}.out_proj", mixed.reshape(x.shape))
 
 
-def _layers(weights: Weights) -> list[str]:
+def layers(weights: Weights) -> list[str]:
     count = len({name.split(".")[1] for name in weights if name.startswith("layers.")})
     return [f"layers.{i}" for i in range(count)]
 
@@ -71,13 +71,13 @@ def bert_hidden(
     rows = []
     for row, row_types, row_mask in zip(tokens, types, real_mask(attn_mask, tokens.shape), strict=True):
         visible = [np.flatnonzero(row_mask).tolist()] * len(row)
-        x = _embed(weights, "tok_emb", row) + _embed(weights, "pos_emb", range(len(row)))
-        x = _norm(weights, "emb_norm", x + _embed(weights, "type_emb", row_types), BERT_EPS)
-        for layer in _layers(weights):
+        x = embed(weights, "tok_emb", row) + embed(weights, "pos_emb", range(len(row)))
+        x = norm(weights, "emb_norm", x + embed(weights, "type_emb", row_types), BERT_EPS)
+        for layer in layers(weights):
             x = x + _attend(weights, f"{layer}.attn", x, visible, n_heads)
-            x = _norm(weights, f"{layer}.attn_norm", x, BERT_EPS)
-            x = x + _dense(weights, f"{layer}.ff_out", gelu_erf(_dense(weights, f"{layer}.ff_in", x)))
-            x = _norm(weights, f"{layer}.ff_norm", x, BERT_EPS)
+            x = norm(weights, f"{layer}.attn_norm", x, BERT_EPS)
+            x = x + dense(weights, f"{layer}.ff_out", gelu_erf(dense(weights, f"{layer}.ff_in", x)))
+            x = norm(weights, f"{layer}.ff_norm", x, BERT_EPS)
         rows.append(x)
     return floats(rows)
 
@@ -87,13 +87,13 @@ def gpt_hidden(weights: Weights, ids: ArrayLike, *, n_heads: int) -> Floats:
     rows = []
     for row in np.asarray(ids):
         visible = [list(range(t + 1)) for t in range(len(row))]
-        x = _embed(weights, "tok_emb", row) + _embed(weights, "pos_emb", range(len(row)))
-        for layer in _layers(weights):
-            normed = _norm(weights, f"{layer}.attn_norm", x, GPT_EPS)
+        x = embed(weights, "tok_emb", row) + embed(weights, "pos_emb", range(len(row)))
+        for layer in layers(weights):
+            normed = norm(weights, f"{layer}.attn_norm", x, GPT_EPS)
             x = x + _attend(weights, f"{layer}.attn", normed, visible, n_heads)
-            normed = _norm(weights, f"{layer}.ff_norm", x, GPT_EPS)
-            x = x + _dense(weights, f"{layer}.ff_out", gelu_tanh(_dense(weights, f"{layer}.ff_in", normed)))
-        rows.append(_norm(weights, "final_norm", x, GPT_EPS))
+            normed = norm(weights, f"{layer}.ff_norm", x, GPT_EPS)
+            x = x + dense(weights, f"{layer}.ff_out", gelu_tanh(dense(weights, f"{layer}.ff_in", normed)))
+        rows.append(norm(weights, "final_norm", x, GPT_EPS))
     return floats(rows)
 
 

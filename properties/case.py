@@ -74,13 +74,15 @@ def _raised(error: BaseException) -> str:
 class Case:
     """One example: the implementation, named inputs, and the lines run on them so far.
 
-    The lines see `heads`, copies of the inputs, `np`, `torch`, `json`, `Path` and the test backbones. Only
-    `run` is kept for the counterexample, so whatever a later check depends on goes through it.
+    The lines see the module under its own name, such as `heads`, copies of the inputs, `np`, `torch`, `json`,
+    `Path` and the test backbones. Only `run` is kept for the counterexample, so whatever a later check
+    depends on goes through it.
     """
 
-    def __init__(self, heads: object, /, **inputs: Any) -> None:
+    def __init__(self, module: object, /, **inputs: Any) -> None:
         self._inputs = inputs
-        self._names: dict[str, Any] = {**GLOBALS, "heads": heads}
+        self._module = getattr(module, "__name__", "heads").rpartition(".")[2]
+        self._names: dict[str, Any] = {**GLOBALS, self._module: module}
         self._names |= {
             name: value.clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
             for name, value in inputs.items()
@@ -234,14 +236,14 @@ class Case:
         lines = list(self._lines)
 
         def script() -> str:
-            return _script(self._inputs, [*lines, check()])
+            return _script(self._module, self._inputs, [*lines, check()])
 
         if isinstance(actual, Exception):
             raise Broken(source, script, expected, lambda: _raised(actual)) from actual
         raise Broken(source, script, expected, actual)
 
 
-def _script(inputs: dict[str, Any], lines: list[str]) -> str:
+def _script(module: str, inputs: dict[str, Any], lines: list[str]) -> str:
     """The lines, after the imports and the inputs that they mention."""
 
     def mentioned(name: str) -> bool:
@@ -250,7 +252,7 @@ def _script(inputs: dict[str, Any], lines: list[str]) -> str:
     if mentioned("dropout"):
         lines = ["torch.manual_seed(0)", *lines]  # as the case began
     lines = [f"{name} = {literal(value)}" for name, value in inputs.items() if mentioned(name)] + lines
-    imports = [line for name, line in IMPORTS.items() if mentioned(name)] + ["import heads"]
+    imports = [line for name, line in IMPORTS.items() if mentioned(name)] + [f"import {module}"]
     if helpers := [name for name in HELPERS if mentioned(name)]:
         imports.append(f"from headcheck.properties.strategies import {', '.join(helpers)}")
     return "\n".join([*imports, "", *lines]).rstrip() + "\n"
