@@ -2,10 +2,12 @@
 
 from headcheck.impl.bert import BertConfig, BertEncoder
 from headcheck.impl.gpt import GPT, GPTConfig
+from headcheck.impl.incontext import InContextConfig, InContextEncoder
 from headcheck.impl.logistic import logistic_predict_proba, logistic_regression_fit
 from headcheck.impl.lora import LoRALinear, inject_lora, merge_lora, trainable_fraction
 from headcheck.impl.metrics import ece, roc_auc
 from headcheck.impl.rng import PCG32
+from headcheck.impl.tasks import Tasks, sample_classification, sample_regression
 
 __all__ = [
     "GPT",
@@ -13,12 +15,17 @@ __all__ = [
     "BertConfig",
     "BertEncoder",
     "GPTConfig",
+    "InContextConfig",
+    "InContextEncoder",
     "LoRALinear",
+    "Tasks",
     "ece",
     "inject_lora",
     "logistic_predict_proba",
     "logistic_regression_fit",
     "merge_lora",
     "roc_auc",
+    "sample_classification",
+    "sample_regression",
     "trainable_fraction",
 ]
