@@ -135,7 +135,8 @@ def freeze(model: nn.Module, regime: str, n_blocks: int = 1, stage: int = 0) -> 
     "gradual" is "head" at stage 0, a tail of `stage` blocks from 1 to L, and "full" after that.
     A frozen parameter is left with no `.grad`; the others keep theirs.
 
-    Refuses, changing nothing: an unknown regime, a "tail" of other than 1 to L blocks, and a negative stage.
+    Refuses, changing nothing: an unknown regime, a "tail" of other than 1 to L blocks, and "gradual" at a
+    negative stage. A regime ignores the argument that is not its own.
     """
     backbone: Any = model.backbone
     blocks = list(backbone.layers)
@@ -143,7 +144,7 @@ def freeze(model: nn.Module, regime: str, n_blocks: int = 1, stage: int = 0) -> 
         raise ValueError(f"regime must be one of {REGIMES}, not {regime!r}")
     if regime == "tail" and not 1 <= n_blocks <= len(blocks):
         raise ValueError(f"a tail must have from 1 to {len(blocks)} blocks, not {n_blocks}")
-    if stage < 0:
+    if regime == "gradual" and stage < 0:
         raise ValueError(f"stage must not be negative, not {stage}")
 
     depth = {"head": 0, "tail": n_blocks, "gradual": stage}.get(regime)
