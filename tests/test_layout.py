@@ -9,6 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
     "impl": ("headcheck.impl",),
+    "impl/fast": (),
     "oracles": ("headcheck.oracles",),
     "properties": ("headcheck.properties", "headcheck.oracles"),
     "properties/strategies": ("headcheck.properties.strategies",),
@@ -21,8 +22,10 @@ def imports(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path}: imports are absolute"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            # impl/fast is made to be copied out, so its files name each other relatively.
+            assert node.level <= (path.parent == ROOT / "impl" / "fast"), f"{path}: imports are absolute"
+            if not node.level:
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def modules(folder):

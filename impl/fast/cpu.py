@@ -1,0 +1,98 @@
+"""The pools of an ordinary CPU tensor: `pool.c` where it can be compiled, and their gradients."""
+
+import struct
+import warnings
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import masks, native, plain
+
+# As pool.c's enums, and its `struct call`: ctypes takes longer over twelve arguments than C over a tiny batch.
+POOLS = ("cls", "mean", "last")
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+CALL = struct.Struct("3P9q")
+
+
+@cache
+def kernel() -> Callable[[bytes], int] | None:
+    """`pool` of pool.c, compiled on the first call; `None`, after one warning, if that fails."""
+    try:
+        return native.load(Path(__file__).with_name("pool.c")).pool
+    except OSError as error:
+        warnings.warn(f"pooling is slower without a C compiler (set CC to name one): {error}", stacklevel=1)
+        return None
+
+
+def takes(h: Tensor) -> bool:
+    """Whether `h` is plain memory, and nothing is recording the operations on it: none could see into C."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(h) in (Tensor, torch.nn.Parameter)
+        and h.is_cpu
+        and h.dtype in DTYPES
+        and 0 not in h.shape
+        and h.stride(2) == 1
+        and not h.is_neg()
+        and not torch._C._is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._len_torch_dispatch_stack()
+        and torch.autograd.forward_ad._current_level < 0
+    )
+
+
+def _without_compiler(h: Tensor, real: Tensor, how: str) -> Tensor:
+    # embedding_bag rounds a half-precision sum before it divides, and float16's overflows.
+    if how == "mean" and h.dtype in (torch.float32, torch.float64) and h.is_contiguous():
+        count = real.sum(dim=1)
+        tokens = real.flatten().nonzero().flatten()
+        total = F.embedding_bag(tokens, h.flatten(0, 1), count.cumsum(0) - count, mode="sum")
+        return total / count[:, None]
+    return plain.pool(h, real, how)
+
+
+def _forward(h: Tensor, mask: Tensor, how: str, check: bool) -> Tensor:
+    if not (function := kernel()):
+        return _without_compiler(h, masks.as_bool(mask, check), how)
+    # What tokenizers give is read and checked as it is.
+    mask = (mask if mask.dtype in (torch.int64, torch.bool) else masks.as_bool(mask, check)).contiguous()
+    rows, length, width = h.shape
+    widened = how == "mean" and h.itemsize == 2
+    out = h.new_empty(rows, width, dtype=torch.float32) if widened else h.new_empty(rows, width)
+    memory = h.data_ptr(), mask.data_ptr(), out.data_ptr()
+    layout = DTYPES.index(h.dtype), rows, length, width, *h.stride()[:2], mask.itemsize
+    faults = function(CALL.pack(*memory, POOLS.index(how), *layout, torch.get_num_threads()))
+    if check and faults:
+        raise ValueError(masks.NOT_BINARY if faults & 1 else masks.EMPTY_ROW)
+    return out.to(h.dtype) if widened else out
+
+
+class _Pool(torch.autograd.Function):
+    """Keeps only the mask. The backward pass is in torch operations, so it has a gradient of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, mask: Tensor, how: str, check: bool) -> Tensor:
+        ctx.real, ctx.how = mask != 0, how
+        return _forward(h, mask, how, check).detach()  # a view could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        real, (rows, width) = ctx.real, upstream.shape
+        if ctx.how == "mean":
+            dtype = torch.promote_types(upstream.dtype, torch.float32)
+            share = (upstream / real.sum(dim=1, keepdim=True, dtype=dtype)).to(upstream.dtype)
+            # Each position copies a row of a table: its own row's share, or the zeros in front.
+            index = real * torch.arange(1, rows + 1, device="cpu")[:, None]
+            return F.embedding(index, F.pad(share, (0, 0, 1, 0))), None, None, None
+        index = plain.position(real, ctx.how).expand(rows, 1, width)
+        return upstream.new_zeros(*real.shape, width).scatter_(1, index, upstream[:, None]), None, None, None
+
+
+def pool(h: Tensor, mask: Tensor, how: str, check: bool) -> Tensor:
+    run: Callable[..., Tensor] = _Pool.apply if h.requires_grad else _forward
+    return run(h, mask, how, check)
