@@ -82,18 +82,23 @@ def bert_hidden(
     return floats(rows)
 
 
+def gpt_layers(weights: Weights, x: Floats, visible: Sequence[list[int]], n_heads: int) -> Floats:
+    """The pre-LN layers and the final norm, on one embedded row `[T, d]`."""
+    for layer in layers(weights):
+        normed = norm(weights, f"{layer}.attn_norm", x, GPT_EPS)
+        x = x + _attend(weights, f"{layer}.attn", normed, visible, n_heads)
+        normed = norm(weights, f"{layer}.ff_norm", x, GPT_EPS)
+        x = x + dense(weights, f"{layer}.ff_out", gelu_tanh(dense(weights, f"{layer}.ff_in", normed)))
+    return norm(weights, "final_norm", x, GPT_EPS)
+
+
 def gpt_hidden(weights: Weights, ids: ArrayLike, *, n_heads: int) -> Floats:
     """`[B, T, d]` after the final norm. Position `t` attends to positions 0 to `t`."""
     rows = []
     for row in np.asarray(ids):
         visible = [list(range(t + 1)) for t in range(len(row))]
         x = embed(weights, "tok_emb", row) + embed(weights, "pos_emb", range(len(row)))
-        for layer in layers(weights):
-            normed = norm(weights, f"{layer}.attn_norm", x, GPT_EPS)
-            x = x + _attend(weights, f"{layer}.attn", normed, visible, n_heads)
-            normed = norm(weights, f"{layer}.ff_norm", x, GPT_EPS)
-            x = x + dense(weights, f"{layer}.ff_out", gelu_tanh(dense(weights, f"{layer}.ff_in", normed)))
-        rows.append(norm(weights, "final_norm", x, GPT_EPS))
+        rows.append(gpt_layers(weights, x, visible, n_heads))
     return floats(rows)
 
 

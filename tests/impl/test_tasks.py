@@ -25,7 +25,13 @@ def test_shapes_and_dtypes(kind, dtype, width):
     ]
 
 
-@pytest.mark.parametrize(("kind", "sums"), [("classification", [19.38922, 50, 3.347873, 8, 1.547228]), ("regression", [35.78545, 39.49289, 9.698282, 22.33541, 20.83889])])
+@pytest.mark.parametrize(
+    ("kind", "sums"),
+    [
+        ("classification", [19.38922, 50, 3.347873, 8, 1.547228]),
+        ("regression", [35.78545, 39.49289, 9.698282, 22.33541, 20.83889]),
+    ],
+)
 def test_a_seed_gives_the_same_tasks_in_every_release_and_a_generator_moves_on(kind, sums):
     rng = PCG32(7)
     first, second = SAMPLERS[kind](rng), SAMPLERS[kind](rng)
