@@ -24,6 +24,9 @@ COMMANDS = {
     "grade": "grade a whole class, from its download to the gradebook files",
     "bundle": "write an autograder for Gradescope, GitHub Classroom or PrairieLearn",
     "audit": "does this real model have a known fault?",
+    "finetune": "train a text classifier on a pretrained backbone, and predict with it",
+    "compare": "train the tabular heads under one protocol, and report on them with plots",
+    "policy": "fit and apply a linear head on embeddings; check a scorer in any language",
     "assignment": "check an assignment before it is handed out",
 }
 EPILOG = """example:

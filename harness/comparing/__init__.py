@@ -1,0 +1,1 @@
+"""headcheck compare: the tabular heads, trained and scored under one protocol."""
