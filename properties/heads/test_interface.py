@@ -1,6 +1,5 @@
 """What the module exports, and what all the heads have in common."""
 
-import inspect
 from itertools import product
 
 import torch
@@ -9,6 +8,7 @@ from hypothesis import strategies as st
 import heads
 from headcheck.properties.case import Case, for_all
 from headcheck.properties.heads.inputs import BERT, FIXED, each_head
+from headcheck.properties.signatures import check_signatures
 
 FORWARD = "self, ids, token_type_ids=None, attn_mask=None, labels=None"
 SIGNATURES = {
@@ -60,23 +60,7 @@ def test_heads_exports_POOLS_and_ARCHS() -> None:
 
 def test_heads_functions_have_the_contract_signatures() -> None:
     """The module exports the contract's names, with its parameters in its order and its defaults."""
-    for name, signature in SIGNATURES.items():
-        with Case(heads) as case:
-            case.run("import inspect", f"parameters = inspect.signature(heads.{name}).parameters")
-            found = case.value("parameters")
-            for position, written in enumerate(signature.split(", ")):
-                parameter, _, default = written.partition("=")
-                if parameter not in found and any(p.kind == p.VAR_KEYWORD for p in found.values()):
-                    break  # a wrapper hides the rest; the other properties call it
-                if parameter == "self":
-                    continue
-                case.equal(f"list(parameters)[{position}]", parameter)
-                case.equal(f"parameters[{parameter!r}].kind.name", "POSITIONAL_OR_KEYWORD")
-                actual = found[parameter].default
-                # A default of `None` may stand for any value, and is judged by what it does.
-                comparable = isinstance(actual, int | float | str) and default != "None"
-                if default and (comparable or actual is inspect.Parameter.empty):
-                    case.holds(f"parameters[{parameter!r}].default == {default}", f"{name} has {written}")
+    check_signatures(heads, SIGNATURES)
 
 
 def test_heads_keep_their_backbone_and_d_model() -> None:
