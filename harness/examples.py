@@ -45,7 +45,7 @@ class Examples(Texts):
     def index(self, name: str) -> int | None:
         """The class that `name` is a spelling of."""
         try:
-            return [same_key(known) for known in self.classes].index(same_key(str(parse_label(name))))
+            return [_spelling(known) for known in self.classes].index(_spelling(str(parse_label(name))))
         except ValueError:
             return None
 
@@ -56,10 +56,18 @@ def add_column_flags(parser: argparse.ArgumentParser, labels: bool = True) -> No
         parser.add_argument(f"--{column}-column", metavar="NAME", help=text)
 
 
+def _spelling(label: int | str) -> Any:
+    """Equal for two ways to type one name."""
+    if isinstance(label, int):
+        return label
+    return re.sub(r"(?<=\w)\.$", "", same_key(unicodedata.normalize("NFKC", label)))
+
+
 def parse_text(value: Any) -> str:
     if isinstance(value, bool | list | dict):
         raise ValueError(f"the text is a {type(value).__name__}, not a string")
-    text = unicodedata.normalize("NFC", "" if value is None else str(value)).strip()
+    text = unicodedata.normalize("NFC", "" if value is None else str(value))
+    text = re.sub("[\xa0\u202f]", " ", text.replace("\0", "")).strip()
     if not text:
         raise ValueError("the text is missing or empty")
     if re.search("[\ud800-\udfff]", text):
@@ -86,7 +94,7 @@ def parse_label(value: Any) -> int | str:
 
 
 def spellings(labels: Iterable[tuple[str, int | str]], name: str) -> dict[int | str, int | str]:
-    """The class of each label, in the classes' order. Of names that differ in case, the commonest stands."""
+    """The class of each label, in the classes' order. Of the spellings of a name, the commonest stands."""
     counts, first = Counter[int | str](), dict[type, tuple[str, int | str]]()
     for place, label in labels:
         counts[label] += 1
@@ -97,7 +105,7 @@ def spellings(labels: Iterable[tuple[str, int | str]], name: str) -> dict[int | 
         raise UsageError(
             f"{name}, {place}: the label {odd!r} stands among {others}: use all names or all numbers"
         )
-    keys: dict[int | str, Any] = {x: same_key(x) if isinstance(x, str) else x for x in counts}
+    keys = {label: _spelling(label) for label in counts}
     commonest = {keys[label]: label for label, _ in reversed(counts.most_common())}
     return {label: commonest[keys[label]] for label in sorted(counts, key=keys.__getitem__)}
 

@@ -1,7 +1,6 @@
 """From what the user named, or handed over, to a loaded model and its tokenizer."""
 
 import importlib
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,8 @@ from headcheck.auditing.signatures import is_a, takes_rewards
 from headcheck.auditing.subject import Loaded
 from headcheck.errors import UsageError
 from headcheck.files import read_bytes, read_source, read_text
+from headcheck.hub import HUB_NAME, model_json
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SEQUENCE, _TOKEN = "AutoModelForSequenceClassification", "AutoModelForTokenClassification"
 _ASK = "Read that code, and pass --trust-remote-code to run it"
 
@@ -33,32 +32,6 @@ def _need(*packages: str) -> None:
             raise UsageError(
                 f"this model needs {package} ({error}): pip install 'headcheck[audit]'"
             ) from None
-
-
-def _json(name: str, file: str) -> Any:
-    """A JSON file of a folder or a hub repository; None if it has no such file."""
-    path = Path(name, file)
-    if not Path(name).is_dir():
-        _need("transformers")
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            path = Path(hf_hub_download(name, file))
-        except errors.EntryNotFoundError:
-            return None
-        except Exception as error:
-            raise UsageError(
-                f"{name}: not a folder, and the hub does not give it ({ModelError(error)})"
-            ) from None
-    if not path.exists():
-        return None
-    try:
-        document = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path}: not valid JSON: {error}") from None
-    if not isinstance(document, list if file == "modules.json" else dict):
-        raise UsageError(f"{path}: not a model's {file}")
-    return document
 
 
 def load_tokenizer(name: str, options: Options, quietly: bool = False) -> Any:
@@ -155,12 +128,12 @@ def _adapter(name: str, config: dict[str, Any], options: Options, tokenizer: Any
 
     base = str(config.get("base_model_name_or_path") or "")
     base = str(Path(name, base)) if base and not Path(base).exists() and Path(name, base).exists() else base
-    if not base or not (Path(base).is_dir() or _HUB_NAME.fullmatch(base)):
+    if not base or not (Path(base).is_dir() or HUB_NAME.fullmatch(base)):
         raise UsageError(
             f"{name}: the base model {base!r} is not there: set base_model_name_or_path in "
             "adapter_config.json"
         )
-    base_config = _json(base, "config.json") or {}
+    base_config = model_json(base, "config.json") or {}
     task = config.get("task_type") or (config.get("auto_mapping") or {}).get("base_model_class") or ""
     auto, headless = _auto_class(base_config, options, "" if task in ("CAUSAL_LM", "SEQ_2_SEQ_LM") else task)
     arguments = _transformer(base, auto, options) | (
@@ -195,7 +168,9 @@ def _sentence_model(name: str, modules: list[Any], options: Options) -> Loaded:
         if not kind.startswith("sentence_transformers.") and not options.trust_remote_code:
             raise UsageError(f"{name}: modules.json names code of its own, {kind}. {_ASK}")
     _need("transformers", "sentence_transformers")
-    kind = (_json(name, "config_sentence_transformers.json") or {}).get("model_type", "SentenceTransformer")
+    kind = (model_json(name, "config_sentence_transformers.json") or {}).get(
+        "model_type", "SentenceTransformer"
+    )
     if kind not in ("SentenceTransformer", "CrossEncoder", "SparseEncoder"):
         raise UsageError(f"{name}: a {kind} is not a kind of model that can be audited")
     arguments = _transformer(name, "", options) | {"kind": kind}
@@ -253,17 +228,18 @@ def _named(name: str, options: Options, tokenizer: Any, classes: int | None) -> 
         raise UsageError(f"{name}: say what to audit in it, as in {name.rstrip(':')}:model")
     if Path(name).is_file():
         raise UsageError(f"{name}: name the model's folder, not a file in it")
-    if not Path(name).is_dir() and not _HUB_NAME.fullmatch(name):
+    if not Path(name).is_dir() and not HUB_NAME.fullmatch(name):
         raise UsageError(f"{name}: no such folder, and not a hub name or a file.py:name")
-    if (modules := _json(name, "modules.json")) and options.kind in (None, "embedding", "cross-encoder"):
+    if (modules := model_json(name, "modules.json")) and options.kind in (None, "embedding", "cross-encoder"):
         return _sentence_model(name, modules, options)
-    if config := _json(name, "adapter_config.json"):
+    if config := model_json(name, "adapter_config.json"):
         return _adapter(name, config, options, tokenizer)
-    if (config := _json(name, "config.json")) is None:
+    if (config := model_json(name, "config.json")) is None:
         reach = "" if Path(name).is_dir() else "no such folder, and the hub gives "
         raise UsageError(f"{name}: {reach}no config.json, adapter_config.json or modules.json")
     if "tl_arch" in config or "tl_format" in config:
         loaded = _directory(name, options)
+        loaded.labels = config["tl_head"]["labels"]
         if tokenizer is None and (file := Path(name, "tokenizer.json")).is_file():
             loaded.tokenizer = load_tokenizer(str(file), options)
         return loaded

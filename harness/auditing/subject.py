@@ -39,6 +39,7 @@ class Loaded:
     origin: str = "memory"  # or "checkpoint", "adapter", "directory" or "file"
     headless: bool = False  # the checkpoint never claimed to have a head
     loss: "Loaded | None" = None  # a pairwise loss that goes with it
+    labels: list[str] = field(default_factory=list)  # its classes' names, where the model does not hold them
     notes: list[str] = field(default_factory=list)
 
 

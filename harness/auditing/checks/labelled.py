@@ -49,9 +49,13 @@ def _encode(s: Subject, data: Data, example: dict[str, Any], text: Any, pair: An
 
 
 def _classes(s: Subject, data: Data) -> dict[int | str, int]:
-    """Each label's index: itself if a number, its place in the model's names, or else in sorted order."""
+    """Each label's index: its place in the model's names, itself if a number, or else in sorted order."""
     id2label = getattr(getattr(s.model, "config", None), "id2label", None) or {}
+    if s.loaded.labels != [str(i) for i in range(len(s.loaded.labels))]:
+        id2label = dict(enumerate(s.loaded.labels))
     names = {str(name).lower(): int(i) for i, name in id2label.items() if not str(name).startswith("LABEL_")}
+    if all(str(label).lower() in names for label in data.labels):  # such as stars, from 1 to 5
+        return {label: names[str(label).lower()] for label in data.labels} | {oracle.IGNORE: oracle.IGNORE}
     found: dict[int | str, int] = {}
     for i, label in enumerate(data.labels):
         if isinstance(label, str) and names and label.lower() not in names:

@@ -1,0 +1,1 @@
+"""The reference at work: a pretrained backbone becomes a text classifier."""
