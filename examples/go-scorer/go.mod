@@ -1,0 +1,3 @@
+module go-scorer
+
+go 1.18
