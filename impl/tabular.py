@@ -1,7 +1,7 @@
 """Prediction heads for in-context learning on tables: hidden states in, a distribution or a point out.
 
 Shapes: B tasks, each with Nc labelled context rows and Nq query rows; d hidden units, C classes. `[...]` is
-any leading shape, such as `[B, Nq]`. Inputs are tensors, and are never changed. `context_mask` is bool or
+any leading shape, such as `[B, Nq]`. Input tensors are never changed. `context_mask` is bool or
 0/1, `[B, Nc]`, and true for a real row; `None` means all real. `rng` is a `PCG32`, an int seed for one, or
 `None` for a fixed default; equal seeds give equal initial weights. "Refuses" means raises `ValueError`.
 """
@@ -14,7 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from headcheck.impl import PCG32
+from headcheck.impl import (
+    PCG32,
+    InContextConfig,
+    InContextEncoder,
+    Tasks,
+    ece,
+    sample_classification,
+    sample_regression,
+)
 from headcheck.impl.arrays import as_bool, as_int64, as_tensor
 from headcheck.impl.layers import new_linear
 from headcheck.impl.rng import Rng, as_rng
@@ -26,19 +34,25 @@ __all__ = [
     "PCG32",
     "TEMPERATURES",
     "BarHead",
+    "InContextConfig",
+    "InContextEncoder",
     "LinearClassificationHead",
     "Normalized",
     "QuantileHead",
     "Readout",
     "RetrievalClassificationHead",
     "ScalarHead",
+    "Tasks",
     "class_nll",
     "coverage",
     "crossing_rate",
+    "ece",
     "fit_temperature",
     "interval_width",
     "normalize_targets",
     "pinball_loss",
+    "sample_classification",
+    "sample_regression",
 ]
 
 MAX_CLASSES = 160
@@ -57,28 +71,28 @@ def _from_two_to(most: int, name: str, count: int) -> None:
         raise ValueError(f"{name} must be from 2 to {most}, not {count}")
 
 
-def _one_for_each(shape: torch.Size, name: str, values: Tensor) -> None:
+def _has_shape(shape: torch.Size, name: str, values: Tensor) -> None:
     """Broadcasting would pair `[n]` with `[n, 1]` in n² ways, and say nothing."""
     if values.shape != shape:
         raise ValueError(f"{name} must be {list(shape)}, not {list(values.shape)}")
 
 
-def _real_rows(context_mask: Tensor | None, shape: torch.Size, device: torch.device) -> Tensor:
+def _real_rows(context_mask: Tensor | None, context_y: Tensor) -> Tensor:
     """The mask as bool `[B, Nc]`."""
-    real = as_bool(torch.ones(shape) if context_mask is None else context_mask)
-    _one_for_each(shape, "context_mask", real)
+    real = as_bool(torch.ones_like(context_y) if context_mask is None else context_mask)
+    _has_shape(context_y.shape, "context_mask", real)
     if not real.any(dim=1).all():
         raise ValueError("every task needs at least one real context row")
-    return real.to(device)
+    return real
 
 
 # Classification
 
 
-def _one_hot(labels: Tensor, n_classes: int) -> Tensor:
+def _class_ids(labels: Tensor, n_classes: int) -> Tensor:
     if labels.min() < 0 or labels.max() >= n_classes:
         raise ValueError(f"labels must be from 0 to {n_classes - 1}")
-    return F.one_hot(as_int64(labels), n_classes)
+    return as_int64(labels)
 
 
 class Readout(NamedTuple):
@@ -126,18 +140,18 @@ class RetrievalClassificationHead(nn.Module):
         _from_two_to(MAX_CLASSES, "n_classes", n_classes)
         if query_hidden.ndim != 3 or context_hidden.ndim != 3 or len(query_hidden) != len(context_hidden):
             raise ValueError("query_hidden and context_hidden must be [B, Nq, d] and [B, Nc, d]")
-        _one_for_each(context_hidden.shape[:2], "context_labels", context_labels)
-        real = _real_rows(context_mask, context_labels.shape, context_labels.device)
+        _has_shape(context_hidden.shape[:2], "context_labels", context_labels)
+        real = _real_rows(context_mask, context_labels)
         # Select, don't multiply, and before the projection: NaN * 0 is NaN, in a gradient too.
         context = torch.where(real[:, :, None], context_hidden, 0)
-        values = _one_hot(context_labels.masked_fill(~real, 0), n_classes)  # [B, Nc, C]
+        labels = _class_ids(context_labels.masked_fill(~real, 0), n_classes)
 
         q = self.q_proj(query_hidden).unflatten(2, (self.n_heads, self.head_dim))  # [B, Nq, H, Dh]
         k = self.k_proj(context).unflatten(2, (self.n_heads, self.head_dim))  # [B, Nc, H, Dh]
         scores = torch.einsum("bqhd,bnhd->hqbn", q, k) / math.sqrt(self.head_dim)  # [H, Nq, B, Nc]
         attention = scores.masked_fill(~real, -math.inf).softmax(dim=3)
         read_weights = attention.mean(dim=0).transpose(0, 1)  # [B, Nq, Nc]
-        probs = read_weights @ values.to(read_weights.dtype)  # [B, Nq, C]
+        probs = read_weights @ F.one_hot(labels, n_classes).to(read_weights.dtype)  # [B, Nq, C]
         return Readout(probs.clamp(MIN_PROB, 1).log(), probs, read_weights)
 
 
@@ -160,9 +174,9 @@ class LinearClassificationHead(nn.Module):
 
 
 def _at_label(values: Tensor, labels: Tensor) -> Tensor:
-    """Of each row of `values`, `[..., C]`, the entry that its label names."""
-    _one_for_each(values.shape[:-1], "labels", labels)
-    return values[_one_hot(labels, values.shape[-1]).bool()]
+    """Of each row of `values`, `[..., C]`, the entry that its label names: `[..., 1]`."""
+    _has_shape(values.shape[:-1], "labels", labels)
+    return values.gather(-1, _class_ids(labels, values.shape[-1])[..., None])
 
 
 def class_nll(logits: Tensor, labels: Tensor) -> Tensor:
@@ -181,12 +195,11 @@ def fit_temperature(held_out: Sequence[tuple[Tensor, Tensor]]) -> float:
     """
     if not held_out or not all(logits.isfinite().all() for logits, _ in held_out):
         raise ValueError("need at least one held-out task, and finite logits")
-    tasks = [logits.double() - _at_label(logits, y).reshape(*y.shape, 1) for logits, y in held_out]
+    tasks = [logits.double() - _at_label(logits, y) for logits, y in held_out]
 
     # The loss is convex in 1 / T, and its slope there is the expected lead over the true class's logit.
     low, high = TEMPERATURES
-    for _ in range(50):
-        middle = (low + high) / 2
+    while (middle := (low + high) / 2) not in (low, high):
         slope = sum(((lead / middle).softmax(dim=-1) * lead).sum() for lead in tasks)
         low, high = (middle, high) if slope > 0 else (low, middle)
     return middle
@@ -212,13 +225,13 @@ def normalize_targets(context_y: Tensor, query_y: Tensor, context_mask: Tensor |
     """
     if context_y.ndim != 2 or query_y.shape[:-1] != context_y.shape[:-1]:
         raise ValueError("context_y and query_y must be [B, Nc] and [B, Nq]")
-    real = _real_rows(context_mask, context_y.shape, context_y.device)
+    real = _real_rows(context_mask, context_y)
+    if not context_y[real].isfinite().all():
+        raise ValueError("real context targets must be finite")
 
     def average(x: Tensor) -> Tensor:
         return x.masked_fill(~real, math.nan).nanmean(dim=1, keepdim=True)
 
-    if not context_y[real].isfinite().all():
-        raise ValueError("real context targets must be finite")
     # Measured from one of them, equal targets have exactly their own value as mean, and no deviation.
     origin = context_y.masked_fill(~real, -math.inf).amax(dim=1, keepdim=True)
     mean = origin + average(context_y - origin)
@@ -235,11 +248,9 @@ def _mlp(d_model: int, outputs: int, rng: Rng) -> nn.Sequential:
     )
 
 
-def _levels(levels: Sequence[float]) -> Tensor:
-    taus = torch.tensor(levels, dtype=torch.float64)
-    if not len(taus) or not ((taus > 0) & (taus < 1)).all():
+def _check_levels(levels: Sequence[float]) -> None:
+    if not len(levels) or not all(0 < level < 1 for level in levels):
         raise ValueError(f"need one or more levels, each strictly between 0 and 1, not {levels}")
-    return taus
 
 
 class ScalarHead(nn.Module):
@@ -260,7 +271,7 @@ class ScalarHead(nn.Module):
 
     def loss(self, predictions: Tensor, y: Tensor) -> Tensor:
         """The mean squared error. Refuses `y` of another shape."""
-        _one_for_each(predictions.shape, "y", y)
+        _has_shape(predictions.shape, "y", y)
         return F.mse_loss(predictions, y)
 
 
@@ -310,9 +321,10 @@ class BarHead(nn.Module):
 
         Refuses no levels, and a level that is not strictly between 0 and 1.
         """
+        _check_levels(levels)
         running = F.pad(logits.double().softmax(dim=-1).cumsum(dim=-1), (1, 0))  # at each border
         cdf = running / running[..., -1:]  # ends at exactly 1, so every level is reached
-        taus = _levels(levels).to(cdf.device).repeat(*cdf.shape[:-1], 1)  # [..., L]
+        taus = cdf.new_tensor(levels).repeat(*cdf.shape[:-1], 1)  # [..., L]
         right = torch.searchsorted(cdf, taus)  # the first border at which it is
         below, above = cdf.gather(-1, right - 1), cdf.gather(-1, right)
         share = (taus - below) / (above - below)
@@ -325,8 +337,9 @@ def pinball_loss(quantiles: Tensor, y: Tensor, levels: Sequence[float]) -> Tenso
     At level τ, a target costs τ for each unit above the quantile and 1 - τ for each unit below it.
     Refuses shapes that do not match, no levels, and a level that is not strictly between 0 and 1.
     """
-    taus = _levels(levels).to(quantiles)
-    _one_for_each(y.shape + taus.shape, "quantiles", quantiles)
+    _check_levels(levels)
+    taus = quantiles.new_tensor(levels)
+    _has_shape(y.shape + taus.shape, "quantiles", quantiles)
     excess = y[..., None] - quantiles
     return (taus * excess.relu() + (1 - taus) * (-excess).relu()).mean()
 
@@ -340,7 +353,8 @@ class QuantileHead(nn.Module):
 
     def __init__(self, d_model: int, levels: Sequence[float] = (0.05, 0.5, 0.95), rng: Rng = None) -> None:
         super().__init__()
-        if (_levels(levels).diff() <= 0).any():
+        _check_levels(levels)
+        if list(levels) != sorted(set(levels)):
             raise ValueError(f"levels must be strictly increasing, not {levels}")
         self.levels = tuple(levels)
         self.mlp = _mlp(d_model, len(levels), rng)
@@ -365,12 +379,12 @@ def crossing_rate(quantiles: Tensor) -> float:
 
 def coverage(lower: Tensor, upper: Tensor, y: Tensor) -> float:
     """The share of targets from `lower` to `upper`, both ends included. Refuses unequal shapes."""
-    _one_for_each(y.shape, "lower", lower)
-    _one_for_each(y.shape, "upper", upper)
+    _has_shape(y.shape, "lower", lower)
+    _has_shape(y.shape, "upper", upper)
     return ((lower <= y) & (y <= upper)).double().mean().item()
 
 
 def interval_width(lower: Tensor, upper: Tensor) -> float:
     """The mean width. A crossed interval is empty, and has width 0. Refuses unequal shapes."""
-    _one_for_each(lower.shape, "upper", upper)
+    _has_shape(lower.shape, "upper", upper)
     return (upper - lower).relu().mean().item()
