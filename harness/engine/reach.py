@@ -192,6 +192,16 @@ class Probes:
         """The marshalled code of each module, with its probes."""
         return {name: marshal_tree(name, m.instrumented(), opaque) for name, m in self._modules.items()}
 
+    def _callers(self, module: _Module, name: str) -> set[int]:
+        """The probes that begin the functions that mention a jitted function, or a jitted user of it."""
+        names = [name]
+        for known in names:
+            for function, _ in module.functions:
+                text = module.source[slice(*module.span(function))]
+                if is_jitted(function) and function.name not in names and re.search(rf"\b{known}\b", text):
+                    names.append(function.name)
+        return {number for other in self._modules.values() for number in other.users(names)}
+
     def _site(self, mutant: Mutant) -> Site:
         module = self._modules[mutant.module]
         probes: set[int] = set()
@@ -204,6 +214,8 @@ class Probes:
                 found = module.within(function, edits)
                 certain = certain and found is not None
                 probes |= module.entries([function]) if found is None else found
+                if is_jitted(function):  # it has no probes, so the tests of its callers go first
+                    probes |= self._callers(module, function.name)
                 names += filter(None, (function.name, owner))
         for edit in loose:
             defined = module.defined(edit)

@@ -74,3 +74,16 @@ def test_a_change_in_a_body_is_gated_by_its_statement(old, new, reaching, monkey
 )
 def test_a_change_felt_without_reaching_it_is_never_certain(old, new):
     assert not site(old, new)[1].certain
+
+
+def test_a_change_in_jitted_code_suggests_the_tests_of_its_callers():
+    kernels = "@jit\ndef inner(x):\n    return x + 1\n\n@jit\ndef kernel(x):\n    return inner(x)\n"
+    host = "def launch():\n    return kernels.kernel(0)\n\ndef other():\n    return 2\n"
+    probes = Probes({"kernels": kernels, "host": host})
+
+    def changed(module, at):
+        return probes.site(Mutant("id", module, (Edit(at, at + 1, "3"),)))
+
+    jitted = changed("kernels", kernels.index("1"))
+    assert jitted.probes == changed("host", host.index("0")).probes != frozenset()
+    assert not jitted.certain
