@@ -17,7 +17,7 @@ from headcheck.verify import VerifyResult, verify
 class CheckResult:
     verify: VerifyResult | None  # None when the folder has no implementation
     mutate: MutateResult
-    own_code: list[Outcome] | None = None  # the folder's valid tests on its own implementation
+    own_code: list[Outcome] | None  # the folder's valid tests on its own implementation
 
     @property
     def passed(self) -> bool:
@@ -73,4 +73,4 @@ def check_folder(folder: Path, assignment: Assignment, executor: Executor, optio
 
 def check_assignment(assignment: Assignment, executor: Executor, options: Options) -> CheckResult:
     """The reference against the properties, and the properties against every mutant."""
-    return CheckResult(verify(assignment, executor, options), mutate(assignment, executor, options))
+    return CheckResult(verify(assignment, executor, options), mutate(assignment, executor, options), None)

@@ -1,9 +1,7 @@
 """Which curated mutants does a suite kill?"""
 
-import contextlib
 import dataclasses
-import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from headcheck.assignment import Assignment
@@ -11,7 +9,7 @@ from headcheck.engine.baseline import Baseline, validate
 from headcheck.engine.hunt import Hunter, Verdict
 from headcheck.engine.model import SESSION, Executor, Suite, is_within
 from headcheck.engine.parallel import thread_map
-from headcheck.engine.runner import Runner, Variant
+from headcheck.engine.runner import Runner
 from headcheck.options import Options, runner_for
 from headcheck.patches import Curated
 from headcheck.screening import asserts_something
@@ -29,8 +27,8 @@ class MutateResult:
     verdicts: list[tuple[Curated, Verdict]]
     tests: dict[str, str | None]  # each id, with the reason if it was dropped
     problem: str | None  # what kept the whole suite from counting
-    matrix: dict[str, list[str]] | None = None  # mutant id to every test that kills it
-    witnesses: dict[str, dict[str, str]] = field(default_factory=dict)
+    matrix: dict[str, list[str]] | None  # mutant id to every test that kills it
+    witnesses: dict[str, dict[str, str]]
 
     @property
     def counted(self) -> list[tuple[Curated, Verdict]]:
@@ -76,13 +74,6 @@ def _problem(baseline: Baseline, suite: Suite) -> str | None:
     return None if asserts_something(suite.files) else NO_ASSERTION
 
 
-def _compile_ahead(runner: Runner, variants: list[Variant]) -> None:
-    """Use the wait for the warm parent. A variant that does not compile is reported when it is run."""
-    for variant in variants:
-        with contextlib.suppress(SyntaxError, ValueError):
-            runner.code_of(variant)
-
-
 def _run(
     runner: Runner, assignment: Assignment, mutants: list[Curated], options: Options, decoys: bool
 ) -> dict[str, Any]:
@@ -91,8 +82,7 @@ def _run(
     if runner.suite.targets:
         progress.stage("Running the tests on " + ("correct implementations" if decoys else "the reference"))
         variants = {name: {assignment.module: source} for name, source in assignment.decoys.items() if decoys}
-        ahead = [*variants.values(), *map(runner.variant, mutants)]
-        threading.Thread(target=_compile_ahead, args=(runner, ahead), daemon=True).start()
+        runner.compile_ahead([*variants.values(), *map(runner.variant, mutants)])
         baseline = validate(runner, variants, 3 * decoys, options.threads, assignment.held_out_decoys)
 
     verdicts = [Verdict(mutant.id, "uncovered") for mutant in mutants]
@@ -101,20 +91,18 @@ def _run(
         hunter = Hunter(runner, baseline)
         progress.stage("Running the tests on mutants", len(mutants))
         verdicts = hunter.hunt_all(mutants, lambda _: progress.step(), options.threads)
+        killers = {verdict.id: verdict.killed_by for verdict in verdicts}
 
-        def fill_row(pair: tuple[Curated, Verdict]) -> None:
-            mutant, verdict = pair
-            if matrix is not None and verdict.killed_by:
-                matrix[mutant.id] = sorted(hunter.killers(mutant) | {verdict.killed_by})
+        def fill_row(mutant: Curated) -> None:
+            if matrix is not None and (killer := killers[mutant.id]):
+                matrix[mutant.id] = sorted(hunter.killers(mutant) | {killer})
             progress.step()
 
         if options.matrix:
             progress.stage("Running every test on every mutant", len(mutants))
-            thread_map(
-                fill_row, zip(mutants, verdicts, strict=True), options.threads or runner.executor.slots
-            )
+            thread_map(fill_row, mutants, options.threads or runner.executor.slots)
     return {
-        "verdicts": [dataclasses.asdict(dataclasses.replace(verdict, reached_by=())) for verdict in verdicts],
+        "verdicts": {verdict.id: dataclasses.asdict(verdict) for verdict in verdicts},
         "tests": _tests(baseline, problem),
         "problem": problem,
         "matrix": matrix,
@@ -143,9 +131,7 @@ def mutate(
         found = _run(runner, assignment, mutants, options, decoys)
         options.cache.put((key, ids, options.matrix, decoys), found, found["outside"])
 
-    verdicts = [
-        (m, Verdict(**v | {"reached_by": ()})) for m, v in zip(mutants, found["verdicts"], strict=True)
-    ]
+    verdicts = [(m, Verdict(**found["verdicts"][m.id] | {"reached_by": ()})) for m in mutants]
     shown = {}
     if (options.hints or assignment.hint_level) == "witness" and not own:
         survivors = [mutant for mutant, verdict in verdicts if not verdict.killed and not mutant.held_out]

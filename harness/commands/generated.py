@@ -59,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="PATH",
             help="mutate this file or folder of a project",
         ),
+        add("--config", type=Path, metavar="FILE", help="read [tool.headcheck] from this TOML file instead"),
         add("--operators", choices=("mutmut", "tensor"), help="only these (default: both)"),
         add("--list", action="store_true", help="print the mutants and run nothing"),
         add("--show", action="append", metavar="ID", help="print this mutant's diff and run nothing"),
@@ -163,17 +164,21 @@ def _target(arguments: argparse.Namespace, executor: Executor, outputs: list[Pat
     from headcheck.snapshot import take_suite
 
     path: Path | None = arguments.suite
-    if arguments.source or (arguments.assignment == "heads" and read_config(find_root([Path.cwd()])).source):
+    if arguments.source or (
+        arguments.assignment == "heads" and read_config(find_root([Path.cwd()]), arguments.config).source
+    ):
         lists = [file for file in (arguments.baseline, arguments.equivalents) if file]
-        found = target.project(arguments.source or [], [path] if path else [], [*outputs, *lists])
+        found = target.project(
+            arguments.source or [], [path] if path else [], [*outputs, *lists], arguments.config
+        )
         limits = dataclasses.replace(
             found.limits, test_seconds=arguments.timeout or found.limits.test_seconds
         )
         return dataclasses.replace(
             found, settings=dataclasses.replace(found.settings, seed=arguments.seed), limits=limits
         )
-    if arguments.since:
-        raise UsageError("--since is for a project: give --source")
+    if given := _given(arguments, ("since", "config")):
+        raise UsageError(f"{given[0]} is for a project: give --source")
     assignment = load_assignment(arguments.assignment)
     own = path is None or (path.exists() and names_properties(path, assignment.properties))
     trusted = own or arguments.trusted

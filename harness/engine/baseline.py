@@ -37,7 +37,7 @@ class Baseline:
 
     def reaching(self, site: Site) -> list[str]:
         """The valid tests that were seen to reach a site, the likeliest killer first."""
-        words = [name.strip("_").replace("_", "").lower() for name in site.names]
+        words = [name.replace("_", "").lower() for name in site.names]
 
         def unlikeliness(test: str) -> tuple[bool, int]:
             name = test.partition("::")[2].replace("_", "").lower()
@@ -91,20 +91,20 @@ def _survey(runner: Runner, baseline: Baseline, threads: int) -> None:
             return
 
 
-def _failures(runner: Runner, variant: Variant, plan: Plan, threads: int = 1) -> list[Outcome]:
+def _failures(runner: Runner, variant: Variant, plan: Plan) -> list[Outcome]:
     return [
-        outcome
-        for record in _sweep(runner, variant, plan, threads)
-        for outcome in record.outcomes
-        if outcome.bad
+        outcome for record in _sweep(runner, variant, plan, 1) for outcome in record.outcomes if outcome.bad
     ]
+
+
+def _failed(baseline: Baseline) -> tuple[str, ...]:
+    """The tests that ran and failed: not files, and none that hung or died."""
+    return tuple(test for test, why in baseline.dropped.items() if why.startswith("fails on"))
 
 
 def _explain(runner: Runner, baseline: Baseline) -> None:
     """Run what failed once more, with the values in its assertions shown."""
-    failed = tuple(
-        test for test, why in baseline.dropped.items() if "::" in test and why.startswith("fails on")
-    )
+    failed = _failed(baseline)
     for outcome in runner.sweep(REFERENCE, Plan(select=failed, explain=True)).outcomes if failed else ():
         if outcome.status == "failed" and outcome.id in failed:
             baseline.dropped[outcome.id] = _why(outcome, "the reference")
@@ -112,7 +112,7 @@ def _explain(runner: Runner, baseline: Baseline) -> None:
 
 def _name_flaky(runner: Runner, baseline: Baseline) -> None:
     """A test that failed the survey by chance is dropped either way, but should be told the true reason."""
-    failed = {test for test, why in baseline.dropped.items() if "::" in test and why.startswith("fails on")}
+    failed = set(_failed(baseline))
     for salt in range(1, 1 + (CHANCE_RUNS if baseline.chancy & failed else 0)):
         plan = Plan(select=tuple(sorted(baseline.chancy & failed)), salt=salt)
         for outcome in runner.sweep(REFERENCE, plan).outcomes:

@@ -130,16 +130,18 @@ class Hunter:
         return Verdict(mutant.id, status, killer.id, crash, killer.reason or killer.error, tuple(reached))
 
     def _likeliest_first(self, mutant: Mutant, site: Site) -> list[str]:
-        hint, tests = self._hints.get(mutant.id), self.baseline.reaching(site)
+        hint, tests = self._hints.get(mutant.id), self._by_kills(site, self.baseline.reaching(site))
+        return sorted(tests, key=lambda test: test != hint)
+
+    def _by_kills(self, site: Site, tests: list[str]) -> list[str]:
         with self._lock:
             here, nearby = self._kills[site.probes], self._kills[site.names]
-            return sorted(tests, key=lambda test: (test != hint, -here[test], -nearby[test]))
+            return sorted(tests, key=lambda test: (-here[test], -nearby[test]))
 
     def _killers_nearby(self, site: Site, tried: list[str]) -> list[str]:
         with self._lock:
-            here, nearby = self._kills[site.probes], self._kills[site.names]
-            tests = (test for test in nearby if "::" in test and test not in tried)
-            return sorted(tests, key=lambda test: (-here[test], -nearby[test]))[:NEARBY_TESTS]
+            tests = [test for test in self._kills[site.names] if "::" in test and test not in tried]
+        return self._by_kills(site, tests)[:NEARBY_TESTS]
 
     def killers(self, mutant: Mutant) -> set[str]:
         """Every valid test that fails on the mutant, twice, when the whole suite runs."""
@@ -207,7 +209,7 @@ class Hunter:
         steps = (
             self._chance.sample(steps, len(steps)) if self._wary and failure.status != "timeout" else steps
         )
-        certain = plan.select is None or not repeat  # this very plan has been seen to fail
+        certain = not repeat  # this very plan has been seen to fail
         for step in steps:
             if step is REFERENCE:
                 control = self._control(plan, fresh=self._wary or rounds > 1)
@@ -231,15 +233,15 @@ class Hunter:
 
     def _control(self, plan: Plan, fresh: bool) -> Record | None:
         """The plan's record on the reference, or None if it fails there."""
-        record = first = self._controls.get(plan)
+        record = self._controls.get(plan)
         if record is None or (fresh and record.failure is None):
             record = self.runner.run(REFERENCE, plan)
-            first = self._controls.setdefault(plan, record)
-        failure = record.failure or (first.failure if first else None)
+        first = self._controls.setdefault(plan, record)  # another thread may have been quicker
+        failure = record.failure or first.failure
         if failure is None:
             return record
         # Failing alone, always, is leaning on other tests. Anything else is chance.
-        leans = plan.select is not None and first is not None and first.failure and record.failure
+        leans = plan.select is not None and first.failure and record.failure
         self._doubt(None if leans or (failure.id == SESSION and plan.select) else failure.id)
         return None
 

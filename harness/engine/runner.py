@@ -1,10 +1,13 @@
 """One suite, one subject and one set of settings, ready to be run on any variant."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 from headcheck.engine.compiling import bytecode_files, marshalled
 from headcheck.engine.model import (
@@ -23,7 +26,7 @@ from headcheck.engine.model import (
 )
 from headcheck.engine.reach import Probes
 
-Variant = Mapping[str, str]  # the sources that differ from the reference's
+Variant: TypeAlias = Mapping[str, str]  # the sources that differ from the reference's
 REFERENCE: Variant = {}
 # After this many tests have run out of time, the rest get a quarter of it.
 PATIENCE = 2
@@ -40,8 +43,8 @@ class Runner:
     environment: Environment
     suite: Suite
     subject: Subject
-    settings: Settings = field(default_factory=Settings)
-    limits: Limits = field(default_factory=Limits)
+    settings: Settings
+    limits: Limits
 
     @cached_property
     def probes(self) -> Probes:
@@ -75,6 +78,16 @@ class Runner:
         return {
             name: marshalled(name, sources[name], opaque) for name in sources if name not in subject.paths
         }
+
+    def compile_ahead(self, variants: Sequence[Variant]) -> None:
+        """Use the wait for the warm parent. A variant that does not compile is reported when it is run."""
+
+        def work() -> None:
+            for variant in variants:
+                with contextlib.suppress(SyntaxError, ValueError):
+                    self.code_of(variant)
+
+        threading.Thread(target=work, daemon=True).start()
 
     def run(self, variant: Variant, plan: Plan, limits: Limits | None = None) -> Record:
         """One process. A plan with probes runs the instrumented reference."""

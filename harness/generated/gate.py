@@ -78,7 +78,7 @@ def merge(shards: Sequence[tuple[Path, Report]]) -> Report:
     """The report of the whole run, not yet judged. Refuses a missing, repeated or foreign shard."""
     first_path, first = shards[0]
     numbers: dict[int, Path] = {}
-    total = (first["scope"]["shard"] or [0, 0])[1]
+    total = (first["scope"]["shard"] or [0])[-1]
     for path, report in shards:
         if not (shard := report["scope"]["shard"]):
             raise UsageError(f"{path}: not the report of a shard: run with --shard K/N")

@@ -114,8 +114,13 @@ def table(path: Path, *keys: str) -> dict[str, Any]:
     return dict(found)
 
 
-def read_config(root: Path) -> Config:
-    path, values = root / "pyproject.toml", {}
+def read_config(root: Path, file: Path | None = None) -> Config:
+    """The settings in `file`, by default the project's pyproject.toml."""
+    path, values = file or root / "pyproject.toml", {}
+    if file and not table(file, "tool", "headcheck"):
+        raise UsageError(
+            f"{file}: {'it has no [tool.headcheck] settings' if file.is_file() else 'no such file'}"
+        )
     for key, value in table(path, "tool", "headcheck").items():
         if key == "audit":  # `headcheck audit` reads that table
             continue

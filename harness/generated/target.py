@@ -128,12 +128,17 @@ def _unmutated(layout: Layout, code: list[str], chosen: list[str], homes: list[s
     return stems(path for path in others if is_under(path, homes)) | (stems(others) - stems(chosen))
 
 
-def project(sources: Sequence[Path], suites: Sequence[Path] = (), outputs: Sequence[Path] = ()) -> Target:
+def project(
+    sources: Sequence[Path],
+    suites: Sequence[Path] = (),
+    outputs: Sequence[Path] = (),
+    settings: Path | None = None,
+) -> Target:
     """The project that holds `sources`; with none, the one at the working directory, by its settings."""
     if missing := [path for path in (*sources, *suites) if not path.exists()]:
         raise UsageError(f"{missing[0]}: no such file or folder")
     root = find_root([*(sources or [Path.cwd()]), *suites])
-    config = read_config(root)
+    config = read_config(root, settings)
     folders = [relative(path, root) for path in sources or [root / path for path in config.source]]
     tests, homes = _tests(root, config, suites), [_top(root, folder) for folder in folders]
     lists = [root / path for path in (config.baseline, config.equivalents) if path]

@@ -121,3 +121,11 @@ OLD = "import m\nK = 1\ndef test_a(): f(1)\nclass TestB:\n    def test_b(self): 
 )
 def test_which_tests_a_change_puts_in_doubt(new, expected):
     assert changed_tests("t.py", OLD.encode(), new.encode()) == expected
+
+
+def test_a_second_gate_has_its_settings_in_another_file(calc):
+    calc.write({"gates/add.toml": '[tool.headcheck]\ntests = ["test_add.py"]\n', "gates/empty.toml": ""})
+    found = calc.statuses(QUICK, "--config", "gates/add.toml")
+    assert found == {"return a - b": "killed", "return a / b": "uncovered"}
+    assert calc.command("--config", "gates/empty.toml") == 2 and "no [tool.headcheck]" in calc.err
+    assert calc.command("--config", "gates/none.toml") == 2 and "none.toml: no such file" in calc.err

@@ -1,0 +1,97 @@
+"""From a child's lines to a record."""
+
+import json
+
+import pytest
+
+from headcheck.engine.events import Transcript, describe_exit
+from headcheck.engine.model import Outcome, Record
+from headcheck.errors import HarnessError
+
+DONE = {"event": "done", "outside": [1]}
+
+
+def begin(name):
+    return {"event": "begin", "id": name}
+
+
+def outcome(name, status="passed", **fields):
+    return {"event": "outcome", "id": name, "status": status} | fields
+
+
+def fed(*events, chunk=70):
+    transcript = Transcript("key")
+    data = b"".join(e if isinstance(e, bytes) else b"key %s\n" % json.dumps(e).encode() for e in events)
+    for start in range(0, len(data), chunk):
+        transcript.feed(data[start : start + chunk])
+    return transcript
+
+
+def closed(*events):
+    return fed(*events).close("timeout", "hung", 2.0)
+
+
+def test_a_whole_run():
+    collected = {"event": "collected", "ids": [1, 2, 3], "reach": ["4"], "seconds": "0.5"}
+    fields = {"reason": 5, "error": 6, "assertion": 1, "seconds": 7, "reach": ["8"], "traits": [9]}
+    events = [begin(1), collected, outcome(1), begin(2), outcome(2, "failed", details={"a": 1}, **fields)]
+    failed = Outcome("2", "failed", "5", "6", True, 7.0, frozenset({8}), frozenset({"9"}), {"a": "1"})
+    outcomes = [Outcome("1", "passed"), failed, Outcome("3", "skipped")]
+    expected = Record(["1", "2", "3"], outcomes, True, None, None, frozenset({4}), 0.5, ["1"])
+    assert closed(*events, outcome(3, "skipped"), DONE) == expected
+    assert (fed(*events).steps, fed(*events).running) == (2, "2")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b"other " + json.dumps(outcome("x")).encode() + b"\n",
+        json.dumps(outcome("x")).encode() + b"\n",
+        b"key {\n",
+        b"key []\n",
+        outcome("x", "timeout"),
+        outcome("x", details=[]),
+        {"event": "fatal", "reason": "forged"},
+        {"event": "unimportable", "reason": "forged"},
+    ],
+)
+def test_a_forged_or_broken_line_is_passed_over(line):
+    expected = Record(outcomes=[Outcome("a", "passed")], finished=True, outside=["1"])
+    assert fed(begin("a"), line, outcome("a"), DONE, chunk=10_000).record == expected
+
+
+def test_what_was_running_takes_the_blame_whatever_it_claimed():
+    events = [begin("a"), outcome("a"), begin("b"), outcome("b")]
+    assert closed(*events).outcomes == [Outcome("a", "passed"), Outcome("b", "timeout", "hung", seconds=2.0)]
+    for reason, said in (("", "ended the pytest session"), ("bye", "ended the pytest session: bye")):
+        assert closed(*events, {"event": "abandoned", "reason": reason}).failure.reason == said
+
+
+def test_the_first_violation_stands():
+    events = [{"event": "violation", "reason": reason} for reason in (1, 2)]
+    assert closed(begin("a"), *events, DONE).violation == "1"
+
+
+@pytest.mark.parametrize(
+    ("events", "why"), [([], "importing it hung"), ([{"event": "unimportable", "reason": 1}], "1")]
+)
+def test_a_failed_import_is_told_from_a_failed_test(events, why):
+    record = closed(begin("(import)"), *events)
+    assert record.unimportable == why and record.outcomes == [Outcome("(suite)", "crashed", why)]
+
+
+def test_a_run_that_never_began_is_our_failure():
+    with pytest.raises(HarnessError, match="hung"):
+        closed()
+    with pytest.raises(HarnessError, match="no room"):
+        fed({"event": "fatal", "reason": "no room"})
+
+
+def test_exits_are_described():
+    assert describe_exit(0) == "ended the process with exit code 0"
+    assert describe_exit(-9).startswith("crashed the process (Killed")
+
+
+def test_a_signal_without_a_name_is_given_by_number(monkeypatch):
+    monkeypatch.setattr("signal.strsignal", lambda number: None)
+    assert describe_exit(-40) == "crashed the process (signal 40)"

@@ -1,0 +1,131 @@
+"""From a plan and a variant to jobs, and a sweep that gives every test an outcome."""
+
+import dataclasses
+import marshal
+import threading
+
+import pytest
+
+from headcheck.engine.model import Environment, Guard, Limits, Outcome, Plan, Settings, Subject
+
+
+def passes(m, run):
+    pass
+
+
+def fails(m, run):
+    raise AssertionError
+
+
+def hangs(m, run):
+    run.takes(99)
+
+
+def dies(m, run):
+    run.end("crashed")
+
+
+def statuses(record):
+    return [outcome.status for outcome in record.outcomes]
+
+
+def test_a_sweep_goes_on_after_a_failure_a_death_and_a_hang(world):
+    w = world({"a": fails, "b": dies, "c": hangs, "d": passes, "left": passes})
+    record = w.runner.sweep({}, Plan(exclude=frozenset({"t.py::left"})))
+    assert statuses(record) == ["failed", "crashed", "timeout", "passed"] and len(w.jobs) == 3
+    assert record.collected == [f"t.py::{name}" for name in "abcd"]
+
+
+def test_a_sweep_keeps_what_each_process_found(world):
+    def notes(name, violation):
+        def test(m, run):
+            run.record.outside.append(name)
+            run.record.violation = violation
+            run.record.import_reach = frozenset({ord(name)})
+            dies(m, run)
+
+        return test
+
+    w = world({"a": notes("a", None), "b": notes("b", "first"), "c": notes("c", "second")})
+    record = w.runner.sweep({}, Plan())
+    assert (record.outside, record.violation) == (["a", "b", "c"], "first")
+    assert record.import_reach == {97, 98, 99}
+
+
+def test_after_two_hangs_the_rest_get_a_quarter_of_the_time(world):
+    w = world({"a": hangs, "b": dies, "c": hangs, "d": dies, "e": hangs, "f": passes})
+    w.runner.sweep({}, Plan(), Limits(test_seconds=8))
+    assert [job.limits.test_seconds for job in w.jobs] == [8, 8, 8, 2, 2, 2]
+
+
+def test_max_hangs_ends_a_sweep(world):
+    w = world({"a": dies, "b": hangs, "c": passes})
+    assert statuses(w.runner.sweep({}, Plan(), max_hangs=1)) == ["crashed", "timeout"]
+
+
+@pytest.mark.parametrize(("seconds", "last"), [(2.25, "timeout"), (2.3, "passed")])
+def test_the_suites_time_is_shared_by_its_processes(world, seconds, last):
+    tests = {"a": lambda m, run: run.takes(1), "b": hangs, "c": passes}
+    outcomes = world(tests, test_seconds=1, suite_seconds=seconds).runner.sweep({}, Plan()).outcomes
+    reason = "not run: the suite's 2.25 s had run out" * (last == "timeout")
+    assert outcomes[2:] == [Outcome("t.py::c", last, reason)]
+
+
+def test_a_sweep_ends_when_leaving_a_test_out_cannot_help(world):
+    w = world({"(suite)": dies, "a": passes})
+    assert statuses(w.runner.sweep({}, Plan())) == ["crashed"]
+    assert w.runner.sweep(w.variant("raises"), Plan()).unimportable and len(w.jobs) == 2
+
+    w = world({"a": passes})
+    w._test = lambda module, job, record, flags: record.outcomes.extend(
+        [Outcome("t.py::b", "passed"), Outcome("t.py::c", "passed"), Outcome("t.py::a", "crashed")]
+    )
+    w.runner.sweep({}, Plan())
+    assert len(w.jobs) == 2
+
+
+def test_only_an_independent_suite_is_split(world):
+    tests = {"a.py::a": passes, "b.py::b": passes}
+    assert [shard.suite.targets for shard in world(tests).runner.shards()] == [("a.py", "b.py")]
+    runner = world(tests, independent=True).runner
+    assert [shard.suite.targets for shard in runner.shards()] == [("a.py",), ("b.py",)]
+    for shared in ("probes", "_bytecode"):
+        assert all(vars(shard)[shared] is getattr(runner, shared) for shard in runner.shards())
+
+
+@pytest.mark.parametrize(("folder", "opaque"), [(None, False), (".solution", False), (".", True)])
+@pytest.mark.parametrize("probes", [False, True])
+def test_student_tests_are_given_code_without_line_numbers(world, folder, opaque, probes):
+    runner = dataclasses.replace(world({}).runner, settings=Settings(guard=folder and Guard(folder, (), ())))
+    code = marshal.loads(runner.code_of({}, probes)["m"])
+    assert (max(line or 0 for *_, line in code.co_lines()) == 1) is opaque
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_a_projects_mutant_replaces_its_file(world, native):
+    w = world({"a": passes})
+    w.run = lambda job: job
+    subject = Subject({"m": "A = 1", "n": "B = 1"}, {"m": "src/m.py"})
+    runner = dataclasses.replace(w.runner, subject=subject, environment=Environment(native=native))
+    job = runner.run({"m": "A = 2", "n": "B = 2"}, Plan())
+    assert list(job.compiled) == ["n"] and job.overlay["src/m.py"] == b"A = 2"
+    assert len(job.overlay) == 1 + (not native)
+    assert (job.environment, job.settings, job.limits) == (runner.environment, runner.settings, runner.limits)
+
+
+def test_variants_are_compiled_in_the_background_and_a_broken_one_is_passed_over(world, monkeypatch):
+    w, seen, finished = world({}), [], threading.Event()
+
+    def code_of(self, variant):
+        seen.append((variant, threading.current_thread().daemon))
+        if variant != "last":
+            raise variant
+        finished.set()
+
+    monkeypatch.setattr(type(w.runner), "code_of", code_of)
+    w.runner.compile_ahead([SyntaxError, ValueError, "last"])
+    assert finished.wait(60) and seen == [(SyntaxError, True), (ValueError, True), ("last", True)]
+
+
+def test_code_is_named_after_its_module(world):
+    assert marshal.loads(world({}).runner.code_of({})["m"]).co_filename == "<m>"

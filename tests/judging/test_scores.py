@@ -1,0 +1,193 @@
+"""From verdicts to a score and a pass."""
+
+import dataclasses
+import threading
+
+import pytest
+
+from headcheck.engine.cache import Cache
+from headcheck.mutate import mutate
+from headcheck.options import Options
+
+
+def adds(m, run):
+    assert m.add(2, 3) == 5
+
+
+def negates(m, run):
+    assert m.negate(1) == -1
+
+
+def wording(m, run):
+    assert m.WORDING == "reference", "reworded"
+
+
+def bad(m, run):
+    raise AssertionError("wrong")
+
+
+def graded(w, assignment, **options):
+    return mutate(assignment, w, Options(**options), w.suite, "theirs")
+
+
+@pytest.mark.parametrize(
+    ("required", "threshold", "passed"), [("add", 0.5, True), ("add", 0.51, False), ("negate", 0.5, False)]
+)
+def test_a_pass_needs_the_threshold_and_every_required_mutant(world, required, threshold, passed):
+    w = world({"adds": adds, "bad": bad})
+    mutants = [w.mutant(name, required=name == required) for name in ("add", "negate")]
+    result = graded(w, w.assignment(mutants, threshold=threshold))
+    assert (result.score, result.passed, result.threshold) == (0.5, passed, threshold)
+    assert result.tests == {"t.py::adds": None, "t.py::bad": "fails on the reference: wrong (explained)"}
+    assert (result.suite, result.own, result.matrix, result.witnesses) == ("theirs", False, None, {})
+    assert [(m.id, v.status, v.reached_by) for m, v in result.verdicts] == [
+        ("add", "killed", ()),
+        ("negate", "uncovered", ()),
+    ]
+
+
+def test_ungraded_mutants_count_only_for_the_assignments_own_properties(world):
+    w = world({"adds": adds})
+    assignment = w.assignment(["add", w.mutant("negate", graded=False)])
+    results = graded(w, assignment), graded(w, assignment, all_mutants=True), mutate(assignment, w, Options())
+    assert [(len(r.verdicts), r.score, r.passed) for r in results] == [
+        (1, 1, True),
+        (2, 1, True),
+        (2, 0.5, False),
+    ]
+    assert results[2].suite == "the properties" and results[2].options == Options(
+        cache=results[2].options.cache, progress=results[2].options.progress
+    )
+
+
+@pytest.mark.parametrize(("tests", "passed"), [({}, True), ({"bad": bad}, False)])
+def test_the_assignments_own_properties_must_all_be_valid(world, tests, passed):
+    w = world({"adds": adds} | tests)
+    result = mutate(w.assignment(), w, Options())
+    assert (result.score, result.passed) == (1, passed)
+
+
+def test_a_broken_mutant_leaves_no_pass(world):
+    w = world({"adds": adds})
+    result = graded(w, w.assignment(["add", "raises"]))
+    assert result.errors == ["mutant raises cannot be imported: division by zero"] and not result.passed
+
+
+def cheats(m, run):
+    run.record.violation = "line 1 imports the reference"
+
+
+@pytest.mark.parametrize(
+    ("tests", "text", "problem"),
+    [
+        (
+            {},
+            b"",
+            "no tests were found: pytest looks for test_* functions in files named test_*.py or *_test.py",
+        ),
+        ({"bad": bad}, b"assert x", "no test passes on every correct implementation"),
+        ({"adds": adds}, b"f()", "the suite asserts nothing, so it checks nothing"),
+        ({"adds": adds, "cheats": cheats}, b"assert x", "line 1 imports the reference"),
+        ({"(suite)": bad, "adds": adds}, b"assert x", "the suite cannot be loaded: wrong"),
+    ],
+)
+def test_a_suite_with_a_problem_scores_nothing_at_any_threshold(world, tests, text, problem):
+    w = world(tests, text=text)
+    result = graded(w, w.assignment(threshold=0), matrix=True)
+    assert (result.problem, result.score, result.passed, result.matrix) == (problem, 0, False, {"add": []})
+    assert all(result.tests.values()) and bool(w.jobs) is bool(tests)
+    assert [(v.id, v.status) for _, v in result.verdicts] == [("add", "uncovered")]
+
+
+def test_the_tests_of_a_dropped_file_are_given_its_reason(world):
+    w = world({"u.py": wording, "u.py::adds": adds, "negates": negates})
+    result = graded(w, w.assignment(decoys=["wording"]))
+    reason = "cannot be loaded: reworded (explained)"
+    assert result.tests == {"u.py::adds": reason, "t.py::negates": None, "u.py": reason} and result.score == 0
+
+
+def test_a_held_out_decoy_is_not_described(world):
+    w = world({"wording": wording, "adds": adds})
+    result = graded(w, w.assignment(decoys=["wording"], held_out_decoys=frozenset({"wording"})))
+    assert result.tests["t.py::wording"].endswith("leaves free")
+
+
+@pytest.mark.parametrize(
+    ("own", "arguments", "guarded", "runs", "on"),
+    [
+        (True, {}, False, 1, "the reference"),
+        (True, {"decoys": True}, False, 4, "correct implementations"),
+        (False, {}, True, 4, "correct implementations"),
+        (False, {"trusted": True, "decoys": False}, False, 1, "the reference"),
+    ],
+)
+def test_other_peoples_tests_are_guarded_and_meet_the_decoys(world, heard, own, arguments, guarded, runs, on):
+    w = world({"adds": adds})
+    suite = None if own else w.suite
+    mutate(w.assignment(decoys=["wording"]), w, Options(progress=heard), suite, **arguments)
+    assert {job.settings.guard and job.settings.guard.folder for job in w.jobs} == {"." if guarded else None}
+    assert sum(job.plan.select is None for job in w.jobs) == runs
+    assert heard.stages == [[f"Running the tests on {on}", 0, 0], ["Running the tests on mutants", 1, 1]]
+
+
+def test_the_matrix_has_every_killer(world, heard):
+    w = world({"adds": adds, "also": adds, "negates": negates})
+    result = graded(w, w.assignment(["add", "unused"]), matrix=True, progress=heard)
+    assert result.matrix == {"add": ["t.py::adds", "t.py::also"], "unused": []}
+    assert heard.stages[-1] == ["Running every test on every mutant", 2, 2]
+
+
+def test_a_result_is_reused_until_something_that_it_read_changes(world, tmp_path):
+    data = tmp_path / "data.txt"
+
+    def reads(m, run):
+        run.record.outside.append(str(data))
+        adds(m, run)
+
+    w, cache = world({"reads": reads}), Cache()
+    assignment, cache.folder = w.assignment(), tmp_path / "cache"
+
+    def runs(assignment=assignment, **options):
+        w.jobs.clear()
+        assert graded(w, assignment, cache=cache, **options).score == 1
+        return bool(w.jobs)
+
+    assert [runs(), runs(), runs(seed=1), runs(matrix=True), runs(w.assignment(["add2"]))] == [1, 0, 1, 1, 1]
+    data.touch()
+    assert runs()
+
+
+def test_witnesses_are_for_survivors_that_are_not_held_out(world):
+    w = world({"adds": adds, "p.py::negates": negates, "p.py::unused": lambda m, run: 1 / (m.unused() - 8)})
+    assignment = w.assignment(["add", "negate", w.mutant("unused", held_out=True)], hint_level="witness")
+    theirs = dataclasses.replace(w.suite, targets=("t.py",))
+    assert list(mutate(assignment, w, Options(), theirs).witnesses) == ["negate"]
+    assert mutate(assignment, w, Options(hints="symptom"), theirs).witnesses == {}
+
+
+def test_asking_for_the_ungraded_mutants_is_another_result(world, tmp_path):
+    w, cache = world({"adds": adds}), Cache()
+    assignment, cache.folder = w.assignment(["add", w.mutant("negate", graded=False)]), tmp_path
+    assert [len(graded(w, assignment, cache=cache, all_mutants=every).verdicts) for every in (0, 1)] == [1, 2]
+
+
+def test_a_test_keeps_its_own_reason_when_its_file_is_dropped_later(world):
+    def on_one_decoy(m, run):
+        assert m.LIMIT == 3, "file"
+
+    w = world({"t.py": on_one_decoy, "adds": adds, "wording": wording, "u.py::adds": adds})
+    result = graded(w, w.assignment(decoys=["limit", "wording"]))
+    assert "file" in result.tests["t.py::adds"] and "reworded" in result.tests["t.py::wording"]
+
+
+def test_one_submission_of_a_class_keeps_to_its_one_thread(world):
+    threads = set()
+
+    def notes(m, run):
+        threads.add(threading.current_thread())
+        adds(m, run)
+
+    w = world({"notes": notes})
+    w.slots = 2
+    graded(w, w.assignment(), threads=1, matrix=True)
+    assert threads == {threading.current_thread()}

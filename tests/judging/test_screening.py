@@ -1,0 +1,37 @@
+"""What can be told of a suite by reading it."""
+
+import pytest
+
+from headcheck.screening import asserts_something, sentences
+
+CHECKS = [
+    "assert x",
+    "assert f()",
+    "assert False",
+    "raise E",
+    "self.assertEqual(a, b)",
+    "with Raises(E): f()",
+]
+CHECKS += ["from np import assert_close as near", "assert ().count(1)"]
+NO_CHECKS = [
+    "f(1)",
+    "assert True",
+    "assert 1 == 1",
+    "from np import assert_close",
+    "import a as b",
+    "assert (",
+    "\0",
+]
+
+
+@pytest.mark.parametrize("code", CHECKS + NO_CHECKS)
+def test_a_suite_needs_a_check_that_could_fail(code):
+    files = {"a.py": b"(", "a.txt": b"assert x", "b.py": code.encode()}
+    assert asserts_something(files) is (code in CHECKS)
+
+
+def test_a_propertys_sentence_is_its_docstring_on_one_line():
+    code = (
+        b'def helper(): "no"\ndef test_a():\n    """One\n    two."""\nclass T:\n    def test_b(self): pass\n'
+    )
+    assert sentences({"t.py": code}) == {("t.py", "test_a"): "One two.", ("t.py", "test_b"): ""}
