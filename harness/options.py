@@ -47,7 +47,7 @@ def _hidden(assignment: Assignment, from_tests: bool) -> tuple[str, ...]:
     """A solution shares its process with the properties, which must be able to load their oracles."""
     impl, properties = package_folder("headcheck.impl"), package_folder("headcheck.properties")
     paths = [*assignment.answers, package_folder("headcheck.mutants"), Cache().folder]
-    paths += [impl / f"{name}.py" for name in built_in()]
+    paths += [impl / "fast", *(impl / f"{name}.py" for name in built_in())]  # `fast` is a whole `pool`
     if from_tests:
         paths += [package_folder("headcheck.oracles"), *(properties / name for name in built_in())]
     if from_tests or not assignment.properties.resolve().is_relative_to(properties.resolve()):

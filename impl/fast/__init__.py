@@ -1,4 +1,4 @@
-"""A drop-in for `pool` that reads each real token once. The folder needs only torch and NumPy: copy it freely."""
+"""A drop-in for `pool` that reads each real token once. Copy the folder: it needs only torch and NumPy."""
 
 from .dispatch import pool
 

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from . import masks, native, plain
 
-# As pool.c's enums, and its `struct call`: ctypes takes longer over twelve arguments than C over a tiny batch.
+# As pool.c's enums, and its `struct call`: to convert thirteen arguments takes longer than a tiny batch.
 POOLS = ("cls", "mean", "last")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-CALL = struct.Struct("3P9q")
+CALL = struct.Struct("3P10q")
+THREAD_BYTES = 131072  # less than this is read before another thread has started
 
 
 @cache
@@ -25,15 +26,16 @@ def kernel() -> Callable[[bytes], int] | None:
     try:
         return native.load(Path(__file__).with_name("pool.c")).pool
     except OSError as error:
-        warnings.warn(f"pooling is slower without a C compiler (set CC to name one): {error}", stacklevel=1)
+        warnings.warn(f"pooling is slower without a C compiler (set CC to name one): {error}")  # noqa: B028
         return None
 
 
-def takes(h: Tensor) -> bool:
-    """Whether `h` is plain memory, and nothing is recording the operations on it: none could see into C."""
+def takes(h: Tensor, mask: Tensor) -> bool:
+    """Whether both are plain memory, and no compiler or transform is watching: none can see into C."""
     return (
         not torch.compiler.is_compiling()
         and type(h) in (Tensor, torch.nn.Parameter)
+        and type(mask) is Tensor
         and h.is_cpu
         and h.dtype in DTYPES
         and 0 not in h.shape
@@ -62,14 +64,13 @@ def _forward(h: Tensor, mask: Tensor, how: str, check: bool) -> Tensor:
     # What tokenizers give is read and checked as it is.
     mask = (mask if mask.dtype in (torch.int64, torch.bool) else masks.as_bool(mask, check)).contiguous()
     rows, length, width = h.shape
-    widened = how == "mean" and h.itemsize == 2
-    out = h.new_empty(rows, width, dtype=torch.float32) if widened else h.new_empty(rows, width)
+    out = h.new_empty(rows, width)
     memory = h.data_ptr(), mask.data_ptr(), out.data_ptr()
     layout = DTYPES.index(h.dtype), rows, length, width, *h.stride()[:2], mask.itemsize
-    faults = function(CALL.pack(*memory, POOLS.index(how), *layout, torch.get_num_threads()))
+    faults = function(CALL.pack(*memory, POOLS.index(how), *layout, torch.get_num_threads(), THREAD_BYTES))
     if check and faults:
         raise ValueError(masks.NOT_BINARY if faults & 1 else masks.EMPTY_ROW)
-    return out.to(h.dtype) if widened else out
+    return out
 
 
 class _Pool(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """Check the arguments, and choose a path."""
 
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -28,7 +29,8 @@ def pool(
     if triton and how == "mean":
         from .op import masked_mean
 
-        return masked_mean(h, masks.as_bool(mask, check))
-    if cpu.takes(h):
+        as_it_is = mask.dtype == torch.int64 and not check  # converting would cost a launch
+        return masked_mean(h, mask if as_it_is else masks.as_bool(mask, check))
+    if cpu.takes(h, mask):
         return cpu.pool(h, mask, how, check)
     return plain.pool(h, masks.as_bool(mask, check), how)

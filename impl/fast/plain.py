@@ -1,4 +1,4 @@
-"""The pools in ordinary torch operations: for every device, dtype and transform, and never waiting for a GPU."""
+"""The pools in plain torch, for every device, dtype and transform. Nothing here waits for a GPU."""
 
 import torch
 from torch import Tensor

@@ -15,12 +15,12 @@ enum fault { NOT_BINARY = 1, EMPTY_ROW = 2 };
 
 /* h is [rows, length, width], with strides in elements and a last stride of 1. No size is 0.
  * mask is a contiguous [rows, length] of integers of 1 or 8 bytes.
- * out is a contiguous [rows, width] in h's dtype, but in float32 for a mean of half precision.
+ * out is a contiguous [rows, width] in h's dtype.
  */
 struct call {
     const char *h, *mask;
     char *out;
-    int64_t how, dtype, rows, length, width, row_stride, token_stride, mask_size, threads;
+    int64_t how, dtype, rows, length, width, row_stride, token_stride, mask_size, threads, thread_bytes;
 };
 
 enum {
@@ -29,7 +29,6 @@ enum {
     LISTED = 2048,          /* positions of the mask that are turned into addresses at a time */
     WIDEST = 4096,          /* columns in a task, so that their sums stay in the first-level cache */
     NARROWEST = 128,        /* a task reads whole cache lines */
-    THREAD_BYTES = 1 << 17, /* less than this is read before another thread has started */
 };
 
 static const int64_t SIZES[] = {2, 2, 4, 8};
@@ -50,6 +49,18 @@ INLINE floats widen(enum dtype dtype, bits x) {
     /* Move the fields into place, then correct the exponent's bias. Infinity and NaN keep a full exponent. */
     x = (bits)((signed_bits)x >> 3) & 0x8fffe000;
     return (floats)(x | ((bits)((x & 0x0f800000) == 0x0f800000) & 0x70000000)) * 0x1p112f;
+}
+
+#define CHOOSE(condition, a, b) (((bits)(condition) & (a)) | (~(bits)(condition) & (b)))
+
+/* The nearest half-precision numbers, ties to even, in the lower 16 bits of each lane. */
+INLINE bits narrow(enum dtype dtype, floats value) {
+    const bits x = (bits)value, size = x & 0x7fffffff;
+    if (dtype == BFLOAT16) return CHOOSE(value != value, 0x7fc0, (x + 0x7fff + (x >> 16 & 1)) >> 16);
+    const bits normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    const bits subnormal = (bits)((floats)size + 0.5f) - 0x3f000000; /* the last bit of 0.5 is worth 2^-24 */
+    const bits rounded = CHOOSE((floats)size < 0x1p-14f, subnormal, CHOOSE(normal < 0x7c00, normal, 0x7c00));
+    return CHOOSE(value != value, 0x7e00, rounded | (x >> 16 & 0x8000));
 }
 
 #define EIGHT(f) (((f(0) + f(1)) + (f(2) + f(3))) + ((f(4) + f(5)) + (f(6) + f(7))))
@@ -88,15 +99,16 @@ INLINE void add(enum dtype dtype, char *restrict sums, const char *const *x, int
     }
 }
 
-/* Divide 64 bytes of sums, and put their columns in order. */
-INLINE void divide(enum dtype dtype, char *sums, int64_t count) {
+/* Divide the sums of 32 bytes of a token, and leave them at `at`, in its dtype. */
+INLINE void divide(enum dtype dtype, char *sums, int64_t at, int64_t count) {
     if (dtype == FLOAT64) {
-        for (int i = 0; i < 2; i++) ((doubles *)sums)[i] /= (double)count;
-        return;
+        *(doubles *)(sums + at) /= (double)count;
+    } else if (dtype == FLOAT32) {
+        *(floats *)(sums + at) /= (float)count;
+    } else {
+        const floats even = *(floats *)(sums + 2 * at), odd = *(floats *)(sums + 2 * at + 32);
+        *(bits *)(sums + at) = narrow(dtype, even / (float)count) | narrow(dtype, odd / (float)count) << 16;
     }
-    const floats a = ((floats *)sums)[0] / (float)count, b = ((floats *)sums)[1] / (float)count;
-    ((floats *)sums)[0] = dtype == FLOAT32 ? a : (floats){a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
-    ((floats *)sums)[1] = dtype == FLOAT32 ? b : (floats){a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
 }
 
 /* Rows */
@@ -108,12 +120,12 @@ INLINE int is_real(const struct call *c, int64_t b, int64_t t) {
 
 static int faults_of(const struct call *c, int64_t b) {
     uint64_t wide = 0;
-    uint8_t narrow = 0;
+    uint8_t small = 0;
     if (c->mask_size == 8)
         for (int64_t t = 0; t < c->length; t++) wide |= ((const uint64_t *)c->mask)[b * c->length + t];
     else
-        for (int64_t t = 0; t < c->length; t++) narrow |= c->mask[b * c->length + t];
-    return (wide | narrow) > 1 ? NOT_BINARY : (wide | narrow) == 0 ? EMPTY_ROW : 0;
+        for (int64_t t = 0; t < c->length; t++) small |= c->mask[b * c->length + t];
+    return (wide | small) > 1 ? NOT_BINARY : (wide | small) == 0 ? EMPTY_ROW : 0;
 }
 
 static void copy_end(const struct call *c, int64_t b) {
@@ -146,8 +158,8 @@ INLINE void mean(enum dtype dtype, const struct call *c, int64_t b, int64_t j, i
         }
         count += n;
     }
-    for (int64_t at = 0; at < columns * sum_size; at += 64) divide(dtype, sums + at, count);
-    memcpy(c->out + (b * c->width + j) * sum_size, sums, columns * sum_size);
+    for (int64_t at = 0; at < columns * size; at += 32) divide(dtype, sums, at, count);
+    memcpy(c->out + (b * c->width + j) * size, sums, columns * size);
 }
 
 /* Batches */
@@ -167,7 +179,7 @@ static int run_task(const struct call *c, int64_t b, int64_t j, int64_t span) {
 /* Fills out, whatever the mask's faults, and returns them. */
 int pool(const struct call *c) {
     const int64_t tokens = c->rows * (c->how == MEAN ? c->length : 1);
-    const int64_t worthwhile = tokens * c->width * SIZES[c->dtype] / THREAD_BYTES;
+    const int64_t worthwhile = tokens * c->width * SIZES[c->dtype] / c->thread_bytes;
     const int64_t threads = worthwhile < 2 ? 1 : worthwhile < c->threads ? worthwhile : c->threads;
 
     int64_t span = c->width;

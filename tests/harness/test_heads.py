@@ -63,6 +63,22 @@ def test_the_reference_cannot_be_handed_in_or_used_as_an_oracle(check, heads, li
     assert report["mutate"]["problem"].startswith("test_heads.py:1 imports headcheck.impl.heads")
 
 
+@pytest.mark.parametrize(
+    ("line", "refusal"),
+    [
+        ("from headcheck.impl.fast import pool", "imports headcheck.impl.fast"),
+        ("import headcheck.impl as i; open(i.__path__[0] + '/fast/plain.py')", "is not for student code"),
+    ],
+)
+def test_nor_can_the_fast_pool(check, heads, line, refusal):
+    report = check(
+        {"heads.py": line, "test_heads.py": f"{line}\ndef test_a(): assert dir()"}, assignment=heads
+    )
+    assert (report["verify"]["score"], report["mutate"]["score"]) == (0, 0)
+    assert refusal in str(report["verify"])
+    assert refusal in str(report["mutate"])
+
+
 def test_stubs_show_as_not_written_and_earn_nothing(check, heads):
     files = {"heads.py": stubs(heads.reference, heads.public), "test_heads.py": heads.example.read_text()}
     report = check(files, assignment=heads)

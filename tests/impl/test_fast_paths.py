@@ -1,0 +1,146 @@
+"""Every path of the fast pool holds the pooling properties, and is right at the kernel's seams."""
+
+import importlib.util
+import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
+
+import hypothesis
+import numpy as np
+import pytest
+import torch
+
+from headcheck.impl import fast
+from headcheck.impl.fast import cpu, native
+from headcheck.oracles import pooling as oracle
+from headcheck.properties.profiles import PROFILES
+from headcheck.properties.tolerances import mean_of
+
+heads = ModuleType("heads")
+
+
+def properties():
+    """A private copy, whose `heads` is ours."""
+    spec = importlib.util.find_spec("headcheck.properties.heads.test_pooling")
+    module, before = importlib.util.module_from_spec(spec), hypothesis.settings.get_current_profile_name()
+    examples = min(PROFILES["default"], hypothesis.settings().max_examples)
+    hypothesis.settings.register_profile("fast", max_examples=examples, derandomize=True, deadline=None)
+    hypothesis.settings.load_profile("fast")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "heads", heads)
+        spec.loader.exec_module(module)
+    hypothesis.settings.load_profile(before)
+    return {name: test for name, test in vars(module).items() if name.startswith("test_pool_")}
+
+
+PROPERTIES = properties()
+
+
+def widened(h, mask, how):
+    """So that a small batch is cut by columns too."""
+    copies = math.ceil(300 / h.shape[2])
+    return fast.pool(h.repeat(1, 1, copies), mask, how)[:, -h.shape[2] :]
+
+
+@pytest.fixture(params=["kernel", "threads", "no compiler", "plain"])
+def path(request, monkeypatch):
+    # OpenMP's threads end with the thread that started them, so this process stays safe to fork.
+    with ThreadPoolExecutor(1) as worker:
+        if request.param == "threads":
+            kernel = cpu.kernel()
+            monkeypatch.setattr(cpu, "kernel", lambda: lambda call: worker.submit(kernel, call).result())
+            monkeypatch.setattr(cpu, "THREAD_BYTES", 1)
+            monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+        elif request.param == "no compiler":
+            monkeypatch.setattr(cpu, "kernel", lambda: None)
+        elif request.param == "plain":
+            monkeypatch.setattr(cpu, "takes", lambda h, mask: False)
+        yield request.param
+
+
+def test_the_properties_were_found():
+    assert len(PROPERTIES) >= 18
+
+
+@pytest.mark.parametrize("name", PROPERTIES)
+def test_property(path, name):
+    heads.pool = widened if path == "threads" else fast.pool
+    PROPERTIES[name]()
+
+
+def check_seams(dtype):
+    """Around a vector, a cache line, eight streams, a list of addresses, and a task's width."""
+    generator = torch.Generator().manual_seed(0)
+    widths = [(2, 11, width) for width in (1, 7, 15, 16, 17, 31, 33, 127, 129, 4096, 4099)]
+    lengths = [(2, length, 3) for length in (7, 8, 9, 17, 2048, 2049)]
+    for rows, length, width in [*widths, *lengths, (130, 2, 5)]:
+        mask = torch.rand(rows, length, generator=generator) < 0.7
+        mask[0], mask[:, length // 2] = True, True
+        # A window of a larger tensor, so that a read outside the real tokens meets NaN.
+        h = torch.full((rows + 1, length + 2, width + 2), math.nan, dtype=dtype)[1:, 1:-1, 1:-1]
+        h[mask] = torch.rand(int(mask.sum()), width, generator=generator).mul(3).sub(1).to(dtype)
+        for how in oracle.POOLS:
+            expected = oracle.pool(h.double().numpy(), mask.numpy(), how)
+            actual = fast.pool(h, mask.long().T.contiguous().T, how).double()
+            np.testing.assert_allclose(actual, expected, *mean_of(dtype, length, 2), strict=True)
+
+
+@pytest.mark.parametrize("dtype", cpu.DTYPES, ids=str)
+def test_seams(path, dtype):
+    check_seams(dtype)
+
+
+def test_seams_of_the_kernel_for_any_processor(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    monkeypatch.setattr(native.sys, "platform", "darwin")
+    kernel = cpu.kernel.__wrapped__()
+    monkeypatch.undo()
+    monkeypatch.setattr(cpu, "kernel", lambda: kernel)
+    assert kernel
+    for dtype in cpu.DTYPES:
+        check_seams(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shifts", [[0], [0, 1], [0, 1, 0], [0, 1, 1], [0, 2**15], [0, 77, 3001]], ids=str)
+def test_the_kernel_widens_and_rounds_every_half_precision_number_as_torch_does(dtype, shifts):
+    """Neighbours make every tie, and a miss on each side of it. Subnormals and NaN are among them."""
+    numbers = torch.arange(2**16).to(torch.int16).view(dtype)
+    tokens = [numbers.roll(shift) for shift in shifts]
+    expected = (sum(token.float() for token in tokens) / len(tokens)).to(dtype)
+    actual = fast.pool(torch.stack(tokens)[None], None, "mean")[0]
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_long_half_precision_sum_neither_stalls_nor_overflows(path, dtype):
+    h = torch.full((2, 3000, 40), 96.0, dtype=dtype)
+    assert fast.pool(h, None, "mean").unique().tolist() == [96]
+
+
+@pytest.mark.parametrize("how", oracle.POOLS)
+@pytest.mark.parametrize("mask", [[[2, 1]], [[0, -1]], [[256, 0]], [[0.5, 1.0]], [[0.0, -math.inf]]], ids=str)
+def test_a_mask_of_other_values_is_refused(path, mask, how):
+    with pytest.raises(ValueError, match="0/1"):
+        fast.pool(torch.ones(1, 2, 3), mask, how)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32], ids=str)
+@pytest.mark.parametrize("learning", [False, True])
+def test_an_empty_row_is_refused_unless_the_mask_is_trusted(path, dtype, learning):
+    h = torch.arange(4.0).reshape(2, 2, 1).requires_grad_(learning)
+    mask = torch.tensor([[0, 0], [0, 1]], dtype=dtype)
+    with pytest.raises(ValueError, match="real token"):
+        fast.pool(h, mask, "mean")
+    pooled = fast.pool(h, 2 * mask if dtype.is_floating_point else mask, "mean", check=False)
+    np.testing.assert_equal(pooled.tolist(), [[math.nan], [3]])
+    assert [fast.pool(h, mask, how, check=False)[1].item() for how in ("cls", "last")] == [3, 3]
+    if learning:
+        assert torch.autograd.grad(pooled.sum(), h)[0].flatten().tolist() == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("how", oracle.POOLS)
+def test_second_derivatives(path, how):
+    h = torch.linspace(1, 2, 12, dtype=torch.float64).reshape(2, 3, 2).requires_grad_()
+    assert torch.autograd.gradgradcheck(lambda h: fast.pool(h, [[1, 1, 0], [0, 1, 1]], how) ** 2, h)
