@@ -57,15 +57,14 @@ def _convert(state: Mapping[str, Tensor], n_heads: int | None) -> GPT:
     for fault, wrong in (("missing", names.keys() - found), ("unexpected", found.keys() - names)):
         if wrong:
             raise ValueError(f"not GPT-2's tensors: {len(wrong)} {fault}, such as {min(wrong)}")
-    embedding = found["wte.weight"]
-    if output is not None and not torch.equal(output, embedding):
+    if output is not None and not torch.equal(output, found["wte.weight"]):
         raise ValueError("lm_head.weight differs from wte.weight, and a GPT ties the two")
 
-    d_model = embedding.shape[-1]
+    d_model = found["wte.weight"].shape[-1]
     if n_heads is None and d_model not in HEADS:
         raise ValueError(f"no published GPT-2 has width {d_model}: give n_heads, the config's n_head")
     config = GPTConfig(
-        vocab=len(embedding),
+        vocab=len(found["wte.weight"]),
         n_ctx=len(found["wpe.weight"]),
         d_model=d_model,
         n_heads=HEADS[d_model] if n_heads is None else n_heads,
@@ -75,7 +74,7 @@ def _convert(state: Mapping[str, Tensor], n_heads: int | None) -> GPT:
     with torch.device("meta"):  # shapes alone, since every weight is about to be replaced
         model = GPT(config)
 
-    ours, dtype = model.state_dict(), torch.promote_types(embedding.dtype, torch.float32)
+    ours, dtype = model.state_dict(), torch.promote_types(found["wte.weight"].dtype, torch.float32)
     for name, parts in names.items():
         in_block = name.startswith("h.")  # where GPT-2 keeps a matrix as [in, out]
         rows, *columns = ours[parts[0]].shape
@@ -83,8 +82,8 @@ def _convert(state: Mapping[str, Tensor], n_heads: int | None) -> GPT:
         if list(found[name].shape) != shape:
             raise ValueError(f"{name} must have shape {shape}, not {list(found[name].shape)}")
         whole = found[name].t() if in_block else found[name]
-        for part, piece in zip(parts, whole.split(rows), strict=True):
-            ours[part] = piece.to(dtype, copy=True).contiguous()
+        for i, piece in enumerate(whole.split(rows)):
+            ours[parts[i]] = piece.to(dtype, copy=True).contiguous()
     model.load_state_dict(ours, assign=True)
     return model
 

@@ -66,9 +66,10 @@ def new_head(d_model: int, n_classes: int, rng: Rng = None) -> nn.Linear:
     if d_model < 1 or n_classes < 2:
         raise ValueError(f"need d_model of 1 or more and 2 or more classes, not {d_model} and {n_classes}")
     generator = torch.Generator().manual_seed(as_rng(rng).next_u32())
-    weight = torch.randn(n_classes, d_model, generator=generator) * 0.02 / math.sqrt(d_model)
+    std = 0.02 / math.sqrt(d_model)  # GPT-2's states are long: a plain 0.02 starts far from ln C
     head = nn.Linear(d_model, n_classes, device="meta")  # no storage, so torch draws nothing
-    head.weight, head.bias = nn.Parameter(weight), nn.Parameter(torch.zeros(n_classes))
+    head.weight = nn.Parameter(std * torch.randn(n_classes, d_model, generator=generator))
+    head.bias = nn.Parameter(torch.zeros(n_classes))
     return head
 
 
@@ -79,9 +80,9 @@ def last_token(h: Tensor, attn_mask: Array | None = None) -> Tensor:
     shape, and a row with no real token.
     """
     real = _mask(attn_mask, h)
-    if not real.any(dim=1).all():
-        raise ValueError("a row has no real token")
     to_come = real.flip(1).cumsum(dim=1).flip(1)  # real tokens from here to the end of the row
+    if not to_come[:, 0].all():
+        raise ValueError("a row has no real token")
     return h[real & (to_come == 1)]
 
 
@@ -108,6 +109,7 @@ class GPTClassifier(nn.Module):
         return logits
 
 
+@torch.no_grad()
 def receptive_field(backbone: GPT, ids: Array) -> Tensor:
     """Which tokens of one row, `[T]`, each hidden state is seen to depend on: bool `[T, T]`.
 
@@ -115,7 +117,7 @@ def receptive_field(backbone: GPT, ids: Array) -> Tensor:
     than 1e-6. The backbone needs only `hidden` and `config.vocab`, and need not be causal.
     """
     row = as_int64(ids)
-    h = backbone.hidden(row[None])[0].detach()  # [T, d]
+    h = backbone.hidden(row[None])[0]  # [T, d]
     moved = []
     for s in range(len(row)):
         other = row.clone()
@@ -247,7 +249,7 @@ def instruction_loss(
     ids = as_int64(ids).to(logits.device)
     if logits.shape[:2] != ids.shape:
         raise ValueError(f"logits of shape {list(logits.shape)} are not for ids of shape {list(ids.shape)}")
-    # Position t predicts token t + 1, so the last prompt position counts, and the last real one does not.
-    counted = response_mask(ids, prompt_lengths, attn_mask)[:, 1:]
-    predictions, targets = logits[:, :-1][counted], ids[:, 1:][counted]
+    # Token t is predicted at t - 1, so the prompt's last position counts, and the row's last does not.
+    b, t = response_mask(ids, prompt_lengths, attn_mask).nonzero(as_tuple=True)
+    predictions, targets = logits[b, t - 1], ids[b, t]
     return F.cross_entropy(predictions, targets) if len(targets) else predictions.sum()

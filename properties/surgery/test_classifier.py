@@ -89,7 +89,7 @@ def test_new_head_refusals() -> None:
 
 @for_all(hidden_batches(), *STATES)
 def test_last_token_reads_the_last_real_position(batch: HiddenBatch) -> None:
-    """`last_token` is each row's state at its last real position, in `h`'s dtype, for any mask and padding."""
+    """`last_token` is the state at each row's last real position, in `h`'s dtype, whatever the padding."""
     with Case(surgery, **batch._asdict()) as case:
         case.run("last = surgery.last_token(h, mask)")
         case.close("last", pooling.pool(batch.h.double(), batch.mask, "last"))
@@ -124,12 +124,12 @@ def test_last_token_refusals() -> None:
 
 
 def test_GPTClassifier_leaves_the_backbone_whole() -> None:
-    """`backbone` is the very model given, with its weights and flags as they were, and still predicts tokens."""
+    """`backbone` is the very model given, with its weights and flags, and still predicts tokens."""
     with Case(surgery) as case:
         case.run(
             f"backbone = widen({gpt(1)})",
             "backbone.pos_emb.requires_grad_(False)",
-            "def state():\n    return [(n, p.tolist(), p.requires_grad) for n, p in backbone.named_parameters()]",
+            "def state():\n    return [(p.tolist(), p.requires_grad) for p in backbone.parameters()]",
             "before, logits = state(), backbone([[3, 1]])",
             "clf = surgery.GPTClassifier(backbone, 3)",
         )
@@ -139,7 +139,7 @@ def test_GPTClassifier_leaves_the_backbone_whole() -> None:
         case.holds("state() == before", "the backbone's parameters are as they were")
         case.agree("backbone([[3, 1]])", "logits")
         case.equal(
-            "sorted((n, p.requires_grad) for n, p in clf.named_parameters() if not n.startswith('backbone.'))",
+            "sorted((n, p.requires_grad) for n, p in clf.named_parameters() if n[:9] != 'backbone.')",
             [("classifier.bias", True), ("classifier.weight", True)],
         )
 
@@ -217,11 +217,11 @@ def test_receptive_field_of_a_GPT() -> None:
 
 
 def test_receptive_field_is_measured() -> None:
-    """`[t, s]` is true when `(ids[s] + 1) % V` in place of `ids[s]` moves a unit of state `t` by over 1e-6."""
+    """`[t, s]` is true when `(ids[s] + 1) % V` for `ids[s]` moves a unit of state `t` by over 1e-6."""
     # State t reads token s with this weight. 2 ** -19 is just over the bound, and 2 ** -20 just under it.
     reads = [[0, 1, 0, -1], [2**-19, 0, 2**-20, 0], [-(2**-19), 1, 1, 2**-20], [0, 0, 0, 1]]
-    # What each id stands for. Only a step up by one moves by 1 at every position: 0, 2, 4 and 6 are in use.
-    meaning = [[1, 1, 5], [2, 2, 5], [2, 2, 5], [1, 1, 5], [1, 1, 5], [2, 2, 5], [2, 2, 5]]
+    # Each id's vector. A step up from an even id moves two units by 1, and from an odd id none.
+    meaning = [[x, x, 5, 5, 5] for x in (1, 2, 2, 1, 1, 2, 2)]
     for ids, moved in [([0, 2, 4, 6], [1, 1, 1, 1]), ([0, 1, 6, 3], [1, 0, 1, 0])]:
         with Case(surgery, ids=ids, reads=np.array(reads), meaning=np.array(meaning, dtype=float)) as case:
             case.run(

@@ -87,12 +87,13 @@ def test_freeze_drops_stale_gradients() -> None:
                 "model.backbone.pos_emb.requires_grad_(False)",
                 "before = [(p, p.tolist()) for p in model.parameters()]",
                 f"surgery.freeze(model, {regime})",
+                "trainable = [p for p in model.parameters() if p.requires_grad]",
             )
             case.equal(
                 "[n for n, p in model.named_parameters() if not p.requires_grad and p.grad is not None]", []
             )
             case.holds(
-                "all(p.grad is not None and (p.grad == 1).all() for p in model.parameters() if p.requires_grad)",
+                "all(p.grad is not None and p.grad.eq(1).all() for p in trainable)",
                 "a trainable parameter keeps its gradient",
             )
             case.holds(
@@ -117,10 +118,11 @@ def test_freeze_refusals() -> None:
 
 
 def test_audit_gpt2_small() -> None:
-    """GPT-2 small with two classes trains 1,538, 7,090,946 and 124,441,346 numbers, on the meta device too."""
+    """GPT-2 small with two classes, on the meta device, trains 1,538, 7,090,946 or 124,441,346 numbers."""
     with Case(surgery) as case:
         case.run(
-            "with torch.device('meta'):\n    gpt = surgery.GPT(surgery.GPTConfig(50257, 1024, 768, 12, 12, 3072))",
+            "config = surgery.GPTConfig(50257, 1024, 768, 12, 12, 3072)",
+            "with torch.device('meta'):\n    gpt = surgery.GPT(config)",
             "model = surgery.GPTClassifier(gpt, 2)",
         )
         for regime, trainable in [("head", 1_538), ("tail", 7_090_946), ("full", 124_441_346)]:
@@ -134,7 +136,7 @@ def test_audit_gpt2_small() -> None:
     share=0.2,
 )
 def test_audit_counts(drawn: tuple[int, torch.dtype]) -> None:
-    """`audit` counts all, trainable and frozen numbers, and a gradient and two moments for each trainable one."""
+    """`audit` counts the numbers, and the bytes of a gradient and two moments for each trainable one."""
     n_layers, dtype = drawn
     counts = oracle.gpt_counts(VOCAB, N_CTX, D_MODEL, n_layers, D_FF, 3)
     with Case(surgery) as case:
@@ -150,13 +152,13 @@ def test_audit_counts(drawn: tuple[int, torch.dtype]) -> None:
 
 
 def test_audit_of_any_module() -> None:
-    """A shared parameter counts once, a buffer not at all, and each parameter's bytes are in its own dtype."""
+    """A shared parameter counts once, a buffer not at all, and each one's bytes are in its own dtype."""
     with Case(surgery) as case:
         case.run(
-            "model = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5), torch.nn.BatchNorm1d(2))",
+            "model = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5))",
             "model[1].weight = model[0].weight",
             "model[1].bias.requires_grad_(False)",
-            "model[2].double()",
+            "model.append(torch.nn.BatchNorm1d(2).double())",
         )
         expected = {"total": 24, "trainable": 19, "frozen": 5, "gradient_bytes": 92, "optimizer_bytes": 184}
         case.equal(AUDIT, expected)
@@ -172,7 +174,8 @@ def test_moment_bytes_is_what_AdamW_holds() -> None:
             case.run(
                 "model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(1, 1).double())",
                 "model[0].weight.requires_grad_(False)",
-                f"optimizer = torch.optim.AdamW([{{'params': layer.parameters()}} for layer in model]{options})",
+                "groups = [{'params': layer.parameters()} for layer in model]",
+                f"optimizer = torch.optim.AdamW(groups{options})",
                 STEP,
             )
             for line, held in [

@@ -82,7 +82,7 @@ def test_response_mask_follows_the_prompt(batch: Dialogues) -> None:
 
 @for_all(dialogues(), *CORNERS, *in_every_form(UNEVEN))
 def test_instruction_loss_and_gradient(batch: Dialogues) -> None:
-    """The loss is one mean over the batch's response tokens, with token `t` scored by the logits at `t - 1`."""
+    """The loss is one mean over the batch's response tokens, each scored by the logits just before it."""
     check_loss(batch, logits_for(batch))
 
 
@@ -112,7 +112,7 @@ def check_refusals(call: str) -> None:
 
 
 def test_response_mask_refusals() -> None:
-    """Refused: lengths that are not `[B]` or are under 1, a mask of another shape, and all but right padding."""
+    """Refused: lengths not `[B]` or under 1, a mask of another shape, and anything but right padding."""
     check_refusals("surgery.response_mask(ids, lengths, mask)")
 
 

@@ -1,4 +1,4 @@
-"""`load_gpt2` against transformers. With `-m full -s` it prints the figures in docs/surgery-notes.md."""
+"""`load_gpt2` against transformers. With `-m full -s` it prints the figures in docs/gpt2.md."""
 
 import math
 
@@ -80,9 +80,7 @@ def test_real_step_zero_needs_the_small_head(real, batch):
         reports = [surgery.step_zero(surgery.new_head(768, 2, s)(pooled) * scale, LABELS) for s in range(100)]
         losses = torch.tensor([report["loss"] for report in reports])
         passed.append(sum(report["passed"] for report in reports))
-        print(
-            f"weights x {scale:.1f}: {passed[-1]} pass, median {losses.median():.3f}, worst {losses.max():.3f}"
-        )
+        print(f"x {scale:.1f}: {passed[-1]} pass, median {losses.median():.3f}, worst {losses.max():.3f}")
     print(f"mean norm of the pooled states: {pooled.norm(dim=1).mean():.0f}")
     assert passed[0] == 100 and passed[1] < 50
 
