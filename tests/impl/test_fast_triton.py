@@ -1,4 +1,4 @@
-"""What the Triton kernels compute and touch, through the interpreter. tests/gpu runs the properties on them."""
+"""What the Triton kernels compute and touch, through the interpreter. The properties are in tests/gpu."""
 
 from collections import Counter
 

@@ -80,9 +80,9 @@ def addresses(tensor):
 
 @contextmanager
 def watched():
-    """The interpreter, with a list of launches: `grid`, `options`, `tensors`, and addresses `read`, `written`.
+    """The interpreter, with a list of launches: `grid`, `options`, `tensors`, addresses `read` and `written`.
 
-    An access outside the launch's tensors fails before it is made, and what a card leaves undefined is not 0.
+    An access outside the tensors fails before it is made, and what a card leaves undefined is not 0.
     """
     launches, builder = [], interpreter.InterpreterBuilder
     load, store, run = (

@@ -1,0 +1,103 @@
+"""`python tools/gpu.py`, and the workflow that runs it."""
+
+import os
+import subprocess
+import sys
+from importlib import metadata, util
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[2]
+SPEC = util.spec_from_file_location("gpu_tool", ROOT / "tools" / "gpu.py")
+gpu = util.module_from_spec(SPEC)
+SPEC.loader.exec_module(gpu)
+
+
+def result(mib, share, eager=2.0, compiled=1.5):
+    case = {"direction": "forward", "rows": 1, "length": 2, "width": 3, "dtype": "float32", "padding": 0.5}
+    ours = {"seconds": 1e-4, "gb_per_second": mib * 2**20 / 1e-4 / 1e9, "share_of_limit": share}
+    peers = {"eager": {"seconds": eager * 1e-4}, "compiled": {"seconds": compiled * 1e-4}}
+    return {"case": case, "figures": {"triton": ours, **peers}}
+
+
+@pytest.mark.parametrize(
+    ("results", "verdicts"),
+    [
+        ([result(128, 0.85), result(127, 0.1), {"figures": {"gather": {}}}], ["met", "met", "met"]),
+        ([result(128, 0.849), result(512, 0.9)], ["MISSED", "met", "met"]),
+        ([result(128, 0.9), result(1, 0.1, eager=0.9)], ["met", "MISSED", "met"]),
+        ([result(128, 0.9, compiled=1.0)], ["met", "met", "MISSED"]),
+        ([result(1, 0.9)], ["NOT MEASURED", "met", "met"]),
+        ([], ["NOT MEASURED"] * 3),
+    ],
+)
+def test_a_target_is_met_only_if_every_case_meets_it(results, verdicts):
+    lines, all_met = gpu.report(results)
+    assert [line.split(": ")[1].split(",")[0].removesuffix(" (!)") for line in lines[-3:]] == verdicts
+    assert all_met == (verdicts == ["met"] * 3)
+    assert sum(line.count("!") for line in lines[:-3]) == verdicts.count("MISSED")
+
+
+def test_the_deadline_stops_a_run_only_while_tests_remain():
+    for seconds, following, stops in ((-1, "a test", True), (-1, None, False), (600, "a test", False)):
+        deadline, item = gpu.Deadline(seconds), SimpleNamespace(session=SimpleNamespace(shouldstop=False))
+        deadline.pytest_runtest_teardown(item, following)
+        assert deadline.passed == bool(item.session.shouldstop) == stops
+
+
+@pytest.mark.parametrize(
+    ("arguments", "absent", "said"),
+    [
+        ([], None, "sees no CUDA device, so nothing ran"),
+        ([], "pytest_benchmark", "pip install pytest-benchmark"),
+        (["--minutes", "0"], None, "must be above 0"),
+        (["--interpret", "--out", __file__], None, "File exists"),
+    ],
+)
+def test_it_says_why_it_cannot_run(arguments, absent, said, monkeypatch, capsys):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(gpu, "find_spec", lambda name: name != absent)
+    with pytest.raises(SystemExit, match="2"):
+        gpu.main(arguments)
+    assert said in capsys.readouterr().err
+
+
+def test_the_workflows_fit_github_s_schema():
+    workflows = sorted((ROOT / ".github" / "workflows").glob("*.yml"))
+    assert "gpu.yml" in [path.name for path in workflows]
+    lint = ["-m", "check_jsonschema", "--builtin-schema", "vendor.github-workflows", *workflows]
+    done = subprocess.run([sys.executable, *lint], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def link_with_its_needs(name, site):
+    package = metadata.distribution(name)
+    for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+        if not (site / top).exists():
+            (site / top).symlink_to(package.locate_file(top))
+    for need in map(Requirement, package.requires or ()):
+        if need.marker is None or need.marker.evaluate({"extra": ""}):
+            link_with_its_needs(need.name, site)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux")
+def test_the_rehearsal_needs_only_five_packages(tmp_path):
+    (site := tmp_path / "site").mkdir()
+    for name in gpu.NEEDS:
+        link_with_its_needs(name, site)
+    unwanted = ("headcheck", "hypothesis", "jsonschema", "safetensors", "rich", "matplotlib")
+    assert not [path for path in site.iterdir() if path.name.startswith(unwanted)]
+    command = [sys.executable, "-S", ROOT / "tools" / "gpu.py", "--interpret", "--out", "history"]
+    variables = os.environ | {"PYTHONPATH": str(site)}
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0
+    assert "The checks passed, without the properties" in done.stdout
+    assert "ahead of compiled torch: MISSED" in done.stdout
+    assert len(list((tmp_path / "history").glob("cpu-*.json"))) == 1
