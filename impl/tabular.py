@@ -223,7 +223,7 @@ def normalize_targets(context_y: Tensor, query_y: Tensor, context_mask: Tensor |
     Where those are all equal, `std` is 1. A masked target has no effect, and comes back as 0.
     Refuses a mask of another shape, and a task with no real row.
     """
-    if context_y.ndim != 2 or query_y.shape[:-1] != context_y.shape[:-1]:
+    if context_y.ndim != 2 or query_y.shape[:-1] != (len(context_y),):
         raise ValueError("context_y and query_y must be [B, Nc] and [B, Nq]")
     real = _real_rows(context_mask, context_y)
     if not context_y[real].isfinite().all():

@@ -95,3 +95,16 @@ def test_a_heads_layers_are_drawn_in_turn_from_one_generator():
         rng = PCG32(5)
         for layer in layers:
             assert torch.equal(layer.weight, new_linear(layer.in_features, layer.out_features, rng).weight)
+
+
+def test_bar_quantiles_carry_gradients():
+    logits = torch.zeros(1, 2, requires_grad=True)
+    tabular.BarHead(1, [0, 1, 3]).quantiles(logits, [0.25]).backward()  # 0.25 over the first mass
+    assert logits.grad.tolist() == [[-0.25, 0.25]]
+
+
+def test_the_statistics_of_targets_carry_gradients():
+    y = torch.tensor([[1.0, 5.0]], requires_grad=True)
+    out = tabular.normalize_targets(y, torch.ones(1, 1))
+    slopes = [torch.autograd.grad(value, y, retain_graph=True)[0].tolist() for value in (out.mean, out.std)]
+    assert slopes == [[[0.5, 0.5]], [[-0.5, 0.5]]]
