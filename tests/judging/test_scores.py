@@ -191,3 +191,10 @@ def test_one_submission_of_a_class_keeps_to_its_one_thread(world):
     w.slots = 2
     graded(w, w.assignment(), threads=1, matrix=True)
     assert threads == {threading.current_thread()}
+
+
+def test_decoys_and_mutants_are_compiled_ahead(world, monkeypatch):
+    w, ahead = world({"adds": adds}), []
+    monkeypatch.setattr(type(w.runner), "compile_ahead", lambda self, variants: ahead.extend(variants))
+    graded(w, w.assignment(decoys=["wording"]))
+    assert ahead == [w.variant("wording"), w.variant("add")]
