@@ -107,6 +107,17 @@ def test_last_token_mask_forms() -> None:
             case.unchanged("mask")
 
 
+def test_last_token_of_a_long_row() -> None:
+    """The position is exact in a long row, whatever the dtypes of `h` and the mask."""
+    for dtype in ("bool", "uint8"):
+        with Case(surgery) as case:
+            case.run(
+                "h = (torch.arange(2100) % 7).reshape(1, -1, 1).bfloat16()",
+                f"mask = (torch.arange(2100) < 2052)[None].to(torch.{dtype})",
+            )
+            case.close("surgery.last_token(h, mask)", [[2051 % 7]])
+
+
 @for_all(hidden_batches(dtypes=[torch.float64]), STATES[3], share=0.3)
 def test_last_token_gradient(batch: HiddenBatch) -> None:
     """The gradient flows to the position that was read, and is zero elsewhere."""

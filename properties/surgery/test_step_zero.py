@@ -47,9 +47,8 @@ def test_step_zero_figures(batch: Scored) -> None:
             case.close(
                 f"report[{key!r}]", expected, rounding(torch.float64, sum(logits.shape), largest(logits))
             )
-        case.equal(
-            "[type(report[key]).__name__ for key in ('loss_ok', 'accuracy_ok', 'passed')]", ["bool"] * 3
-        )
+        for key in ("loss_ok", "accuracy_ok", "passed"):
+            case.holds(f"isinstance(report[{key!r}], bool)", f"{key} is a Python bool")
         case.unchanged("logits", "labels")
 
 
@@ -87,10 +86,18 @@ def test_step_zero_judges_the_accuracy() -> None:
 
 
 def test_step_zero_allows_for_unbalanced_labels() -> None:
-    """Chance comes from the shares of predictions and labels, so a constant guess is never a leak."""
+    """Chance comes from the shares of predictions and labels, whatever their balance and `C`."""
     with Case(surgery) as case:
         case.run("report = surgery.step_zero(torch.zeros(100, 2), [0] * 95 + [1] * 5)")
         case.equal(VERDICTS, [True, True, True])
+        # Chance is 0.58 in the first and 0.25 in the second, so the bounds are 0.83 and 0.5.
+        for labels, guesses in [
+            ("[0] * 280 + [1] * 120", "[1] * 20 + [0] * 260 + [1] * 100 + [0] * 20"),
+            ("[0, 1, 2, 3] * 100", "[0, 1, 2, 3] * 55 + [1, 2, 3, 0] * 45"),
+        ]:
+            case.run(f"logits = 0.01 * torch.nn.functional.one_hot(torch.tensor({guesses}))")
+            case.run(f"report = surgery.step_zero(logits, {labels})")
+            case.equal(VERDICTS, [True, False, False])
 
 
 def test_step_zero_refusals() -> None:
