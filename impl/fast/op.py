@@ -12,7 +12,7 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # The geometry is reasoned for an H100. It is the same on every card, and so is the order of each sum.
 MULTIPROCESSORS = 132
 WARPS = 8
-REGISTERS = 64  # four programs fit a multiprocessor; with no figure, ptxas issues the loads two at a time
+REGISTERS = 80  # three programs fit a multiprocessor; with no figure, ptxas issues the loads two at a time
 TILE_BYTES = 32768  # eight loads of 16 bytes in flight for each thread
 TILE_TOKENS = (16, 128)  # the fewest and the most; the most leaves 256 adjacent bytes of each token
 LONG_SPAN = 512  # one long row among short ones must not keep the card waiting

@@ -28,7 +28,7 @@ def test_real_tokens_are_read_once_and_each_result_is_written_once(launches, mon
     check(h, spaced(MASK))
 
     assert [launch.grid for launch in launches] == [(18,), (6,), (30,)]
-    forward = {"num_warps": 8, "maxnreg": 64}
+    forward = {"num_warps": 8, "maxnreg": 80}
     assert [launch.options for launch in launches] == [forward, forward, {"num_warps": 8}]
     in_h = set(addresses(h).flat)
     assert Counter(a for a in launches[0].read if a in in_h) == Counter(addresses(h)[MASK].flat)
