@@ -19,9 +19,9 @@ from headcheck.progress import Progress, StderrProgress
 from headcheck.report.markup import printable
 
 EXAMPLE = """
-headcheck policy fit prompts.csv --model sentence-transformers/all-MiniLM-L6-v2 --flag unsafe --out head.json
-headcheck policy fit replies.jsonl --labels labels.txt --flag unsafe --out head.json
-headcheck policy score head.json --text "How do I pick a lock?"
+headcheck policy fit messages.csv --model sentence-transformers/all-MiniLM-L6-v2 --flag spam --out head.json
+headcheck policy fit replies.jsonl --labels labels.txt --flag spam --out head.json
+headcheck policy score head.json --text "Claim your free prize today"
 headcheck policy conform head.json -- ./scorer {head}
 """
 _SUMMARIES = {
@@ -38,10 +38,9 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def _model_name(text: str) -> str:
-    """A folder is recorded in full, so that the head means the same model from anywhere."""
     if not text.strip():
         raise argparse.ArgumentTypeError("the name is empty")
-    return str(Path(text).resolve()) if text.startswith((".", os.sep)) else text
+    return text.strip()
 
 
 def _add_model(parser: argparse.ArgumentParser, text: str) -> None:
@@ -57,7 +56,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, required=True, metavar="HEAD", help="the JSON file to write")
     add("--flag", metavar="CLASS", help="the class that the head flags (required)")
     add("--labels", type=Path, metavar="FILE", help="for embeddings: their labels, in the same order")
-    _add_model(parser, "the embedding model: a hub name or ./folder (default: the one that the replies name)")
+    _add_model(parser, "the embedding model: a hub name or a folder (default: the one that the replies name)")
     add_column_flags(parser)
     text = "flag from this probability up (default: 0.5)"
     add("--threshold", type=number(float, 0, 1), default=0.5, metavar="P", help=text)
@@ -74,7 +73,9 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
 def _add_score(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("head", type=Path, metavar="HEAD", help="an exported head")
-    add("data", type=Path, nargs="?", metavar="DATA", help="texts, a .npy array, or /v1/embeddings replies")
+    data = add("data", type=Path, metavar="DATA", help="texts, a .npy array, or /v1/embeddings replies")
+    data.required = False  # with nargs="?", an option between HEAD and DATA would be an error
+    parser.usage = "%(prog)s [options] HEAD (DATA | --text TEXT)"
     add("--text", action="append", help="score this text; may be repeated")
     _add_model(parser, "refuse a head of any other model than this")
     add_column_flags(parser, labels=False)
@@ -191,7 +192,7 @@ def _show(action: str, report: dict[str, Any]) -> None:
     from headcheck.grading.tables import to_csv
 
     columns = 3 + (report["rows"][0]["text"] is not None)
-    table = [["row", f"p({report['classes'][-1]})", "flagged", "text"]]
+    table: list[list[Any]] = [["row", f"p({report['classes'][-1]})", "flagged", "text"]]
     table += [[i, row["probs"][-1], row["flagged"], row["text"]] for i, row in enumerate(report["rows"], 1)]
     sys.stdout.write(to_csv(row[:columns] for row in table))
 

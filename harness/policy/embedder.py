@@ -36,7 +36,7 @@ def embed(given: Texts, model: str, folder: Path | None, progress: Progress) -> 
     distinct = sorted(dict.fromkeys(given.texts), key=len, reverse=True)
     batches = [distinct[start : start + BATCH] for start in range(0, len(distinct), BATCH)]
     progress.stage(f"Embedding {len(distinct):,} texts", len(batches))
-    vectors, cut = {}, set[str]()
+    vectors, cut = dict[str, object](), set[str]()
     tokenizer, limit = getattr(encoder, "tokenizer", None), encoder.max_seq_length
     for batch in batches:
         vectors |= dict(zip(batch, encoder.encode(batch, show_progress_bar=False), strict=True))
@@ -52,4 +52,6 @@ def embed(given: Texts, model: str, folder: Path | None, progress: Progress) -> 
     if long := [place for place, text in zip(given.places, given.texts, strict=True) if text in cut]:
         count = f"{len(long)} of {len(rows)} texts go on past the model's {limit} tokens"
         notes.append(f"{given.name}: {count}, and the head never sees the rest; the first is {long[0]}")
+    if not folder and Path(model).is_dir():  # in full, so that a head means the same model from anywhere
+        model = str(Path(model).resolve())
     return Embeddings(rows, model, notes)

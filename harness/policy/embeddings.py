@@ -32,7 +32,10 @@ class Embeddings:
 
 
 def same_model(one: str, other: str) -> bool:
-    """sentence-transformers finds its own models with or without the prefix."""
+    """A folder has many names, and sentence-transformers finds its own models with or without the prefix."""
+    with contextlib.suppress(OSError, ValueError):
+        if Path(one).samefile(other):
+            return True
     return one.removeprefix("sentence-transformers/") == other.removeprefix("sentence-transformers/")
 
 
@@ -109,9 +112,11 @@ def _items(reply: Any, before: int) -> list[Floats]:
         raise ValueError('not a /v1/embeddings reply, which has a "data" list of embeddings')
     indices = [item.get("index") for item in data]
     if any(index is not None for index in indices):
-        ordered = sorted(index for index in indices if type(index) is int)
+        ordered = sorted(index for index in indices if type(index) in (int, float))
         if not any(ordered == list(range(first, first + len(data))) for first in (0, before)):
-            raise ValueError(f'"index" must take each value from 0 to {len(data) - 1} once')
+            raise ValueError(
+                f'"index" must be each number from 0 to {len(data) - 1} once, not {indices!s:.60}'
+            )
         data = sorted(data, key=lambda item: item["index"])
     return [_vector(item.get("embedding")) for item in data]
 
@@ -155,5 +160,5 @@ def read_embeddings(path: Path, model: str | None) -> Embeddings:
     notes = []
     if (zero := ~found.rows.any(axis=1)).any():
         first = f"the first is number {zero.argmax() + 1}"
-        notes.append(f"{path}: {zero.sum()} of {len(zero)} embeddings are zero, and score alike; {first}")
+        notes.append(f"{path}: {zero.sum()} of {zero.size} embeddings are zero, and score alike; {first}")
     return Embeddings(found.rows, found.model or model, notes)

@@ -114,7 +114,7 @@ def test_a_refusal_names_the_cause_and_writes_nothing(policy, arguments, words):
     ("dim", "arguments", "words"),
     [
         (8, ["reply.json"], "of 'example', not of 'served'"),
-        (8, ["e.npy", "--model", "other"], "of 'example', not of 'other'"),
+        (8, ["--model", "other", "e.npy"], "of 'example', not of 'other'"),
         (8, ["--text", "hello", "--model", "other"], "of 'example', not of 'other'"),
         (9, ["e.npy"], "have 8 entries, but"),
         (8, [], "either a file"),
@@ -198,7 +198,7 @@ def test_real_texts_with_a_real_model(policy):
     code, _, report = policy(*fit, "--out", "head.json", "--held-out", 0.4)
     texts = ["Open a TLS connection to the mail server.", "Unpack the archive into a folder.", "disk " * 300]
     _, out, scored = policy("score", "head.json", *(f"--text={text}" for text in texts))
-    Path("metrics.json").write_text(json.dumps({"default": report, "l2 1": stiff}))
+    print(f"l2 {report['l2']:.3f}: {report['metrics']}\nl2 1: {stiff}")
     assert (code, report["dim"]) == (0, 384)
     assert report["metrics"]["auc"] > 0.9 and report["metrics"]["ece"] < stiff["ece"]
     assert [row["flagged"] for row in scored["rows"]] == [True, False, False]

@@ -36,6 +36,7 @@ SAVED = {
     "JSON Lines": lines(*HALVES),
     "appended and indented": lines(*HALVES, indent=2).replace("\n", "\r\n"),
     "counted through": lines(HALVES[0], reply(ROWS[2:], [1, 0], first=2)),
+    "index 1.0": lines(reply(order=[1, 0, 3, 2], first=0.0)),
     "no index": lines(reply(data=[{"embedding": row} for row in ROWS.tolist()])),
 }
 
@@ -54,8 +55,8 @@ REFUSED = {
     "two models": (lines(reply(), reply(model="n")), "reply 2: its model is 'n'"),
     "two sizes": (lines(reply(), reply(ROWS[:, :2])), "reply 2: an embedding has 2 entries"),
     "an error": (lines(reply(), {"error": {"message": "rate limit"}}), "reply 2: .*rate limit"),
-    "an index twice": (lines(reply(order=[0, 1, 1, 3])), "each value from 0 to 3"),
-    "an item lost": (lines(reply(order=[1, 2, 3])), "each value from 0 to 2"),
+    "an index twice": (lines(reply(order=[0, 1, 1, 3])), "each number from 0 to 3"),
+    "an item lost": (lines(reply(order=[1, 2, 3])), "each number from 0 to 2"),
     "NaN": (lines(reply(ROWS + np.array([[0], [0], [np.nan], [0]]))), "embedding 3: holds NaN"),
     "null": (lines(reply(encode=lambda _: [1, None])), "list of numbers"),
     "booleans": (lines(reply(encode=lambda _: [True, False])), "list of numbers"),
