@@ -18,4 +18,8 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
+      - uses: actions/setup-go@v5
+        with:
+          go-version: stable
+          cache-dependency-path: examples/go-scorer/go.mod
       - run: .ci/run
