@@ -1,8 +1,10 @@
 """Follow one run to its end, and end it when it passes a limit."""
 
 import contextlib
+import sys
 import threading
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
@@ -19,6 +21,11 @@ WALL_FACTOR, WALL_GRACE = 30, 120.0
 _BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 
+def _parent_of(pid: int) -> int:
+    with open(f"/proc/{pid}/stat", "rb", buffering=0) as status:  # noqa: PTH123 (a Path costs as much again)
+        return int(status.read(1024).rpartition(b")")[2].split(maxsplit=2)[1])
+
+
 class Meter:
     """CPU time of a process tree, plus the time in which all of it slept."""
 
@@ -26,12 +33,30 @@ class Meter:
         self.seconds = 0.0
         self.memory = 0
         self._cpu = self._asleep = 0.0
+        self._parents: dict[int, int] = {}
+
+    def _tree(self, pid: int) -> list[psutil.Process]:
+        """Asking every process on the machine for its parent is slow, so each is asked once."""
+        if sys.platform != "linux":  # elsewhere it takes one call, and ids are soon used again
+            root = psutil.Process(pid)
+            return [root, *root.children(recursive=True)]
+        known, self._parents = self._parents, {}
+        children = defaultdict(list)
+        for other in psutil.pids():
+            with contextlib.suppress(OSError, IndexError):
+                self._parents[other] = known[other] if other in known else _parent_of(other)
+                children[self._parents[other]].append(other)
+        tree = [psutil.Process(pid)]
+        for process in tree:
+            for child in children.pop(process.pid, ()):
+                with contextlib.suppress(psutil.Error):
+                    tree.append(psutil.Process(child))
+        return tree
 
     def sample(self, pid: int) -> None:
         cpu, memory, busy = 0.0, 0, False
         with contextlib.suppress(psutil.Error):
-            root = psutil.Process(pid)
-            for process in (root, *root.children(recursive=True)):
+            for process in self._tree(pid):
                 with contextlib.suppress(psutil.Error), process.oneshot():
                     cpu += sum(process.cpu_times()[:4])
                     memory = max(memory, process.memory_info().rss)
