@@ -13,10 +13,9 @@ import triton.language as tl
 @triton.jit
 def _place(parts: tl.tensor, width: tl.tensor, span: tl.tensor, BLOCK_D: tl.constexpr) -> tl.tuple:
     """This program's row, first token and columns, in 64 bits, and so every offset made from them."""
-    strips = tl.cdiv(width, BLOCK_D)
-    strip, part = tl.program_id(0) % strips, tl.program_id(0) // strips
-    columns = strip.to(tl.int64) * BLOCK_D + tl.arange(0, BLOCK_D)
-    return (part // parts).to(tl.int64), (part % parts).to(tl.int64) * span, columns
+    program, strips = tl.program_id(0).to(tl.int64), tl.cdiv(width, BLOCK_D)
+    part, columns = program // strips, program % strips * BLOCK_D + tl.arange(0, BLOCK_D)
+    return part // parts, part % parts * span, columns
 
 
 @triton.jit
@@ -74,7 +73,7 @@ def add_up(
         start += BLOCK_T
 
     tl.store(out + slot * width + columns, _divide(total, count) if MEAN else total, mask=inside)
-    tl.store(counts + slot + columns, count, mask=columns == 0)
+    tl.store(counts + slot, count, mask=tl.program_id(0) % tl.cdiv(width, BLOCK_D) == 0)  # the first strip
 
 
 @triton.jit(do_not_specialize=["mask_b", "length", "parts"])

@@ -13,7 +13,7 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MULTIPROCESSORS = 132
 WARPS = 8
 REGISTERS = 80  # three programs fit a multiprocessor; with no figure, ptxas issues the loads two at a time
-TILE_BYTES = 32768  # eight loads of 16 bytes in flight for each thread
+TILE_BYTES = 2**15  # eight loads of 16 bytes in flight for each thread
 TILE_TOKENS = (16, 128)  # the fewest and the most; the most leaves 256 adjacent bytes of each token
 LONG_SPAN = 512  # one long row among short ones must not keep the card waiting
 
@@ -65,8 +65,8 @@ def forward(h: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("headcheck::masked_mean_backward", mutates_args=())
 def backward(grad: Tensor, mask: Tensor, counts: Tensor) -> Tensor:
-    out = _gradient_like(grad, mask)
-    batch, length, width = out.shape
+    (batch, length), width = mask.shape, grad.shape[1]
+    out = grad.new_empty(batch, length, width)
     block_t, block_d, strips, _ = geometry(batch, length, width, grad.itemsize)
     parts = _cdiv(length, block_t)
     sizes = *grad.stride(), *mask.stride(), length, width, parts
@@ -83,7 +83,7 @@ def _results_like(h: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @backward.register_fake
-def _gradient_like(grad: Tensor, mask: Tensor, *_: Tensor) -> Tensor:
+def _gradient_like(grad: Tensor, mask: Tensor, counts: Tensor) -> Tensor:
     return grad.new_empty(*mask.shape, grad.shape[1])
 
 

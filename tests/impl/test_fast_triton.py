@@ -39,6 +39,8 @@ def test_real_tokens_are_read_once_and_each_result_is_written_once(launches, mon
     # For each strip: 27 flags to find the stretches, and only the 12 inside them again.
     flags = set(addresses(launches[0].tensors[1]).flat)
     assert sum(address in flags for address in launches[0].read) == 2 * (27 + 12)
+    # Each of the 9 parts takes a load and two stores, and each of the 8 tiles with a real token two loads.
+    assert launches[0].steps == 2 * (9 * 3 + 8 * 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
@@ -119,7 +121,7 @@ def test_pool_uses_the_kernel_only_when_asked_and_for_the_mean(launches):
     assert (fast.pool(h, mask, "mean"), fast.pool(h, mask, "last", triton=True), launches) == (3, 4, [])
     for given, check_it in ((mask, False), (mask, True), (mask.float(), False)):
         assert fast.pool(h, given, "mean", check=check_it, triton=True) == 3
-    assert len(launches) == 3
+    assert [launch.tensors[1].dtype for launch in launches] == [torch.int64, torch.bool, torch.bool]
     with pytest.raises(ValueError, match="real token"):
         fast.pool(h, 0 * mask, "mean", triton=True)
 

@@ -116,10 +116,15 @@ def watched():
         note(launches[-1].written, pointers, mask)
         return store(self, pointers, value, mask, *rest, **named)
 
+    def dividing(self, left, right):
+        assert left.data.dtype == np.float64, "on a card, `/` is only approximate in float32"
+        return self.binary_op(left, right, np.divide)
+
     with interpreted(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter.InterpretedFunction, "run", launch)
         patch.setattr(builder, "create_masked_load", loading)
         patch.setattr(builder, "create_masked_store", storing)
+        patch.setattr(builder, "create_fdiv", dividing)
         yield launches
 
 
