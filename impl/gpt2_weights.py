@@ -82,7 +82,7 @@ def _convert(state: Mapping[str, Tensor], n_heads: int | None) -> GPT:
         if list(found[name].shape) != shape:
             raise ValueError(f"{name} must have shape {shape}, not {list(found[name].shape)}")
         whole = found[name].t() if in_block else found[name]
-        for i, piece in enumerate(whole.split(rows)):
+        for i, piece in enumerate(torch.split(whole, rows)):
             ours[parts[i]] = piece.to(dtype, copy=True).contiguous()
     model.load_state_dict(ours, assign=True)
     return model

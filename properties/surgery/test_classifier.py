@@ -230,11 +230,11 @@ def test_receptive_field_of_a_GPT() -> None:
 def test_receptive_field_is_measured() -> None:
     """`[t, s]` is true when `(ids[s] + 1) % V` for `ids[s]` moves a unit of state `t` by over 1e-6."""
     # State t reads token s with this weight. 2 ** -19 is just over the bound, and 2 ** -20 just under it.
-    reads = [[0, 1, 0, -1], [2**-19, 0, 2**-20, 0], [-(2**-19), 1, 1, 2**-20], [0, 0, 0, 1]]
+    reads = np.array([[0, 1, 0, -1], [2**-19, 0, 2**-20, 0], [-(2**-19), 1, 1, 2**-20], [0, 0, 0, 1]])
     # Each id's vector. A step up from an even id moves two units by 1, and from an odd id none.
     meaning = [[x, x, 5, 5, 5] for x in (1, 2, 2, 1, 1, 2, 2)]
     for ids, moved in [([0, 2, 4, 6], [1, 1, 1, 1]), ([0, 1, 6, 3], [1, 0, 1, 0])]:
-        with Case(surgery, ids=ids, reads=np.array(reads), meaning=np.array(meaning, dtype=float)) as case:
+        with Case(surgery, ids=ids, reads=reads, meaning=np.array(meaning, dtype=float)) as case:
             case.run(
                 "backbone = torch.nn.Module()",
                 "backbone.config = type('Config', (), {'vocab': 7})",
