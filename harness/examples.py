@@ -114,7 +114,9 @@ def _columns(**chosen: str | None) -> Columns:
     return {column: [name] if name else COLUMNS[column] for column, name in chosen.items()}
 
 
-def _values(found: Records, path: Path, columns: Columns, column: str, parse: Callable[[Any], T]) -> list[T]:
+def _values(
+    found: Records, path: Path | str, columns: Columns, column: str, parse: Callable[[Any], T]
+) -> list[T]:
     if not found.rows:
         raise UsageError(f"{path}: there are no examples in it")
     values = []
@@ -221,6 +223,14 @@ def read_texts(path: Path, text_column: str | None = None) -> Texts:
     return Texts(str(path), texts, places, [f"{path}: {note}" for note in found.notes])
 
 
+def typed_texts(words: Sequence[str]) -> Texts:
+    """Texts from the command line."""
+    found = Records([(f"text {i}", word) for i, word in enumerate(words, 1)])
+    name = "the command line"
+    texts = _values(found, name, _columns(text=None), "text", parse_text)
+    return Texts(name, texts, [place for place, _ in found.rows], [])
+
+
 def read_labels(path: Path, label_column: str | None = None) -> Examples:
     """Labels with no texts."""
     found, columns = _one_column(path, "label", label_column)
@@ -252,3 +262,20 @@ def held_out_split(
         for rows in rng.sample(members, min(max(1, round(share * len(members))), len(members) - 1)):
             held.update(rows)
     return [row for row in range(len(labels)) if row not in held], sorted(held)
+
+
+def split_examples(
+    examples: Examples, keys: Sequence[Hashable], share: float, seed: int
+) -> tuple[list[int], list[int]]:
+    """`held_out_split`, with a refusal by line. Repeats and disputed labels are added to the notes."""
+    try:
+        train, held_out = held_out_split(examples.labels, keys, share, seed)
+    except TooFewError as error:
+        place, name = examples.places[examples.labels.index(error.label)], examples.classes[error.label]
+        raise UsageError(f"{examples.name}, {place}: too few are labelled {name!r}; {error}") from None
+    if repeats := len(keys) - len(set(keys)):
+        examples.notes.append(f"rows that repeat another, and stay on its side of the split: {repeats:,}")
+    labels_of = Counter(key for key, _ in set(zip(keys, examples.labels, strict=True)))
+    if disputed := [place for place, key in zip(examples.places, keys, strict=True) if labels_of[key] > 1]:
+        examples.notes.append(f"equal examples have different labels: {listed(disputed, 6)}")
+    return train, held_out

@@ -60,7 +60,7 @@ def matching(headings: Sequence[object], columns: Columns) -> dict[str, int]:
 
 def _parse(text: str, separator: str, strict: bool, bare: bool = False) -> Iterator[Row]:
     """Every row that is not blank. With `bare`, a quote is a character like any other."""
-    quoting = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
     reader = csv.reader(
         io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting
     )

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from headcheck.commands.common import number
 from headcheck.errors import UsageError
-from headcheck.examples import Texts, add_column_flags, parse_text, read_examples, read_texts
+from headcheck.examples import add_column_flags, read_examples, read_texts, split_examples, typed_texts
 from headcheck.extras import need
 from headcheck.files import write_json
 from headcheck.finetuning import dataset, folders, wording
 from headcheck.finetuning import recipe as recipes
 from headcheck.progress import Progress, StderrProgress
+from headcheck.report.markup import printable
 
 EXAMPLE = """
 headcheck finetune classify --lora r=8 --out sentiment
@@ -103,8 +104,6 @@ def _check_report(report: Path | None, data: Path | None, *models: Path) -> None
 
 
 def _print(lines: Iterable[str], progress: StderrProgress) -> None:
-    from headcheck.report.terminal import printable
-
     progress.clear()
     for line in lines:
         print(printable(line), flush=True)
@@ -134,7 +133,9 @@ def _classify(arguments: argparse.Namespace, progress: StderrProgress) -> int:
         raise UsageError("--text-column and --label-column need a DATA file")
     else:
         examples = dataset.sentiment_examples()
-    data = dataset.split(examples, arguments.held_out, recipe.seed)
+    data = dataset.Dataset(
+        examples, *split_examples(examples, examples.keys, arguments.held_out, recipe.seed)
+    )
     arch = folders.backbone_arch(recipe.backbone)
     if arch == "gpt" and recipe.pool == "cls":
         raise UsageError("--pool cls: a GPT-2's first position sees only the first token; use last or mean")
@@ -164,16 +165,6 @@ def _file_among(words: list[str]) -> Path | None:
     return None
 
 
-def _typed(words: list[str]) -> Texts:
-    texts = Texts("the command line", [], [f"text {i}" for i in range(1, len(words) + 1)], [])
-    for place, word in zip(texts.places, words, strict=True):
-        try:
-            texts.texts.append(parse_text(word))
-        except ValueError as error:
-            raise UsageError(f"{texts.name}, {place}: {error}") from None
-    return texts
-
-
 def _predict(arguments: argparse.Namespace, progress: StderrProgress) -> int:
     file = arguments.file or _file_among(arguments.texts)
     given = len(arguments.texts) + bool(arguments.file)
@@ -183,11 +174,10 @@ def _predict(arguments: argparse.Namespace, progress: StderrProgress) -> int:
         raise UsageError("--text-column needs a file of texts")
     folders.check_classifier(arguments.folder)
     _check_report(arguments.json, file, arguments.folder)
-    texts = read_texts(file, arguments.text_column) if file else _typed(arguments.texts)
+    texts = read_texts(file, arguments.text_column) if file else typed_texts(arguments.texts)
 
     need("finetune", "tokenizers")
     from headcheck.finetuning.saved import predict
-    from headcheck.report.terminal import printable
 
     report = predict(arguments.folder, texts, progress if file else Progress())
     if arguments.json:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
@@ -29,7 +30,7 @@ def encode(tokenizer: Tokenizer, texts: Texts, max_length: int) -> Encoded:
     """Rows of at most `max_length` ids. The tokenizer is left set to cut there, and not to pad."""
     if max_length <= (special := tokenizer.num_special_tokens_to_add(False)):
         raise UsageError(f"a length of {max_length} leaves no room beside {special} special tokens")
-    unknown_id = tokenizer.token_to_id(getattr(tokenizer.model, "unk_token", None) or "<unk>")
+    unknown_id: Any = tokenizer.token_to_id(getattr(tokenizer.model, "unk_token", None) or "<unk>")
     tokenizer.no_padding()
     tokenizer.enable_truncation(max_length + 1)  # one over, to tell a text that was cut from one that fits
     ids = [

@@ -45,7 +45,7 @@ def result(report: Mapping[str, Any]) -> Iterator[str]:
     recipe, counts, losses, accuracy = (report[key] for key in ("recipe", "parameters", "losses", "accuracy"))
     how = f"LoRA r={recipe['lora']['r']}" if recipe["lora"] else f"--freeze {recipe['regime']}"
     share = f"{counts['trainable']:,} of {counts['total']:,} parameters"
-    yield _line("Trainable", f"{report['trainable_fraction']:.2%}: {share} ({how})")
+    yield _line("Trainable", f"{100 * report['trainable_fraction']:.3g}%: {share} ({how})")
     last = losses[-max(1, len(losses) // 10) :]
     yield _line("Trained", f"{len(losses):,} steps, to a loss of {sum(last) / len(last):.3f}")
 

@@ -201,7 +201,17 @@ def test_saving_loses_nothing(classify, trained, tmp_path, monkeypatch, capsys):
     assert classify("--overwrite") == 0
     after = contents(out)
     assert after.keys() == before.keys() and after["r.json"] == before["r.json"] and after != before
-    assert classify("--overwrite") == 0 and contents(out) == after  # one seed, one result
+
+
+def test_one_seed_gives_one_model(classify):
+    assert [classify("--out", out, "--seed", seed) for out, seed in [("a", 1), ("b", 1), ("c", 2)]] == [
+        0,
+        0,
+        0,
+    ]
+    a, b, c = (safetensors.torch.load_file(f"{out}/model.safetensors") for out in "abc")
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
+    assert not torch.equal(a["classifier.weight"], c["classifier.weight"])
 
 
 def test_a_run_that_diverges_saves_nothing(classify, tmp_path, monkeypatch, capsys):
@@ -265,7 +275,7 @@ def test_bad_flags_are_refused(classify, tmp_path, capsys, flags, cause):
 def test_a_class_of_one_is_refused_by_its_line(classify, data, tmp_path, capsys):
     (tmp_path / "d.csv").write_text(data.read_text() + "Total,96\n")
     assert classify(data="d.csv") == 2
-    assert "d.csv, line 34: too few texts are labelled '96'" in capsys.readouterr().err
+    assert "d.csv, line 34: too few are labelled '96'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flags", [["r=0"], ["rank=8"], ["r=8,r=4"], ["init=x"], ["8", "--freeze", "head"]])

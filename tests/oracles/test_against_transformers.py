@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from headcheck.finetuning.backbones import BERT_NAMES
 from headcheck.impl import GPT, BertConfig, BertEncoder, GPTConfig
 from headcheck.oracles import heads as oracle
 
@@ -17,21 +18,6 @@ TYPES = (IDS + torch.arange(6)) % 2
 MASK = torch.tensor([[1, 1, 1, 1, 0, 0], [0, 0, 1, 1, 1, 1], [1, 0, 1, 0, 0, 1], [0, 0, 0, 1, 0, 0]])
 
 # Parts of our parameter names, and what transformers calls them.
-BERT_NAMES = {
-    "tok_emb": "embeddings.word_embeddings",
-    "pos_emb": "embeddings.position_embeddings",
-    "type_emb": "embeddings.token_type_embeddings",
-    "emb_norm": "embeddings.LayerNorm",
-    "layers": "encoder.layer",
-    "attn.q_proj": "attention.self.query",
-    "attn.k_proj": "attention.self.key",
-    "attn.v_proj": "attention.self.value",
-    "attn.out_proj": "attention.output.dense",
-    "attn_norm": "attention.output.LayerNorm",
-    "ff_in": "intermediate.dense",
-    "ff_out": "output.dense",
-    "ff_norm": "output.LayerNorm",
-}
 GPT_NAMES = {
     "tok_emb": "wte",
     "pos_emb": "wpe",
