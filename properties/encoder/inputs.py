@@ -48,8 +48,8 @@ CORNERS = (
     Trial(SMALL, IDS, MASK),
     Trial(
         {**TINY, "d_model": 6, "n_heads": 3, "eps": 1e-5, "pad_id": 0, "tied": False},
-        np.arange(14).reshape(2, 7) % 11,
-        np.array([[True] * 7, [False] * 6 + [True]]),
+        np.arange(35).reshape(5, 7) % 11,
+        np.arange(7) >= np.array([[0], [6], [1], [3], [0]]),
     ),
 )
 

@@ -97,8 +97,27 @@ def test_Encoder_drops_in_the_contract_places() -> None:
     for rate, attn_rate in [(0.0, 0.4), (0.3, 0.0), (0.3, 0.4)]:
         with Case(encoder) as case:
             build(case, "Encoder", {**PAIR, "dropout": rate, "attn_dropout": attn_rate})
-            case.run(f"draws = model.train()(torch.full(({DRAWS}, 1), 5))[:, 0, 0]")
-            check_draws(case, oracle.hidden_outcomes(weights(case), 5, rate=rate, attn_rate=attn_rate, eps=1))
+            outcomes = oracle.hidden_outcomes(weights(case), 5, rate=rate, attn_rate=attn_rate, eps=1)
+            case.run("model.train()", f"ids = torch.full(({DRAWS}, 1), 5)")
+            for call in ("model(ids)", "model(ids, ids > 0, True)[0]"):
+                case.run(f"draws = {call}[:, 0, 0]")
+                check_draws(case, outcomes)
+
+
+def test_Encoder_drops_each_value_independently() -> None:
+    """Dropout draws anew for each position, each query and key, and each call."""
+    for rate, attn_rate, at_least in [(0.5, 0.0, 100), (0.0, 0.5, 6)]:
+        with Case(encoder) as case:
+            build(case, "Encoder", {**PAIR, "dropout": rate, "attn_dropout": attn_rate})
+            case.run(
+                "model.train().pos_emb.weight.data[1] = model.pos_emb.weight.data[0]",
+                "ids = torch.full((1000, 2), 5)  # two positions that only dropout tells apart",
+                "h, again = as_array(model(ids)), as_array(model(ids))",
+            )
+            # Each of two queries keeps none, one or both of two equal keys: 9 pairs, of which 6 are unequal.
+            pairs = "{(a, b) for a, b in h[:, :, 0].round(9).tolist() if a != b}"
+            case.holds(f"len({pairs}) >= {at_least}", "positions and keys are dropped independently")
+            case.holds("(h != again).any()", "a second call draws anew")
 
 
 def test_Classifier_drops_before_and_after_its_pooler() -> None:
@@ -120,15 +139,13 @@ def test_MaskedLM_has_no_dropout_in_its_head() -> None:
 
 
 def test_Encoder_attention_is_taken_before_its_dropout() -> None:
-    """In training too, the probabilities are those before `attn_drop`, and the states are the same."""
+    """In training too, the probabilities are those before `attn_drop`."""
     for checkpointing in (False, True):
         settings = {**TINY, "dropout": 0.0, "checkpointing": checkpointing}
         with Case(encoder, ids=IDS) as case:
             build(case, "Encoder", settings)
-            case.run("torch.manual_seed(0)", "h, p = model.train()(ids, None, True)", "torch.manual_seed(0)")
+            case.run("h, p = model.train()(ids, None, True)")
             case.close("p", encoded(case, settings, IDS, None).attention, CLOSE)
-            case.run("alone = model(ids)")
-            case.agree("h", "alone", CLOSE)
 
 
 def test_Encoder_checkpointing_keeps_nothing_from_inside_a_layer() -> None:

@@ -135,6 +135,14 @@ def test_a_refused_file_is_named_with_its_cause_on_one_line(saved, spoil, cause)
     assert "\n" not in str(refusal.value)
 
 
+@pytest.mark.parametrize(("keys", "more"), [("abcde", ""), ("abcdef", " and 1 more")])
+def test_a_refusal_lists_five_keys_and_counts_the_rest(keys, more):
+    model = encoder.Encoder(config())
+    with pytest.raises(ValueError) as refusal:
+        encoder.load_encoder(model, model.state_dict() | dict.fromkeys(keys, IDS), prefix="")
+    assert str(refusal.value).endswith(f"unexpected ['a', 'b', 'c', 'd', 'e']{more}")
+
+
 def test_loading_draws_no_random_numbers(saved):
     before = torch.get_rng_state()
     encoder.load_mlm(saved)
