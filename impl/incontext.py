@@ -42,18 +42,17 @@ class InContextEncoder(nn.Module):
 
     def _targets(self, y: Tensor) -> Tensor:
         """`[B, Nc, n_classes or 1]`."""
-        if (n_classes := self.config.n_classes) is None:
-            return y[..., None]
-        if ((y < 0) | (y >= n_classes)).any():
+        n_classes = self.config.n_classes
+        if n_classes and ((y < 0) | (y >= n_classes)).any():
             raise ValueError(f"context_y must be from 0 to {n_classes - 1}")
-        return F.one_hot(as_int64(y), n_classes)
+        return F.one_hot(as_int64(y), n_classes) if n_classes else y[..., None]
 
     def forward(
         self, context_x: Array, context_y: Array, query_x: Array, context_mask: Array | None = None
     ) -> tuple[Tensor, Tensor]:
         """Hidden states of the context `[B, Nc, d]` and of the queries `[B, Nq, d]`.
 
-        `context_mask` is true for real rows. The others may hold anything, and their states mean nothing.
+        `context_mask` is true for real rows. The others may hold anything, and are taken as zeros.
         """
         context, y, query = map(as_tensor, (context_x, context_y, query_x))
         real = as_bool(torch.ones_like(y) if context_mask is None else context_mask)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headcheck.impl.arrays import Floats
+from headcheck.impl.arrays import Floats, as_int64
 from headcheck.impl.rng import Rng, as_rng
 
 CLUSTER_SPREAD = 0.5
@@ -45,12 +45,12 @@ def sample_classification(
     """
     random, n = _random(rng, n_tasks, n_context, n_query, n_features, n_classes), n_context + n_query
     centres = random.randn(n_tasks, n_classes, n_features)
-    shares = 1 / np.array([random.permutation(n_classes) + 1 for _ in centres])  # [B, C]
-    y = np.array([random.choice(n_classes, n, p=row / row.sum()) for row in shares], np.int64)
+    shares = np.reciprocal([random.permutation(n_classes) + 1.0 for _ in centres])  # [B, C]
+    y = np.array([random.choice(n_classes, n, p=row / row.sum()) for row in shares])
     x = np.take_along_axis(centres, y[..., None], 1) + CLUSTER_SPREAD * random.randn(n_tasks, n, n_features)
     distances = np.square(x[:, :, None] - centres[:, None]).sum(-1)  # [B, N, C]
     scores = torch.tensor(np.log(shares[:, None]) - distances / (2 * CLUSTER_SPREAD**2))
-    return _split(x, torch.tensor(y), scores.softmax(-1).numpy(), n_context)
+    return _split(x, as_int64(y), scores.softmax(-1).numpy(), n_context)
 
 
 def sample_regression(

@@ -23,7 +23,7 @@ def encoder(n_classes=3, rng=0):
 
 
 @pytest.mark.parametrize("mask", [None, MASK])
-@pytest.mark.parametrize(("n_classes", "y"), [(3, Y), (3, Y.float()), (None, Y - 0.5)])
+@pytest.mark.parametrize(("n_classes", "y"), [(3, Y), (4, Y.float()), (None, Y - 0.5)])
 def test_the_encoder_matches_the_oracle(n_classes, y, mask):
     model = encoder(n_classes)
     context, query = model(X.tolist(), y.numpy(), Q, mask)
@@ -47,15 +47,26 @@ def test_masked_rows_may_hold_anything(n_classes, filler):
     torch.testing.assert_close(filled, model(X, y, Q, MASK))
 
 
+def test_a_masked_row_is_taken_as_zeros():
+    context, _ = encoder()([[[0, 0], [5, 7]]], [[0, 2]], Q[:1], [[1, 0]])
+    torch.testing.assert_close(context[0, 1], context[0, 0])
+
+
+def test_the_config_gives_the_depth_and_targets_are_real_by_default():
+    model = InContextEncoder(InContextConfig(2, 8, 2, 3, 6))
+    assert (len(model.layers), model.y_proj.in_features) == (3, 1)
+
+
 def test_the_seed_decides_every_weight_matrix():
     first, again, other = (list(encoder(rng=seed).parameters()) for seed in (1, 1, 2))
     torch.testing.assert_close(first, again)
     assert not any(torch.equal(a, b) for a, b in zip(first, other, strict=True) if a.ndim == 2)
 
 
-def test_gradients_reach_every_parameter():
-    model = encoder().requires_grad_()
-    model(X, Y, Q)[1][..., 0].sum().backward()
+def test_gradients_reach_every_parameter_and_real_targets():
+    model, y = encoder(None).requires_grad_(), Y.float().requires_grad_()
+    model(X, y, Q)[1][..., 0].sum().backward()
+    assert y.grad.all()
     assert [name for name, parameter in model.named_parameters() if parameter.grad is None] == []
 
 
