@@ -101,11 +101,12 @@ def duplication(model: Classifier, tasks: Tasks) -> Scores:
 
 
 def compare_classifiers(protocol: Protocol, seed: int, progress: Progress) -> tuple[Results, Report]:
-    """The tables of one seed, and its first test task with the read weights."""
+    """The tables of one seed, and a test task of median difficulty with its read weights."""
     sizes = (protocol.context, protocol.queries, FEATURES, protocol.classes)
     trial = Trial(protocol, seed, lambda count, rng: sample_classification(count, *sizes, rng))
     test = trial.test
     results: Results = defaultdict(dict)
+    shown = int(test.truth.amax(2).mean(1).median(0).indices)
     weights = {}
     for name in CLASSIFIERS:
         model = Classifier(name, trial)
@@ -114,7 +115,9 @@ def compare_classifiers(protocol: Protocol, seed: int, progress: Progress) -> tu
         results["duplication"][name] = duplication(model, test)
         if (readout := model(test)[1]) is not None:
             results["axes"][name] = axis_audit(readout)
-            weights[name] = readout.read_weights[0].tolist()
+            weights[name] = readout.read_weights[shown].tolist()
     results["classification"][BASELINE] = scores(frequency_logits(test, protocol.classes), test.query_y)
     results["classification"][TRUTH] = scores(test.truth.log(), test.query_y)
-    return results, {part: values[0].tolist() for part, values in vars(test).items()} | {"weights": weights}
+    return results, {part: values[shown].tolist() for part, values in vars(test).items()} | {
+        "weights": weights
+    }

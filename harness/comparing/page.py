@@ -72,7 +72,7 @@ def render(report: Report) -> str:
             "Classification, with a dot for each seed.",
         ),
         "regression": (plots.scores(report, "regression"), "Regression, with a dot for each seed."),
-        "weights": (plots.read_weights(report), "Read weights on the first seed's first test task."),
+        "weights": (plots.read_weights(report), "The first seed, on a test task of median difficulty."),
         "duplication": (plots.duplication(report), "Duplication, with the standard deviation over seeds."),
         "noise": (plots.intervals(report), "The first seed's intervals on one unseen task."),
     }

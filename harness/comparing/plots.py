@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from headcheck.comparing.protocol import CLASSIFIERS, COPIES, REGRESSORS, TRUTH, Report
+from headcheck.comparing.protocol import CLASSIFIERS, COPIES, MULTI, REGRESSORS, TRUTH, Report
 from headcheck.comparing.tables import TABLES
 
 COLOURS = dict(zip(CLASSIFIERS + REGRESSORS, ["#0072b2", "#d55e00", "#009e73"] * 2, strict=True))
@@ -44,6 +44,7 @@ def scores(report: Report, table: str) -> Figure:
         if key == "coverage":
             panel.axvline(0.9, color=GREY, linestyle=":")
         panel.set(title=heading, ylim=(len(results) - 0.5, -0.5))
+        panel.locator_params(axis="x", nbins=4)
         panel.grid(axis="y", alpha=0.3)
     return figure
 
@@ -79,7 +80,8 @@ def duplication(report: Report) -> Figure:
         for name, figures in report["results"]["duplication"].items():
             if points := [figures[key] for copies in COPIES if (key := f"{column}_{copies}") in figures]:
                 means, sds = [point["mean"] for point in points], [point["sd"] or 0 for point in points]
-                panel.errorbar(COPIES, means, sds, marker="o", capsize=3, color=COLOURS[name], label=name)
+                style = "o-" if name == MULTI else ".--"  # so that lines which coincide both show
+                panel.errorbar(COPIES, means, sds, fmt=style, capsize=3, color=COLOURS[name], label=name)
         panel.set(title=title, xlabel="times that the row stands in the context", xticks=COPIES)
     _legend(figure, panels[1])
     return figure

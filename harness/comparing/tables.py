@@ -20,7 +20,7 @@ TABLES = {
     "classification": Table(
         "Classification",
         "The baseline predicts the context's class frequencies. The true rule knows each task's clusters, "
-        "so no head can expect to beat it.",
+        "so no head can expect to beat it, and its ECE is sampling noise alone.",
         [("accuracy", "accuracy", ".3f"), ("nll", "NLL", ".3f"), ("ece", "ECE", ".3f")],
     ),
     "temperature": Table(
@@ -88,7 +88,7 @@ TABLES = {
     ),
     "noise": Table(
         "Intervals on heteroscedastic data",
-        "The noise grows 16-fold from left to right, in every task. Each column is a third of the range of x. "
+        "The noise grows 16-fold from left to right, in every task. Columns are thirds of the range of x. "
         "A good interval covers 0.9 in each. It is a prediction, and cannot tell noise from ignorance.",
         [
             (f"{key}_{third}", f"{heading}, {third} noise", form)
