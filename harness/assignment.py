@@ -1,4 +1,4 @@
-"""An assignment, read from its assignment.toml. The built-in ones use the same file as an instructor's."""
+"""An assignment, built from its assignment.toml. The built-in ones use the same file as an instructor's."""
 
 import ast
 import dataclasses
@@ -8,18 +8,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from headcheck.engine.cache import digest, package_folder
+from headcheck.assignment_file import find, settings_of
+from headcheck.engine.cache import digest
 from headcheck.engine.compiling import parse
 from headcheck.engine.model import Limits, Subject, Suite
 from headcheck.errors import UsageError
-from headcheck.files import read_source, read_toml
+from headcheck.files import read_source
 from headcheck.patches import Curated, load_mutant
-from headcheck.schema import require
 from headcheck.snapshot import model_suite
 
-FILENAME = "assignment.toml"
 HINT_LEVELS = ("none", "function", "symptom", "witness")
-_FILES = ("reference", "properties", "contract", "example")
 
 
 @dataclass(frozen=True)
@@ -93,71 +91,6 @@ class Assignment:
         return digest(self.module, self.reference, mutants, self.decoys, self.suite.digest, rules)
 
 
-def built_in() -> dict[str, Path]:
-    return {
-        path.parent.name: path for path in sorted(package_folder("headcheck.mutants").glob(f"*/{FILENAME}"))
-    }
-
-
-def _find(name: str, folder: Path = Path()) -> Path:
-    if name in built_in():
-        return built_in()[name]
-    path = folder / name
-    if path.exists():
-        return path / FILENAME if path.is_dir() else path
-    raise UsageError(f"{path}: no such file, and not a built-in assignment ({', '.join(built_in())})")
-
-
-def _existing(folder: Path, name: str, key: str, path: Path) -> Path:
-    found = folder / name.replace("\\", "/")
-    if "\0" in name or not found.exists():
-        raise UsageError(f"{path}: {key} names {name!r}, which does not exist")
-    return found
-
-
-def _read(path: Path, seen: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """The file's settings over those of the one it extends, with every path made whole."""
-    if path.resolve() in seen:
-        raise UsageError(f"{path}: it extends itself")
-    document = read_toml(path)
-    if isinstance(version := document.get("format", 1), int) and version > 1:
-        raise UsageError(f"{path}: format {version} needs a newer headcheck")
-    require(document, "assignment", path)
-    folder = path.parent.absolute()
-    document |= {key: _existing(folder, document[key], key, path) for key in _FILES if key in document}
-    base = _read(_find(document["extends"], folder), (*seen, path.resolve())) if "extends" in document else {}
-    for table, prefix in ((document, ""), (document.get("held_out", {}), "held_out.")):
-        for key in ("mutants", "decoys"):
-            names = [table[key]] if isinstance(table.get(key), str) else table.get(key, [])
-            added = [_existing(folder, name, prefix + key, path) for name in names]
-            document[prefix + key] = base.get(prefix + key, []) + added
-    hints = document.get("hints", {})
-    if "level" in hints:
-        hints.setdefault("most", hints["level"])
-    document["files"] = [*base.get("files", []), path.absolute()]
-    return base | {k: base.get(k, {}) | v if isinstance(v, dict) else v for k, v in document.items()}
-
-
-def _listed(places: list[Path], suffix: str, skip: list[Path]) -> list[Path]:
-    found = [p for place in places for p in (sorted(place.glob(f"*{suffix}")) if place.is_dir() else [place])]
-    found = [p for p in found if not p.name.startswith((".", "_")) and not any(map(p.samefile, skip))]
-    stems: dict[str, Path] = {}
-    for path in found:
-        if stems.setdefault(path.stem, path) != path:
-            raise UsageError(f"{path}: {stems[path.stem]} has the same id")
-    return found
-
-
-def settings_of(path: Path) -> dict[str, Any]:
-    """The settings over those that the file extends, with its mutants and decoys listed file by file."""
-    settings = _read(path)
-    own = [*settings["files"], settings["reference"]]
-    for key, suffix in (("mutants", ".toml"), ("decoys", ".py")):
-        secret = settings[f"held_out.{key}"] = _listed(settings[f"held_out.{key}"], suffix, own)
-        settings[key] = [file for file in _listed(settings[key], suffix, own) if file not in secret]
-    return settings
-
-
 def _python(path: Path) -> str:
     source = read_source(path)
     try:
@@ -183,20 +116,11 @@ def _apply_rule(mutants: list[Curated], rule: dict[str, Any], path: Path) -> tup
 
 
 def load_assignment(name_or_toml: str | Path = "heads") -> Assignment:
-    path = _find(str(name_or_toml))
-    settings = _read(path)
-    for key in ("module", "reference", "properties", "mutants"):
-        if not settings.get(key):
-            raise UsageError(f"{path}: {key} is missing")
+    path = find(str(name_or_toml))
+    settings = settings_of(path)
     module, reference = settings["module"], _python(settings["reference"])
-    own = [*settings["files"], settings["reference"]]
-    secret = {
-        p
-        for key, kind in (("mutants", ".toml"), ("decoys", ".py"))
-        for p in _listed(settings[f"held_out.{key}"], kind, own)
-    }
-    patches = _listed(settings["mutants"] + settings["held_out.mutants"], ".toml", own)
-    decoys = _listed(settings["decoys"] + settings["held_out.decoys"], ".py", own)
+    secret = {*settings["held_out.mutants"], *settings["held_out.decoys"]}
+    patches, decoys = (settings[key] + settings[f"held_out.{key}"] for key in ("mutants", "decoys"))
     mutants = [dataclasses.replace(load_mutant(p, module, reference), held_out=p in secret) for p in patches]
     if not mutants:
         raise UsageError(f"{path}: the mutants' folder has no ID.toml file")
@@ -227,5 +151,5 @@ def load_assignment(name_or_toml: str | Path = "heads") -> Assignment:
         allowed=tuple(imports["allowed"]) if "allowed" in imports else None,
         preload=tuple(imports.get("preload", ())),
         limits=Limits(**{"suite_seconds": 180.0} | limits),
-        answers=tuple(p.resolve() for p in (*own, *patches, *decoys)),
+        answers=tuple(p.resolve() for p in (*settings["files"], settings["reference"], *patches, *decoys)),
     )

@@ -6,7 +6,8 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from headcheck.assignment import Assignment, built_in
+from headcheck.assignment import Assignment
+from headcheck.assignment_file import built_in
 from headcheck.engine.cache import Cache, package_folder
 from headcheck.engine.model import (
     SOLUTION,

@@ -8,7 +8,8 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from headcheck.assignment import Assignment, built_in
+from headcheck.assignment import Assignment
+from headcheck.assignment_file import built_in
 from headcheck.bundles import scripts, wheel
 from headcheck.bundles.packing import pack
 from headcheck.bundles.results import WRITERS, failure, out_of_time

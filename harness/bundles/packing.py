@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from headcheck.assignment import FILENAME, Assignment, load_assignment, settings_of
+from headcheck.assignment import Assignment, load_assignment
+from headcheck.assignment_file import FILENAME, settings_of
 from headcheck.errors import HarnessError
 from headcheck.files import read_bytes, write_atomic
 

@@ -86,10 +86,20 @@ def _header(statement: ast.stmt) -> str:
     return repr([part for part in parts if part != ""])
 
 
+def _same(one: object, other: object) -> bool:
+    """As comparing their dumps, at a fraction of the cost."""
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, ast.AST):
+        return all(_same(getattr(one, name, None), getattr(other, name, None)) for name in one._fields)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_same, one, other))
+    return one == other
+
+
 def _gates(old: list[ast.stmt], new: list[ast.stmt]) -> list[ast.stmt]:
     """Statements of `old` of which one must run before `new` can do anything else."""
-    pairs = itertools.zip_longest(map(ast.dump, old), map(ast.dump, new))
-    changed = [index for index, (before, after) in enumerate(pairs) if before != after]
+    changed = [index for index, pair in enumerate(itertools.zip_longest(old, new)) if not _same(*pair)]
     if not changed:
         return []
     first = changed[0]

@@ -23,7 +23,7 @@ from headcheck.engine.child.primer import REFUSED
 from headcheck.engine.child.warm import warm
 from headcheck.engine.workspace import Workspace, remove_tree
 
-RUN, KILL = b"R", b"K"
+RUN = b"R"  # any other order ends the run
 _PR_SET_CHILD_SUBREAPER = 36
 _OTHER_TERMS = 76  # the exit code of a primer that has read an order to run, and is not the one for it
 

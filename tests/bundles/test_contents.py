@@ -36,7 +36,8 @@ def test_the_wheel_is_whole_and_can_be_made_again_from_itself(tmp_path):
     archive.extractall(tmp_path)
     code = """
 import os, sys
-from headcheck.assignment import built_in, load_assignment
+from headcheck.assignment import load_assignment
+from headcheck.assignment_file import built_in
 from headcheck.bundles import wheel
 assert all(load_assignment(name).path.is_relative_to(os.getcwd()) for name in built_in())
 sys.stdout.buffer.write(wheel.wheel())
