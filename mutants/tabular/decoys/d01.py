@@ -126,7 +126,7 @@ def normalize_targets(context_y: Tensor, query_y: Tensor, context_mask: Tensor |
     for task, real in enumerate(kept(context_mask, context_y.shape)):
         y = context_y[task, real]
         mean[task] = y.mean()
-        if len(y.unique()) > 1:
+        if y.min() < y.max():
             std[task] = y.std(correction=0)
         context[task, real] = (y - mean[task]) / std[task]
     return Normalized(context, query_y.sub(mean).div(std), mean, std)
