@@ -59,7 +59,7 @@ def _add_up(h: Tensor, weights: Tensor, dtype: torch.dtype) -> tuple[Tensor, Ten
 def forward(h: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     if not (h.is_cuda or triton.knobs.runtime.interpret):
         raise ValueError(f"the Triton kernel needs h on a CUDA device, not {h.device}, or TRITON_INTERPRET=1")
-    with torch.cuda.device_of(h):
+    with torch.cuda.device_of(h):  # type: ignore[no-untyped-call]
         return _add_up(h, mask, h.dtype)
 
 
@@ -70,7 +70,7 @@ def backward(grad: Tensor, mask: Tensor, counts: Tensor) -> Tensor:
     block_t, block_d, strips, _ = geometry(batch, length, width, grad.itemsize)
     parts = _cdiv(length, block_t)
     sizes = *grad.stride(), *mask.stride(), length, width, parts
-    with torch.cuda.device_of(grad):
+    with torch.cuda.device_of(grad):  # type: ignore[no-untyped-call]
         launch = kernels.share_out[(batch * parts * strips,)]
         launch(grad, mask, counts, out, *sizes, block_t, block_d, num_warps=WARPS)
     return out

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from ..impl.without_a_card import compiled_for_sm_90, op
+from ..impl.without_a_card import compiled_for_sm_90, cut_small, op
 
 WIDE = r"global\.(?:v4\.b32|v2\.b64)"  # 16 bytes for each thread
 
@@ -41,6 +41,13 @@ def test_tiles_move_16_bytes_at_a_time(dtype, mask_dtype, shape, names, compiled
     # Most of a tile's eight loads are in flight before the first addition. Left alone, ptxas may issue two.
     order = re.findall(r"LDG\.E\.128|[FD]ADD", compiled[0].asm["sass"])
     assert order[:6] == ["LDG.E.128"] * 6
+
+
+def test_sizes_of_1_compile_though_triton_makes_them_constants(compiled, monkeypatch):
+    cut_small(monkeypatch, block_t=2, block_d=64, span=2)  # as the properties split rows on a card
+    mean, counts = op.forward(torch.empty(1, 1, 1).bfloat16(), mask := torch.empty(1, 1, dtype=torch.bool))
+    op.backward(mean, mask, counts)
+    assert [kernel.src.signature["width"] for kernel in compiled] == ["constexpr", "constexpr"]
 
 
 def test_a_stride_may_need_64_bits(compiled):

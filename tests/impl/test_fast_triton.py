@@ -124,6 +124,7 @@ def test_pool_uses_the_kernel_only_when_asked_and_for_the_mean(launches):
     assert [launch.tensors[1].dtype for launch in launches] == [torch.int64, torch.bool, torch.bool]
     with pytest.raises(ValueError, match="real token"):
         fast.pool(h, 0 * mask, "mean", triton=True)
+    assert fast.pool(h, mask == 0, "mean", check=False, triton=True).isnan()
 
 
 def test_what_the_kernels_cannot_take_is_refused():
