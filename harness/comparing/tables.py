@@ -67,7 +67,7 @@ TABLES = {
     "axes": Table(
         "Axis audit",
         "Read weights sum to 1 over context rows, and probabilities over classes. These are different axes, "
-        f"so each is checked. The error is the worst of any test query, and may be {SUM_TOLERANCE:g}.",
+        f"so each is checked. The error is the worst of any test query; the limit is {SUM_TOLERANCE:g}.",
         [
             ("rows", "context rows", ".0f"),
             ("rows_error", "error of their sum", ".0e"),
