@@ -22,7 +22,7 @@ DEFAULTS = {
 }
 SIZES = list(DEFAULTS)[:6]
 SMALLEST = {**dict.fromkeys(SIZES, 1), "dropout": 0, "attn_dropout": 0.0, "eps": 1e-30}
-REFUSED = {
+REFUSED: dict[str, list[object]] = {
     **{name: [0, -2, 8.0, "8", None] for name in SIZES},
     "n_heads": [0, -2, 2.0, "2", None, 3, 16],
     "dropout": [-0.01, 1.0, 1.5, math.nan, "0.1"],

@@ -83,6 +83,11 @@ def test_models_gradients_are_the_slopes_of_their_results() -> None:
             case.agree("slope", "(moved(1e-6) - moved(-1e-6)) / 2e-6", DIFFERENCE)
 
 
+def check_narrow(case: Case, name: str) -> None:
+    """The oracle lists every outcome, which would not end for a model that is wider or deeper than `PAIR`."""
+    case.equal(f"len({name}.layers), {name}.tok_emb.weight.shape[1], len({name}.final_norm.bias)", (1, 2, 2))
+
+
 def check_draws(case: Case, outcomes: oracle.Outcomes) -> None:
     """Each of `draws` is one of the outcomes, and they come as often as they should."""
     levels, place = np.unique(outcomes.values[:, 0].round(9), return_inverse=True)
@@ -97,6 +102,7 @@ def test_Encoder_drops_in_the_contract_places() -> None:
     for rate, attn_rate in [(0.0, 0.4), (0.3, 0.0), (0.3, 0.4)]:
         with Case(encoder) as case:
             build(case, "Encoder", {**PAIR, "dropout": rate, "attn_dropout": attn_rate})
+            check_narrow(case, "model")
             outcomes = oracle.hidden_outcomes(weights(case), 5, rate=rate, attn_rate=attn_rate, eps=1)
             case.run("model.train()", f"ids = torch.full(({DRAWS}, 1), 5)")
             for call in ("model(ids)", "model(ids, ids > 0, True)[0]"):
@@ -124,6 +130,7 @@ def test_Classifier_drops_before_and_after_its_pooler() -> None:
     """In training, the logits are `output(drop(tanh(pooler(drop(h)))))`."""
     with Case(encoder) as case:
         build(case, "Classifier", PAIR)
+        check_narrow(case, "model.encoder")
         case.run("model.encoder.final_norm.weight.data.zero_()  # so that h is its bias")
         case.run(f"draws = model.train()(torch.full(({DRAWS}, 1), 5))[:, 0]")
         found = weights(case)

@@ -9,11 +9,13 @@ import json
 import os
 import pathlib
 import tempfile
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils import checkpoint
 
 
@@ -21,7 +23,7 @@ class Refusal(ValueError):
     pass
 
 
-def require(condition, why):
+def require(condition: object, why: str) -> None:
     if not condition:
         raise Refusal(why)
 
@@ -41,7 +43,7 @@ class EncoderConfig:
     tied: bool = True
     checkpointing: bool = False
 
-    def __post_init__(self):
+    def __post_init__(self) -> None:
         *sizes, rate, attn_rate, eps, pad, tied, recompute = dataclasses.astuple(self)
         require(all(type(n) is int and n > 0 for n in sizes), "bad size")
         require(all(isinstance(x, int | float) for x in (rate, attn_rate, eps)), "not a number")
@@ -51,32 +53,32 @@ class EncoderConfig:
         require(self.d_model % self.n_heads == 0, "uneven heads")
 
     @staticmethod
-    def from_dict(settings):
+    def from_dict(settings: Any) -> "EncoderConfig":
         rest = dict(settings)
         require((rest.pop("norm", "pre_ln"), rest.pop("activation", "gelu")) == ("pre_ln", "gelu"), "no such")
         require(set(rest) <= set(EncoderConfig.__dataclass_fields__), "bad key")
         return EncoderConfig(**rest)
 
 
-def tensor(x):
+def tensor(x: Any) -> Tensor:
     return x if torch.is_tensor(x) else torch.tensor(np.array(x))
 
 
-def booleans(x, shape):
+def booleans(x: Any, shape: Any) -> Tensor:
     x = torch.ones(shape) if x is None else tensor(x)
     require(tuple(x.shape) == tuple(shape), "bad shape")
-    return x != 0
+    return torch.ne(x, 0)
 
 
-def gelu(x):
+def gelu(x: Any) -> Any:
     return x * (1 + torch.erf(x * 0.5**0.5)) / 2
 
 
-def drop(x, rate, on):
+def drop(x: Any, rate: float, on: bool) -> Any:
     return x * (torch.rand(x.shape[::-1]).permute(*range(x.ndim)[::-1]) >= rate) / (1 - rate) if on else x
 
 
-def guarded(table, row):
+def guarded(table: Any, row: int) -> Any:
     """A view of the table, through which one row gets no gradient."""
     view = table.view_as(table)
     if view.requires_grad and torch.is_grad_enabled():
@@ -84,7 +86,7 @@ def guarded(table, row):
     return view
 
 
-def initialise(named, n_layers):
+def initialise(named: Iterable[tuple[str, Tensor]], n_layers: int) -> None:
     for name, p in sorted(named, key=lambda pair: pair[0], reverse=True):
         if p.ndim == 1:
             nn.init.constant_(p, float(name.endswith("norm.weight")))
@@ -93,14 +95,14 @@ def initialise(named, n_layers):
 
 
 class Block(nn.Module):
-    def __init__(self, c):
+    def __init__(self, c: EncoderConfig) -> None:
         super().__init__()
         self.c = c
         self.ff_in, self.ff_out = nn.Linear(c.d_model, c.d_ff), nn.Linear(c.d_ff, c.d_model)
         self.qkv, self.attn_out = nn.Linear(c.d_model, c.d_model * 3), nn.Linear(c.d_model, c.d_model)
         self.attn_norm, self.ff_norm = nn.LayerNorm(c.d_model, c.eps), nn.LayerNorm(c.d_model, c.eps)
 
-    def attend(self, x, real):
+    def attend(self, x: Any, real: Tensor) -> Any:
         parts = self.qkv(self.attn_norm(x)).chunk(3, -1)
         q, k, v = (torch.stack(part.chunk(self.c.n_heads, -1), 1) for part in parts)
         scores = torch.einsum("bhqc,bhkc->bhqk", q * q.size(3) ** -0.5, k)
@@ -109,17 +111,17 @@ class Block(nn.Module):
         out = self.attn_out(torch.cat(mixed.unbind(1), -1))
         return drop(out, self.c.dropout, self.training), p.detach() * real[:, None, :, None]
 
-    def think(self, x):
+    def think(self, x: Any) -> Any:
         return drop(self.ff_out(gelu(self.ff_in(self.ff_norm(x)))), self.c.dropout, self.training)
 
-    def call(self, branch, *inputs):
+    def call(self, branch: Any, *inputs: Tensor) -> Any:
         if self.c.checkpointing and torch.is_grad_enabled():
             return checkpoint.checkpoint(branch, *inputs, use_reentrant=False)
         return branch(*inputs)
 
 
 class Encoder(nn.Module):
-    def __init__(self, config):
+    def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.config = c = config
         self.layers = nn.Sequential(*[Block(c) for _ in range(c.n_layers)])
@@ -128,13 +130,14 @@ class Encoder(nn.Module):
         initialise(self.named_parameters(), c.n_layers)
         self.tok_emb.weight.data[c.pad_id].zero_()
 
-    def forward(self, ids, attn_mask=None, return_attention=False):
+    def forward(self, ids: Any, attn_mask: Any = None, return_attention: bool = False) -> Any:
         c, ids = self.config, tensor(ids).long()
         real = booleans(attn_mask, ids.shape)
         require(ids.size(1) <= c.max_len and ids.min() >= 0 and ids.max() < c.vocab, "bad ids")
         require(real.sum(1).min() > 0, "empty row")
         x = guarded(self.tok_emb.weight, c.pad_id)[ids] + self.pos_emb(torch.arange(ids.size(1)))
         x = drop(self.emb_norm(x), c.dropout, self.training)
+        block: Any
         for block in self.layers:
             update, p = block.call(block.attend, x, real)
             x = x + update
@@ -144,7 +147,7 @@ class Encoder(nn.Module):
 
 
 class MaskedLM(nn.Module):
-    def __init__(self, config):
+    def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.config, d = config, config.d_model
         self.decoder = nn.Linear(d, config.vocab, bias=False)
@@ -155,7 +158,7 @@ class MaskedLM(nn.Module):
         if config.tied:
             self.decoder.weight = self.encoder.tok_emb.weight
 
-    def forward(self, ids, attn_mask=None, positions=None):
+    def forward(self, ids: Any, attn_mask: Any = None, positions: Any = None) -> Any:
         h = self.encoder(ids, attn_mask)
         if positions is not None:
             h = h[booleans(positions, h.shape[:-1]).nonzero(as_tuple=True)]
@@ -164,7 +167,7 @@ class MaskedLM(nn.Module):
 
 
 class Classifier(nn.Module):
-    def __init__(self, config, n_classes=2):
+    def __init__(self, config: EncoderConfig, n_classes: int = 2) -> None:
         require(n_classes > 1, "too few classes")
         super().__init__()
         self.output = nn.Linear(config.d_model, n_classes)
@@ -172,7 +175,7 @@ class Classifier(nn.Module):
         initialise(self.named_parameters(), 1)
         self.config, self.n_classes, self.encoder = config, n_classes, Encoder(config)
 
-    def forward(self, ids, attn_mask=None, return_attention=False):
+    def forward(self, ids: Any, attn_mask: Any = None, return_attention: bool = False) -> Any:
         h, p = self.encoder(ids, attn_mask, True)
         real = booleans(attn_mask, h.shape[:-1])
         x = drop(h[real & (real.cumsum(1) == 1)], self.config.dropout, self.training)
@@ -180,7 +183,7 @@ class Classifier(nn.Module):
         return (x, p) if return_attention else x
 
     @staticmethod
-    def from_pretrained(source, n_classes=2, config=None):
+    def from_pretrained(source: Any, n_classes: int = 2, config: Any = None) -> "Classifier":
         if isinstance(source, nn.Module):
             config = source.config if config is None else config
             free = {"dropout": 0, "attn_dropout": 0, "tied": 0, "checkpointing": 0}
@@ -192,7 +195,7 @@ class Classifier(nn.Module):
         return made
 
 
-def count_parameters(model):
+def count_parameters(model: Any) -> dict[str, int]:
     counts = dict.fromkeys(["total", "trainable", "head", "final_norm", "layers", "embeddings"], 0)
     owners = {id(p): name.split(".")[0] for name, p in getattr(model, "encoder", model).named_parameters()}
     for p in model.parameters():
@@ -203,7 +206,9 @@ def count_parameters(model):
     return counts
 
 
-def load_encoder(encoder, state, prefix="encoder.", strict=True):
+def load_encoder(
+    encoder: Encoder, state: Any, prefix: str = "encoder.", strict: bool = True
+) -> tuple[list[str], list[str]]:
     own = {prefix + name: p for name, p in encoder.named_parameters()}
     missing = sorted(key[len(prefix) :] for key in own if key not in state)
     unexpected = sorted(key[len(prefix) :] for key in state if key.startswith(prefix) and key not in own)
@@ -215,13 +220,13 @@ def load_encoder(encoder, state, prefix="encoder.", strict=True):
     return missing, unexpected
 
 
-def stored(model):
+def stored(model: Any) -> dict[str, Tensor]:
     return {
         key: w for key, w in model.state_dict().items() if key != "decoder.weight" or not model.config.tied
     }
 
 
-def save_mlm(model, path):
+def save_mlm(model: Any, path: str | pathlib.Path) -> None:
     require(isinstance(model, MaskedLM), "not an MLM")
     about = {"config": json.dumps(vars(model.config), sort_keys=True), "format": "masked-lm/1", "by": "decoy"}
     data = safetensors.torch.save({key: w.contiguous() for key, w in stored(model).items()}, about)
@@ -236,7 +241,7 @@ def save_mlm(model, path):
         pathlib.Path(scratch).unlink(missing_ok=True)
 
 
-def load_mlm(path):
+def load_mlm(path: str | pathlib.Path) -> MaskedLM:
     try:
         data = pathlib.Path(path).read_bytes()
         found = safetensors.torch.load(data)
