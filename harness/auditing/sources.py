@@ -1,6 +1,5 @@
 """From what the user named, or handed over, to a loaded model and its tokenizer."""
 
-import importlib
 import re
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from headcheck.auditing.portable.directory import load_directory
 from headcheck.auditing.signatures import is_a, takes_rewards
 from headcheck.auditing.subject import Loaded
 from headcheck.errors import UsageError
+from headcheck.extras import need
 from headcheck.files import read_bytes, read_source, read_text
 from headcheck.hub import HUB_NAME, model_json
 
@@ -24,25 +24,15 @@ _SEQUENCE, _TOKEN = "AutoModelForSequenceClassification", "AutoModelForTokenClas
 _ASK = "Read that code, and pass --trust-remote-code to run it"
 
 
-def _need(*packages: str) -> None:
-    for package in packages:
-        try:
-            importlib.import_module(package)
-        except ImportError as error:
-            raise UsageError(
-                f"this model needs {package} ({error}): pip install 'headcheck[audit]'"
-            ) from None
-
-
 def load_tokenizer(name: str, options: Options, quietly: bool = False) -> Any:
     """The tokenizer of a folder, a hub name or a tokenizer.json. `quietly` gives None if there is none."""
     try:
         if Path(name).is_file():
-            _need("tokenizers")
+            need("audit", "tokenizers")
             from tokenizers import Tokenizer
 
             return Tokenizer.from_str(read_text(Path(name), 256 * 2**20))
-        _need("transformers")
+        need("audit", "transformers")
         from transformers import AutoTokenizer
 
         tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=options.trust_remote_code)
@@ -110,7 +100,7 @@ def _transformer(name: str, auto: str, options: Options) -> dict[str, Any]:
 
 
 def _checkpoint(name: str, config: dict[str, Any], options: Options, classes: int | None) -> Loaded:
-    _need("transformers")
+    need("audit", "transformers")
     auto, headless = _auto_class(config, options)
     arguments = _transformer(name, auto, options)
     if headless and (classes := 1 if options.kind in ("reward", "cross-encoder") else classes):
@@ -123,7 +113,7 @@ def _checkpoint(name: str, config: dict[str, Any], options: Options, classes: in
 
 
 def _adapter(name: str, config: dict[str, Any], options: Options, tokenizer: Any) -> Loaded:
-    _need("transformers", "peft")
+    need("audit", "transformers", "peft")
     import peft
 
     base = str(config.get("base_model_name_or_path") or "")
@@ -167,7 +157,7 @@ def _sentence_model(name: str, modules: list[Any], options: Options) -> Loaded:
         kind = str(module.get("type") if isinstance(module, dict) else module)
         if not kind.startswith("sentence_transformers.") and not options.trust_remote_code:
             raise UsageError(f"{name}: modules.json names code of its own, {kind}. {_ASK}")
-    _need("transformers", "sentence_transformers")
+    need("audit", "transformers", "sentence_transformers")
     kind = (model_json(name, "config_sentence_transformers.json") or {}).get(
         "model_type", "SentenceTransformer"
     )
