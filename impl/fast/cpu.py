@@ -53,8 +53,7 @@ def _without_compiler(h: Tensor, real: Tensor, how: str) -> Tensor:
     if how == "mean" and h.dtype in (torch.float32, torch.float64) and h.is_contiguous():
         count = real.sum(dim=1)
         tokens = real.flatten().nonzero().flatten()
-        total = F.embedding_bag(tokens, h.flatten(0, 1), count.cumsum(0) - count, mode="sum")
-        return total / count[:, None]
+        return F.embedding_bag(tokens, h.flatten(0, 1), count.cumsum(0) - count, mode="sum") / count[:, None]
     return plain.pool(h, real, how)
 
 
@@ -88,10 +87,12 @@ class _Pool(torch.autograd.Function):
             dtype = torch.promote_types(upstream.dtype, torch.float32)
             share = (upstream / real.sum(dim=1, keepdim=True, dtype=dtype)).to(upstream.dtype)
             # Each position copies a row of a table: its own row's share, or the zeros in front.
-            index = real * torch.arange(1, rows + 1, device="cpu")[:, None]
+            index = real * torch.arange(1, rows + 1)[:, None]
             return F.embedding(index, F.pad(share, (0, 0, 1, 0))), None, None, None
-        index = plain.position(real, ctx.how).expand(rows, 1, width)
-        return upstream.new_zeros(*real.shape, width).scatter_(1, index, upstream[:, None]), None, None, None
+        gradient = upstream.new_zeros(*real.shape, width)
+        # Not scatter_, which takes half precision through a float32 copy of the whole gradient.
+        gradient[torch.arange(rows), plain.position(real, ctx.how)] = upstream
+        return gradient, None, None, None
 
 
 def pool(h: Tensor, mask: Tensor, how: str, check: bool) -> Tensor:

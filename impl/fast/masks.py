@@ -18,7 +18,7 @@ def beside(h: Tensor, attn_mask: Tensor | ArrayLike | None) -> Tensor:
     mask = attn_mask if isinstance(attn_mask, Tensor) else torch.from_numpy(np.array(attn_mask))
     if mask.shape != shape:
         raise ValueError(f"attn_mask must have shape {list(shape)}, not {list(mask.shape)}")
-    return mask if mask.is_cpu and h.is_cpu else mask.to(h.device)
+    return mask.to(h.device)
 
 
 def as_bool(mask: Tensor, check: bool) -> Tensor:

@@ -34,7 +34,7 @@ def load(source: Path) -> ctypes.CDLL:
     recipe = repr((source.read_bytes(), _commands(), platform.machine()))
     kept = source.parent / "__pycache__" / f"{source.stem}.{hashlib.sha256(recipe.encode()).hexdigest()}.so"
     try:
-        return ctypes.CDLL(kept)
+        return ctypes.CDLL(str(kept))
     except OSError:  # missing, or made for another system
         pass
     try:
@@ -46,4 +46,4 @@ def load(source: Path) -> ctypes.CDLL:
     with scratch:
         built = Path(scratch.name, kept.name)
         _compile(source, built)
-        return ctypes.CDLL(built.replace(kept))
+        return ctypes.CDLL(str(built.replace(kept)))

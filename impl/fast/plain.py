@@ -7,20 +7,20 @@ BLOCKS = 8
 
 
 def position(real: Tensor, how: str) -> Tensor:
-    """Where "cls" or "last" reads, as an index `[B, 1, 1]`. argmax finds the first of equal maxima."""
+    """Where "cls" or "last" reads, `[B]`. argmax finds the first of equal maxima."""
     rising = real.int() if how == "cls" else real.cumsum(dim=1)
-    return rising.argmax(dim=1)[:, None, None]
+    return rising.argmax(dim=1)
+
+
+def _sum(h: Tensor, real: Tensor) -> Tensor:
+    return torch.where(real[:, :, None], h, 0).sum(dim=1, dtype=torch.promote_types(h.dtype, torch.float32))
 
 
 def pool(h: Tensor, real: Tensor, how: str) -> Tensor:
     if how != "mean":
-        return h.gather(1, position(real, how).expand(-1, 1, h.shape[2]))[:, 0]
+        return h.gather(1, position(real, how)[:, None, None].expand(-1, 1, h.shape[2]))[:, 0]
 
     # Selecting copies, so take a few positions at a time. A compiler fuses the copy away by itself.
     blocks = 1 if torch.compiler.is_compiling() else BLOCKS
-    dtype = torch.promote_types(h.dtype, torch.float32)
-    total = sum(
-        torch.where(selected[:, :, None], block, 0).sum(dim=1, dtype=dtype)
-        for block, selected in zip(h.chunk(blocks, dim=1), real.chunk(blocks, dim=1), strict=True)
-    )
+    total = sum(map(_sum, h.chunk(blocks, dim=1), real.chunk(blocks, dim=1)))
     return (total / real.sum(dim=1, keepdim=True)).to(h.dtype)

@@ -18,6 +18,7 @@ from torch.testing import assert_close
 from headcheck.impl import fast
 from headcheck.impl import heads as reference
 from headcheck.impl.fast import cpu, plain
+from headcheck.properties.strategies import DTYPES
 
 H = torch.linspace(-3, 5, 24).reshape(2, 3, 4)
 MASK = torch.tensor([[1, 1, 0], [0, 1, 1]])
@@ -81,7 +82,7 @@ def test_another_device_needs_no_values_when_the_mask_is_trusted(mask, how):
 
 
 @every_pool
-@pytest.mark.parametrize("dtype", cpu.DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("mode", [lambda: torch.autocast("cpu"), lambda: torch.device("meta")])
 def test_modes_change_neither_result_nor_gradient(mode, dtype, how):
     h = H.to(dtype, copy=True).requires_grad_()
@@ -102,11 +103,11 @@ def test_without_gradients(mode, how):
 
 
 @every_pool
-def test_result_and_mask_may_be_changed_before_the_backward_pass(how):
+def test_the_mask_may_be_changed_before_the_backward_pass(how):
     h, mask = H.clone().requires_grad_(), MASK.bool()
-    pooled = fast.pool(h, mask, how).mul_(2)
+    pooled = fast.pool(h, mask, how)
     mask.fill_(True)
-    assert_close(*(torch.autograd.grad(p.sum(), h) for p in (pooled, 2 * reference.pool(h, MASK, how))))
+    assert_close(*(torch.autograd.grad(p.sum(), h) for p in (pooled, reference.pool(h, MASK, how))))
 
 
 def tangent(function):
@@ -168,7 +169,7 @@ def allocations(call):
 
 
 @every_pool
-@pytest.mark.parametrize("dtype", cpu.DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_no_forward_pass_copies_the_states(monkeypatch, dtype, how):
     h, mask = torch.ones(2, 64, 128, dtype=dtype), torch.ones(2, 64, dtype=torch.int64)
     strided, learning = h.mT.contiguous().mT, h.clone().requires_grad_()
@@ -180,6 +181,8 @@ def test_no_forward_pass_copies_the_states(monkeypatch, dtype, how):
         assert allocations(partial(fast.pool, states, mask, how)) == [result]
     assert allocations(lambda: fast.pool(h, None, how)) == [mask.numel(), result]
     assert max(allocations(lambda: fast.pool(learning, mask, how))) == result
+    pooled = fast.pool(learning, mask, how).sum()
+    assert [size for size in allocations(pooled.backward) if size >= h.nbytes] == [h.nbytes]
     # An eighth of the positions, which torch widens to float32 for a sum.
     block = h.numel() // 8 * max(4, dtype.itemsize)
     assert max(allocations(lambda: fast.pool(strided, mask, how))) <= block
@@ -215,15 +218,17 @@ def test_only_the_tokens_that_count_are_read(monkeypatch, how, read, path):
 # Compiling
 
 
+def test_a_compiler_is_given_one_selection_to_fuse(monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    h = torch.ones(2, 64, 128)
+    assert max(allocations(lambda: fast.pool(h, None, "mean"))) == h.nbytes
+
+
 @every_pool
-def test_a_trusted_mask_compiles_to_one_graph_with_one_selection(how):
-    graphs = []
+def test_a_trusted_mask_compiles_to_one_graph(how):
     torch.compiler.reset()
-    compiled = torch.compile(
-        fast.pool, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
-    )
+    compiled = torch.compile(fast.pool, fullgraph=True, backend="eager")
     assert_close(compiled(H, MASK, how, check=False), reference.pool(H, MASK, how))
-    assert sum(node.target is torch.where for node in graphs[0].graph.nodes) == (how == "mean")
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.full)])

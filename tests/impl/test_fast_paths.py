@@ -15,6 +15,7 @@ from headcheck.impl import fast
 from headcheck.impl.fast import cpu, native
 from headcheck.oracles import pooling as oracle
 from headcheck.properties.profiles import PROFILES
+from headcheck.properties.strategies import DTYPES
 from headcheck.properties.tolerances import mean_of
 
 heads = ModuleType("heads")
@@ -86,7 +87,7 @@ def check_seams(dtype):
             np.testing.assert_allclose(actual, expected, *mean_of(dtype, length, 2), strict=True)
 
 
-@pytest.mark.parametrize("dtype", cpu.DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_seams(path, dtype):
     check_seams(dtype)
 
@@ -98,7 +99,7 @@ def test_seams_of_the_kernel_for_any_processor(monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(cpu, "kernel", lambda: kernel)
     assert kernel
-    for dtype in cpu.DTYPES:
+    for dtype in DTYPES:
         check_seams(dtype)
 
 
@@ -122,7 +123,7 @@ def test_a_long_half_precision_sum_neither_stalls_nor_overflows(path, dtype):
 @pytest.mark.parametrize("how", oracle.POOLS)
 @pytest.mark.parametrize("mask", [[[2, 1]], [[0, -1]], [[256, 0]], [[0.5, 1.0]], [[0.0, -math.inf]]], ids=str)
 def test_a_mask_of_other_values_is_refused(path, mask, how):
-    with pytest.raises(ValueError, match="0/1"):
+    with pytest.raises(ValueError, match=r"^attn_mask must be bool or 0/1$"):
         fast.pool(torch.ones(1, 2, 3), mask, how)
 
 
@@ -131,13 +132,26 @@ def test_a_mask_of_other_values_is_refused(path, mask, how):
 def test_an_empty_row_is_refused_unless_the_mask_is_trusted(path, dtype, learning):
     h = torch.arange(4.0).reshape(2, 2, 1).requires_grad_(learning)
     mask = torch.tensor([[0, 0], [0, 1]], dtype=dtype)
-    with pytest.raises(ValueError, match="real token"):
+    with pytest.raises(ValueError, match=r"^every row needs at least one real token$"):
         fast.pool(h, mask, "mean")
     pooled = fast.pool(h, 2 * mask if dtype.is_floating_point else mask, "mean", check=False)
     np.testing.assert_equal(pooled.tolist(), [[math.nan], [3]])
     assert [fast.pool(h, mask, how, check=False)[1].item() for how in ("cls", "last")] == [3, 3]
     if learning:
         assert torch.autograd.grad(pooled.sum(), h)[0].flatten().tolist() == [0, 0, 0, 1]
+
+
+def test_the_gradient_counts_more_tokens_than_float16_can(path):
+    h = torch.ones(1, 2**16, 1, dtype=torch.float16, requires_grad=True)
+    fast.pool(h, None, "mean").sum().backward()
+    assert (h.grad == 2**-16).all()
+
+
+@pytest.mark.parametrize("how", oracle.POOLS)
+def test_the_result_may_be_changed_in_place(path, how):
+    h = torch.ones(1, 1, 2, requires_grad=True)
+    fast.pool(h, None, how).mul_(3).sum().backward()
+    assert (h.tolist(), h.grad.tolist()) == ([[[1, 1]]], [[[3, 3]]])
 
 
 @pytest.mark.parametrize("how", oracle.POOLS)
