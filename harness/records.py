@@ -119,7 +119,8 @@ def table_records(
 
     *above, body = text.split("\n", start - 1)
     skipped = [str(line) for line, title in enumerate(above, 1) if title.strip(separator + " ")]
-    rows, spanning = [], []
+    rows, spanning, stray = [], [], []
+    headed = max(index for index, heading in enumerate(header) if heading) + 1
     for line, cells in split_rows("\n" * len(above) + body, separator, path)[1:]:
         if any(cells[len(header) :]):
             raise UsageError(
@@ -130,11 +131,14 @@ def table_records(
             continue
         if any("\n" in cell for cell in cells):
             spanning.append(str(line))
+        if any(cells[headed:]):
+            stray.append(str(line))
         cells += [""] * (len(header) - len(cells))
         rows.append((f"line {line}", {column: cells[index] for column, index in found.items()}))
     kinds = {
         "left out as a title, a rule or the header again": skipped,
         "a quoted cell runs over several lines": spanning,
+        "cells past the last heading, perhaps the rest of a text, were not read": stray,
     }
     return Records(rows, [f"{kind}: line {listed(lines)}" for kind, lines in kinds.items() if lines])
 

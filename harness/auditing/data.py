@@ -14,7 +14,7 @@ from headcheck.records import by_column, json_records, read_sheet, table_records
 MAX_ROWS = 256
 _COLUMNS = {
     **COLUMNS,
-    "label": (*COLUMNS["label"], "tags", "ner_tags"),
+    "label": ("label", "labels", "class", "target", "tags", "ner_tags", *COLUMNS["label"]),
     "tokens": ("tokens", "words"),
     "ids": ("input_ids", "ids"),
     "prompt": ("prompt", "question"),

@@ -39,6 +39,7 @@ def saved(tmp_path):
         (CLEAN.replace("é", "e\u0301"), None),
         (CLEAN.replace(" ", "\xa0"), None),
         (CLEAN.replace(":),pos", ":),ｐｏｓ."), "read the label 'ｐｏｓ.' as 'pos'"),
+        (CLEAN.replace("label", "label,,").replace(":),pos", ":),pos,x"), "were not read: line 4"),
         (CLEAN.encode("cp1252"), "read as Windows-1252"),
         ('[draft] "Reviews, 2026\n\n' + CLEAN, "title, a rule or the header again: line 1"),
         (CLEAN.replace(":)", "\ufefftext,label\n:)"), "the header again: line 4"),
