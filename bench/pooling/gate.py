@@ -9,13 +9,11 @@ ATTEMPTS = 4
 
 def targets(case, figures):
     """For each target that applies: its name, whose time ours is divided by, and the most that may give."""
-    if case.direction != "forward":
-        return
-    if case.how == "mean" and case.is_large and case.dtype in MAIN_DTYPES:
+    if (case.how, case.direction) == ("mean", "forward") and case.is_large and case.dtype in MAIN_DTYPES:
         yield "near a bare read", "limit", 1.25
         if case.padding == 0.5 and SENTENCE_TRANSFORMERS in figures:
             yield "15 times sentence-transformers", SENTENCE_TRANSFORMERS, 1 / 15
-    if case.is_tiny and SENTENCE_TRANSFORMERS in figures:
+    if case.is_tiny and case.direction == "forward" and SENTENCE_TRANSFORMERS in figures:
         yield "no slower on a tiny batch", SENTENCE_TRANSFORMERS, 1.0
     if peers := [name for name, row in figures.items() if name not in OURS and row["verdict"] == CORRECT]:
         yield "near the fastest correct peer", min(peers, key=lambda name: figures[name]["seconds"]), 1.1

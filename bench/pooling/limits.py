@@ -33,8 +33,8 @@ def limits(case, h):
     if h.is_cuda:
         source, target = _copy_buffers()
         return [partial(target.copy_, source)], 2 * COPY_BYTES
-    if case.direction == "backward":  # a gradient is new memory, whose pages the system must supply
-        return [partial(torch.zeros_like, h)], case.bytes
+    if case.direction == "backward":  # a real gradient is new memory too, whose pages the system must supply
+        return [torch.zeros_like(h).zero_], case.bytes
     words = h.view(-1).view(torch.int64)[: case.bytes // 8]
     threads = torch.get_num_threads() if case.bytes >= 2**18 else 1
     return [words.sum, *(partial(read, h.data_ptr(), case.bytes, threads) for read in _readers())], case.bytes

@@ -1,5 +1,6 @@
 """The pools of an ordinary CPU tensor: `pool.c` where it can be compiled, and their gradients."""
 
+import ctypes
 import struct
 import warnings
 from collections.abc import Callable
@@ -21,10 +22,10 @@ THREAD_BYTES = 131072  # less than this is read before another thread has starte
 
 
 @cache
-def kernel() -> Callable[[bytes], int] | None:
-    """`pool` of pool.c, compiled on the first call; `None`, after one warning, if that fails."""
+def kernel() -> ctypes.CDLL | None:
+    """pool.c, compiled on the first call; `None`, after one warning, if that fails."""
     try:
-        return native.load(Path(__file__).with_name("pool.c")).pool
+        return native.load(Path(__file__).with_name("pool.c"))
     except OSError as error:
         warnings.warn(f"pooling is slower without a C compiler (set CC to name one): {error}")  # noqa: B028
         return None
@@ -57,42 +58,46 @@ def _without_compiler(h: Tensor, real: Tensor, how: str) -> Tensor:
     return plain.pool(h, real, how)
 
 
+def _call(source: Tensor, mask: Tensor, out: Tensor, how: str) -> bytes:
+    memory = source.data_ptr(), mask.data_ptr(), out.data_ptr()
+    layout = DTYPES.index(source.dtype), *mask.shape, source.shape[2], *source.stride()[:2], mask.itemsize
+    return CALL.pack(*memory, POOLS.index(how), *layout, torch.get_num_threads(), THREAD_BYTES)
+
+
 def _forward(h: Tensor, mask: Tensor, how: str, check: bool) -> Tensor:
-    if not (function := kernel()):
+    if not (library := kernel()):
         return _without_compiler(h, masks.as_bool(mask, check), how)
     # What tokenizers give is read and checked as it is.
     mask = (mask if mask.dtype in (torch.int64, torch.bool) else masks.as_bool(mask, check)).contiguous()
-    rows, length, width = h.shape
+    rows, _, width = h.shape
     out = h.new_empty(rows, width)
-    memory = h.data_ptr(), mask.data_ptr(), out.data_ptr()
-    layout = DTYPES.index(h.dtype), rows, length, width, *h.stride()[:2], mask.itemsize
-    faults = function(CALL.pack(*memory, POOLS.index(how), *layout, torch.get_num_threads(), THREAD_BYTES))
+    faults = library.pool(_call(h, mask, out, how))
     if check and faults:
         raise ValueError(masks.NOT_BINARY if faults & 1 else masks.EMPTY_ROW)
     return out
 
 
+def _backward(upstream: Tensor, real: Tensor, how: str) -> Tensor:
+    """`upstream` is `[B, 1, d]`."""
+    watched = torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(upstream)
+    if watched or not (library := kernel()) or not takes(upstream := upstream.contiguous(), real):
+        return plain.gradient(upstream, real, how)
+    out = upstream.new_empty(*real.shape, upstream.shape[2])
+    library.spread(_call(upstream, real, out, how))
+    return out
+
+
 class _Pool(torch.autograd.Function):
-    """Keeps only the mask. The backward pass is in torch operations, so it has a gradient of its own."""
+    """Keeps only the mask."""
 
     @staticmethod
     def forward(ctx: Any, h: Tensor, mask: Tensor, how: str, check: bool) -> Tensor:
-        ctx.real, ctx.how = mask != 0, how
+        ctx.real, ctx.how = (mask != 0).contiguous(), how
         return _forward(h, mask, how, check).detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        real, (rows, width) = ctx.real, upstream.shape
-        if ctx.how == "mean":
-            dtype = torch.promote_types(upstream.dtype, torch.float32)
-            share = (upstream / real.sum(dim=1, keepdim=True, dtype=dtype)).to(upstream.dtype)
-            # Each position copies a row of a table: its own row's share, or the zeros in front.
-            index = real * torch.arange(1, rows + 1)[:, None]
-            return F.embedding(index, F.pad(share, (0, 0, 1, 0))), None, None, None
-        gradient = upstream.new_zeros(*real.shape, width)
-        # Not scatter_, which takes half precision through a float32 copy of the whole gradient.
-        gradient[torch.arange(rows), plain.position(real, ctx.how)] = upstream
-        return gradient, None, None, None
+        return _backward(upstream.unsqueeze(1), ctx.real, ctx.how), None, None, None
 
 
 def pool(h: Tensor, mask: Tensor, how: str, check: bool) -> Tensor:

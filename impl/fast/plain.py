@@ -24,3 +24,11 @@ def pool(h: Tensor, real: Tensor, how: str) -> Tensor:
     blocks = 1 if torch.compiler.is_compiling() else BLOCKS
     total = sum(map(_sum, h.chunk(blocks, dim=1), real.chunk(blocks, dim=1)))
     return (total / real.sum(dim=1, keepdim=True)).to(h.dtype)
+
+
+def gradient(upstream: Tensor, real: Tensor, how: str) -> Tensor:
+    """The gradient of the states, from the result's as `[B, 1, d]`. It has a gradient of its own."""
+    read = real if how == "mean" else torch.arange(real.shape[1]) == position(real, how)[:, None]
+    read = read[:, :, None]
+    count = read.sum(dim=1, keepdim=True, dtype=torch.promote_types(upstream.dtype, torch.float32))
+    return torch.where(read, (upstream / count).to(upstream.dtype), 0)

@@ -3,7 +3,11 @@
  * C99 with the vector types of GCC and Clang. Never build it with -ffast-math: real tokens may hold NaN.
  */
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "pairs of half-precision numbers are read as little-endian"
@@ -27,13 +31,15 @@ enum {
     STREAMS = 8,            /* distant places that a thread reads at once: one cannot keep the memory busy */
     AHEAD = 256,            /* bytes that each stream is fetched ahead */
     LISTED = 2048,          /* positions of the mask that are turned into addresses at a time */
-    WIDEST = 4096,          /* columns in a task, so that their sums stay in the first-level cache */
-    NARROWEST = 128,        /* a task reads whole cache lines */
+    WIDEST = 4096,          /* columns at a time, so that their sums stay in the first-level cache */
+    TASKS = 32,             /* rows are cut until a batch has about this many tasks */
+    HUGE_PAGE = 1 << 21,
 };
 
 static const int64_t SIZES[] = {2, 2, 4, 8};
 static double zeros[WIDEST]; /* stands in for the streams that have ended */
 
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define INLINE static inline __attribute__((always_inline))
 #define VECTOR __attribute__((vector_size(32), aligned(1), may_alias))
 typedef float floats VECTOR;
@@ -128,26 +134,37 @@ static int faults_of(const struct call *c, int64_t b) {
     return (wide | small) > 1 ? NOT_BINARY : (wide | small) == 0 ? EMPTY_ROW : 0;
 }
 
-static void copy_end(const struct call *c, int64_t b) {
-    const int64_t size = SIZES[c->dtype], bytes = c->width * size;
+/* Where "cls" or "last" reads. */
+static int64_t end_of(const struct call *c, int64_t b) {
     int64_t t = c->how == CLS ? 0 : c->length - 1;
     if (c->how == CLS)
         while (t < c->length - 1 && !is_real(c, b, t)) t++;
     else
         while (t > 0 && !is_real(c, b, t)) t--;
-    memcpy(c->out + b * bytes, c->h + (b * c->row_stride + t * c->token_stride) * size, bytes);
+    return t;
 }
 
-/* The mean of `columns` columns of row b, from column j. The order of its additions depends on the mask alone. */
-INLINE void mean(enum dtype dtype, const struct call *c, int64_t b, int64_t j, int64_t columns) {
-    const int64_t size = SIZES[dtype], sum_size = dtype == FLOAT64 ? 8 : 4;
-    const char *row = c->h + (b * c->row_stride + j) * size, *tokens[LISTED], *x[STREAMS];
-    char sums[WIDEST * 8] __attribute__((aligned(64)));
-    memset(sums, 0, (columns + 31) / 32 * 32 * sum_size);
+static int64_t count_of(const struct call *c, int64_t b) {
     int64_t count = 0;
-    for (int64_t t = 0; t < c->length;) {
+    for (int64_t t = 0; t < c->length; t++) count += is_real(c, b, t);
+    return count;
+}
+
+/* The bytes that hold the sums of so many columns: whole cache lines of a token, in at least float32. */
+INLINE int64_t sums_bytes(enum dtype dtype, int64_t columns) {
+    return (columns + 31) / 32 * 32 * (dtype == FLOAT64 ? 8 : 4);
+}
+
+/* Sum some columns of row b's real tokens in [t, stop), and return their number. */
+INLINE int64_t sum(enum dtype dtype, const struct call *c, char *sums, int64_t b, int64_t t, int64_t stop,
+                   int64_t j, int64_t columns) {
+    const int64_t size = SIZES[dtype];
+    const char *row = c->h + (b * c->row_stride + j) * size, *tokens[LISTED], *x[STREAMS];
+    int64_t count = 0;
+    memset(sums, 0, sums_bytes(dtype, columns));
+    while (t < stop) {
         int64_t n = 0;
-        for (const int64_t end = c->length - t < LISTED ? c->length : t + LISTED; t < end; t++) {
+        for (const int64_t end = MIN(stop, t + LISTED); t < end; t++) {
             tokens[n] = row + t * c->token_stride * size;
             n += is_real(c, b, t);
         }
@@ -158,44 +175,130 @@ INLINE void mean(enum dtype dtype, const struct call *c, int64_t b, int64_t j, i
         }
         count += n;
     }
-    for (int64_t at = 0; at < columns * size; at += 32) divide(dtype, sums, at, count);
-    memcpy(c->out + (b * c->width + j) * size, sums, columns * size);
+    return count;
+}
+
+/* Tasks */
+
+/* Where rows are too few to keep threads busy, each is cut into parts, whose sums wait in `partial`. */
+struct job {
+    struct call call;
+    int64_t parts;
+    char *partial;
+};
+
+INLINE int64_t start_of(const struct job *job, int64_t part) { return job->call.length * part / job->parts; }
+
+static int copy_end(const struct job *job, int64_t b) {
+    const struct call *c = &job->call;
+    const int64_t size = SIZES[c->dtype], bytes = c->width * size;
+    memcpy(c->out + b * bytes, c->h + (b * c->row_stride + end_of(c, b) * c->token_stride) * size, bytes);
+    return faults_of(c, b);
+}
+
+INLINE int mean_as(enum dtype dtype, const struct job *job, int64_t task) {
+    const struct call *c = &job->call;
+    const int64_t b = task / job->parts, part = task % job->parts, size = SIZES[dtype];
+    char sums[WIDEST * 8] __attribute__((aligned(64)));
+    for (int64_t j = 0; j < c->width; j += WIDEST) {
+        const int64_t columns = MIN(WIDEST, c->width - j);
+        const int64_t count = sum(dtype, c, sums, b, start_of(job, part), start_of(job, part + 1), j, columns);
+        if (job->parts > 1) {
+            char *kept = job->partial + task * sums_bytes(dtype, c->width) + sums_bytes(dtype, j);
+            memcpy(kept, sums, sums_bytes(dtype, columns));
+        } else {
+            for (int64_t at = 0; at < columns * size; at += 32) divide(dtype, sums, at, count);
+            memcpy(c->out + (b * c->width + j) * size, sums, columns * size);
+        }
+    }
+    return part ? 0 : faults_of(c, b);
+}
+
+/* The dtype is a constant in each call, so each gets a loop of its own. */
+static int mean(const struct job *job, int64_t task) {
+    switch (job->call.dtype) {
+    case FLOAT16: return mean_as(FLOAT16, job, task);
+    case BFLOAT16: return mean_as(BFLOAT16, job, task);
+    case FLOAT32: return mean_as(FLOAT32, job, task);
+    default: return mean_as(FLOAT64, job, task);
+    }
+}
+
+static int join_parts(const struct job *job, int64_t b) {
+    const struct call *c = &job->call;
+    const int64_t step = sums_bytes(c->dtype, c->width), bytes = c->width * SIZES[c->dtype];
+    const int64_t count = count_of(c, b);
+    char *sums = job->partial + b * job->parts * step;
+    for (const char *part = sums + step; part < sums + job->parts * step; part += step)
+        for (int64_t at = 0; at < step; at += 32)
+            if (c->dtype == FLOAT64) *(doubles *)(sums + at) += *(const doubles *)(part + at);
+            else *(floats *)(sums + at) += *(const floats *)(part + at);
+    for (int64_t at = 0; at < bytes; at += 32) divide(c->dtype, sums, at, count);
+    memcpy(c->out + b * bytes, sums, bytes);
+    return 0;
+}
+
+static int spread_part(const struct job *job, int64_t task) {
+    const struct call *c = &job->call;
+    const int64_t b = task / job->parts, part = task % job->parts, size = SIZES[c->dtype];
+    const int64_t count = c->how == MEAN ? count_of(c, b) : 1, end = c->how == MEAN ? -1 : end_of(c, b);
+    const char *x[STREAMS];
+    char share[WIDEST * 8] __attribute__((aligned(64)));
+    for (int64_t j = 0; j < c->width; j += WIDEST) {
+        const int64_t columns = MIN(WIDEST, c->width - j), bytes = columns * size;
+        for (int k = 0; k < STREAMS; k++) x[k] = k ? (char *)zeros : c->h + (b * c->row_stride + j) * size;
+        add(c->dtype, memset(share, 0, sums_bytes(c->dtype, columns)), x, bytes);
+        for (int64_t at = 0; at < bytes; at += 32) divide(c->dtype, share, at, count);
+        for (int64_t t = start_of(job, part), stop = start_of(job, part + 1); t < stop; t++) {
+            const int read = c->how == MEAN ? is_real(c, b, t) : t == end;
+            memcpy(c->out + ((b * c->length + t) * c->width + j) * size, read ? share : (char *)zeros, bytes);
+        }
+    }
+    return 0;
 }
 
 /* Batches */
 
-/* A task is a row, or `span` columns of one. Returns the faults of the row's mask. */
-static int run_task(const struct call *c, int64_t b, int64_t j, int64_t span) {
-    const int64_t columns = c->width - j < span ? c->width - j : span;
-    const int faults = j ? 0 : faults_of(c, b);
-    if (c->how != MEAN) copy_end(c, b);
-    else if (c->dtype == FLOAT16) mean(FLOAT16, c, b, j, columns); /* a constant, so each gets its own loop */
-    else if (c->dtype == BFLOAT16) mean(BFLOAT16, c, b, j, columns);
-    else if (c->dtype == FLOAT32) mean(FLOAT32, c, b, j, columns);
-    else mean(FLOAT64, c, b, j, columns);
-    return faults;
+/* This depends on the shape alone, so the order of additions does not change with the number of threads. */
+static int64_t parts_of(const struct call *c) {
+    const int64_t worthwhile = c->length * c->width * SIZES[c->dtype] / (2 * c->thread_bytes);
+    return worthwhile ? MIN(MIN(worthwhile, c->length), (TASKS + c->rows - 1) / c->rows) : 1;
 }
 
-/* Fills out, whatever the mask's faults, and returns them. */
-int pool(const struct call *c) {
-    const int64_t tokens = c->rows * (c->how == MEAN ? c->length : 1);
-    const int64_t worthwhile = tokens * c->width * SIZES[c->dtype] / c->thread_bytes;
-    const int64_t threads = worthwhile < 2 ? 1 : worthwhile < c->threads ? worthwhile : c->threads;
-
-    int64_t span = c->width;
-    if (c->how == MEAN) { /* cut the rows where they are too few to keep the threads busy */
-        const int64_t cuts = (threads + c->rows - 1) / c->rows;
-        span = (c->width + cuts * NARROWEST - 1) / (cuts * NARROWEST) * NARROWEST;
-        if (span > WIDEST) span = WIDEST;
-    }
-    const int64_t spans = (c->width + span - 1) / span, tasks = c->rows * spans;
+/* Run the tasks, which together move so many tokens, and return their faults. */
+static int run(int (*task)(const struct job *, int64_t), const struct job *job, int64_t tasks, int64_t tokens) {
+    const struct call *c = &job->call;
     int faults = 0;
-    if (threads == 1) {
-        for (int64_t i = 0; i < tasks; i++) faults |= run_task(c, i / spans, i % spans * span, span);
+    if (c->threads == 1 || tasks == 1 || tokens * c->width * SIZES[c->dtype] < 2 * c->thread_bytes) {
+        for (int64_t i = 0; i < tasks; i++) faults |= task(job, i);
         return faults;
     }
     /* Always all of torch's threads: OpenMP ends and restarts threads when a team changes its size. */
-#pragma omp parallel for num_threads(c->threads) schedule(dynamic, tasks / (32 * threads) + 1) reduction(| : faults)
-    for (int64_t i = 0; i < tasks; i++) faults |= run_task(c, i / spans, i % spans * span, span);
+#pragma omp parallel for num_threads(c->threads) schedule(dynamic, tasks / (TASKS * c->threads) + 1) \
+    reduction(| : faults)
+    for (int64_t i = 0; i < tasks; i++) faults |= task(job, i);
     return faults;
+}
+
+/* The forward pass. Fills out, whatever the mask's faults, and returns them. */
+int pool(const struct call *c) {
+    struct job job = {*c, parts_of(c), NULL};
+    if (c->how != MEAN) return run(copy_end, &job, c->rows, c->rows);
+    if (job.parts > 1) job.partial = malloc(c->rows * job.parts * sums_bytes(c->dtype, c->width));
+    if (!job.partial) job.parts = 1;
+    const int faults = run(mean, &job, c->rows * job.parts, c->rows * c->length);
+    if (job.partial) run(join_parts, &job, c->rows, c->rows * job.parts);
+    free(job.partial);
+    return faults;
+}
+
+/* The backward pass: h is the result's gradient, [rows, width], and out the states', [rows, length, width]. */
+int spread(const struct call *c) {
+#ifdef MADV_HUGEPAGE
+    /* Fresh memory costs a fault for each page, which is most of the time. NumPy gives the same advice. */
+    const uintptr_t bytes = c->rows * c->length * c->width * SIZES[c->dtype], skip = -(uintptr_t)c->out % HUGE_PAGE;
+    if (bytes >= 2 * HUGE_PAGE) madvise(c->out + skip, (bytes - skip) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+    const struct job job = {*c, parts_of(c), NULL};
+    return run(spread_part, &job, c->rows * job.parts, c->rows * c->length);
 }

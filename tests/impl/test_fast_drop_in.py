@@ -182,7 +182,9 @@ def test_no_forward_pass_copies_the_states(monkeypatch, dtype, how):
     assert allocations(lambda: fast.pool(h, None, how)) == [mask.numel(), result]
     assert max(allocations(lambda: fast.pool(learning, mask, how))) == result
     pooled = fast.pool(learning, mask, how).sum()
-    assert [size for size in allocations(pooled.backward) if size >= h.nbytes] == [h.nbytes]
+    assert allocations(pooled.backward) == [dtype.itemsize, result, h.nbytes]
+    gradient = partial(torch.autograd.grad, fast.pool(learning, mask, how).sum(), learning, create_graph=True)
+    assert max(allocations(gradient)) == h.nbytes
     # An eighth of the positions, which torch widens to float32 for a sum.
     block = h.numel() // 8 * max(4, dtype.itemsize)
     assert max(allocations(lambda: fast.pool(strided, mask, how))) <= block

@@ -4,7 +4,7 @@ import importlib.util
 import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import hypothesis
 import numpy as np
@@ -15,10 +15,11 @@ from headcheck.impl import fast
 from headcheck.impl.fast import cpu, native
 from headcheck.oracles import pooling as oracle
 from headcheck.properties.profiles import PROFILES
-from headcheck.properties.strategies import DTYPES
+from headcheck.properties.strategies import DTYPES, as_array
 from headcheck.properties.tolerances import mean_of
 
 heads = ModuleType("heads")
+heads.pool = fast.pool
 
 
 def properties():
@@ -38,20 +39,18 @@ def properties():
 PROPERTIES = properties()
 
 
-def widened(h, mask, how):
-    """So that a small batch is cut by columns too."""
-    copies = math.ceil(300 / h.shape[2])
-    return fast.pool(h.repeat(1, 1, copies), mask, how)[:, -h.shape[2] :]
-
-
 @pytest.fixture(params=["kernel", "threads", "no compiler", "plain"])
 def path(request, monkeypatch):
     # OpenMP's threads end with the thread that started them, so this process stays safe to fork.
     with ThreadPoolExecutor(1) as worker:
         if request.param == "threads":
-            kernel = cpu.kernel()
-            monkeypatch.setattr(cpu, "kernel", lambda: lambda call: worker.submit(kernel, call).result())
-            monkeypatch.setattr(cpu, "THREAD_BYTES", 1)
+            library = cpu.kernel()
+            threaded = SimpleNamespace(
+                pool=lambda call: worker.submit(library.pool, call).result(),
+                spread=lambda call: worker.submit(library.spread, call).result(),
+            )
+            monkeypatch.setattr(cpu, "kernel", lambda: threaded)
+            monkeypatch.setattr(cpu, "THREAD_BYTES", 1)  # the smallest row is cut into parts
             monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
         elif request.param == "no compiler":
             monkeypatch.setattr(cpu, "kernel", lambda: None)
@@ -66,25 +65,28 @@ def test_the_properties_were_found():
 
 @pytest.mark.parametrize("name", PROPERTIES)
 def test_property(path, name):
-    heads.pool = widened if path == "threads" else fast.pool
     PROPERTIES[name]()
 
 
 def check_seams(dtype):
-    """Around a vector, a cache line, eight streams, a list of addresses, and a task's width."""
+    """Around a vector, a cache line, eight streams, a list of addresses, and the widest sums."""
     generator = torch.Generator().manual_seed(0)
-    widths = [(2, 11, width) for width in (1, 7, 15, 16, 17, 31, 33, 127, 129, 4096, 4099)]
+    widths = [(2, 11, width) for width in (1, 7, 15, 16, 17, 31, 33, 4096, 4099)]
     lengths = [(2, length, 3) for length in (7, 8, 9, 17, 2048, 2049)]
-    for rows, length, width in [*widths, *lengths, (130, 2, 5)]:
+    for rows, length, width in [*widths, *lengths, (130, 2, 5), (1, 40, 4099)]:
         mask = torch.rand(rows, length, generator=generator) < 0.7
         mask[0], mask[:, length // 2] = True, True
         # A window of a larger tensor, so that a read outside the real tokens meets NaN.
         h = torch.full((rows + 1, length + 2, width + 2), math.nan, dtype=dtype)[1:, 1:-1, 1:-1]
         h[mask] = torch.rand(int(mask.sum()), width, generator=generator).mul(3).sub(1).to(dtype)
         for how in oracle.POOLS:
-            expected = oracle.pool(h.double().numpy(), mask.numpy(), how)
-            actual = fast.pool(h, mask.long().T.contiguous().T, how).double()
-            np.testing.assert_allclose(actual, expected, *mean_of(dtype, length, 2), strict=True)
+            expected = oracle.pool(as_array(h), mask.numpy(), how)
+            actual = fast.pool(h.requires_grad_(), mask.long().T.contiguous().T, how)
+            np.testing.assert_allclose(as_array(actual), expected, *mean_of(dtype, length, 2), strict=True)
+            upstream = torch.rand(width, rows, generator=generator).to(dtype).T
+            expected = oracle.pool_grad(as_array(h), mask.numpy(), how, as_array(upstream))
+            gradient = as_array(torch.autograd.grad(actual, h, upstream)[0])
+            np.testing.assert_allclose(gradient, expected, *mean_of(dtype, 1, 0.5), strict=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
