@@ -53,7 +53,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def _complain(message: object, code: int) -> int:
-    from headcheck.report.terminal import printable
+    from headcheck.report.markup import printable
 
     start = "\r\033[K" if sys.stderr.isatty() else ""
     print(f"{start}headcheck: {printable(str(message))}", file=sys.stderr)

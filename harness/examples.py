@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from headcheck import records
 from headcheck.errors import UsageError
-from headcheck.grading.names import listed, same_key
+from headcheck.names import listed, same_key
 from headcheck.records import Columns, Records
 
 T = TypeVar("T")

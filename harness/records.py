@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from headcheck.errors import UsageError
 from headcheck.files import decode, read_bytes
-from headcheck.grading.names import fold, listed
+from headcheck.names import fold, listed
 
 MAX_BYTES = 64 * 2**20
 HEADER_WITHIN = 20  # rows

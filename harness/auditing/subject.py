@@ -1,7 +1,6 @@
 """The model under audit, with all that the checks need to know about it."""
 
 import functools
-import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -235,11 +234,3 @@ class Subject(Audited):
             and "base_layer" not in name
             and not re.search(r"(^|\.)base\.(weight|bias)$", name)
         ]
-
-
-def listed(names: Iterable[str], most: int = 3) -> str:
-    """A few of the names, and how many more there are."""
-    names = list(names)
-    return ", ".join(itertools.islice(names, most)) + (
-        f" and {len(names) - most} more" if len(names) > most else ""
-    )

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from headcheck.assignment import load_assignment
     from headcheck.files import write_json
-    from headcheck.report.terminal import printable
+    from headcheck.report.markup import printable
     from headcheck.soundness import examine
 
     assignment = load_assignment(arguments.which or arguments.assignment)

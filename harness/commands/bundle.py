@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from headcheck.assignment import load_assignment
     from headcheck.bundles.build import PLATFORMS, lay_out, write
-    from headcheck.report.terminal import printable
+    from headcheck.report.markup import printable
 
     name, assignment = arguments.platform, load_assignment(arguments.assignment)
     files = lay_out(

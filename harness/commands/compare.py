@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     from headcheck.comparing.run import compare
     from headcheck.files import write_atomic, write_json
     from headcheck.progress import StderrProgress
-    from headcheck.report.terminal import printable
+    from headcheck.report.markup import printable
 
     progress = StderrProgress()
     report = compare(Protocol(**{name: getattr(arguments, name) for name in SETTINGS}), progress)

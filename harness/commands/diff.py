@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
     from headcheck.check import check_folder, find_solution
     from headcheck.files import read_source
     from headcheck.report.documents import check_report
-    from headcheck.report.terminal import printable
+    from headcheck.report.markup import printable
 
     assignment, folder = load_assignment(arguments.assignment), arguments.folder
     if not assignment.diff:

@@ -238,8 +238,9 @@ def run(arguments: argparse.Namespace) -> int:
     from headcheck.generated import gate, lists, run
     from headcheck.generated.plan import plan
     from headcheck.generated.report import place
-    from headcheck.generated.reports import printable, text
+    from headcheck.generated.reports import text
     from headcheck.progress import StderrProgress
+    from headcheck.report.markup import printable
 
     cache, progress = Cache(enabled=not arguments.no_cache), StderrProgress()
     with common.executor_from(arguments) as executor:

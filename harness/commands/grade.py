@@ -94,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _say(text: str) -> None:
-    from headcheck.report.terminal import printable
+    from headcheck.report.markup import printable
 
     print(printable(text), flush=True)
 
@@ -132,8 +132,8 @@ def _grade(
     notes: list[str],
 ) -> int:
     from headcheck.grading.grader import grader_for
-    from headcheck.grading.names import listed
     from headcheck.grading.run import grade_class, publish
+    from headcheck.names import listed
     from headcheck.progress import Progress
 
     if arguments.overrides is None:

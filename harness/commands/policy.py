@@ -11,7 +11,7 @@ from typing import Any
 from headcheck import __version__
 from headcheck.commands.common import number
 from headcheck.errors import UsageError
-from headcheck.examples import Texts, add_column_flags, parse_text, read_texts
+from headcheck.examples import add_column_flags, read_texts, typed_texts
 from headcheck.extras import need
 from headcheck.files import write_atomic, write_json
 from headcheck.policy.terminal import conform_lines, fit_lines
@@ -165,11 +165,7 @@ def _score(arguments: argparse.Namespace, progress: Progress) -> dict[str, Any]:
         raise UsageError("give either a file to score, or --text")
     _refuse_bad_targets([arguments.head, data], json=arguments.json)
     if data is None:
-        try:
-            texts = [parse_text(text) for text in arguments.text]
-        except ValueError as error:
-            raise UsageError(f"--text: {error}") from None
-        data = Texts("--text", texts, [f"text {i}" for i, _ in enumerate(texts, 1)], [])
+        data = typed_texts(arguments.text)
     elif arguments.text_column or not holds_embeddings(data):
         data = read_texts(data, arguments.text_column)
     return score(arguments.head, data, arguments.model, arguments.model_path, progress)

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from headcheck.assignment import load_assignment
     from headcheck.files import read_text, write_atomic
-    from headcheck.report.terminal import printable
+    from headcheck.report.markup import printable
     from headcheck.stubs import stubs
 
     assignment, folder = load_assignment(arguments.assignment), arguments.folder

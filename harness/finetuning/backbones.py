@@ -12,9 +12,9 @@ from tokenizers import Tokenizer
 from headcheck.auditing.findings import ModelError
 from headcheck.auditing.guard import no_progress_bars
 from headcheck.errors import UsageError
-from headcheck.grading.names import listed
 from headcheck.impl import GPT, BertConfig, BertEncoder, heads
 from headcheck.impl.gpt2_weights import load_gpt2
+from headcheck.names import listed
 
 TOLERANCE = 1e-4  # of the largest hidden value: float32 rounding through a dozen layers is near 1e-6
 

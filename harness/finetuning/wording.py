@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from headcheck.finetuning.dataset import Dataset
-from headcheck.grading.names import listed
+from headcheck.names import listed
 
 MOST_CLASSES = 10  # shown one by one
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from headcheck.errors import UsageError
 from headcheck.grading import gradescope, tree
 from headcheck.grading.arrange import split_version
-from headcheck.grading.names import listed, printable, same_key
 from headcheck.grading.tree import Damaged, File, Folder, Node, Unusable
+from headcheck.names import listed, printable, same_key
 
 MAX_SUBMISSIONS = 20_000
 MAX_WRAPPERS = 4

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from headcheck.errors import UsageError
 from headcheck.files import read_text
-from headcheck.grading.names import listed, same_key
 from headcheck.grading.roster import Student
 from headcheck.grading.tables import read_table
+from headcheck.names import listed, same_key
 
 TEMPLATE = "submission,points,adjust,passed,reason\n"
 

@@ -7,9 +7,9 @@ from urllib.parse import quote
 
 import jinja2
 
-from headcheck.grading.names import file_stem
 from headcheck.grading.page_template import TEMPLATE
 from headcheck.grading.rows import Row
+from headcheck.names import file_stem
 
 MOST_MISSED = 8
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from headcheck.errors import UsageError
 from headcheck.grading.intake import Person, Submission
-from headcheck.grading.names import fold, listed, same_key
 from headcheck.grading.tables import Line, read_table
+from headcheck.names import fold, listed, same_key
 
 _COLUMNS = {
     "name": ["name", "full name", "student name"],

@@ -4,10 +4,10 @@ import sys
 from dataclasses import dataclass, field
 from typing import Literal
 
-from headcheck.grading.names import printable
 from headcheck.grading.overrides import Override
 from headcheck.grading.points import CAUGHT, Marks, Report, graded_mutants, rounded
 from headcheck.grading.roster import Student
+from headcheck.names import printable
 
 Status = Literal["graded", "missing", "refused", "error"]
 

@@ -15,7 +15,6 @@ from headcheck.errors import HarnessError, UsageError
 from headcheck.grading.feedback import feedback
 from headcheck.grading.gradebook import canvas_csv, grades_csv, moodle_csv
 from headcheck.grading.intake import Submission
-from headcheck.grading.names import printable
 from headcheck.grading.overrides import Override
 from headcheck.grading.page import Pitfall, class_page
 from headcheck.grading.points import Marks, Report, mark, maximum
@@ -23,6 +22,7 @@ from headcheck.grading.roster import Student
 from headcheck.grading.rows import Row, row_of
 from headcheck.grading.store import CLASS_FILES, REPORT_VERSION, Store, update
 from headcheck.grading.unpack import Refused, unpack
+from headcheck.names import printable
 
 MAIN_VERSIONS = ("headcheck", "python", "pytest", "hypothesis", "numpy", "torch")
 

@@ -12,9 +12,9 @@ import jsonschema
 
 from headcheck.errors import UsageError
 from headcheck.files import write_atomic
-from headcheck.grading.names import file_stem
 from headcheck.grading.overrides import TEMPLATE
 from headcheck.grading.points import Report
+from headcheck.names import file_stem
 from headcheck.schema import schema
 
 REPORT_VERSION = 1

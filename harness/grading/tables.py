@@ -11,7 +11,7 @@ from pathlib import Path
 
 from headcheck.errors import UsageError
 from headcheck.files import MAX_TEXT_BYTES
-from headcheck.grading.names import printable
+from headcheck.names import printable
 from headcheck.records import read_sheet, table_records
 
 _YES, _NO = (

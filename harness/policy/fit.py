@@ -2,7 +2,6 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headcheck.errors import UsageError
-from headcheck.examples import Examples, TooFewError, held_out_split, read_examples, read_labels
-from headcheck.grading.names import listed
+from headcheck.examples import Examples, read_examples, read_labels, split_examples
+from headcheck.names import listed
 from headcheck.oracles.arrays import Floats
 from headcheck.oracles.policy import unit_rows
 from headcheck.policy.embedder import embed
@@ -109,24 +108,6 @@ def _saved_embeddings(request: Request, count: int) -> Embeddings:
     return found
 
 
-def _split(examples: Examples, keys: Sequence[Hashable], request: Request) -> tuple[list[int], list[int]]:
-    try:
-        return held_out_split(examples.labels, keys, request.held_out, request.seed)
-    except TooFewError as error:
-        raise UsageError(f"{examples.name}: too few of {examples.classes[error.label]!r}: {error}") from None
-
-
-def _contradictions(examples: Examples, keys: Sequence[Hashable]) -> list[str]:
-    first: dict[Hashable, int] = {}
-    pairs = [(first.setdefault(key, row), row) for row, key in enumerate(keys)]
-    clashes = [
-        f"{examples.places[one]} and {examples.places[other]}"
-        for one, other in pairs
-        if examples.labels[one] != examples.labels[other]
-    ]
-    return [f"{examples.name}: equal examples have different labels: {listed(clashes, 3)}"] if clashes else []
-
-
 def _cautions(metrics: dict[str, float], positive: NDArray[np.bool_]) -> list[str]:
     notes = []
     if (fewest := int(min(positive.sum(), (~positive).sum()))) < FEW:
@@ -141,15 +122,13 @@ def _cautions(metrics: dict[str, float], positive: NDArray[np.bool_]) -> list[st
 def fit(request: Request, progress: Progress) -> Fitted:
     examples = _examples(request)
     flagged = _flagged_class(examples, request.flag)
-    keys: Sequence[Hashable]
     if request.labels:
         found = _saved_embeddings(request, len(examples.labels))
         unit = unit_rows(found.rows)
         keys = [hashlib.sha256(row.astype(np.float32)).digest() for row in unit]
-        train, held = _split(examples, keys, request)
+        train, held = split_examples(examples, keys, request.held_out, request.seed)
     else:
-        keys = examples.keys
-        train, held = _split(examples, keys, request)
+        train, held = split_examples(examples, examples.keys, request.held_out, request.seed)
         assert request.model
         found = embed(examples, request.model, request.model_path, progress)
         unit = unit_rows(found.rows)
@@ -167,7 +146,7 @@ def fit(request: Request, progress: Progress) -> Fitted:
     except ValueError as error:
         raise UsageError(f"{request.data}: no fit with --l2 {l2:g}: {error}") from None
     metrics = head_metrics(head, unit[held], positive[held])
-    notes = [*examples.notes, *found.notes, *_contradictions(examples, keys)]
+    notes = [*examples.notes, *found.notes]
     report = {
         "embedding_model": found.model,
         "dim": head["dim"],

@@ -3,7 +3,6 @@
 import io
 import itertools
 import math
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,9 +13,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from headcheck.report.markup import printable
+
 Report = dict[str, Any]
 MAX_FAILURES_SHOWN, MAX_VALUE = 8, 400
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {
     "killed": "green",
     "timeout": "green",
@@ -24,11 +24,6 @@ _COLOURS = {
     "uncovered": "yellow",
     "error": "magenta",
 }
-
-
-def printable(text: str) -> str:
-    """Users' text cannot move the cursor or recolour the screen."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class Code(Text):

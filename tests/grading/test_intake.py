@@ -9,8 +9,8 @@ import pytest
 from headcheck.errors import HarnessError, UsageError
 from headcheck.grading import tree
 from headcheck.grading.intake import Person, open_class
-from headcheck.grading.names import file_stem
 from headcheck.grading.unpack import Refused, unpack
+from headcheck.names import file_stem
 
 A, B = "def test_a(): assert 1\n", "def test_a(): assert 2\n"
 either = pytest.mark.parametrize("container", ["class", "class.zip"])

@@ -90,7 +90,7 @@ def test_a_repeated_embedding_is_never_on_both_sides(policy):
         ((*FIT, "--flag", "spam"), "the classes of labels.txt are 'abuse' and 'fine'"),
         ((*FIT, "--flag", "abuse", "--labels", "typo.txt"), "line 201: the label 'abuze' is one of 3"),
         ((*FIT, "--flag", "abuse", "--labels", "short.txt"), "200 embeddings, but short.txt has 2 labels"),
-        ((*FIT, "--flag", "abuse", "--labels", "lone.txt"), "too few of 'abuse'"),
+        ((*FIT, "--flag", "abuse", "--labels", "lone.txt"), "too few are labelled 'abuse'"),
         ((*FIT, "--flag", "abuse", "--out", "labels.txt/h.json"), "not a writable folder"),
         ((*FIT, "--flag", "abuse", "--json", "labels.txt"), "a file that it may replace"),
         ((*FIT, "--flag", "abuse", "--plot", "plot.txt"), "--plot needs"),

@@ -13,7 +13,8 @@ from headcheck.generated.report import (
     percent,
     tally,
 )
-from headcheck.generated.reports import printable, text
+from headcheck.generated.reports import text
+from headcheck.report.markup import printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """

@@ -15,7 +15,7 @@ from headcheck.generated.report import (
     plural,
     tally,
 )
-from headcheck.generated.reports import printable
+from headcheck.report.markup import printable
 
 MAX_SHOWN = 50
 

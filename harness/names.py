@@ -3,6 +3,7 @@
 import hashlib
 import re
 import unicodedata
+from collections.abc import Iterable
 
 _RESERVED = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
 
@@ -53,5 +54,7 @@ def file_stem(name: str) -> str:
     return f"{stem.replace('.', '_')}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
-def listed(names: list[str], most: int = 5) -> str:
+def listed(found: Iterable[str], most: int = 5) -> str:
+    """A few of the names, and how many more there are."""
+    names = list(found)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
