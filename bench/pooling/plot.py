@@ -54,7 +54,7 @@ def _draw_history(axes, runs):
         if points := {number: 100 * median(found) for number, found in shares.items() if found}:
             axes.plot(list(points), list(points.values()), "o-", color=COLOURS[name])
     axes.set(xlim=(0.5, len(runs) + 0.5), ylim=(0, 120), xlabel="run", ylabel="% of the limit")
-    axes.set_title("Median of the large forward means")
+    axes.set_title("Large forward means, median")
     axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
 
 

@@ -32,7 +32,7 @@ enum {
     AHEAD = 256,            /* bytes that each stream is fetched ahead */
     LISTED = 2048,          /* positions of the mask that are turned into addresses at a time */
     WIDEST = 4096,          /* columns at a time, so that their sums stay in the first-level cache */
-    TASKS = 32,             /* rows are cut until a batch has about this many tasks */
+    TASKS = 16,             /* rows are cut until a batch has about this many tasks */
     HUGE_PAGE = 1 << 21,
 };
 
@@ -274,7 +274,7 @@ static int run(int (*task)(const struct job *, int64_t), const struct job *job, 
         return faults;
     }
     /* Always all of torch's threads: OpenMP ends and restarts threads when a team changes its size. */
-#pragma omp parallel for num_threads(c->threads) schedule(dynamic, tasks / (TASKS * c->threads) + 1) \
+#pragma omp parallel for num_threads(c->threads) schedule(dynamic, tasks / (32 * c->threads) + 1) \
     reduction(| : faults)
     for (int64_t i = 0; i < tasks; i++) faults |= task(job, i);
     return faults;
