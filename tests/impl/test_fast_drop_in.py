@@ -171,7 +171,7 @@ def allocations(call):
 @every_pool
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_no_forward_pass_copies_the_states(monkeypatch, dtype, how):
-    h, mask = torch.ones(2, 64, 128, dtype=dtype), torch.ones(2, 64, dtype=torch.int64)
+    h, mask = torch.ones(2, 72, 128, dtype=dtype), torch.ones(2, 72, dtype=torch.int64)
     strided, learning = h.mT.contiguous().mT, h.clone().requires_grad_()
     time_first = h.transpose(0, 1).contiguous().transpose(0, 1)
     result = h[:, 0].nbytes
@@ -188,6 +188,7 @@ def test_no_forward_pass_copies_the_states(monkeypatch, dtype, how):
     # An eighth of the positions, which torch widens to float32 for a sum.
     block = h.numel() // 8 * max(4, dtype.itemsize)
     assert max(allocations(lambda: fast.pool(strided, mask, how))) <= block
+    assert how != "mean" or block in allocations(lambda: fast.pool(strided, mask, how))
     monkeypatch.setattr(cpu, "kernel", lambda: None)
     assert max(allocations(lambda: fast.pool(time_first, mask, how))) <= block
     assert max(allocations(lambda: fast.pool(h, mask, how))) <= (block if dtype.itemsize == 2 else result)

@@ -94,6 +94,7 @@ def test_seams(path, dtype):
     check_seams(dtype)
 
 
+@pytest.mark.full
 def test_seams_of_the_kernel_for_any_processor(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
     monkeypatch.setattr(native.sys, "platform", "darwin")
@@ -141,6 +142,14 @@ def test_an_empty_row_is_refused_unless_the_mask_is_trusted(path, dtype, learnin
     assert [fast.pool(h, mask, how, check=False)[1].item() for how in ("cls", "last")] == [3, 3]
     if learning:
         assert torch.autograd.grad(pooled.sum(), h)[0].flatten().tolist() == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("path", ["threads"], indirect=True)
+def test_the_number_of_threads_changes_no_bit(path, monkeypatch):
+    h = torch.randn(3, 200, 40, generator=torch.Generator().manual_seed(0))
+    threaded = fast.pool(h, None, "mean")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    assert torch.equal(fast.pool(h, None, "mean"), threaded)
 
 
 def test_the_gradient_counts_more_tokens_than_float16_can(path):
