@@ -171,7 +171,7 @@ def allocations(call):
 @every_pool
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_no_forward_pass_copies_the_states(monkeypatch, dtype, how):
-    h, mask = torch.ones(2, 72, 128, dtype=dtype), torch.ones(2, 72, dtype=torch.int64)
+    h, mask = torch.ones(2, 72, 256, dtype=dtype), torch.ones(2, 72, dtype=torch.int64)
     strided, learning = h.mT.contiguous().mT, h.clone().requires_grad_()
     time_first = h.transpose(0, 1).contiguous().transpose(0, 1)
     result = h[:, 0].nbytes
