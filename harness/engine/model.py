@@ -30,8 +30,17 @@ SOLUTION = ".solution"  # where an implementation and its helpers go in a suite'
 TEXT_TABLES: dict[str, Sequence[str]] = {
     "headcheck.engine.child.text_tables": ("text(", "characters", "from_regex", "from_type", "emails")
 }
-FLAGS = "__headcheck_reach__"  # the bytearray that probes write to, which the child puts in builtins
+FLAGS = "__headcheck_reach__"  # the Flags that probes write to, which the child puts in builtins
 _EARLY_HOOK = re.compile(rb"\bpytest_(?!runtest_|generate_tests|collection_modifyitems)|import\s+\*|specname")
+
+
+class Flags:
+    """Probe N sets the attribute `pN`. torch.compile can trace that, and repeats it on each compiled call."""
+
+    def __call__(self) -> list[int]:
+        """The probes passed since the last call. torch.compile also needs a builtin to be callable."""
+        passed, self.__dict__ = self.__dict__, {}
+        return sorted(int(name[1:]) for name in list(passed))
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ def _probed_blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
 
 
 def probe(number: int, line: int) -> ast.stmt:
-    target = ast.Subscript(ast.Name(FLAGS, ast.Load()), ast.Constant(number), ast.Store())
+    target = ast.Attribute(ast.Name(FLAGS, ast.Load()), f"p{number}", ast.Store())
     return ast.Assign([target], ast.Constant(1), lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
 
 

@@ -5,7 +5,7 @@ import marshal
 
 import pytest
 
-from headcheck.engine.model import FLAGS, Edit, Mutant
+from headcheck.engine.model import FLAGS, Edit, Flags, Mutant
 from headcheck.engine.reach import Probes
 
 SOURCE = '''"""A module."""
@@ -35,12 +35,12 @@ def site(old, new):
 
 
 def reached(probes, n, monkeypatch):
-    flags, module = bytearray(probes.count), {}
+    flags, module = Flags(), {}
     monkeypatch.setattr(builtins, FLAGS, flags, raising=False)
     exec(marshal.loads(probes.compiled(False)["m"]), module)
     assert (module["__doc__"], module["Box"].size.__doc__) == ("A module.", "The size.")
     module["Box"]().size(n)
-    return {number for number, flag in enumerate(flags) if flag}
+    return set(flags())
 
 
 @pytest.mark.parametrize(
@@ -87,3 +87,19 @@ def test_a_change_in_jitted_code_suggests_the_tests_of_its_callers():
     jitted = changed("kernels", kernels.index("1"))
     assert jitted.probes == changed("host", host.index("0")).probes != frozenset()
     assert not jitted.certain
+
+
+def test_code_under_torch_compile_reports_its_probes_on_every_call(monkeypatch):
+    import torch
+
+    probes, flags, module = (
+        Probes({"m": "def double(x):\n    return 2 * x\n"}),
+        Flags(),
+        {"__name__": __name__},
+    )
+    monkeypatch.setattr(builtins, FLAGS, flags, raising=False)
+    exec(marshal.loads(probes.compiled(False)["m"]), module)
+    compiled = torch.compile(module["double"], fullgraph=True, backend="eager")
+    assert flags() == [0]
+    for _ in range(2):
+        assert compiled(torch.ones(1)) == 2 and flags() == [1]

@@ -20,6 +20,7 @@ from headcheck.engine.model import (
     FLAGS,
     Edit,
     Environment,
+    Flags,
     Guard,
     Limits,
     Outcome,
@@ -115,7 +116,7 @@ class World:
         self.jobs, self.log, self.calls = [], [], Counter()
 
     def run(self, job):
-        module, record, flags = types.ModuleType("m"), Record(), bytearray(job.plan.probes)
+        module, record, flags = types.ModuleType("m"), Record(), Flags()
         self.jobs.append(job)
         setattr(module, FLAGS, flags)
         try:
@@ -131,13 +132,8 @@ class World:
         return record
 
     def _test(self, module, job, record, flags):
-        def reached():
-            found = frozenset(number for number, flag in enumerate(flags) if flag)
-            flags[:] = bytes(len(flags))
-            return found
-
         plan, run, broken = job.plan, Run(self, job, record), set()
-        record.import_reach = reached()
+        record.import_reach = frozenset(flags())
         files = set(job.suite.files if job.suite.targets == (".",) else job.suite.targets)
         present = [t for t in self.tests if t[0] == "(" or is_within(t, files)]
         present = [t for t in present if t == "(suite)" or not is_within(t, plan.exclude)]
@@ -156,7 +152,7 @@ class World:
                 fields = {"status": "failed", "error": type(error).__name__, "assertion": checked}
                 fields["reason"] = reason + " (explained)" * plan.explain
             traits = frozenset(run.traits if plan.trace else ())
-            outcome = Outcome(test, seconds=run.seconds, reach=reached(), traits=traits, **fields)
+            outcome = Outcome(test, seconds=run.seconds, reach=frozenset(flags()), traits=traits, **fields)
             if "::" in test or outcome.status != "passed":
                 record.outcomes.append(outcome)
             run.before.append(test.rpartition("::")[2])

@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from headcheck.engine.model import FLAGS, Plan, Subject
+from headcheck.engine.model import FLAGS, Flags, Plan, Subject
 
 _SPAWNS = frozenset({"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.spawn"})
 _ASK_THE_SYSTEM = tuple(str(Path(os.__file__).parent / name) for name in ("platform.py", "ctypes/util.py"))
@@ -19,7 +19,7 @@ _ASK_THE_SYSTEM = tuple(str(Path(os.__file__).parent / name) for name in ("platf
 
 class Tracer:
     def __init__(self, plan: Plan, subject: Subject, root: Path) -> None:
-        self._flags = bytearray(plan.probes)
+        self._flags = Flags()
         self._traits: set[str] = set()
         self._sources = {str(root / path) for path in subject.paths.values()}
         libraries = (*sysconfig.get_paths().values(), site.getusersitepackages())
@@ -58,11 +58,9 @@ class Tracer:
 
     def reach(self) -> list[int]:
         """The probes passed since the last call."""
-        hit = [match.start() for match in re.finditer(b"\x01", bytes(self._flags))]
-        self._flags[:] = bytes(len(self._flags))
         if self._children is None:
             self._children = os.times().children_user
-        return hit
+        return self._flags()
 
     def traits(self) -> list[str]:
         children, self._children = self._children, os.times().children_user
