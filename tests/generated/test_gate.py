@@ -124,7 +124,12 @@ def test_which_tests_a_change_puts_in_doubt(new, expected):
 
 
 def test_a_second_gate_has_its_settings_in_another_file(calc):
-    calc.write({"gates/add.toml": '[tool.headcheck]\ntests = ["test_add.py"]\n', "gates/empty.toml": ""})
+    calc.write(
+        {
+            "gates/add.toml": '[tool.headcheck]\nsource = "calc.py"\ntests = "test_add.py"',
+            "gates/empty.toml": "",
+        }
+    )
     found = calc.statuses(QUICK, "--config", "gates/add.toml")
     assert found == {"return a - b": "killed", "return a / b": "uncovered"}
     assert calc.command("--config", "gates/empty.toml") == 2 and "no [tool.headcheck]" in calc.err

@@ -96,7 +96,7 @@ def test_users_text_stays_text(cli, example, folder):
         (("mutate", "notes.txt"), "notes.txt: a suite is a .py file or a folder"),
         (("mutate", "big"), "past the limit of 2000 files"),
         (("check", "notes.txt"), "notes.txt: not a folder"),
-        (("check", "--assignment", "tails"), "not a built-in assignment (heads"),
+        (("check", "--assignment", "tails"), "not a built-in assignment (encoder, heads"),
         (("check", "--json", "heads.py"), "heads.py: --json needs"),
         (("start", "notes.txt"), "notes.txt: not a folder"),
     ],
