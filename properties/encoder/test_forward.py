@@ -110,6 +110,7 @@ def test_MaskedLM_gathers_the_masked_positions(trial: Trial) -> None:
         case.close("model(ids, mask, some)", expected[some], CLOSE)
         case.close("model(ids, mask, positions=mask)", expected[mask], CLOSE)
         case.equal("tuple(model(ids, mask, np.zeros_like(mask)).shape)", (0, 11))
+        case.equal("len(model(ids, mask, np.ones_like(mask)))", mask.size)  # a true place may be padding
         case.close("model(ids, positions=some)", mlm_logits(case, settings, ids, None)[some], CLOSE)
 
 

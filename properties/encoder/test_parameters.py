@@ -128,6 +128,7 @@ def test_count_parameters_counts_each_parameter_once(sizes: Settings) -> None:
             expected = oracle.parameter_counts(head, **sizes)
             case.run(f"model = encoder.{kind}({config(sizes, n_heads=1, **changes)})")
             case.equal("encoder.count_parameters(model=model)", {**expected, "trainable": expected["total"]})
-            case.run(f"{table(kind)}.requires_grad_(False)")
-            trainable = expected["total"] - sizes["vocab"] * sizes["d_model"]
+            norm = "model.final_norm" if kind == "Encoder" else "model.encoder.final_norm"
+            case.run(f"{table(kind)}.requires_grad_(False)", f"{norm}.bias.requires_grad_(False)")
+            trainable = expected["total"] - (sizes["vocab"] + 1) * sizes["d_model"]
             case.equal("encoder.count_parameters(model)", {**expected, "trainable": trainable})

@@ -97,6 +97,13 @@ def test_last_token_reads_the_last_real_position(batch: HiddenBatch) -> None:
         case.unchanged("h", "mask")
 
 
+def test_last_token_keeps_what_it_reads() -> None:
+    """The state at the last real position comes back as it is, even if it is NaN or infinite."""
+    with Case(surgery, mask=[[1, 1, 0]]) as case:
+        case.run("h = torch.ones(1, 3, 2)", "h[0, 1] = torch.tensor([torch.nan, torch.inf])")
+        case.equal("str(surgery.last_token(h, mask).tolist())", "[[nan, inf]]")
+
+
 def test_last_token_mask_forms() -> None:
     """A mask is bool or 0/1, as a tensor, an array or a list, and `None` means all real."""
     h = hidden_batch(MIXED).h
