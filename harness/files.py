@@ -1,9 +1,11 @@
 """Reading files as people save them, and writing them whole or not at all."""
 
 import codecs
+import contextlib
 import json
 import os
 import re
+import tempfile
 import tomllib
 import uuid
 from pathlib import Path
@@ -72,6 +74,18 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path}: not valid TOML: {error}") from None
+
+
+def check_writable(path: Path) -> None:
+    """Refuse now a file that `write_atomic` would refuse after the work. Nothing is created."""
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            path.stat()  # a name that is too long, a loop of links, a file in place of a folder
+        if not (path.is_char_device() or path.is_fifo()):
+            nearest = next((folder for folder in path.resolve().parents if folder.exists()), path)
+            tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise UsageError(f"{path}: cannot be written: {error.strerror}") from None
 
 
 def write_atomic(path: Path, data: str | bytes) -> None:

@@ -26,6 +26,7 @@ _NOT_TEXT = {
     "a workbook": (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"),
     "compressed": (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"),
     "a binary table": (b"PAR1\x15", b"ARROW1\0", b"\x93NUMPY"),
+    "a picture or a PDF": (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"%PDF-"),
 }
 _RULE = re.compile(r"[-=_:+| ]{3,}|```\w*")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from headcheck.auditing.options import CHECKS, DTYPES, EXAMPLES, KINDS, MAX_EXAMPLES, POOLS, SIDES, Options
-from headcheck.commands.common import number
+from headcheck.commands.common import check_outputs, number
 from headcheck.errors import UsageError
 
 EXAMPLE = """
@@ -68,14 +68,7 @@ def _refuse_bad_targets(arguments: argparse.Namespace) -> None:
     model = Path(arguments.model)
     inputs = [arguments.data, arguments.config, *(model.glob("*config.json") if model.is_dir() else [])]
     inputs += [model / "modules.json", model / "tokenizer.json"]
-    taken = {path.resolve() for path in inputs if path}
-    for flag in ("json", "junit", "markdown"):
-        if path := getattr(arguments, flag):
-            if path.is_dir() or path.suffix in (".py", ".toml", ".safetensors") or path.resolve() in taken:
-                raise UsageError(
-                    f"{path}: --{flag} needs the name of a file that it may replace with the report"
-                )
-            taken.add(path.resolve())
+    check_outputs(inputs, json=arguments.json, junit=arguments.junit, markdown=arguments.markdown)
     if arguments.scripts and arguments.scripts.exists() and not arguments.scripts.is_dir():
         raise UsageError(f"{arguments.scripts}: --scripts needs a folder")
 

@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
             result = check_folder(arguments.folder, assignment, executor, options)
         else:
             result = check_assignment(assignment, executor, options)
-    code = common.finish(check_report(result), arguments, options)
+    code = common.finish(check_report(result), arguments, options, arguments.folder)
     if result.mutate.errors:
         raise HarnessError(result.mutate.errors[0])
     return code

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from collections.abc import Callable, Iterator
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     from headcheck.options import Options
 
 MAX_JOBS = 256
+# No report has such a name, so it is a slip that would destroy code, data or weights.
+_NEVER_REPLACED = (".py", ".toml", ".csv", ".tsv", ".npy", ".safetensors")
 
 
 def number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
@@ -75,6 +79,20 @@ def add_grading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all-mutants", action="store_true", help="run the ungraded mutants too")
 
 
+def check_outputs(inputs: Iterable[Path | None] = (), **outputs: Path | None) -> None:
+    """Before any work: each flag's file can be written, and is neither an input nor another flag's."""
+    from headcheck.files import check_writable
+
+    taken = {os.path.realpath(path) for path in inputs if path}
+    for flag, path in outputs.items():
+        if path is None:
+            continue
+        check_writable(path)
+        if path.is_dir() or path.suffix.lower() in _NEVER_REPLACED or os.path.realpath(path) in taken:
+            raise UsageError(f"{path}: --{flag} needs the name of a file that it may replace")
+        taken.add(os.path.realpath(path))
+
+
 def options_from(arguments: argparse.Namespace, assignment: Assignment) -> Options:
     from headcheck.assignment import HINT_LEVELS
     from headcheck.engine.cache import Cache
@@ -84,10 +102,7 @@ def options_from(arguments: argparse.Namespace, assignment: Assignment) -> Optio
     hints = getattr(arguments, "hints", None)
     if hints and HINT_LEVELS.index(hints) > HINT_LEVELS.index(assignment.most_hints):
         raise UsageError(f"--hints {hints}: this assignment gives hints up to {assignment.most_hints!r}")
-    if (report := getattr(arguments, "json", None)) and (
-        report.is_dir() or report.suffix in (".py", ".toml")
-    ):
-        raise UsageError(f"{report}: --json needs the name of a file that it may replace with the report")
+    check_outputs(json=getattr(arguments, "json", None))
     return Options(
         seed=arguments.seed,
         profile=arguments.profile,
@@ -114,8 +129,24 @@ def executor_from(arguments: argparse.Namespace) -> Iterator[Executor]:
         yield executor
 
 
-def finish(report: dict[str, Any], arguments: argparse.Namespace, options: Options) -> int:
-    """Print the report, write it if asked to, and give the exit code."""
+def _suggest_assignment(work: Path, chosen: str) -> None:
+    """Forgetting --assignment fails everything, for reasons that do not point at the flag."""
+    from headcheck.assignment_file import built_in
+
+    def is_for(name: str) -> bool:
+        files = (f"{name}.py", f"test_{name}.py")
+        return work.name in files or any(os.path.lexists(work / file) for file in files)
+
+    likely = [name for name in built_in() if is_for(name)]
+    if chosen in built_in() and likely and chosen not in likely:
+        advice = f"for `{likely[0]}`, add --assignment {likely[0]}"
+        print(f"Note: this was checked as the `{chosen}` assignment; {advice}", file=sys.stderr)
+
+
+def finish(
+    report: dict[str, Any], arguments: argparse.Namespace, options: Options, work: Path | None = None
+) -> int:
+    """Print the report on the file or folder `work`, write it if asked to, and give the exit code."""
     from headcheck.files import write_json
     from headcheck.report.terminal import show
 
@@ -125,4 +156,6 @@ def finish(report: dict[str, Any], arguments: argparse.Namespace, options: Optio
     finally:
         if getattr(arguments, "json", None):
             write_json(arguments.json, report)
+    if work and not report["passed"]:
+        _suggest_assignment(work, arguments.assignment)
     return 0 if report["passed"] else 1

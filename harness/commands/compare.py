@@ -1,10 +1,9 @@
 """headcheck compare"""
 
 import argparse
-import tempfile
 from pathlib import Path
 
-from headcheck.commands.common import number
+from headcheck.commands.common import check_outputs, number
 from headcheck.comparing.protocol import Protocol
 from headcheck.errors import UsageError
 
@@ -38,25 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def _refuse_unwritable(path: Path) -> None:
-    """Now, and not after minutes of training. Nothing is created."""
-    if path.is_dir() or path.suffix in (".py", ".toml"):
-        raise UsageError(f"{path}: needs to be a file that a report may replace")
-    if not (path.is_char_device() or path.is_fifo()):
-        tempfile.TemporaryFile(
-            dir=next(folder for folder in path.resolve().parents if folder.exists())
-        ).close()
-
-
 def run(arguments: argparse.Namespace) -> int:
     from headcheck.extras import need
 
     html, json = arguments.out / "compare.html", arguments.json or arguments.out / "compare.json"
-    for path in (html, json):
-        try:
-            _refuse_unwritable(path)
-        except OSError as error:
-            raise UsageError(f"{path}: cannot be written: {error.strerror}") from None
+    check_outputs(out=html)
+    check_outputs(json=json)
     if json.resolve() in (html.resolve(), *html.resolve().parents):
         raise UsageError(f"{json}: --json needs a name of its own, apart from --out and the page")
     need("plots", "matplotlib")

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from headcheck.commands.common import number
+from headcheck.commands.common import check_outputs, number
 from headcheck.errors import UsageError
 from headcheck.examples import add_column_flags, read_examples, read_texts, split_examples, typed_texts
 from headcheck.extras import need
@@ -70,7 +70,9 @@ def _add_classify(parser: argparse.ArgumentParser) -> None:
 def _add_predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="what `finetune classify` saved")
     text = f"texts, or the name of one file of them ({', '.join(_DATA_SUFFIXES)})"
-    parser.add_argument("texts", nargs="*", metavar="TEXT", help=text)
+    texts = parser.add_argument("texts", nargs="+", default=[], metavar="TEXT", help=text)
+    texts.required = False  # with nargs="*", an option between DIR and TEXT would be an error
+    parser.usage = "%(prog)s [options] DIR (TEXT ... | --file FILE)"
     parser.add_argument("--file", type=Path, help="a file of texts, whatever its name ends in")
     add_column_flags(parser, labels=False)
 
@@ -94,13 +96,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check_report(report: Path | None, data: Path | None, *models: Path) -> None:
-    if report is None or report.is_char_device() or report.is_fifo():
-        return
-    kept = [*models, *(model / name for model in models for name in folders.FILES), *([data] if data else [])]
-    taken = report.resolve() in [path.resolve() for path in kept]
-    if taken or report.is_dir() or report.suffix in (".py", ".toml", ".csv", ".tsv", ".safetensors"):
-        raise UsageError(f"{report}: --json needs the name of a file that it may replace with the report")
-    folders.check_writable(report.parent)
+    check_outputs([data, *models, *(model / name for model in models for name in folders.FILES)], json=report)
 
 
 def _print(lines: Iterable[str], progress: StderrProgress) -> None:

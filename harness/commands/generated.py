@@ -147,10 +147,7 @@ def _check(arguments: argparse.Namespace) -> list[Path]:
             raise UsageError(f"{one[0]} cannot be used with {other[0]}")
     outputs = {name: path for name in _OUTPUTS if (path := getattr(arguments, name))}
     read = [path for path in (arguments.baseline, arguments.equivalents, *(arguments.merge or ())) if path]
-    for name, path in outputs.items():
-        taken = [*read, *(other for key, other in outputs.items() if key != name)]
-        if path.is_dir() or path.suffix in (".py", ".toml") or path.resolve() in map(Path.resolve, taken):
-            raise UsageError(f"{path}: --{name} needs the name of a file that it may replace with the report")
+    common.check_outputs(read, **outputs)
     return list(outputs.values())
 
 

@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         suite = take_suite(path, assignment.module)
     with common.executor_from(arguments) as executor:
         result = mutate(assignment, executor, options, suite, str(path or "the properties"), trusted)
-    code = common.finish(mutate_report(result), arguments, options)
+    code = common.finish(mutate_report(result), arguments, options, path)
     if result.errors:
         raise HarnessError(result.errors[0])
     return code

@@ -2,14 +2,12 @@
 
 import argparse
 import dataclasses
-import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from headcheck import __version__
-from headcheck.commands.common import number
+from headcheck.commands.common import check_outputs, number
 from headcheck.errors import UsageError
 from headcheck.examples import add_column_flags, read_texts, typed_texts
 from headcheck.extras import need
@@ -113,19 +111,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
 
 
-def _refuse_bad_targets(inputs: Iterable[Path | None], **targets: Path | None) -> None:
-    taken = {path.resolve() for path in inputs if path}
-    for flag, path in targets.items():
-        if path is None:
-            continue
-        if path.is_dir() or path.resolve() in taken:
-            raise UsageError(f"{path}: --{flag} needs the name of a file that it may replace")
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if not path.exists() and not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise UsageError(f"{path}: cannot be written, as {folder} is not a writable folder")
-        taken.add(path.resolve())
-
-
 def _fit(arguments: argparse.Namespace, progress: Progress) -> dict[str, Any]:
     from headcheck.policy.fit import Request, fit
 
@@ -135,7 +120,7 @@ def _fit(arguments: argparse.Namespace, progress: Progress) -> dict[str, Any]:
     plot = None if arguments.no_plot else arguments.plot or out.with_suffix(".png")
     if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise UsageError(f"{plot}: --plot needs a name that ends in one of {', '.join(_PLOT_SUFFIXES)}")
-    _refuse_bad_targets([arguments.data, arguments.labels], out=out, plot=plot, json=arguments.json)
+    check_outputs([arguments.data, arguments.labels], out=out, plot=plot, json=arguments.json)
     if plot:
         need("plots", "matplotlib")
 
@@ -163,7 +148,7 @@ def _score(arguments: argparse.Namespace, progress: Progress) -> dict[str, Any]:
     data = arguments.data
     if (data is None) == (arguments.text is None):
         raise UsageError("give either a file to score, or --text")
-    _refuse_bad_targets([arguments.head, data], json=arguments.json)
+    check_outputs([arguments.head, data], json=arguments.json)
     if data is None:
         data = typed_texts(arguments.text)
     elif arguments.text_column or not holds_embeddings(data):
@@ -175,7 +160,7 @@ def _conform(arguments: argparse.Namespace, progress: Progress) -> dict[str, Any
     from headcheck.policy.conform import conform
 
     command = arguments.command[arguments.command[0] == "--" :]
-    _refuse_bad_targets([arguments.head, *map(Path, command)], json=arguments.json)
+    check_outputs([arguments.head, *map(Path, command)], json=arguments.json)
     return conform(arguments.head, command, arguments.seed, arguments.timeout, progress)
 
 

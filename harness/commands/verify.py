@@ -30,4 +30,4 @@ def run(arguments: argparse.Namespace) -> int:
     solution = take_solution(file, assignment.module) if file else None
     with common.executor_from(arguments) as executor:
         result = verify(assignment, executor, options, solution, str(file or "the reference"))
-    return common.finish(verify_report(result), arguments, options)
+    return common.finish(verify_report(result), arguments, options, file)

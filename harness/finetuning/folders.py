@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from headcheck.errors import UsageError
+from headcheck.files import check_writable
 from headcheck.hub import HUB_NAME, model_json
 
 FILES = ("tokenizer.json", "config.json", "model.safetensors")  # the largest last
@@ -52,18 +53,11 @@ def is_classifier(folder: Path) -> bool:
     return False
 
 
-def check_writable(path: Path) -> None:
-    """Refuse now what could not be created after the training."""
-    nearest = next(folder for folder in (path, *path.absolute().parents) if os.path.lexists(folder))
-    if not nearest.is_dir():
-        raise UsageError(f"{nearest}: not a folder, so nothing can be saved in it")
-    if not os.access(nearest, os.W_OK | os.X_OK):
-        raise UsageError(f"{nearest}: this folder cannot be written to")
-
-
 def check_out(out: Path, overwrite: bool) -> None:
     """Only an earlier classifier's files may be replaced, and only when asked."""
-    check_writable(out)
+    if os.path.lexists(out) and not out.is_dir():
+        raise UsageError(f"{out}: not a folder, so nothing can be saved in it")
+    check_writable(out / FILES[0])
     taken = [name for name in FILES if os.path.lexists(out / name)]
     if taken and not (is_classifier(out) and all((out / name).is_file() for name in taken)):
         raise UsageError(f"{out}: its {taken[0]} is not a saved classifier's; choose another --out")

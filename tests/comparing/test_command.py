@@ -46,8 +46,8 @@ def test_a_run_too_short_to_learn_fails_and_still_writes_its_reports(tmp_path, c
     [
         (["--out", "notes.py"], "compare.html: cannot be written"),
         (["--json", "notes.py/report.json"], "report.json: cannot be written"),
-        (["--json", "notes.py"], "a file that a report may replace"),
-        (["--json", "."], "a file that a report may replace"),
+        (["--json", "notes.py"], "a file that it may replace"),
+        (["--json", "."], "a file that it may replace"),
         (["--json", "comparison"], "a name of its own"),
         (["--json", "comparison/compare.html"], "a name of its own"),
         ([], "`plots` extra"),

@@ -99,7 +99,7 @@ def test_predict_takes_texts_or_a_file(trained, data, tmp_path, capsys):
     assert [(row[0], row[2]) for row in rows[:2]] == [("1", "the film is dull"), ("5", "The plot is moving")]
     assert "\x1b" not in out and "cut 1 of 3 texts to 12 tokens, the first at text 3" in err
     assert "tokens are unknown" in err
-    assert run("finetune", "predict", trained, data, "--json", tmp_path / "p.json") == 0
+    assert run("finetune", "predict", trained, "--json", tmp_path / "p.json", data) == 0
     found = load(tmp_path / "p.json", "predictions")["predictions"]
     assert [(row["text"], int(row["label"])) for row in found] == ROWS
 
@@ -256,7 +256,8 @@ def test_a_bad_backbone_is_refused(classify, bert, tmp_path, capsys, damage, cau
     ("flags", "cause"),
     [
         (["--out", "other", "--overwrite"], "its config.json is not a saved classifier's"),
-        (["--out", "other/config.json/below"], "not a folder"),
+        (["--out", "other/config.json/below"], "Not a directory"),
+        (["--out", "other/config.json"], "not a folder"),
         (["--json", "classifier/config.json"], "--json needs"),
         (["--blocks", 2], "--blocks goes with --freeze tail"),
         (["--freeze", "tail", "--blocks", 3], "from 1 to 2 blocks"),

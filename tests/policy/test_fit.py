@@ -91,7 +91,7 @@ def test_a_repeated_embedding_is_never_on_both_sides(policy):
         ((*FIT, "--flag", "abuse", "--labels", "typo.txt"), "line 201: the label 'abuze' is one of 3"),
         ((*FIT, "--flag", "abuse", "--labels", "short.txt"), "200 embeddings, but short.txt has 2 labels"),
         ((*FIT, "--flag", "abuse", "--labels", "lone.txt"), "too few are labelled 'abuse'"),
-        ((*FIT, "--flag", "abuse", "--out", "labels.txt/h.json"), "not a writable folder"),
+        ((*FIT, "--flag", "abuse", "--out", "labels.txt/h.json"), "cannot be written: Not a directory"),
         ((*FIT, "--flag", "abuse", "--json", "labels.txt"), "a file that it may replace"),
         ((*FIT, "--flag", "abuse", "--plot", "plot.txt"), "--plot needs"),
         ((*FIT[:2], *FIT[4:], "--flag", "abuse"), "embeddings need --labels"),
