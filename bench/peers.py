@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -61,6 +62,7 @@ def install_gremlins(folder: Path) -> Path:
 
 def gremlins(tree: Path, installed: Path, arguments: list[str]) -> tuple[Cost, list[str]]:
     command = ["-m", "pytest", "-q", "--gremlins", f"--gremlin-workers={available_cores()}"]
-    cost = timed(tree, [*command, "--gremlin-report=json", *arguments], PYTHONPATH=str(installed))
+    path = os.pathsep.join([str(tree), str(installed)])  # or its workers would import the installed headcheck
+    cost = timed(tree, [*command, "--gremlin-report=json", *arguments], PYTHONPATH=path)
     report = json.loads((tree / "coverage" / "gremlins" / "gremlins.json").read_bytes())
     return cost, [result["status"] for result in report["results"]]
