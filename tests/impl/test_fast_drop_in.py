@@ -243,3 +243,8 @@ def test_compiled_code_still_learns_and_refuses(backend):
     assert_close(*((pooled, torch.autograd.grad(pooled.sum(), h)) for pooled in (actual, expected)))
     with pytest.raises(ValueError, match="real token"):
         compiled(h, 0 * MASK)
+
+
+def test_the_kernel_is_told_torchs_threads_and_to_give_each_128_kib():
+    call = cpu.CALL.unpack(cpu._call(H, MASK, H, "mean"))
+    assert call[-2:] == (torch.get_num_threads(), 128 * 1024)
