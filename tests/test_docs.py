@@ -1,0 +1,52 @@
+"""The manual names only commands, flags, pages and headings that exist."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from headcheck.cli import COMMANDS, _parser
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+BLOCK = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    """Whole lines of code blocks, and inline code that has more than a command's name and flags."""
+    text = page.read_text("utf-8").replace("\\\n", " ")
+    start = rf"headcheck ((?:{'|'.join(COMMANDS)})\b"
+    lines = re.findall(rf"^(?:\$ |python3 tools/run\.py )?{start}.*)$", "\n".join(BLOCK.findall(text)), re.M)
+    inline = re.findall(rf"`{start} [^`|\[]+ --[^`|\[]+ [^-`][^`|\[]*)`", BLOCK.sub("", text))
+    return [re.split(r" (?:&&|\||>) ", line)[0] for line in lines + inline]
+
+
+@each
+def test_commands_parse(page):
+    for command in commands(page):
+        words = shlex.split(command, comments=True)
+        assert _parser(words).parse_args(words).run, command
+
+
+def test_every_command_is_shown():
+    assert {command.split()[0] for page in PAGES for command in commands(page)} >= set(COMMANDS) - {"diff"}
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)$", BLOCK.sub("", page.read_text("utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@each
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"`[^`]*`", "", BLOCK.sub("", page.read_text("utf-8")))
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text("utf-8")] == []
