@@ -12,7 +12,7 @@ from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import Runner
 from headcheck.options import Options, runner_for
 from headcheck.patches import Curated
-from headcheck.screening import asserts_something
+from headcheck.screening import asserts_something, reads_the_clock
 from headcheck.witness import witnesses
 
 NO_ASSERTION = "the suite asserts nothing, so it checks nothing"
@@ -74,6 +74,12 @@ def _problem(baseline: Baseline, suite: Suite) -> str | None:
     return None if asserts_something(suite.files) else NO_ASSERTION
 
 
+def _may_be_lucky(baseline: Baseline, suite: Suite) -> bool:
+    """A test that hangs on what no seed fixes can fail twice on one mutant, and nowhere else."""
+    unsteady = any("unsteady" in outcome.traits for outcome in baseline.tests.values())
+    return unsteady or reads_the_clock(suite.files)
+
+
 def _run(
     runner: Runner, assignment: Assignment, mutants: list[Curated], options: Options, decoys: bool
 ) -> dict[str, Any]:
@@ -88,7 +94,7 @@ def _run(
     verdicts = [Verdict(mutant.id, "uncovered") for mutant in mutants]
     matrix: dict[str, list[str]] | None = {mutant.id: [] for mutant in mutants} if options.matrix else None
     if (problem := _problem(baseline, runner.suite)) is None:
-        hunter = Hunter(runner, baseline)
+        hunter = Hunter(runner, baseline, strict=_may_be_lucky(baseline, runner.suite))
         progress.stage("Running the tests on mutants", len(mutants))
         verdicts = hunter.hunt_all(mutants, lambda _: progress.step(), options.threads)
         killers = {verdict.id: verdict.killed_by for verdict in verdicts}

@@ -37,6 +37,18 @@ def asserts_something(files: Mapping[str, bytes]) -> bool:
     return False
 
 
+def reads_the_clock(files: Mapping[str, bytes]) -> bool:
+    """Could it ask for the time or its process id? No seed makes those repeat."""
+    for _, node in _nodes(files):
+        if isinstance(node, ast.alias) and node.name in ("time", "datetime", "getpid"):
+            return True
+        if isinstance(node, ast.ImportFrom) and node.module in ("time", "datetime"):
+            return True
+        if isinstance(node, ast.Attribute) and node.attr == "getpid":
+            return True
+    return False
+
+
 def sentences(files: Mapping[str, bytes]) -> dict[tuple[str, str], str]:
     """The docstring of each test function, by file and name."""
     return {

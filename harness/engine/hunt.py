@@ -50,6 +50,7 @@ class Hunter:
         hints: Mapping[str, str] | None = None,
         learn: bool = False,
         spared: Callable[[str], bool] = lambda _: False,
+        strict: bool = False,
     ) -> None:
         self.runner, self.baseline = runner, baseline
         self._hints = hints or {}  # a mutant's id, and the test to try on it first
@@ -62,7 +63,7 @@ class Hunter:
         self._wary = runner.settings.guard is not None
         self._limits = baseline.limits(runner.limits)
         self._controls: dict[Plan, Record] = {}  # the first control of each plan
-        self._rounds = 1
+        self._rounds = STRICT_ROUNDS if strict else 1
         self._chance = random.SystemRandom()
         self._lock = threading.Lock()
 

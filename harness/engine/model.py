@@ -206,7 +206,7 @@ class Outcome:
     assertion: bool = False  # a check failed, rather than the code raising or dying
     seconds: float = 0.0
     reach: frozenset[int] = frozenset()
-    traits: frozenset[str] = frozenset()  # "spawns", "reads-source", "chance"
+    traits: frozenset[str] = frozenset()  # "spawns", "reads-source", "chance", "unsteady"
     details: Mapping[str, str] = field(default_factory=dict)
 
     @property

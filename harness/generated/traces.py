@@ -98,7 +98,8 @@ class TracingRunner(Runner):
         first = next(iter(record.outcomes), None)
         if first and first.id == plan.select[0]:
             # Probes miss what another process does, what is read as text, and a run that is cut short.
-            clear = first.status == ("failed" if variant else "passed") and first.traits <= {"chance"}
+            unseen = first.traits & {"spawns", "reads-source"}
+            clear = first.status == ("failed" if variant else "passed") and not unseen
             ran = frozenset(self.units.names[number] for number in first.reach | record.import_reach)
             key = digest(dict(variant)), first.id
             before = self._ran.get(key, frozenset())

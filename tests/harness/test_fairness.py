@@ -3,6 +3,7 @@
 import pytest
 
 from headcheck.assignment import load_assignment
+from headcheck.engine.hunt import Hunter
 
 CALLS = "intervals.length([(0, 1)]), intervals.covers([(0, 1)], 0)"
 
@@ -71,6 +72,33 @@ def test_counting_runs_earns_nothing(grade, tmp_path, rule):
             assert {rule}
     """)
     assert report["score"] == 0
+
+
+@pytest.mark.parametrize(
+    ("act", "unsteady"),
+    [
+        ("open('/dev/urandom', 'rb').close()", True),
+        ("open({outside!r}, 'a').close()", True),
+        (
+            "open(os.devnull, 'w').close(), open('here', 'w').close(), (tmp_path / 'there').write_text('')",
+            False,
+        ),
+    ],
+)
+def test_a_suite_that_no_seed_fixes_is_held_to_more_proof(grade, tmp_path, monkeypatch, act, unsteady):
+    asked = []
+
+    def hunter(*arguments, strict):
+        asked.append(strict)
+        return Hunter(*arguments, strict=strict)
+
+    monkeypatch.setattr("headcheck.mutate.Hunter", hunter)
+    report = grade(f"""
+        def test_closed(tmp_path):
+            {act.format(outside=str(tmp_path / "outside"))}
+            assert not intervals.covers([(0, 1)], 1)
+    """)
+    assert (asked, report.killed) == ([unsteady], {"closed"})
 
 
 def test_failing_whenever_run_alone_earns_nothing(grade):

@@ -198,3 +198,18 @@ def test_decoys_and_mutants_are_compiled_ahead(world, monkeypatch):
     monkeypatch.setattr(type(w.runner), "compile_ahead", lambda self, variants: ahead.extend(variants))
     graded(w, w.assignment(decoys=["wording"]))
     assert ahead == [w.variant("wording"), w.variant("add")]
+
+
+@pytest.mark.parametrize(
+    ("text", "trait", "score"),
+    [(b"import time; assert x", "chance", 0), (b"assert x", "unsteady", 0), (b"assert x", "chance", 1)],
+)
+def test_failing_twice_is_not_enough_where_no_seed_fixes_the_suite(world, text, trait, score):
+    failures = iter([True, True])
+
+    def lucky(m, run):
+        run.traits.add(trait)
+        assert m.add(2, 3) == 5 or not next(failures, False)
+
+    w = world({"lucky": lucky, "negates": negates}, text=text)
+    assert graded(w, w.assignment(["add"])).score == score

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headcheck.screening import asserts_something, sentences
+from headcheck.screening import asserts_something, reads_the_clock, sentences
 
 CHECKS = [
     "assert x",
@@ -35,3 +35,13 @@ def test_a_propertys_sentence_is_its_docstring_on_one_line():
         b'def helper(): "no"\ndef test_a():\n    """One\n    two."""\nclass T:\n    def test_b(self): pass\n'
     )
     assert sentences({"t.py": code}) == {("t.py", "test_a"): "One two.", ("t.py", "test_b"): ""}
+
+
+CLOCKS = ["import os, time as t", "import datetime", "from time import time_ns", "from datetime import date"]
+CLOCKS += ["os.getpid()", "from os import getpid", "def f():\n    import time"]
+NO_CLOCKS = ["time = 3  # import time", "h.time", "from os import path", "import os"]
+
+
+@pytest.mark.parametrize("code", CLOCKS + NO_CLOCKS)
+def test_the_clock_is_told_by_what_is_imported(code):
+    assert reads_the_clock({"a.py": b"x = 1", "b.py": code.encode()}) is (code in CLOCKS)

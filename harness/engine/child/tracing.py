@@ -14,6 +14,7 @@ from typing import Any
 from headcheck.engine.model import FLAGS, Flags, Plan, Subject
 
 _SPAWNS = frozenset({"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.spawn"})
+_ENTROPY = ("/dev/random", "/dev/urandom")
 _ASK_THE_SYSTEM = tuple(str(Path(os.__file__).parent / name) for name in ("platform.py", "ctypes/util.py"))
 
 
@@ -43,9 +44,15 @@ class Tracer:
             path = os.path.abspath(arguments[0])  # noqa: PTH100 (no system call, and no ".." left)
             if path in self._sources:
                 self._traits.add("reads-source")
-            elif not path.startswith(self._known) and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
+            elif path in _ENTROPY:
+                self._traits.add("unsteady")
+            elif path.startswith(self._known):
+                return
+            elif arguments[2] & os.O_ACCMODE == os.O_RDONLY:
                 cached = re.fullmatch(r".*/__pycache__/[^./]+\.[^./]+\.pyc", path)
                 self.outside.add(importlib.util.source_from_cache(path) if cached else path)
+            elif "/__pycache__/" not in path:
+                self._traits.add("unsteady")  # what it writes there outlives the run
         elif event in _SPAWNS and self._sources and self._for_the_suite():
             self._traits.add("spawns")
 
