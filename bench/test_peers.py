@@ -43,7 +43,7 @@ if os.environ.get("HEADCHECK_BENCH_WHOLE"):
     REFERENCE, FUNCTIONS, TESTS = "headcheck/impl", None, ["suite"]
 SETTINGS = """
 [tool.pytest.ini_options]
-addopts = ["--import-mode=importlib", "-pno:headcheck", "-m", "not full"]
+addopts = ["--import-mode=importlib", "-pno:headcheck", "-m", "not full", "-k", "not torch_compile"]
 markers = ["full"]
 disable_test_id_escaping_and_forfeit_all_rights_to_community_support = true
 testpaths = {tests}

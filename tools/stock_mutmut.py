@@ -21,7 +21,8 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]
 
 SETTINGS = """
 [tool.pytest.ini_options]
-addopts = ["--import-mode=importlib", "-pno:headcheck", "-m", "not full"]
+# torch.compile cannot trace mutmut's trampolines.
+addopts = ["--import-mode=importlib", "-pno:headcheck", "-m", "not full", "-k", "not torch_compile"]
 markers = ["full"]
 # mutmut collects twice in one process, and pytest would escape the backslashes of an id each time.
 disable_test_id_escaping_and_forfeit_all_rights_to_community_support = true

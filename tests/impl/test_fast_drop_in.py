@@ -228,14 +228,14 @@ def test_a_compiler_is_given_one_selection_to_fuse(monkeypatch):
 
 
 @every_pool
-def test_a_trusted_mask_compiles_to_one_graph(how):
+def test_torch_compile_makes_one_graph_of_a_trusted_mask(how):
     torch.compiler.reset()
     compiled = torch.compile(fast.pool, fullgraph=True, backend="eager")
     assert_close(compiled(H, MASK, how, check=False), reference.pool(H, MASK, how))
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.full)])
-def test_compiled_code_still_learns_and_refuses(backend):
+def test_under_torch_compile_it_still_learns_and_refuses(backend):
     torch.compiler.reset()
     compiled = torch.compile(lambda h, mask: fast.pool(2 * h, mask, "mean"), backend=backend)
     h = H.clone().requires_grad_()
