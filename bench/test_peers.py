@@ -41,11 +41,8 @@ TESTS = [
 ]
 if os.environ.get("HEADCHECK_BENCH_WHOLE"):
     REFERENCE, FUNCTIONS, TESTS = "headcheck/impl", None, ["suite"]
+# Continues the pytest table of tools/stock_mutmut.py.
 SETTINGS = """
-[tool.pytest.ini_options]
-addopts = ["--import-mode=importlib", "-pno:headcheck", "-m", "not full", "-k", "not torch_compile"]
-markers = ["full"]
-disable_test_id_escaping_and_forfeit_all_rights_to_community_support = true
 testpaths = {tests}
 
 [tool.mutmut]
@@ -71,8 +68,10 @@ settings.load_profile("usual")
 
 
 def reference(tree):
-    runpy.run_path(str(Path(__file__).parents[1] / "tools" / "stock_mutmut.py"))["lay_out"](tree)
-    (tree / "pyproject.toml").write_text(SETTINGS.format(tests=TESTS, source=REFERENCE))
+    stock = runpy.run_path(str(Path(__file__).parents[1] / "tools" / "stock_mutmut.py"))
+    stock["lay_out"](tree)
+    settings = stock["PYTEST_SETTINGS"] + SETTINGS.format(tests=TESTS, source=REFERENCE)
+    (tree / "pyproject.toml").write_text(settings)
     (tree / "conftest.py").write_text(CONFTEST)
     for part in (tree / "headcheck").iterdir():  # the harness is no part of this project
         if part.is_dir() and part.name not in ("impl", "oracles", "properties"):

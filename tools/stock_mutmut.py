@@ -19,14 +19,15 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]
 
-SETTINGS = """
+PYTEST_SETTINGS = """
 [tool.pytest.ini_options]
 # torch.compile cannot trace mutmut's trampolines.
 addopts = ["--import-mode=importlib", "-pno:headcheck", "-m", "not full", "-k", "not torch_compile"]
 markers = ["full"]
 # mutmut collects twice in one process, and pytest would escape the backslashes of an id each time.
 disable_test_id_escaping_and_forfeit_all_rights_to_community_support = true
-
+"""
+MUTMUT_SETTINGS = """
 [tool.mutmut]
 source_paths = ["headcheck/impl"]
 also_copy = ["headcheck", "conftest.py", "suite"]
@@ -57,7 +58,7 @@ def lay_out(tree: Path) -> None:
     for folder in gate["tests"]:
         shutil.copytree(ROOT / folder, tree / "suite" / folder, ignore=skip)
         (tree / "suite" / folder).with_name("__init__.py").touch()  # or properties/heads would be `heads`
-    (tree / "pyproject.toml").write_text(SETTINGS.format(selection=["suite"]))
+    (tree / "pyproject.toml").write_text(PYTEST_SETTINGS + MUTMUT_SETTINGS.format(selection=["suite"]))
     (tree / "conftest.py").write_text(CONFTEST.format(aliases=gate["aliases"]))
 
 
