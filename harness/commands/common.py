@@ -137,8 +137,9 @@ def _suggest_assignment(work: Path, chosen: str) -> None:
         files = (f"{name}.py", f"test_{name}.py")
         return work.name in files or any(os.path.lexists(work / file) for file in files)
 
-    likely = [name for name in built_in() if is_for(name)]
-    if chosen in built_in() and likely and chosen not in likely:
+    names = built_in()
+    likely = [name for name in names if is_for(name)]
+    if chosen in names and likely and chosen not in likely:
         advice = f"for `{likely[0]}`, add --assignment {likely[0]}"
         print(f"Note: this was checked as the `{chosen}` assignment; {advice}", file=sys.stderr)
 
