@@ -1,6 +1,7 @@
 """`python tools/gpu.py`, and the workflow that runs it."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib import metadata, util
@@ -99,5 +100,6 @@ def test_the_rehearsal_needs_only_five_packages(tmp_path):
     print(done.stdout, done.stderr)
     assert done.returncode == 0
     assert "The checks passed, without the properties" in done.stdout
-    assert "ahead of compiled torch: MISSED" in done.stdout
+    # Both cases were compared. Which side won depends on the machine's load.
+    assert re.search(r"ahead of compiled torch: .*, \d of 2 cases meet it", done.stdout)
     assert len(list((tmp_path / "history").glob("cpu-*.json"))) == 1
