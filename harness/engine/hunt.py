@@ -22,6 +22,8 @@ from headcheck.engine.runner import REFERENCE, Runner, Variant
 VerdictStatus = Literal["killed", "timeout", "survived", "uncovered", "error"]
 # Once any result has failed to repeat, every kill must repeat this often, among as many controls.
 STRICT_ROUNDS = 6
+# The traits of a test that can use the code where no probe sees it: in another process, or as text.
+UNPROBED = {"spawns", "reads-source"}
 NEARBY_TESTS = 8  # how many killers of its neighbours are tried on a mutant that they were not seen to reach
 
 
@@ -101,7 +103,7 @@ class Hunter:
         at_import = bool(baseline.import_reach & wanted)
         at_all = at_import or any(outcome.reach & wanted for outcome in baseline.tests.values())
         spared = Verdict(mutant.id, "uncovered", reached_by=tuple(reached))
-        if not baseline.valid or not (at_all or traits & {"spawns", "reads-source"}):
+        if not baseline.valid or not (at_all or traits & UNPROBED):
             return spared
         if reached or at_import or (at_all and not site.certain) or "spawns" in traits:
             spared = dataclasses.replace(spared, status="survived")

@@ -12,6 +12,7 @@ from functools import cached_property
 
 from headcheck.engine.cache import digest
 from headcheck.engine.compiling import parse, quiet_compile
+from headcheck.engine.hunt import UNPROBED
 from headcheck.engine.model import Executor, Job, Limits, Plan, Record
 from headcheck.engine.reach import Function, is_jitted, is_preamble, outer_functions, probe
 from headcheck.engine.runner import Runner, Variant
@@ -98,7 +99,7 @@ class TracingRunner(Runner):
         first = next(iter(record.outcomes), None)
         if first and first.id == plan.select[0]:
             # Probes miss what another process does, what is read as text, and a run that is cut short.
-            unseen = first.traits & {"spawns", "reads-source"}
+            unseen = first.traits & UNPROBED
             clear = first.status == ("failed" if variant else "passed") and not unseen
             ran = frozenset(self.units.names[number] for number in first.reach | record.import_reach)
             key = digest(dict(variant)), first.id
