@@ -7,7 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from headcheck.assignment import load_assignment
+from headcheck.course.assignment import load_assignment
 from headcheck.engine.local import available_cores
 
 

@@ -1,17 +1,26 @@
-"""Property-based verification and mutation testing for fine-tuning heads."""
+"""Property-based verification and mutation testing for fine-tuning heads.
+
+`headcheck.api` is the Python interface, with one function for each command.
+"""
+
+import importlib
+import sys
+
+from headcheck.moved import MovedFinder
 
 TYPE_CHECKING = False  # as typing's, which takes longer to import than all of this
 if TYPE_CHECKING:
-    from headcheck.auditing.api import audit
+    from headcheck.api import audit
 
 __all__ = ["__version__", "audit"]
 __version__ = "0.1.0"
 
+sys.meta_path.insert(0, MovedFinder())
+
 
 def __getattr__(name: str) -> object:
-    """`audit` needs torch, so it is imported when it is first asked for."""
-    if name != "audit":
+    """Import `api` and `audit` when they are first asked for, as every pytest run imports this."""
+    if name not in ("api", "audit"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from headcheck.auditing.api import audit
-
-    return audit
+    api = importlib.import_module("headcheck.api")
+    return api if name == "api" else api.audit

@@ -15,8 +15,8 @@ from types import ModuleType
 
 import pytest
 
-from headcheck.errors import UsageError
 from headcheck.properties.profiles import PROFILES
+from headcheck.support.errors import UsageError
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -48,8 +48,8 @@ class _Source(importlib.abc.SourceLoader):
 
 
 def _choose(name_or_toml: str, choice: str, folder: Path) -> tuple[str, _Source]:
-    from headcheck.assignment import load_assignment
-    from headcheck.files import read_source
+    from headcheck.course.assignment import load_assignment
+    from headcheck.support.files import read_source
 
     assignment = load_assignment(name_or_toml)
     module, blocks = assignment.module, assignment.blocks

@@ -15,14 +15,14 @@ import psutil
 import pytest
 
 from headcheck import sandbox
-from headcheck.assignment import load_assignment
 from headcheck.cli import main
+from headcheck.course.assignment import load_assignment
+from headcheck.course.options import Options, runner_for
 from headcheck.engine import distributed as ours
 from headcheck.engine.cache import package_folder
 from headcheck.engine.model import Environment, Guard, Job, Limits, Plan, Settings, Subject, Suite
 from headcheck.engine.runner import REFERENCE
-from headcheck.errors import HarnessError, UsageError
-from headcheck.options import Options, runner_for
+from headcheck.support.errors import HarnessError, UsageError
 
 dask = pytest.importorskip("distributed")
 INTERVALS = Path(__file__).parents[1] / "examples" / "intervals"

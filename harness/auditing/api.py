@@ -31,7 +31,7 @@ from headcheck.auditing.report import AuditReport, Result, document
 from headcheck.auditing.settings import read_settings
 from headcheck.auditing.signatures import takes_rewards, takes_states
 from headcheck.auditing.subject import Audited, Loaded, Subject
-from headcheck.errors import HarnessError, UsageError
+from headcheck.support.errors import HarnessError, UsageError
 
 Checks = dict[str, Callable[[Any], Outcome]]
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from headcheck.errors import UsageError
-from headcheck.examples import COLUMNS, parse_label, spellings
-from headcheck.records import by_column, json_records, read_sheet, table_records
+from headcheck.support.errors import UsageError
+from headcheck.support.examples import COLUMNS, parse_label, spellings
+from headcheck.support.records import by_column, json_records, read_sheet, table_records
 
 MAX_ROWS = 256
 _COLUMNS = {

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from headcheck.support.errors import one_line
+
 Probe = Callable[..., tuple[Any, Any]]
 
 
@@ -15,7 +17,7 @@ class ModelError(Exception):
     """The audited code raised."""
 
     def __init__(self, error: BaseException) -> None:
-        super().__init__(f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
+        super().__init__(one_line(error))
 
 
 @dataclass(frozen=True)

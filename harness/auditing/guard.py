@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from headcheck.auditing.portable.stepping import checksum
+from headcheck.support.hub import no_progress_bars
 
 
 def _attributes(holder: Any) -> list[tuple[Any, Any]]:
@@ -83,22 +84,6 @@ def release_memory() -> None:
     gc.collect()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-
-
-@contextlib.contextmanager
-def no_progress_bars() -> Iterator[None]:
-    if "transformers" in sys.modules:
-        from transformers.utils import logging as switches
-
-        was_on = switches.is_progress_bar_enabled()
-        switches.disable_progress_bar()  # type: ignore[no-untyped-call,unused-ignore]
-        try:
-            yield
-        finally:
-            if was_on:
-                switches.enable_progress_bar()  # type: ignore[no-untyped-call,unused-ignore]
-    else:
-        yield
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from headcheck.errors import UsageError
-from headcheck.progress import Progress
+from headcheck.support.errors import UsageError
+from headcheck.support.progress import Progress
 
 KINDS = ("sequence-classifier", "token-classifier", "reward", "cross-encoder", "embedding")
 DTYPES = ("float32", "bfloat16", "float16", "float64")

@@ -7,8 +7,8 @@ from typing import Any
 
 from headcheck.auditing.faults import FAULTS
 from headcheck.auditing.options import known_checks
-from headcheck.errors import UsageError
-from headcheck.files import read_toml
+from headcheck.support.errors import UsageError
+from headcheck.support.files import read_toml
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from headcheck.auditing.portable.calling import Function
 from headcheck.auditing.portable.directory import load_directory
 from headcheck.auditing.signatures import is_a, takes_rewards
 from headcheck.auditing.subject import Loaded
-from headcheck.errors import UsageError
-from headcheck.extras import need
-from headcheck.files import read_bytes, read_source, read_text
-from headcheck.hub import HUB_NAME, model_json
+from headcheck.support.errors import UsageError
+from headcheck.support.extras import need
+from headcheck.support.files import read_bytes, read_source, read_text
+from headcheck.support.hub import HUB_NAME, model_json
 
 _SEQUENCE, _TOKEN = "AutoModelForSequenceClassification", "AutoModelForTokenClassification"
 _ASK = "Read that code, and pass --trust-remote-code to run it"

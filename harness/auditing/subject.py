@@ -21,7 +21,7 @@ from headcheck.auditing.portable.loading import load_pickled
 from headcheck.auditing.search import smallest
 from headcheck.auditing.signatures import is_a
 from headcheck.auditing.vocabulary import Vocabulary
-from headcheck.errors import UsageError
+from headcheck.support.errors import UsageError
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from headcheck.auditing.portable.calling import Batch
-from headcheck.errors import UsageError
+from headcheck.support.errors import UsageError
 
 _ENGLISH = (
     "the film is good but not very new and we like it bad plot in London today Maria said that people work"

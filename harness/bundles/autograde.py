@@ -9,19 +9,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from headcheck import sandbox
-from headcheck.assignment import Assignment, load_assignment
 from headcheck.bundles.results import WRITERS, Grade, Part, failure
+from headcheck.course.assignment import Assignment, load_assignment
+from headcheck.course.options import Options
+from headcheck.course.view import as_text
 from headcheck.engine.local import LocalExecutor, available_cores
-from headcheck.errors import HarnessError
-from headcheck.files import write_atomic
 from headcheck.grading.feedback import check_text, notes_lines, points_lines
 from headcheck.grading.grader import class_policy, grader_for
 from headcheck.grading.intake import Person, Submission
 from headcheck.grading.points import Report, mark, maximum
 from headcheck.grading.run import examine
 from headcheck.grading.tree import disk_folder
-from headcheck.options import Options
-from headcheck.report.terminal import as_text
+from headcheck.support.errors import HarnessError
+from headcheck.support.files import write_atomic
 
 
 def _graded(record: Report, assignment: Assignment) -> Grade:

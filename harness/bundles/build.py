@@ -8,13 +8,13 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from headcheck.assignment import Assignment
-from headcheck.assignment_file import built_in
 from headcheck.bundles import scripts, wheel
 from headcheck.bundles.packing import pack
 from headcheck.bundles.results import WRITERS, failure, out_of_time
-from headcheck.errors import UsageError
-from headcheck.files import write_atomic
+from headcheck.course.assignment import Assignment
+from headcheck.course.assignment_file import built_in
+from headcheck.support.errors import UsageError
+from headcheck.support.files import write_atomic
 
 SETTINGS = "bundle.json"
 RESERVE_SECONDS = 6  # of the platform's limit, to start up, stop and write the result

@@ -6,10 +6,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from headcheck.assignment import Assignment, load_assignment
-from headcheck.assignment_file import FILENAME, settings_of
-from headcheck.errors import HarnessError
-from headcheck.files import read_bytes, write_atomic
+from headcheck.course.assignment import Assignment, load_assignment
+from headcheck.course.assignment_file import FILENAME, settings_of
+from headcheck.support.errors import HarnessError
+from headcheck.support.files import read_bytes, write_atomic
 
 
 def _toml(settings: dict[str, Any]) -> str:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from headcheck import __version__
 from headcheck.engine.cache import package_folder
-from headcheck.errors import HarnessError
-from headcheck.files import read_toml
+from headcheck.support.errors import HarnessError
+from headcheck.support.files import read_toml
 
 NAME = f"headcheck-{__version__}-py3-none-any.whl"
 _INFO = f"headcheck-{__version__}.dist-info"
@@ -68,7 +68,9 @@ def _sources() -> Iterator[tuple[str, Path]]:
                 yield "/".join([*package.split("."), *parts]), path
     # The built-in contracts. In a checkout and in an install alike, they lie beside the mutants.
     docs = (package_folder("headcheck.mutants") / "__init__.py").resolve().parent.with_name("docs")
-    yield from ((f"headcheck/docs/{path.name}", path) for path in docs.glob("*.md"))
+    yield from (
+        (f"headcheck/{path.relative_to(docs.parent).as_posix()}", path) for path in docs.rglob("*.md")
+    )
 
 
 def wheel() -> bytes:

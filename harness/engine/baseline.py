@@ -8,7 +8,7 @@ from headcheck.engine.model import SESSION, Limits, Outcome, Plan, Record, is_wi
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.reach import Site
 from headcheck.engine.runner import REFERENCE, Runner, Variant
-from headcheck.errors import HarnessError
+from headcheck.support.errors import HarnessError
 
 FLAKY = "flaky: it passes and fails on the same code"
 # Tests seen to draw on unseeded chance get this many further runs, each with other draws.

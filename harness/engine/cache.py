@@ -13,8 +13,8 @@ from typing import Any
 
 import platformdirs
 
-from headcheck.errors import UsageError
-from headcheck.files import write_atomic
+from headcheck.support.errors import UsageError
+from headcheck.support.files import write_atomic
 
 _PACKAGES = ("headcheck", "headcheck.impl", "headcheck.oracles", "headcheck.properties", "headcheck.mutants")
 

@@ -23,7 +23,7 @@ from typing import Any, Self
 from headcheck.engine.cache import own_digest, package_folder
 from headcheck.engine.local import LocalExecutor
 from headcheck.engine.model import Job, Record, Suite
-from headcheck.errors import HarnessError, UsageError
+from headcheck.support.errors import HarnessError, UsageError
 
 CONNECT_SECONDS = 10.0
 NO_WORKER_SECONDS = 60.0  # how long a cluster may be empty, as while a worker restarts

@@ -5,7 +5,7 @@ import signal
 from typing import Any
 
 from headcheck.engine.model import SESSION, Outcome, Record, Status
-from headcheck.errors import HarnessError
+from headcheck.support.errors import HarnessError
 
 ENTRY = "(import)"  # what is running while the entry module is imported
 _REPORTED: dict[str, Status] = {"passed": "passed", "skipped": "skipped", "failed": "failed"}

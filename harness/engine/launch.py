@@ -16,7 +16,7 @@ import psutil
 from headcheck.engine.cache import Cache
 from headcheck.engine.model import Environment
 from headcheck.engine.workspace import remove_tree
-from headcheck.errors import HarnessError
+from headcheck.support.errors import HarnessError
 
 _PASSED_ON = (
     *("PATH", "HOME", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME", "PYTHONUSERBASE"),

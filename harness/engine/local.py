@@ -14,7 +14,7 @@ from headcheck.engine.launch import Launcher, launch
 from headcheck.engine.model import Environment, Job, Record
 from headcheck.engine.watch import watch
 from headcheck.engine.workspace import Workspace, remove_tree
-from headcheck.errors import HarnessError
+from headcheck.support.errors import HarnessError
 
 
 def available_cores() -> int:

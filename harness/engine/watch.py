@@ -12,7 +12,7 @@ import psutil
 from headcheck.engine.events import Transcript, describe_exit
 from headcheck.engine.launch import Process
 from headcheck.engine.model import Limits, Record, Status
-from headcheck.errors import HarnessError
+from headcheck.support.errors import HarnessError
 
 TICK = 0.1
 MAX_EVENT_BYTES = 256 * 2**20

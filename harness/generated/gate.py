@@ -5,8 +5,6 @@ import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-from headcheck.errors import UsageError
-from headcheck.files import read_text
 from headcheck.generated.report import (
     ListName,
     Report,
@@ -18,7 +16,9 @@ from headcheck.generated.report import (
     percent,
     plural,
 )
-from headcheck.schema import require
+from headcheck.support.errors import UsageError
+from headcheck.support.files import read_text
+from headcheck.support.schema import require
 
 MAX_REPORT_BYTES = 256 * 2**20
 

@@ -6,8 +6,8 @@ import re
 import tokenize
 from collections.abc import Iterator
 
-from headcheck.errors import UsageError
 from headcheck.mutants.operators.source import Function, Source, last_name
+from headcheck.support.errors import UsageError
 
 Span = tuple[int, int]
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from headcheck.engine.cache import digest
-from headcheck.errors import UsageError
-from headcheck.files import write_atomic
+from headcheck.support.errors import UsageError
+from headcheck.support.files import write_atomic
 
 EVERYTHING = ("*",)
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from headcheck.errors import UsageError
-from headcheck.files import read_text, read_toml, write_atomic
 from headcheck.generated.report import Entry, Report, is_alive
+from headcheck.support.errors import UsageError
+from headcheck.support.files import read_text, read_toml, write_atomic
 
 _ID = re.compile(r"[^\s:#]+:[0-9a-f]{8}")
 _EXAMPLE = '"module.function:0123abcd" = "why no input can tell it from the original"'

@@ -10,7 +10,6 @@ from headcheck.engine.baseline import FLAKY, Baseline, validate
 from headcheck.engine.cache import Cache, digest
 from headcheck.engine.hunt import Hunter, Verdict
 from headcheck.engine.model import SESSION, Executor, Outcome, file_of, is_within
-from headcheck.errors import UsageError
 from headcheck.generated import since
 from headcheck.generated.explain import Finding, explain
 from headcheck.generated.inputs import Inputs
@@ -20,7 +19,8 @@ from headcheck.generated.report import VERSION, Entry, Report, TestEntry
 from headcheck.generated.settings import ORIGINS
 from headcheck.generated.target import Target
 from headcheck.generated.traces import TracingRunner
-from headcheck.progress import Progress
+from headcheck.support.errors import UsageError
+from headcheck.support.progress import Progress
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from headcheck.errors import UsageError
-from headcheck.files import read_toml
-from headcheck.snapshot import pytest_settings, words
+from headcheck.course.snapshot import pytest_settings, words
+from headcheck.support.errors import UsageError
+from headcheck.support.files import read_toml
 
 ORIGINS = ("mutmut", "tensor")
 _PYTEST_FILES = ("pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")

@@ -15,11 +15,11 @@ from headcheck.engine.hunt import Hunter
 from headcheck.engine.model import Plan, file_of, is_within
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner
-from headcheck.errors import UsageError
-from headcheck.files import decode_source
 from headcheck.generated.plan import Planned
 from headcheck.generated.snapshot import git, git_paths, is_under, matches
 from headcheck.generated.target import Target, test_patterns
+from headcheck.support.errors import UsageError
+from headcheck.support.files import decode_source
 
 
 class Changes:

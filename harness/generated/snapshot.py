@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
-from headcheck.errors import UsageError
-from headcheck.files import read_bytes
+from headcheck.support.errors import UsageError
+from headcheck.support.files import read_bytes
 
 MAX_BYTES, MAX_FILES = 512 * 2**20, 50_000
 _NEVER: tuple[str, ...] = (

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from headcheck.assignment import Assignment
+from headcheck.course.assignment import Assignment
 from headcheck.engine.cache import package_folder
 from headcheck.engine.compiling import quiet_compile
 from headcheck.engine.model import TEXT_TABLES, Environment, Limits, Settings, Subject, Suite
 from headcheck.engine.runner import Runner, Variant
-from headcheck.errors import UsageError
-from headcheck.files import MAX_TEXT_BYTES, decode_source
 from headcheck.generated.layout import Layout, find_root, relative
 from headcheck.generated.settings import Config, pytest_setting, read_config, scored_options
 from headcheck.generated.snapshot import git_ignored, is_under, matches, snapshot
+from headcheck.support.errors import UsageError
+from headcheck.support.files import MAX_TEXT_BYTES, decode_source
 
 _NOT_THE_PRODUCT = ("conftest.py", "setup.py", "noxfile.py")
 # Slow to import, and safe to share between forks. A project names others with `preload`.

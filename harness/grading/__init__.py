@@ -1,1 +1,1 @@
-"""From a class's download to its gradebook files. docs/grading.md maps the modules."""
+"""From a class's download to its gradebook files. docs/guides/grading.md maps the modules."""

@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from pathlib import PurePosixPath
 
-from headcheck.files import decode_source
+from headcheck.support.files import decode_source
 
 Files = dict[PurePosixPath, bytes]
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from headcheck.assignment import Points
+from headcheck.course.assignment import Points
+from headcheck.course.view import as_text
 from headcheck.grading.points import CAUGHT, Marks, Report, maximum
 from headcheck.grading.rows import Row
-from headcheck.report.terminal import as_text
 
 
 def check_text(check: Report) -> str:

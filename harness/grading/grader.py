@@ -8,18 +8,18 @@ import threading
 from pathlib import Path
 
 from headcheck import __version__, sandbox
-from headcheck.assignment import Assignment
-from headcheck.check import check_folder
+from headcheck.course.assignment import Assignment
+from headcheck.course.check import check_folder
+from headcheck.course.documents import check_report
+from headcheck.course.options import Options
 from headcheck.engine.cache import digest, installed, own_digest, package_folder
 from headcheck.engine.model import Executor
-from headcheck.errors import HarnessError, UsageError
 from headcheck.grading.feedback import check_text
 from headcheck.grading.page import Pitfall
 from headcheck.grading.points import Report
 from headcheck.grading.run import Grader
-from headcheck.options import Options
-from headcheck.progress import Progress
-from headcheck.report.documents import check_report
+from headcheck.support.errors import HarnessError, UsageError
+from headcheck.support.progress import Progress
 
 
 def class_policy(

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
-from headcheck.errors import UsageError
 from headcheck.grading import gradescope, tree
 from headcheck.grading.arrange import split_version
 from headcheck.grading.tree import Damaged, File, Folder, Node, Unusable
-from headcheck.names import listed, printable, same_key
+from headcheck.support.errors import UsageError
+from headcheck.support.names import listed, printable, same_key
 
 MAX_SUBMISSIONS = 20_000
 MAX_WRAPPERS = 4

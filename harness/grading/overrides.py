@@ -5,11 +5,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from headcheck.errors import UsageError
-from headcheck.files import read_text
 from headcheck.grading.roster import Student
 from headcheck.grading.tables import read_table
-from headcheck.names import listed, same_key
+from headcheck.support.errors import UsageError
+from headcheck.support.files import read_text
+from headcheck.support.names import listed, same_key
 
 TEMPLATE = "submission,points,adjust,passed,reason\n"
 

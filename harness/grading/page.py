@@ -9,7 +9,7 @@ import jinja2
 
 from headcheck.grading.page_template import TEMPLATE
 from headcheck.grading.rows import Row
-from headcheck.names import file_stem
+from headcheck.support.names import file_stem
 
 MOST_MISSED = 8
 

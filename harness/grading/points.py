@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
-from headcheck.assignment import Points
+from headcheck.course.assignment import Points
 
 Report = dict[str, Any]
 

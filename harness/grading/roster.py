@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
-from headcheck.errors import UsageError
 from headcheck.grading.intake import Person, Submission
 from headcheck.grading.tables import Line, read_table
-from headcheck.names import fold, listed, same_key
+from headcheck.support.errors import UsageError
+from headcheck.support.names import fold, listed, same_key
 
 _COLUMNS = {
     "name": ["name", "full name", "student name"],

@@ -7,7 +7,7 @@ from typing import Literal
 from headcheck.grading.overrides import Override
 from headcheck.grading.points import CAUGHT, Marks, Report, graded_mutants, rounded
 from headcheck.grading.roster import Student
-from headcheck.names import printable
+from headcheck.support.names import printable
 
 Status = Literal["graded", "missing", "refused", "error"]
 

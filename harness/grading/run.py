@@ -10,8 +10,7 @@ from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 
-from headcheck.assignment import Points
-from headcheck.errors import HarnessError, UsageError
+from headcheck.course.assignment import Points
 from headcheck.grading.feedback import feedback
 from headcheck.grading.gradebook import canvas_csv, grades_csv, moodle_csv
 from headcheck.grading.intake import Submission
@@ -22,7 +21,8 @@ from headcheck.grading.roster import Student
 from headcheck.grading.rows import Row, row_of
 from headcheck.grading.store import CLASS_FILES, REPORT_VERSION, Store, update
 from headcheck.grading.unpack import Refused, unpack
-from headcheck.names import printable
+from headcheck.support.errors import HarnessError, UsageError
+from headcheck.support.names import printable
 
 MAIN_VERSIONS = ("headcheck", "python", "pytest", "hypothesis", "numpy", "torch")
 

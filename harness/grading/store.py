@@ -10,12 +10,12 @@ from pathlib import Path
 import filelock
 import jsonschema
 
-from headcheck.errors import UsageError
-from headcheck.files import write_atomic
 from headcheck.grading.overrides import TEMPLATE
 from headcheck.grading.points import Report
-from headcheck.names import file_stem
-from headcheck.schema import schema
+from headcheck.support.errors import UsageError
+from headcheck.support.files import write_atomic
+from headcheck.support.names import file_stem
+from headcheck.support.schema import schema
 
 REPORT_VERSION = 1
 CLASS_FILES = ("grades.csv", "canvas.csv", "moodle.csv", "index.html")

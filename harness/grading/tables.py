@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from datetime import datetime, time
 from pathlib import Path
 
-from headcheck.errors import UsageError
-from headcheck.files import MAX_TEXT_BYTES
-from headcheck.names import printable
-from headcheck.records import read_sheet, table_records
+from headcheck.support.errors import UsageError
+from headcheck.support.files import MAX_TEXT_BYTES
+from headcheck.support.names import printable
+from headcheck.support.records import read_sheet, table_records
 
 _YES, _NO = (
     ("yes", "y", "true", "1", "x", "late", "pass", "passed"),

@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
 
-from headcheck.names import decode_name, printable
+from headcheck.support.names import decode_name, printable
 
 MAX_ARCHIVE_BYTES = 512 * 2**20
 MAX_ARCHIVE_ENTRIES = 500_000

@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from headcheck.errors import HarnessError
 from headcheck.grading import tree
 from headcheck.grading.arrange import Files, arrange, split_version
 from headcheck.grading.tree import Damaged, File, Folder, Node, Unusable
-from headcheck.names import listed
+from headcheck.support.errors import HarnessError
+from headcheck.support.names import listed
 
 MAX_FILE_BYTES = 8 * 2**20
 MAX_TOTAL_BYTES = 32 * 2**20

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from headcheck.errors import HarnessError
 from headcheck.sandbox.policy import PROTECTIONS, Policy, Protection
+from headcheck.support.errors import HarnessError
 
 __all__ = ["PROTECTIONS", "Policy", "Protection", "available", "enter", "prepare", "warden_pid"]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from headcheck.errors import UsageError
+from headcheck.support.errors import UsageError
 
 PROTECTIONS = {
     "files": "reads only Python and system libraries; writes only in its private folder",

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from headcheck import sandbox
-from headcheck.errors import HarnessError
+from headcheck.support.errors import HarnessError
 
 # For each protection, something harmless that works without it and must fail with it.
 _FORBIDDEN: dict[str, Callable[[Path], object]] = {

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 import headcheck
-from headcheck.schema import schema
+from headcheck.support.schema import schema
 
 sys.path.insert(0, str(Path(__file__).parent))  # for zoo, real and architectures
 

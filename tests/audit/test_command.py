@@ -127,5 +127,7 @@ def test_bad_usage_exits_2_with_its_cause(arguments, cause, capsys):
 
 
 def test_the_manual_names_every_check_and_fault():
-    names = set(re.findall(r"`([\w-]+)`", (Path(__file__).parents[2] / "docs" / "audit.md").read_text()))
+    names = set(
+        re.findall(r"`([\w-]+)`", (Path(__file__).parents[2] / "docs" / "guides" / "audit.md").read_text())
+    )
     assert {*CHECKS, *FAULTS} <= names

@@ -8,7 +8,7 @@ import torch
 import zoo
 
 from headcheck.auditing.data import read_data
-from headcheck.errors import UsageError
+from headcheck.support.errors import UsageError
 
 TEXTS = [" ".join(words) for words in itertools.permutations(zoo.WORDS.split()[:5], 3)]
 LABELLED = [{"text": text, "label": i % 3} for i, text in enumerate(TEXTS)]

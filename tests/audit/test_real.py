@@ -45,5 +45,5 @@ def test_a_checkpoint_without_a_head_is_named():
 @pytest.mark.parametrize("name", architectures.ARCHITECTURES)
 def test_the_table_of_architectures_is_true(name, tmp_path):
     report = architectures.audited(name, tmp_path, only="padding,padding-other-side,pooling", examples=4)
-    page = (Path(__file__).parents[2] / "docs" / "padding.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "padding.md").read_text()
     assert architectures.table_row(name, report) in page.splitlines()

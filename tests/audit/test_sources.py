@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from headcheck import impl
 from headcheck.auditing.portable.directory import load_directory
-from headcheck.errors import UsageError
 from headcheck.impl import heads
+from headcheck.support.errors import UsageError
 
 
 def saved(model, folder):

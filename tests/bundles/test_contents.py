@@ -11,10 +11,10 @@ import zipfile
 
 import pytest
 
-from headcheck.assignment import load_assignment
 from headcheck.bundles import results, wheel
 from headcheck.bundles.results import Grade, Part
 from headcheck.cli import main
+from headcheck.course.assignment import load_assignment
 
 
 def bundle(platform, out, *options):
@@ -24,9 +24,11 @@ def bundle(platform, out, *options):
 def test_the_wheel_is_whole_and_can_be_made_again_from_itself(tmp_path):
     archive = zipfile.ZipFile(io.BytesIO(wheel.wheel()))
     names = archive.namelist()
-    assert {"headcheck/cli.py", "headcheck/impl/heads.py", "headcheck/mutants/heads/assignment.toml"} < {
-        *names
-    }
+    assert {
+        "headcheck/cli/__init__.py",
+        "headcheck/impl/heads.py",
+        "headcheck/mutants/heads/assignment.toml",
+    } < {*names}
     assert not any(name.endswith(".pyc") for name in names)
     recorded = dict(line.split(",")[:2] for line in archive.read(names[-1]).decode().splitlines())
     assert list(recorded) == names
@@ -36,8 +38,8 @@ def test_the_wheel_is_whole_and_can_be_made_again_from_itself(tmp_path):
     archive.extractall(tmp_path)
     code = """
 import os, sys
-from headcheck.assignment import load_assignment
-from headcheck.assignment_file import built_in
+from headcheck.course.assignment import load_assignment
+from headcheck.course.assignment_file import built_in
 from headcheck.bundles import wheel
 assert all(load_assignment(name).path.is_relative_to(os.getcwd()) for name in built_in())
 sys.stdout.buffer.write(wheel.wheel())

@@ -9,8 +9,8 @@ import jsonschema
 import pytest
 
 from headcheck.cli import main
-from headcheck.comparing import tables
-from headcheck.schema import schema
+from headcheck.recipes.comparing import tables
+from headcheck.support.schema import schema
 
 
 @pytest.fixture(autouse=True)

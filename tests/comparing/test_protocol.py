@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch import nn
 
-from headcheck.comparing import classification, regression, run
-from headcheck.comparing.protocol import CLASSIFIERS, LEVELS, REGRESSORS, Protocol
-from headcheck.comparing.training import Trial
 from headcheck.impl import Tasks, sample_classification, sample_regression, tabular
-from headcheck.progress import Progress
+from headcheck.recipes.comparing import classification, regression, run
+from headcheck.recipes.comparing.protocol import CLASSIFIERS, LEVELS, REGRESSORS, Protocol
+from headcheck.recipes.comparing.training import Trial
+from headcheck.support.progress import Progress
 
 TINY = Protocol(seeds=2, steps=3, context=8, queries=5, batch=2, test_tasks=12, calibration_tasks=12)
 

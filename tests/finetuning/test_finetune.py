@@ -13,11 +13,11 @@ import transformers
 from tokenizers import Tokenizer
 
 from headcheck.cli import main
-from headcheck.finetuning import backbones, batches, recipe, training
 from headcheck.impl import heads, surgery
 from headcheck.properties.learning import BAR
 from headcheck.properties.strategies.sentiment import ADJECTIVES, NOUNS
-from headcheck.schema import schema
+from headcheck.recipes.finetuning import backbones, batches, recipe, training
+from headcheck.support.schema import schema
 
 # Stars, so that a class's name is a number other than its index.
 ROWS = [

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from headcheck import cli
-from headcheck.commands import common
+from headcheck.cli import common
 from headcheck.engine.local import LocalExecutor
-from headcheck.schema import require
+from headcheck.support.schema import require
 
 DATA = Path(__file__).parent / "data"
 

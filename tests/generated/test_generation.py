@@ -7,11 +7,11 @@ import libcst as cst
 import pytest
 from mutmut.mutation.mutators import mutation_operators
 
-from headcheck.errors import UsageError
 from headcheck.generated import adapter
 from headcheck.generated.candidates import candidates
 from headcheck.generated.ignored import ignored_lines
 from headcheck.mutants.operators.source import Source
+from headcheck.support.errors import UsageError
 
 AWKWARD = """
 class Größe:

@@ -16,12 +16,12 @@ import numpy as np
 import pytest
 import torch
 
-from headcheck.assignment import load_assignment
+from headcheck.course.assignment import load_assignment
 from headcheck.generated.candidates import candidates
 from headcheck.impl import heads
 from headcheck.mutants.operators.source import Source
 
-MANUAL = Path(__file__).parents[2] / "docs" / "generated.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "guides" / "generated.md"
 RANKS = ["same", "part", "wider", "no"]
 RANDOM = np.random.default_rng(0)
 H = torch.tensor(RANDOM.normal(size=(3, 4, 5)))

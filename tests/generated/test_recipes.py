@@ -1,4 +1,4 @@
-"""The recipes of docs/ci.md, linted and run as they stand there; and stock mutmut on the reference."""
+"""The recipes of docs/guides/ci.md, linted and run as they stand; and stock mutmut on the reference."""
 
 import os
 import re
@@ -14,7 +14,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def recipe(language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / "ci.md").read_text(), re.DOTALL)[1]
+    return re.search(
+        rf"```{language}\n(.*?)```", (ROOT / "docs" / "guides" / "ci.md").read_text(), re.DOTALL
+    )[1]
 
 
 def test_the_workflow_fits_github_s_schema(tmp_path):

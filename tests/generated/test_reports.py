@@ -13,7 +13,7 @@ from headcheck.generated import gate
 from headcheck.generated.candidates import Candidate
 from headcheck.generated.plan import Planned
 from headcheck.generated.reports import github, junit, page, stryker, text
-from headcheck.schema import schema
+from headcheck.support.schema import schema
 
 NASTY = "<script>alert(1)</script> ``` [x](http://example.invalid) 100% \x1b[2J ]]> é"
 FILE = "a,b: <i>.py"

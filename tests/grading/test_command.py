@@ -17,12 +17,12 @@ import jsonschema
 import pytest
 
 from headcheck import sandbox
-from headcheck.assignment import load_assignment
 from headcheck.cli import main
-from headcheck.errors import HarnessError
+from headcheck.course.assignment import load_assignment
+from headcheck.course.options import Options
 from headcheck.grading import grader
-from headcheck.options import Options
-from headcheck.schema import schema
+from headcheck.support.errors import HarnessError
+from headcheck.support.schema import schema
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "intervals"
 REFERENCE = (EXAMPLE / "reference.py").read_text()

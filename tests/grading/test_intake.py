@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 
 import pytest
 
-from headcheck.errors import HarnessError, UsageError
 from headcheck.grading import tree
 from headcheck.grading.intake import Person, open_class
 from headcheck.grading.unpack import Refused, unpack
-from headcheck.names import file_stem
+from headcheck.support.errors import HarnessError, UsageError
+from headcheck.support.names import file_stem
 
 A, B = "def test_a(): assert 1\n", "def test_a(): assert 2\n"
 either = pytest.mark.parametrize("container", ["class", "class.zip"])

@@ -4,12 +4,12 @@ from datetime import UTC, datetime
 
 import pytest
 
-from headcheck.errors import UsageError
 from headcheck.grading.intake import Person, Submission
 from headcheck.grading.overrides import Override, read_overrides
 from headcheck.grading.roster import enrol, read_roster
 from headcheck.grading.tables import parse_moment, to_csv
 from headcheck.grading.tree import Folder
+from headcheck.support.errors import UsageError
 
 
 def handed_in(name, called=None, late=False, submitted=None, **ids):

@@ -9,8 +9,7 @@ from html.parser import HTMLParser
 import jsonschema
 import pytest
 
-from headcheck.assignment import Points
-from headcheck.errors import HarnessError, UsageError
+from headcheck.course.assignment import Points
 from headcheck.grading.intake import Person, open_class
 from headcheck.grading.overrides import Override
 from headcheck.grading.page import Pitfall
@@ -19,7 +18,8 @@ from headcheck.grading.replay import changed_conditions, changed_verdicts
 from headcheck.grading.roster import Enrolled, enrol
 from headcheck.grading.run import Grader, grade_class, publish
 from headcheck.grading.store import open_store
-from headcheck.schema import schema
+from headcheck.support.errors import HarnessError, UsageError
+from headcheck.support.schema import schema
 
 IDS = ["s1", "m1", "m2", "m3"]
 WEIGHTS = Points(tests=60, implementation=40, cap=0.5)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from headcheck.assignment import load_assignment
-from headcheck.check import check_folder
 from headcheck.cli import main
+from headcheck.course.assignment import load_assignment
+from headcheck.course.check import check_folder
+from headcheck.course.documents import check_report
+from headcheck.course.options import Options
 from headcheck.engine.local import LocalExecutor
-from headcheck.options import Options
-from headcheck.report.documents import check_report
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "intervals"
 

@@ -4,9 +4,9 @@ import ast
 
 import pytest
 
-from headcheck.assignment import load_assignment
-from headcheck.errors import UsageError
-from headcheck.stubs import stubs
+from headcheck.course.assignment import load_assignment
+from headcheck.course.stubs import stubs
+from headcheck.support.errors import UsageError
 
 
 def edit(path, old, new):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from headcheck.assignment import load_assignment
-from headcheck.assignment_file import built_in
+from headcheck.course.assignment import load_assignment
+from headcheck.course.assignment_file import built_in
 
 ROOT = Path(__file__).parents[2]
 each = pytest.mark.parametrize("name", built_in())

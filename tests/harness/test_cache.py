@@ -2,7 +2,7 @@
 
 import pytest
 
-from headcheck.assignment import load_assignment
+from headcheck.course.assignment import load_assignment
 from headcheck.engine import cache as caching
 from headcheck.engine.cache import Cache
 

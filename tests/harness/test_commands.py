@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from headcheck.cli import COMMANDS
-from headcheck.schema import schema
+from headcheck.support.schema import schema
 
 WEAK = "def test_weak(): assert intervals.length([(0, 1)]) and intervals.covers([(0, 2)], 0)\n"
 

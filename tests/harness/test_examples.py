@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headcheck.auditing.data import read_data
-from headcheck.errors import UsageError
-from headcheck.examples import TooFewError, held_out_split, read_examples, read_labels, read_texts
+from headcheck.support.errors import UsageError
+from headcheck.support.examples import TooFewError, held_out_split, read_examples, read_labels, read_texts
 
 TEXTS = ["café, bad", 'so "good"', ":)", "dull; long"]
 CLEAN = 'text,label\n"café, bad",neg\n"so ""good""",pos\n:),pos\ndull; long,neg\n'

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headcheck.assignment import load_assignment
+from headcheck.course.assignment import load_assignment
 from headcheck.engine.hunt import Hunter
 
 CALLS = "intervals.length([(0, 1)]), intervals.covers([(0, 1)], 0)"
@@ -92,7 +92,7 @@ def test_a_suite_that_no_seed_fixes_is_held_to_more_proof(grade, tmp_path, monke
         asked.append(strict)
         return Hunter(*arguments, strict=strict)
 
-    monkeypatch.setattr("headcheck.mutate.Hunter", hunter)
+    monkeypatch.setattr("headcheck.course.mutate.Hunter", hunter)
     report = grade(f"""
         def test_closed(tmp_path):
             {act.format(outside=str(tmp_path / "outside"))}

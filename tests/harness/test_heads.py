@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from headcheck.assignment import load_assignment
-from headcheck.stubs import stubs
+from headcheck.course.assignment import load_assignment
+from headcheck.course.stubs import stubs
 
 ROOT = Path(__file__).parents[2]
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from headcheck.cli import main
-from headcheck.commands.common import finish
-from headcheck.errors import UsageError
-from headcheck.examples import read_texts
-from headcheck.options import Options
+from headcheck.cli.common import finish
+from headcheck.course.options import Options
+from headcheck.support.errors import UsageError
+from headcheck.support.examples import read_texts
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_picture_is_not_read_as_one_text_a_line(start, tmp_path):
     ],
 )
 def test_failed_work_for_another_assignment_gets_a_note(names, noted, folder, monkeypatch, capsys):
-    monkeypatch.setattr("headcheck.report.terminal.show", lambda report: None)
+    monkeypatch.setattr("headcheck.course.view.show", lambda report: None)
     work = folder(dict.fromkeys(names, ""))
     for path, passed in itertools.product([work, work / names[-1]], [False, True]):
         finish({"passed": passed}, argparse.Namespace(assignment="heads"), Options(), path)

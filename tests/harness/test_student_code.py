@@ -2,7 +2,7 @@
 
 import pytest
 
-from headcheck.assignment import load_assignment
+from headcheck.course.assignment import load_assignment
 
 TEST = {"test_it.py": "import intervals\ndef test_closed(): assert not intervals.covers([(0, 1)], 1)\n"}
 

@@ -5,7 +5,7 @@ import time
 import psutil
 import pytest
 
-from headcheck.assignment import load_assignment
+from headcheck.course.assignment import load_assignment
 from headcheck.engine.local import LocalExecutor
 
 GOOD = """

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from headcheck.assignment import Assignment, Points
+from headcheck.course.assignment import Assignment, Points
+from headcheck.course.patches import Curated
 from headcheck.engine.baseline import validate
 from headcheck.engine.hunt import Hunter
 from headcheck.engine.model import (
@@ -31,8 +32,7 @@ from headcheck.engine.model import (
     is_within,
 )
 from headcheck.engine.runner import Runner
-from headcheck.patches import Curated
-from headcheck.progress import Progress
+from headcheck.support.progress import Progress
 
 SOURCE = """\
 LIMIT = 3

@@ -4,7 +4,7 @@ import pytest
 
 from headcheck.engine.baseline import Baseline, validate
 from headcheck.engine.model import Limits, Outcome
-from headcheck.errors import HarnessError
+from headcheck.support.errors import HarnessError
 
 FLAKY = "flaky: it passes and fails on the same code"
 FREE = "fails on another correct implementation, so it checks what the contract leaves free"

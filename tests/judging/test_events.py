@@ -6,7 +6,7 @@ import pytest
 
 from headcheck.engine.events import Transcript, describe_exit
 from headcheck.engine.model import Outcome, Record
-from headcheck.errors import HarnessError
+from headcheck.support.errors import HarnessError
 
 DONE = {"event": "done", "outside": [1]}
 

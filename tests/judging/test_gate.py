@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from headcheck.errors import UsageError
 from headcheck.generated import gate
+from headcheck.support.errors import UsageError
 
 
 def entry(name, status, line=1, **fields):

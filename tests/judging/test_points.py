@@ -2,7 +2,7 @@
 
 import pytest
 
-from headcheck.assignment import Points
+from headcheck.course.assignment import Points
 from headcheck.grading.points import Marks, mark, maximum, rounded
 
 WEIGHTS = Points(tests=60, implementation=40, cap=0.5)

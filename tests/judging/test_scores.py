@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
+from headcheck.course.mutate import mutate
+from headcheck.course.options import Options
 from headcheck.engine.cache import Cache
-from headcheck.mutate import mutate
-from headcheck.options import Options
 
 
 def adds(m, run):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headcheck.screening import asserts_something, reads_the_clock, sentences
+from headcheck.course.screening import asserts_something, reads_the_clock, sentences
 
 CHECKS = [
     "assert x",

@@ -2,12 +2,12 @@
 
 import pytest
 
-from headcheck.assignment import Points
-from headcheck.check import check_assignment, check_folder, find_solution
+from headcheck.course.assignment import Points
+from headcheck.course.check import check_assignment, check_folder, find_solution
+from headcheck.course.options import Options
+from headcheck.course.verify import Property, verify
 from headcheck.engine.cache import Cache
-from headcheck.errors import HarnessError, UsageError
-from headcheck.options import Options
-from headcheck.verify import Property, verify
+from headcheck.support.errors import HarnessError, UsageError
 
 TEXT = b'def test_a():\n    "Adds."\n    assert x\ndef test_b():\n    "Also."\n'
 RIGHT, WRONG = b"def add(a, b): return a + b", b"def add(a, b): return 0"

@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 
-from headcheck.finetuning.backbones import BERT_NAMES
 from headcheck.impl import GPT, BertConfig, BertEncoder, GPTConfig
 from headcheck.oracles import heads as oracle
+from headcheck.recipes.finetuning.backbones import BERT_NAMES
 
 VOCAB, LENGTH, WIDTH, HEADS, LAYERS, INNER = SIZES = 13, 7, 12, 3, 2, 10
 IDS = torch.tensor([[0, 5, 12, 3, 3, 8], [7, 1, 0, 0, 9, 2], [4, 4, 11, 6, 10, 0], [2, 0, 1, 9, 9, 5]])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from headcheck.cli import main
-from headcheck.schema import schema
+from headcheck.support.schema import schema
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from headcheck.oracles.golden import GOLDEN_HEAD
-from headcheck.policy.head import read_head
-from headcheck.policy.probes import make_probes
+from headcheck.recipes.policy.head import read_head
+from headcheck.recipes.policy.probes import make_probes
 
 CORRECT = (Path(__file__).parent / "data" / "scorer.py").read_text()
 LENGTH, FLAG, LOOP = "math.hypot(*e) or 1.0", 'p[-1] >= head["threshold"]', "for line in sys.stdin:"

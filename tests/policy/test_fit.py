@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from headcheck.examples import held_out_split
 from headcheck.impl.heads import load_linear_head
 from headcheck.oracles import policy as oracle
 from headcheck.oracles.metrics import threshold_metrics
-from headcheck.policy.fit import default_l2, fit_head
-from headcheck.policy.plot import by_threshold, reliability
+from headcheck.recipes.policy.fit import default_l2, fit_head
+from headcheck.recipes.policy.plot import by_threshold, reliability
+from headcheck.support.examples import held_out_split
 
 LABELS = np.arange(200) % 4 == 0
 ROWS = np.random.default_rng(0).standard_normal((200, 8)) + 1.2 * LABELS[:, None]

@@ -6,10 +6,10 @@ import json
 import numpy as np
 import pytest
 
-from headcheck.errors import UsageError
 from headcheck.impl.heads import load_linear_head
-from headcheck.policy.embeddings import holds_embeddings, read_embeddings
-from headcheck.policy.head import read_head
+from headcheck.recipes.policy.embeddings import holds_embeddings, read_embeddings
+from headcheck.recipes.policy.head import read_head
+from headcheck.support.errors import UsageError
 
 ROWS = np.array([[0.5, -1, 2], [3, 0.25, -8], [1, 1, 0], [0, 0, 7]])
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from headcheck import sandbox
-from headcheck.errors import HarnessError, UsageError
+from headcheck.support.errors import HarnessError, UsageError
 
 SUITE = """
     import asyncio, concurrent.futures, getpass, shutil, signal, sqlite3, subprocess, sys, tempfile

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from headcheck import sandbox
-from headcheck.assignment import load_assignment
-from headcheck.check import check_folder
+from headcheck.course.assignment import load_assignment
+from headcheck.course.check import check_folder
+from headcheck.course.documents import check_report
+from headcheck.course.options import Options
 from headcheck.engine.local import LocalExecutor
-from headcheck.options import Options
-from headcheck.report.documents import check_report
 
 ROOT = Path(__file__).parents[2]
 

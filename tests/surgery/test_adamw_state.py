@@ -1,4 +1,4 @@
-"""What AdamW really allocates and moves when parameters are frozen: the table in docs/gpt2.md."""
+"""What AdamW really allocates and moves when parameters are frozen: the table in docs/guides/gpt2.md."""
 
 import copy
 

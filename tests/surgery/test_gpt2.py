@@ -1,4 +1,4 @@
-"""`load_gpt2` against transformers. With `-m full -s` it prints the figures in docs/gpt2.md."""
+"""`load_gpt2` against transformers. With `-m full -s` it prints the figures in docs/guides/gpt2.md."""
 
 import math
 

@@ -10,8 +10,8 @@ from headcheck.auditing.portable import probes
 from headcheck.auditing.portable.calling import Batch, forward
 from headcheck.auditing.signatures import is_a
 from headcheck.auditing.subject import Subject
-from headcheck.names import listed
 from headcheck.properties.strategies import token_batches
+from headcheck.support.names import listed
 
 
 def single_rows(s: Subject) -> st.SearchStrategy[Batch]:

@@ -22,9 +22,9 @@ from headcheck.auditing.portable import functions as probes
 from headcheck.auditing.portable.calling import Call
 from headcheck.auditing.signatures import REJECTED, required
 from headcheck.auditing.subject import Audited, Loaded, device_of, main_dtype
-from headcheck.errors import UsageError
 from headcheck.oracles import pooling as oracle
 from headcheck.properties.strategies import RewardPairs, hidden_batch, masks, normal, reward_pairs, seeds
+from headcheck.support.errors import UsageError
 
 LENGTH = 7
 

@@ -11,8 +11,8 @@ from headcheck.auditing.portable import probes
 from headcheck.auditing.portable.calling import Batch
 from headcheck.auditing.subject import Subject
 from headcheck.auditing.vocabulary import Row
-from headcheck.errors import UsageError
 from headcheck.oracles import losses as oracle
+from headcheck.support.errors import UsageError
 
 MAX_TOKENS = 512
 

@@ -11,7 +11,7 @@ from headcheck.auditing.portable.calling import Batch, gap, outputs
 from headcheck.auditing.portable.loading import load_transformer
 from headcheck.auditing.signatures import is_a
 from headcheck.auditing.subject import Subject
-from headcheck.names import listed
+from headcheck.support.names import listed
 
 
 def _shortest(s: Subject) -> Batch:

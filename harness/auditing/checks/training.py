@@ -8,7 +8,7 @@ from headcheck.auditing.findings import Evidence, Finding, Outcome, Skip
 from headcheck.auditing.portable import stepping
 from headcheck.auditing.portable.calling import Batch
 from headcheck.auditing.subject import Audited, Subject
-from headcheck.names import listed
+from headcheck.support.names import listed
 
 # Parts that a sound model may leave unused on a given input.
 _OPTIONAL = re.compile(r"pooler|expert|lm_head|(^|\.)cls\.|_global|entity")

@@ -3,7 +3,7 @@
 from xml.etree import ElementTree
 
 from headcheck.auditing.formats import wording
-from headcheck.report.markup import add_element, junit_document
+from headcheck.support.reporting.markup import add_element, junit_document
 
 
 def render(report: wording.Report) -> str:

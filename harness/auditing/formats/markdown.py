@@ -1,7 +1,7 @@
 """Markdown, for a pull request or a job's summary."""
 
 from headcheck.auditing.formats import wording
-from headcheck.report.markup import fenced, plain_markdown
+from headcheck.support.reporting.markup import fenced, plain_markdown
 
 MAX_SCRIPT = 30_000  # characters; GitHub drops a summary of more than 1 MiB
 

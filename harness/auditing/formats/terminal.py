@@ -12,7 +12,7 @@ from rich.text import Text
 
 from headcheck.auditing.formats import wording
 from headcheck.auditing.formats.wording import Report
-from headcheck.report.markup import printable
+from headcheck.support.reporting.markup import printable
 
 _STYLES = {"passed": "green", "failed": "bold red", "warning": "yellow", "waived": "cyan", "skipped": "dim"}
 

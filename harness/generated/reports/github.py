@@ -2,7 +2,7 @@
 
 from headcheck.generated.report import Report, explanation, left_out, new_survivors, place, tally
 from headcheck.generated.reports import text
-from headcheck.report.markup import fenced, plain_markdown, printable
+from headcheck.support.reporting.markup import fenced, plain_markdown, printable
 
 MAX_SHOWN = 50
 MAX_DIFF = 2000  # characters; GitHub drops a summary of more than 1 MiB

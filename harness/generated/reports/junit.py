@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from headcheck.generated.report import Entry, Report, explanation, is_alive, is_killed, left_out
 from headcheck.generated.reports import text
-from headcheck.report.markup import add_element, junit_document
+from headcheck.support.reporting.markup import add_element, junit_document
 
 
 def _case(suite: ElementTree.Element, entry: Entry) -> None:

@@ -14,7 +14,7 @@ from headcheck.generated.report import (
     tally,
 )
 from headcheck.generated.reports import text
-from headcheck.report.markup import printable
+from headcheck.support.reporting.markup import printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """

@@ -15,7 +15,7 @@ from headcheck.generated.report import (
     plural,
     tally,
 )
-from headcheck.report.markup import printable
+from headcheck.support.reporting.markup import printable
 
 MAX_SHOWN = 50
 

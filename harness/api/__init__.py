@@ -1,0 +1,18 @@
+"""The Python interface: one function for each question, which returns the report."""
+
+from headcheck.api.auditing import audit
+from headcheck.support.errors import HarnessError, HeadcheckError, UsageError
+from headcheck.support.progress import Progress, StderrProgress
+from headcheck.support.reporting import Report
+from headcheck.support.reporting.markup import printable
+
+__all__ = [
+    "HarnessError",
+    "HeadcheckError",
+    "Progress",
+    "Report",
+    "StderrProgress",
+    "UsageError",
+    "audit",
+    "printable",
+]

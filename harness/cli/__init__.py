@@ -1,0 +1,97 @@
+"""The command line: find the command, run it, and turn its ending into an exit code."""
+
+import argparse
+import contextlib
+import importlib
+import io
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+
+from headcheck import __version__
+from headcheck.support.errors import HarnessError, UsageError
+
+# Each is a module of `commands` with EXAMPLE, add_arguments(parser) and run(arguments) -> exit code.
+# It imports what it needs inside `run`, so that --help stays quick.
+COMMANDS = {
+    "check": "verify an implementation and grade its tests; by default, our own",
+    "verify": "does this implementation hold every property?",
+    "mutate": "which mutants do these tests kill?",
+    "start": "lay out stubs, the contract and an example test",
+    "diff": "compare your implementation with the reference, once you pass",
+    "grade": "grade a whole class, from its download to the gradebook files",
+    "bundle": "write an autograder for Gradescope, GitHub Classroom or PrairieLearn",
+    "audit": "does this real model have a known fault?",
+    "finetune": "train a text classifier on a pretrained backbone, and predict with it",
+    "compare": "train the tabular heads under one protocol, and report on them with plots",
+    "policy": "fit and apply a linear head on embeddings; check a scorer in any language",
+    "assignment": "check an assignment before it is handed out",
+}
+EPILOG = """example:
+  headcheck start work && headcheck check work
+
+exit codes: 0 passed; 1 fell short; 2 bad usage or input; 3 headcheck failed, so there is no verdict"""
+
+
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    layout = argparse.RawDescriptionHelpFormatter
+    about = "Property-based verification and mutation testing for fine-tuning heads."
+    parser = argparse.ArgumentParser("headcheck", description=about, epilog=EPILOG, formatter_class=layout)
+    parser.add_argument("--version", action="version", version=f"headcheck {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        description = summary[0].upper() + summary[1:]
+        command = commands.add_parser(name, help=summary, description=description, formatter_class=layout)
+        if name in argv[:1]:
+            module = importlib.import_module(f"headcheck.cli.{name}")
+            command.epilog = "example:\n  " + module.EXAMPLE.strip().replace("\n", "\n  ")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def _complain(message: object, code: int) -> int:
+    from headcheck.support.reporting.markup import printable
+
+    start = "\r\033[K" if sys.stderr.isatty() else ""
+    print(f"{start}headcheck: {printable(str(message))}", file=sys.stderr)
+    return code
+
+
+@contextlib.contextmanager
+def _terminating_cleanly() -> Iterator[None]:
+    """SIGTERM cleans up as Ctrl-C does."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        yield
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    arguments = _parser(argv).parse_args(argv)
+    try:
+        with _terminating_cleanly():
+            code = int(arguments.run(arguments))
+        sys.stdout.flush()
+    except UsageError as error:
+        return _complain(error, 2)
+    except HarnessError as error:
+        return _complain(f"no verdict: {error}", 3)
+    except KeyboardInterrupt:
+        return _complain("interrupted", 130)
+    except BrokenPipeError:  # the reader has gone, as `head` does
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if os.environ.get("HEADCHECK_DEBUG"):
+            raise
+        return _complain(f"no verdict: {type(error).__name__}: {error} (HEADCHECK_DEBUG=1 shows where)", 3)
+    return code

@@ -1,0 +1,1 @@
+"""An assignment, and the questions asked of it: verify, mutate and check, with hints and stubs."""

@@ -1,0 +1,80 @@
+"""Find an assignment.toml, and read its settings over those of the file that it extends."""
+
+from pathlib import Path
+from typing import Any
+
+from headcheck.engine.cache import package_folder
+from headcheck.support.errors import UsageError
+from headcheck.support.files import read_toml
+from headcheck.support.schema import require
+
+FILENAME = "assignment.toml"
+_FILES = ("reference", "properties", "contract", "example")
+
+
+def built_in() -> dict[str, Path]:
+    return {
+        path.parent.name: path for path in sorted(package_folder("headcheck.mutants").glob(f"*/{FILENAME}"))
+    }
+
+
+def find(name: str, folder: Path = Path()) -> Path:
+    if name in built_in():
+        return built_in()[name]
+    path = folder / name
+    if path.exists():
+        return path / FILENAME if path.is_dir() else path
+    raise UsageError(f"{path}: no such file, and not a built-in assignment ({', '.join(built_in())})")
+
+
+def _existing(folder: Path, name: str, key: str, path: Path) -> Path:
+    found = folder / name.replace("\\", "/")
+    if "\0" in name or not found.exists():
+        raise UsageError(f"{path}: {key} names {name!r}, which does not exist")
+    return found
+
+
+def _read(path: Path, seen: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The file's settings over those of the one it extends, with every path made whole."""
+    if path.resolve() in seen:
+        raise UsageError(f"{path}: it extends itself")
+    document = read_toml(path)
+    if isinstance(version := document.get("format", 1), int) and version > 1:
+        raise UsageError(f"{path}: format {version} needs a newer headcheck")
+    require(document, "assignment", path)
+    folder = path.parent.absolute()
+    document |= {key: _existing(folder, document[key], key, path) for key in _FILES if key in document}
+    base = _read(find(document["extends"], folder), (*seen, path.resolve())) if "extends" in document else {}
+    for table, prefix in ((document, ""), (document.get("held_out", {}), "held_out.")):
+        for key in ("mutants", "decoys"):
+            names = [table[key]] if isinstance(table.get(key), str) else table.get(key, [])
+            added = [_existing(folder, name, prefix + key, path) for name in names]
+            document[prefix + key] = base.get(prefix + key, []) + added
+    hints = document.get("hints", {})
+    if "level" in hints:
+        hints.setdefault("most", hints["level"])
+    document["files"] = [*base.get("files", []), path.absolute()]
+    return base | {k: base.get(k, {}) | v if isinstance(v, dict) else v for k, v in document.items()}
+
+
+def _listed(places: list[Path], suffix: str, skip: list[Path]) -> list[Path]:
+    found = [p for place in places for p in (sorted(place.glob(f"*{suffix}")) if place.is_dir() else [place])]
+    found = [p for p in found if not p.name.startswith((".", "_")) and not any(map(p.samefile, skip))]
+    stems: dict[str, Path] = {}
+    for path in found:
+        if stems.setdefault(path.stem, path) != path:
+            raise UsageError(f"{path}: {stems[path.stem]} has the same id")
+    return found
+
+
+def settings_of(path: Path) -> dict[str, Any]:
+    """The settings over those that the file extends, with its mutants and decoys listed file by file."""
+    settings = _read(path)
+    for key in ("module", "reference", "properties", "mutants"):
+        if not settings.get(key):
+            raise UsageError(f"{path}: {key} is missing")
+    own = [*settings["files"], settings["reference"]]
+    for key, suffix in (("mutants", ".toml"), ("decoys", ".py")):
+        secret = settings[f"held_out.{key}"] = _listed(settings[f"held_out.{key}"], suffix, own)
+        settings[key] = [file for file in _listed(settings[key] + secret, suffix, own) if file not in secret]
+    return settings

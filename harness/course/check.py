@@ -1,0 +1,76 @@
+"""Both questions for one folder: is its implementation right, and would its tests notice if it were not?"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from headcheck.course.assignment import Assignment
+from headcheck.course.mutate import MutateResult, mutate
+from headcheck.course.options import Options, runner_for
+from headcheck.course.snapshot import take_solution, take_suite, walk
+from headcheck.course.verify import VerifyResult, verify
+from headcheck.engine.model import Executor, Outcome, Plan, Suite
+from headcheck.engine.runner import REFERENCE
+from headcheck.support.errors import HarnessError, UsageError
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    verify: VerifyResult | None  # None when the folder has no implementation
+    mutate: MutateResult
+    own_code: list[Outcome] | None  # the folder's valid tests on its own implementation
+
+    @property
+    def passed(self) -> bool:
+        return self.mutate.passed and (self.verify is None or self.verify.passed)
+
+
+def find_solution(folder: Path, module: str) -> Path | None:
+    """The least deeply nested file with the module's name."""
+    inside = folder.resolve()
+    found = [
+        path for path in walk(folder) if path.name == f"{module}.py" and path.resolve().is_relative_to(inside)
+    ]
+    return min(found, key=lambda path: len(path.parts), default=None)
+
+
+def _on_own_code(
+    assignment: Assignment,
+    executor: Executor,
+    options: Options,
+    suite: Suite,
+    solution: dict[str, bytes],
+    graded: MutateResult,
+) -> list[Outcome]:
+    runner = runner_for(assignment, executor, options, suite, solution, student=".")
+    plan = Plan(exclude=frozenset(test for test, dropped in graded.tests.items() if dropped), explain=True)
+    key = ("own code", assignment.fingerprint, runner.suite.digest, runner.settings, runner.limits)
+    if (found := options.cache.get(key)) is None:
+        options.progress.stage("Running the tests on your own code")
+        found = [[o.id, o.status, o.reason, o.error] for o in runner.sweep(REFERENCE, plan).outcomes]
+        options.cache.put(key, found)
+    return [Outcome(*fields) for fields in found]
+
+
+def check_folder(folder: Path, assignment: Assignment, executor: Executor, options: Options) -> CheckResult:
+    """A student's folder. Thread-safe. Raises UsageError if it is past a limit, HarnessError if we fail."""
+    if not folder.is_dir():
+        raise UsageError(f"{folder}: {'not a folder' if folder.exists() else 'no such folder'}")
+    suite = take_suite(folder, assignment.module, confined=True)
+    file = find_solution(folder, assignment.module)
+    verified = solution = own_code = None
+    if file is not None:
+        solution = take_solution(file, assignment.module, confined=True)
+        verified = verify(
+            assignment, executor, options, solution, file.relative_to(folder).as_posix(), student=True
+        )
+    graded = mutate(assignment, executor, options, suite, "your tests")
+    if graded.errors:
+        raise HarnessError(graded.errors[0])
+    if solution and verified and not (verified.problem or graded.problem):
+        own_code = _on_own_code(assignment, executor, options, suite, solution, graded)
+    return CheckResult(verified, graded, own_code)
+
+
+def check_assignment(assignment: Assignment, executor: Executor, options: Options) -> CheckResult:
+    """The reference against the properties, and the properties against every mutant."""
+    return CheckResult(verify(assignment, executor, options), mutate(assignment, executor, options), None)

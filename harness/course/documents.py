@@ -1,0 +1,127 @@
+"""Results as the JSON documents that schemas/ describes."""
+
+from typing import Any
+
+from headcheck import __version__
+from headcheck.course.assignment import HINT_LEVELS
+from headcheck.course.check import CheckResult
+from headcheck.course.mutate import MutateResult
+from headcheck.course.patches import Curated
+from headcheck.course.verify import VerifyResult, tidy
+from headcheck.engine.hunt import Verdict
+
+Report = dict[str, Any]
+
+
+def _heading(kind: str, result: VerifyResult | MutateResult, passed: bool) -> Report:
+    return {
+        "format": f"headcheck.{kind}",
+        "version": 1,
+        "headcheck": __version__,
+        "assignment": result.assignment.name,
+        "seed": result.options.seed,
+        "passed": passed,
+    }
+
+
+def verify_report(result: VerifyResult) -> Report:
+    properties = [
+        {
+            "name": p.name,
+            "group": p.file.removesuffix(".py").rpartition("/")[2].removeprefix("test_"),
+            "sentence": p.sentence,
+            "status": "passed" if p.passed else "failed",
+            "unwritten": p.unwritten,
+            "reason": p.reason,
+            "counterexample": p.counterexample,
+            "expected": p.expected,
+            "actual": p.actual,
+        }
+        for p in result.properties
+    ]
+    return _heading("verify", result, result.passed) | {
+        "implementation": result.implementation,
+        "profile": result.options.profile,
+        "score": result.score,
+        "problem": result.problem,
+        "properties": properties,
+    }
+
+
+def _described(mutant: Curated, verdict: Verdict, level: str, result: MutateResult) -> Report:
+    """The one place that decides what a reader may learn of a mutant."""
+    step = 0 if mutant.held_out and not result.own else HINT_LEVELS.index(level)
+    told: Report = {}
+    if step >= 1:
+        told["function"] = mutant.function
+    if step >= 3 or (step == 2 and verdict.killed):  # a title names the fault
+        told["title"] = mutant.title
+    if step >= 2 and not verdict.killed:
+        told["symptom"] = mutant.symptom
+    if step >= 3 and not verdict.killed:
+        told["hints"] = list(mutant.hints)
+        if witness := result.witnesses.get(mutant.id):
+            told["witness"] = {key: witness.get(key) for key in ("counterexample", "expected", "actual")}
+    return told
+
+
+def _needed(kills: dict[str, list[str]]) -> set[str]:
+    """A small set of tests that kills all that the suite does. The others add no kill to it."""
+    needed = set(kills)
+    for test in sorted(kills, key=lambda test: -len(kills[test]))[::-1]:
+        if {mutant for other in needed - {test} for mutant in kills[other]}.issuperset(kills[test]):
+            needed.remove(test)
+    return needed
+
+
+def mutate_report(result: MutateResult, hint_level: str | None = None) -> Report:
+    level = "witness" if result.own else hint_level or result.options.hints or result.assignment.hint_level
+    mutants = [
+        {
+            "id": mutant.id,
+            "status": verdict.status,
+            "killed_by": verdict.killed_by,
+            "graded": mutant.graded or result.own,
+            "required": mutant.required or result.own,
+            "held_out": mutant.held_out,
+        }
+        | _described(mutant, verdict, level, result)
+        | ({"error": verdict.reason} if verdict.status == "error" else {})
+        | ({} if result.matrix is None else {"killers": result.matrix[mutant.id]})
+        for mutant, verdict in result.verdicts
+    ]
+    tests: list[Report] = [
+        {"id": test, "valid": why is None, "reason": why} for test, why in result.tests.items()
+    ]
+    if (matrix := result.matrix) is not None:
+        kills = {t: [m for m in matrix if t in matrix[m]] for t, why in result.tests.items() if why is None}
+        needed = _needed(kills)
+        tests = [
+            t | {"kills": kills[t["id"]], "adds_kill": t["id"] in needed} if t["valid"] else t for t in tests
+        ]
+    return _heading("mutate", result, result.passed) | {
+        "suite": result.suite,
+        "score": result.score,
+        "threshold": result.threshold,
+        "problem": result.problem,
+        "hint_level": level,
+        "mutants": mutants,
+        "tests": tests,
+    }
+
+
+def check_report(result: CheckResult, hint_level: str | None = None) -> Report:
+    own_code = [
+        {
+            "id": outcome.id,
+            "status": "failed" if outcome.bad else "passed",
+            "unwritten": outcome.error == "NotImplementedError",
+            "reason": tidy(outcome.reason) or None,
+        }
+        for outcome in result.own_code or ()
+    ]
+    return _heading("check", result.mutate, result.passed) | {
+        "verify": result.verify and verify_report(result.verify),
+        "mutate": mutate_report(result.mutate, hint_level),
+        "own_code": None if result.own_code is None else own_code,
+    }

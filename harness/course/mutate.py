@@ -1,0 +1,147 @@
+"""Which curated mutants does a suite kill?"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from headcheck.course.assignment import Assignment
+from headcheck.course.options import Options, runner_for
+from headcheck.course.patches import Curated
+from headcheck.course.screening import asserts_something, reads_the_clock
+from headcheck.course.witness import witnesses
+from headcheck.engine.baseline import Baseline, validate
+from headcheck.engine.hunt import Hunter, Verdict
+from headcheck.engine.model import SESSION, Executor, Suite, is_within
+from headcheck.engine.parallel import thread_map
+from headcheck.engine.runner import Runner
+
+NO_ASSERTION = "the suite asserts nothing, so it checks nothing"
+
+
+@dataclass(frozen=True)
+class MutateResult:
+    assignment: Assignment
+    options: Options
+    suite: str
+    own: bool  # the assignment's own properties, which must kill every mutant
+    verdicts: list[tuple[Curated, Verdict]]
+    tests: dict[str, str | None]  # each id, with the reason if it was dropped
+    problem: str | None  # what kept the whole suite from counting
+    matrix: dict[str, list[str]] | None  # mutant id to every test that kills it
+    witnesses: dict[str, dict[str, str]]
+
+    @property
+    def counted(self) -> list[tuple[Curated, Verdict]]:
+        return [(mutant, verdict) for mutant, verdict in self.verdicts if mutant.graded or self.own]
+
+    @property
+    def score(self) -> float:
+        return sum(verdict.killed for _, verdict in self.counted) / len(self.counted)
+
+    @property
+    def threshold(self) -> float:
+        return 1.0 if self.own else self.assignment.threshold
+
+    @property
+    def errors(self) -> list[str]:
+        """Mutants that are themselves broken. With one of these there is no verdict."""
+        return [
+            f"mutant {m.id} {verdict.reason}" for m, verdict in self.verdicts if verdict.status == "error"
+        ]
+
+    @property
+    def passed(self) -> bool:
+        required = all(verdict.killed for mutant, verdict in self.counted if mutant.required)
+        sound = not (self.errors or self.problem or (self.own and any(self.tests.values())))
+        return sound and required and self.score >= self.threshold
+
+
+def _tests(baseline: Baseline, problem: str | None) -> dict[str, str | None]:
+    def reason(test: str) -> str | None:
+        holders = (why for place, why in baseline.dropped.items() if is_within(test, {place}))
+        return baseline.dropped.get(test) or next(holders, None) or problem
+
+    return {test: reason(test) for test in dict.fromkeys([*baseline.order, *baseline.dropped])}
+
+
+def _problem(baseline: Baseline, suite: Suite) -> str | None:
+    if baseline.violation or SESSION in baseline.dropped:
+        return baseline.violation or f"the suite {baseline.dropped[SESSION]}"
+    if not baseline.order:
+        return "no tests were found: pytest looks for test_* functions in files named test_*.py or *_test.py"
+    if not baseline.valid:
+        return "no test passes on every correct implementation"
+    return None if asserts_something(suite.files) else NO_ASSERTION
+
+
+def _may_be_lucky(baseline: Baseline, suite: Suite) -> bool:
+    """A test that hangs on what no seed fixes can fail twice on one mutant, and nowhere else."""
+    unsteady = any("unsteady" in outcome.traits for outcome in baseline.tests.values())
+    return unsteady or reads_the_clock(suite.files)
+
+
+def _run(
+    runner: Runner, assignment: Assignment, mutants: list[Curated], options: Options, decoys: bool
+) -> dict[str, Any]:
+    progress = options.progress
+    baseline = Baseline()
+    if runner.suite.targets:
+        progress.stage("Running the tests on " + ("correct implementations" if decoys else "the reference"))
+        variants = {name: {assignment.module: source} for name, source in assignment.decoys.items() if decoys}
+        runner.compile_ahead([*variants.values(), *map(runner.variant, mutants)])
+        baseline = validate(runner, variants, 3 * decoys, options.threads, assignment.held_out_decoys)
+
+    verdicts = [Verdict(mutant.id, "uncovered") for mutant in mutants]
+    matrix: dict[str, list[str]] | None = {mutant.id: [] for mutant in mutants} if options.matrix else None
+    if (problem := _problem(baseline, runner.suite)) is None:
+        hunter = Hunter(runner, baseline, strict=_may_be_lucky(baseline, runner.suite))
+        progress.stage("Running the tests on mutants", len(mutants))
+        verdicts = hunter.hunt_all(mutants, lambda _: progress.step(), options.threads)
+        killers = {verdict.id: verdict.killed_by for verdict in verdicts}
+
+        def fill_row(mutant: Curated) -> None:
+            if matrix is not None and (killer := killers[mutant.id]):
+                matrix[mutant.id] = sorted(hunter.killers(mutant) | {killer})
+            progress.step()
+
+        if options.matrix:
+            progress.stage("Running every test on every mutant", len(mutants))
+            thread_map(fill_row, mutants, options.threads or runner.executor.slots)
+    return {
+        "verdicts": {verdict.id: dataclasses.asdict(verdict) for verdict in verdicts},
+        "tests": _tests(baseline, problem),
+        "problem": problem,
+        "matrix": matrix,
+        "outside": sorted(set(baseline.outside)),
+    }
+
+
+def mutate(
+    assignment: Assignment,
+    executor: Executor,
+    options: Options,
+    suite: Suite | None = None,
+    name: str = "the properties",
+    trusted: bool = False,
+    decoys: bool | None = None,
+) -> MutateResult:
+    """Grade a suite, by default the assignment's own. A trusted one may import and inspect what it likes."""
+    own = suite is None
+    decoys = not own if decoys is None else decoys
+    mutants = [mutant for mutant in assignment.mutants if mutant.graded or own or options.all_mutants]
+    student = None if own or trusted else "."
+    runner = runner_for(assignment, executor, options, suite or assignment.suite, student=student)
+    ids = [mutant.id for mutant in mutants]
+    key = ("mutate", assignment.fingerprint, runner.suite.digest, runner.settings, runner.limits)
+    if (found := options.cache.get((key, ids, options.matrix, decoys))) is None:
+        found = _run(runner, assignment, mutants, options, decoys)
+        options.cache.put((key, ids, options.matrix, decoys), found, found["outside"])
+
+    verdicts = [(m, Verdict(**found["verdicts"][m.id] | {"reached_by": ()})) for m in mutants]
+    shown = {}
+    if (options.hints or assignment.hint_level) == "witness" and not own:
+        survivors = [mutant for mutant, verdict in verdicts if not verdict.killed and not mutant.held_out]
+        shown = witnesses(assignment, executor, options, survivors)
+    return MutateResult(
+        assignment, options, name, own, verdicts, found["tests"], found["problem"], found["matrix"], shown
+    )

@@ -1,0 +1,101 @@
+"""What a caller may choose about a run, and how an assignment and those choices set up the engine."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from headcheck.course.assignment import Assignment
+from headcheck.course.assignment_file import built_in
+from headcheck.engine.cache import Cache, package_folder
+from headcheck.engine.model import (
+    SOLUTION,
+    TEXT_TABLES,
+    Environment,
+    Executor,
+    Guard,
+    Settings,
+    Subject,
+    Suite,
+)
+from headcheck.engine.runner import Runner
+from headcheck.properties.profiles import PROFILES
+from headcheck.support.progress import Progress
+
+if TYPE_CHECKING:
+    from headcheck.sandbox import Policy
+
+
+_HEAVY = {name: (f"import {name}", f"from {name}") for name in ("pandas", "scipy", "sklearn", "transformers")}
+
+
+@dataclass(frozen=True)
+class Options:
+    seed: int = 0
+    profile: str = "default"
+    hints: str | None = None  # None is the assignment's level
+    matrix: bool = False
+    all_mutants: bool = False  # run the ungraded ones too
+    timeout: float | None = None  # seconds for one test, in place of the assignment's
+    policy: Policy | None = None  # contains student code; the assignment's answers are hidden as well
+    threads: int | None = None  # runs at a time for one piece of work; None is all the executor's slots
+    cache: Cache = field(default_factory=lambda: Cache(enabled=False))
+    progress: Progress = field(default_factory=Progress)
+
+
+def _hidden(assignment: Assignment, from_tests: bool) -> tuple[str, ...]:
+    """A solution shares its process with the properties, which must be able to load their oracles."""
+    impl, properties = package_folder("headcheck.impl"), package_folder("headcheck.properties")
+    paths = [*assignment.answers, package_folder("headcheck.mutants"), Cache().folder]
+    paths += [impl / "fast", *(impl / f"{name}.py" for name in built_in())]  # `fast` is a whole `pool`
+    if from_tests:
+        paths += [package_folder("headcheck.oracles"), *(properties / name for name in built_in())]
+    if from_tests or not assignment.properties.resolve().is_relative_to(properties.resolve()):
+        place = assignment.properties
+        paths += [(place if place.is_dir() else place.parent) / name for name in assignment.suite.files]
+    return tuple(dict.fromkeys(str(path.resolve()) for path in paths))
+
+
+def runner_for(
+    assignment: Assignment,
+    executor: Executor,
+    options: Options,
+    suite: Suite,
+    solution: dict[str, bytes] | None = None,
+    student: str | None = None,
+) -> Runner:
+    """`student` is the folder of the suite's tree that holds student code: ".", SOLUTION or None."""
+    subject = assignment.subject
+    ours = student != "." and all(
+        assignment.suite.files.get(name) == suite.files.get(name, b"") for name in suite.targets
+    )
+    if solution is not None:
+        files = {**suite.files, **{f"{SOLUTION}/{name}": data for name, data in solution.items()}}
+        suite = dataclasses.replace(suite, files=files, import_roots=(*suite.import_roots, SOLUTION))
+        paths = {assignment.module: f"{SOLUTION}/{assignment.module}.py"}
+        subject = Subject({}, paths, blocks=subject.blocks, entry=subject.entry)
+
+    hidden = {".": _hidden(assignment, from_tests=True), SOLUTION: _hidden(assignment, from_tests=False)}
+    base = options.policy
+    policies = (
+        {role: dataclasses.replace(base, hidden=base.hidden + hidden[role]) for role in hidden}
+        if base
+        else {}
+    )
+    guard = student and Guard(
+        student, assignment.importable, hidden["."], assignment.allowed, assignment.public
+    )
+    examples = PROFILES[options.profile] if ours else None
+    settings = Settings(options.seed, examples, guard or None, policies.get(student or ""))
+    limits = assignment.limits
+    seconds = options.timeout or limits.test_seconds * max(1, (examples or 0) / PROFILES["default"])
+    limits = dataclasses.replace(
+        limits,
+        test_seconds=seconds,
+        suite_seconds=limits.suite_seconds * max(1, seconds / limits.test_seconds),
+    )
+    # A class shares one parent, which cannot wait to see what each suite calls for.
+    preload = assignment.preload + (tuple(TEXT_TABLES) if base else suite.calls_for(TEXT_TABLES | _HEAVY))
+    environment = Environment(preload, policies=tuple(policies.values()))
+    return Runner(executor, environment, suite, subject, settings, limits)

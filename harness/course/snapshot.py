@@ -1,0 +1,232 @@
+"""Take a suite, or a solution, from a user's tree: the files named, and those that they import or mention."""
+
+import ast
+import configparser
+import contextlib
+import os
+import shlex
+import tomllib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from headcheck.engine.compiling import parse
+from headcheck.engine.model import INI_FILES, Suite
+from headcheck.support.errors import UsageError
+from headcheck.support.files import decode, decode_source, read_bytes
+
+MAX_FILES, MAX_BYTES = 2000, 32 * 2**20
+MAX_UNMENTIONED_BYTES = 2**20  # a larger data file is taken only if some code names it
+_JUNK = {"__pycache__", "__MACOSX", "node_modules", "site-packages", "build", "dist"}
+_OUR_REPORT = b'{\n  "format": "headcheck.'
+
+
+def is_junk(folder: Path) -> bool:
+    """A folder that tools make, and that holds none of the user's work."""
+    if folder.name in _JUNK or folder.name.startswith(".") or folder.name.endswith(".egg-info"):
+        return True
+    return any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))  # noqa: PTH110 (never raises)
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    """The files under a folder, in a fixed order and without junk."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not is_junk(Path(parent, name)))
+        files = (Path(parent, name) for name in sorted(names) if not name.startswith(("._", ".DS_Store")))
+        yield from (path for path in files if path.is_file())
+
+
+def pytest_settings(path: Path) -> dict[str, Any] | None:
+    """What an ini or TOML file tells pytest, or None if it has no section for pytest."""
+    text = decode(read_bytes(path))
+    with contextlib.suppress(
+        tomllib.TOMLDecodeError, configparser.Error, KeyError, TypeError, AttributeError
+    ):
+        if path.suffix == ".toml":
+            document = tomllib.loads(text)
+            table = (
+                document["tool"]["pytest"] if path.name == "pyproject.toml" else document.get("pytest", {})
+            )
+            return dict(table.get("ini_options", table))
+        parser = configparser.ConfigParser(interpolation=None, strict=False)
+        parser.read_string(text)
+        section = "tool:pytest" if path.suffix == ".cfg" else "pytest"
+        return dict(parser[section]) if section in parser or "pytest" not in path.name else {}
+    return None
+
+
+def words(setting: object) -> list[str]:
+    with contextlib.suppress(ValueError):
+        return (
+            [str(word) for word in setting] if isinstance(setting, list) else shlex.split(str(setting or ""))
+        )
+    return []
+
+
+def _ini(folders: list[Path]) -> tuple[Path, dict[str, Any]] | None:
+    for path in (folder / name for folder in folders for name in INI_FILES):
+        if path.is_file() and (settings := pytest_settings(path)) is not None:
+            return path, settings
+    return None
+
+
+def _mentions(source: str) -> Iterator[tuple[int, str]]:
+    """Relative paths that a module may need, each with its level if it is a relative import."""
+    try:
+        tree = parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return
+    for node in ast.walk(tree):
+        level, modules = 0, []
+        if isinstance(node, ast.Import):
+            modules = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            level, prefix = node.level, f"{node.module}." if node.module else ""
+            modules = [prefix + alias.name for alias in node.names]
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and 0 < len(node.value) < 200:
+            modules = [node.value] if node.value.replace(".", "_").isidentifier() else []
+            if node.value.isprintable() and node.value.strip("./\\ "):
+                yield 0, node.value
+        for module in modules:
+            parts = [part for part in module.split(".") if part]
+            for stem in ("/".join(parts[:length]) for length in range(1, len(parts) + 1)):
+                yield from ((level, f"{stem}.py"), (level, f"{stem}/__init__.py"))
+
+
+class _Gatherer:
+    def __init__(
+        self, root: Path, search: list[Path], module: str | None, skip: Collection[Path], confined: bool
+    ) -> None:
+        self.files: dict[str, bytes] = {}
+        self._root, self._search, self._skip, self._confined = root, search, skip, confined
+        self._module = module
+        self._size = 0
+        self.passed_over = False  # a large data file
+        self._pending: list[tuple[Path, str]] = []
+
+    def add(self, path: Path) -> None:
+        name = path.relative_to(self._root).as_posix()
+        escapes = self._confined and not path.resolve().is_relative_to(self._root.resolve())
+        if name in self.files or escapes or path.resolve() in self._skip:
+            return
+        if path.name == f"{self._module}.py":  # so `from . import heads` also gets what the harness binds
+            self.files[name] = (
+                f"import sys, {self._module}\nsys.modules[__name__] = {self._module}\n".encode()
+            )
+            return
+        data = read_bytes(path, MAX_BYTES)
+        if data.startswith(_OUR_REPORT):
+            return
+        if path.suffix == ".py" or path.name in INI_FILES:
+            text = decode_source(data)
+            data = text.encode()
+            self._pending += [(path, text)] if path.suffix == ".py" else []
+        self.files[name] = data
+        self._size += len(data)
+        if len(self.files) > MAX_FILES or self._size > MAX_BYTES:
+            limit = f"{MAX_FILES} files and {MAX_BYTES // 2**20} MiB"
+            raise UsageError(f"{path}: with this file the suite is past the limit of {limit}")
+
+    def add_folder(self, folder: Path) -> None:
+        for path in walk(folder):
+            if path.suffix == ".py" or path.stat().st_size <= MAX_UNMENTIONED_BYTES:
+                self.add(path)
+            else:
+                self.passed_over = True
+
+    def follow(self, path: Path, source: str) -> None:
+        """Add what this module imports or mentions, and so on."""
+        self._pending.append((path, source))
+        while self._pending:
+            path, source = self._pending.pop()
+            above = [folder for folder in path.parents if folder.is_relative_to(self._root)]
+            mentions = sorted(set(_mentions(source)))
+            names = self._names([*above, *self._search])
+            for level, mention in (m for m in mentions if m[1].partition("/")[0] in names):
+                for folder in above[level - 1 : level] if level else [*above, *self._search]:
+                    self._add_mentioned(Path(os.path.normpath(folder / mention)), path, mentions)
+
+    @staticmethod
+    def _names(folders: list[Path]) -> set[str]:
+        """What a path from one of these folders can begin with. Most strings are ruled out by this."""
+        names = {"", ".", ".."}
+        for folder in folders:
+            with contextlib.suppress(OSError):
+                names.update(path.name for path in folder.iterdir())
+        return names
+
+    def _add_mentioned(self, found: Path, by: Path, mentions: list[tuple[int, str]]) -> None:
+        with contextlib.suppress(OSError):  # most strings are no file's name, and some cannot be
+            if not found.is_relative_to(self._root) or by.is_relative_to(found):
+                return
+            if found.is_file():
+                self.add(found)
+            elif found.is_dir() and not is_junk(found) and not found.is_symlink():
+                self.add_folder(found)
+                for path in (found / name for _, name in mentions if Path(name).name == name):
+                    if path.is_file():
+                        self.add(path)
+
+
+def _root(start: Path) -> Path:
+    """pytest's rootdir, which test ids start from, raised until it holds the tests' whole package."""
+    ini, here = _ini([start, *start.parents]), Path.cwd()
+    root = ini[0].parent if ini else here if start.is_relative_to(here) else start
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    return root
+
+
+def take_suite(target: Path, module: str, confined: bool = False, skip: Collection[Path] = ()) -> Suite:
+    """With `confined`, nothing above or outside `target` is read."""
+    if not target.exists():
+        raise UsageError(f"{target}: no such file or folder")
+    if not target.is_dir() and target.suffix != ".py":
+        raise UsageError(f"{target}: a suite is a .py file or a folder")
+    target = Path(os.path.abspath(target))  # noqa: PTH100 (links keep their names)
+    start = target if target.is_dir() else target.parent
+    root = start if confined else _root(start)
+    chain = [folder for folder in (start, *start.parents) if folder.is_relative_to(root)]
+    ini, settings = _ini(chain) or (None, {})
+    search = (
+        [Path(os.path.normpath(ini.parent / entry)) for entry in words(settings.get("pythonpath"))]
+        if ini
+        else []
+    )
+    gatherer = _Gatherer(root, search, module, skip, confined)
+    gatherer.add_folder(target) if target.is_dir() else gatherer.add(target)
+    for path in (ini, *(folder / name for folder in chain for name in ("conftest.py", "__init__.py"))):
+        if path is not None and path.is_file():
+            gatherer.add(path)
+    if target != root or gatherer.passed_over:  # otherwise all of it is already taken
+        gatherer.follow(target, "")
+
+    name = target.relative_to(root).as_posix()
+    present = name == "." or any(file == name or file.startswith(f"{name}/") for file in gatherer.files)
+    addopts = " ".join(words(settings.get("addopts"))).replace("--import-mode ", "--import-mode=")
+    options = tuple(word for word in addopts.split() if word.startswith("--import-mode="))
+    return Suite(gatherer.files, (name,) if present else (), options)
+
+
+def take_solution(file: Path, module: str, confined: bool = False) -> dict[str, bytes]:
+    """The file under the module's name, and the helpers beside it that it needs."""
+    source, file = decode_source(read_bytes(file)), file.absolute()
+    gatherer = _Gatherer(file.parent, [], None, {file.resolve()}, confined)
+    gatherer.follow(file, source)
+    return gatherer.files | {f"{module}.py": source.encode()}
+
+
+def model_suite(place: Path, module: str, independent: bool, skip: Collection[Path] = ()) -> Suite:
+    """An assignment's own tests, one target for each file."""
+    suite = take_suite(place, module, confined=True, skip=skip)
+    files = {name: data for name, data in suite.files.items() if name != "__init__.py"}
+    tests = [name for name in files if name.endswith(".py") and is_test_file(Path(name).name)]
+    if place.is_dir() and not tests:
+        raise UsageError(f"{place}: there is no test_*.py file in it")
+    return Suite(
+        files, tuple(tests) if place.is_dir() else suite.targets, suite.options, independent=independent
+    )
+
+
+def is_test_file(name: str) -> bool:
+    return name.endswith(".py") and (name.startswith("test_") or name.endswith("_test.py"))

@@ -1,0 +1,1 @@
+"""The references at work: fine-tuning, the policy head, and comparing heads."""

@@ -1,0 +1,53 @@
+"""Applying a head, to embeddings of its own model alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from headcheck.recipes.policy.embedder import embed
+from headcheck.recipes.policy.embeddings import read_embeddings, same_model
+from headcheck.recipes.policy.head import read_head
+from headcheck.support.errors import UsageError
+from headcheck.support.examples import Texts
+from headcheck.support.progress import Progress
+
+
+def score(
+    path: Path, data: Path | Texts, model: str | None, folder: Path | None, progress: Progress
+) -> dict[str, Any]:
+    """`data` is texts, or a file of embeddings. `model` is what the user says embeds them."""
+    head = read_head(path)
+    own = head["embedding_model"]
+
+    def refuse_another(name: str | None) -> None:
+        if name and not same_model(name, own):
+            raise UsageError(f"{path}: this head reads embeddings of {own!r}, not of {name!r}")
+
+    refuse_another(model)
+    texts: Sequence[str | None]
+    if isinstance(data, Path):
+        found, origin = read_embeddings(data, model), str(data)
+        texts, notes = [None] * len(found.rows), found.notes
+    else:
+        found, origin = embed(data, own, folder, progress), str(folder or own)
+        texts, notes = data.texts, data.notes + found.notes
+    refuse_another(found.model)
+    if (dim := found.rows.shape[1]) != head["dim"]:
+        raise UsageError(f"{origin}: its embeddings have {dim} entries, but {path} reads {head['dim']}")
+    if found.model is None:
+        notes = [*notes, f"{origin} names no model and was taken to be from {own!r}; --model checks that"]
+
+    from headcheck.impl.heads import head_probs
+
+    rows = [
+        {"text": text, "probs": probs, "flagged": probs[-1] >= head["threshold"]}
+        for text, probs in zip(texts, head_probs(head, found.rows).tolist(), strict=True)
+    ]
+    return {
+        "head": str(path),
+        "embedding_model": own,
+        "classes": head["classes"],
+        "threshold": head["threshold"],
+        "rows": rows,
+        "notes": notes,
+    }

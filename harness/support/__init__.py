@@ -1,0 +1,1 @@
+"""What every part needs: errors, files, tables, settings, progress and report formats."""

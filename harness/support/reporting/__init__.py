@@ -1,0 +1,5 @@
+"""One report object for every question, and one renderer for each format."""
+
+from headcheck.support.reporting.report import Report
+
+__all__ = ["Report"]

@@ -1,0 +1,52 @@
+"""Escape users' text for a terminal, a CI log, XML and Markdown, so that it stays text."""
+
+import re
+from xml.etree import ElementTree
+
+_CONTROLS = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+_LOG_COMMANDS = re.compile(r"^\s*::|##(?:vso|teamcity)?\[", re.MULTILINE)
+_COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+MAX_MARKDOWN = 2000  # characters of one text
+
+
+def printable(text: str) -> str:
+    """The text with escapes in place of the characters that steer a terminal or that XML forbids."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def without_commands(text: str) -> str:
+    """The text with a backslash in whatever a CI log would obey, such as `::error::` or `##[error]`."""
+    return _LOG_COMMANDS.sub(lambda found: f"{found[0][:-1]}\\{found[0][-1]}", text)
+
+
+def add_element(
+    parent: ElementTree.Element, tag: str, body: str = "", **attributes: str
+) -> ElementTree.Element:
+    """Append an XML element whose text and attributes hold no character that XML forbids."""
+    element = ElementTree.SubElement(
+        parent, tag, {name: printable(text) for name, text in attributes.items()}
+    )
+    element.text = printable(body) or None
+    return element
+
+
+def junit_document(root: ElementTree.Element) -> str:
+    """The text of a `testsuites` element, with the counts filled in."""
+    for element in (root, *root):
+        for name, tag in _COUNTED.items():
+            element.set(name, str(len(list(element.iter(tag)))))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
+
+
+def plain_markdown(words: str) -> str:
+    """Text that Markdown will show as it is."""
+    return re.sub(r"([\\`*_{}\[\]<>()#+!|~&$@:])", r"\\\1", " ".join(printable(words[:MAX_MARKDOWN]).split()))
+
+
+def fenced(code: str, language: str) -> str:
+    """A block of code that nothing in it can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{printable(code)}\n{fence}"
