@@ -1,10 +1,11 @@
 """The Python interface: one function for each question, which returns the report."""
 
 from headcheck.api.auditing import audit
+from headcheck.support.decoding import using_encoding
 from headcheck.support.errors import HarnessError, HeadcheckError, UsageError
 from headcheck.support.progress import Progress, StderrProgress
 from headcheck.support.reporting import Report
-from headcheck.support.reporting.markup import printable
+from headcheck.support.reporting.markup import printable, without_commands
 
 __all__ = [
     "HarnessError",
@@ -15,4 +16,6 @@ __all__ = [
     "UsageError",
     "audit",
     "printable",
+    "using_encoding",
+    "without_commands",
 ]

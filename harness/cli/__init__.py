@@ -11,9 +11,8 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from headcheck import __version__
-from headcheck.support.errors import HarnessError, UsageError
 
-# Each is a module of `commands` with EXAMPLE, add_arguments(parser) and run(arguments) -> exit code.
+# Each is a module of this package with EXAMPLE, add_arguments(parser) and run(arguments) -> exit code.
 # It imports what it needs inside `run`, so that --help stays quick.
 COMMANDS = {
     "check": "verify an implementation and grade its tests; by default, our own",
@@ -35,11 +34,22 @@ EPILOG = """example:
 exit codes: 0 passed; 1 fell short; 2 bad usage or input; 3 headcheck failed, so there is no verdict"""
 
 
+def _add_encoding(command: argparse.ArgumentParser) -> None:
+    """Give a command `--encoding`, and each of its actions too if it has some."""
+    text = "the code page of text files that are not Unicode, such as cp1251 (default: Windows-1252)"
+    command.add_argument("--encoding", default=argparse.SUPPRESS, metavar="NAME", help=text)
+    for action in command._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for parser in action.choices.values():
+                _add_encoding(parser)
+
+
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     layout = argparse.RawDescriptionHelpFormatter
     about = "Property-based verification and mutation testing for fine-tuning heads."
     parser = argparse.ArgumentParser("headcheck", description=about, epilog=EPILOG, formatter_class=layout)
     parser.add_argument("--version", action="version", version=f"headcheck {__version__}")
+    parser.set_defaults(encoding=None)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         description = summary[0].upper() + summary[1:]
@@ -48,21 +58,21 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
             module = importlib.import_module(f"headcheck.cli.{name}")
             command.epilog = "example:\n  " + module.EXAMPLE.strip().replace("\n", "\n  ")
             module.add_arguments(command)
+            _add_encoding(command)
             command.set_defaults(run=module.run)
     return parser
 
 
 def _complain(message: object, code: int) -> int:
-    from headcheck.support.reporting.markup import printable
+    from headcheck.cli.stderr import say
 
-    start = "\r\033[K" if sys.stderr.isatty() else ""
-    print(f"{start}headcheck: {printable(str(message))}", file=sys.stderr)
+    say(f"headcheck: {message}")
     return code
 
 
 @contextlib.contextmanager
 def _terminating_cleanly() -> Iterator[None]:
-    """SIGTERM cleans up as Ctrl-C does."""
+    """Make SIGTERM clean up as Ctrl-C does."""
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -71,13 +81,18 @@ def _terminating_cleanly() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit code."""
     argv = sys.argv[1:] if argv is None else argv
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     arguments = _parser(argv).parse_args(argv)
+
+    from headcheck.api import HarnessError, UsageError, using_encoding
+    from headcheck.cli.stderr import printing_notes
+
     try:
-        with _terminating_cleanly():
+        with _terminating_cleanly(), printing_notes(), using_encoding(arguments.encoding):
             code = int(arguments.run(arguments))
         sys.stdout.flush()
     except UsageError as error:

@@ -1,54 +1,25 @@
-"""Reading files as people save them, and writing them whole or not at all."""
+"""Read users' files within a limit on size, and write files whole or not at all."""
 
-import codecs
 import contextlib
 import json
 import os
-import re
 import tempfile
 import tomllib
 import uuid
 from pathlib import Path
 from typing import Any
 
+from headcheck.support.decoding import decode as decode
+from headcheck.support.decoding import decode_source as decode_source
+from headcheck.support.decoding import using_encoding as using_encoding
 from headcheck.support.errors import UsageError
+from headcheck.support.notes import note
 
 MAX_TEXT_BYTES = 8 * 2**20
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_COOKIE = re.compile(r"\A((?:[ \t\f]*(?:#.*)?\n)??[ \t\f]*#.*?coding[:=][ \t]*)([-\w.]+)")
-
-
-def decode(data: bytes, fallback: str = "cp1252") -> str:
-    """Text with LF line ends, from UTF-8, UTF-16 or UTF-32, or else from `fallback`."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode(fallback, errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def decode_source(data: bytes) -> str:
-    """Python source as `decode` gives it, still valid when it is written back as UTF-8."""
-    cookie = _COOKIE.match(data[:400].decode("latin-1").replace("\r\n", "\n"))
-    try:
-        text = decode(data, cookie[2] if cookie else "cp1252")
-    except LookupError:
-        text = decode(data)
-    return _COOKIE.sub(r"\1utf-8", text)
-
 
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
+    """The content of a regular file of at most `limit` bytes."""
     try:
         if path.exists() and not path.is_file():
             raise UsageError(f"{path}: not a regular file")
@@ -62,18 +33,23 @@ def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    return decode(read_bytes(path, limit))
+    """The text of a file, with a note to the user if its encoding had to be assumed."""
+    return decode(read_bytes(path, limit), tell=lambda how: note(f"{path}: {how}"))
 
 
 def read_source(path: Path) -> str:
-    return decode_source(read_bytes(path))
+    """The text of a Python file, with a note to the user if its encoding had to be assumed."""
+    return decode_source(read_bytes(path), lambda how: note(f"{path}: {how}"))
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """The tables of a TOML file."""
     try:
         return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path}: not valid TOML: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{path}: its values are nested too deeply to read") from None
 
 
 def check_writable(path: Path) -> None:
@@ -111,4 +87,5 @@ def write_atomic(path: Path, data: str | bytes) -> None:
 
 
 def write_json(path: Path, document: object) -> None:
+    """Write indented JSON, whole or not at all."""
     write_atomic(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")

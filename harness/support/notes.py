@@ -10,4 +10,5 @@ LOGGER = logging.getLogger("headcheck")
 
 def note(text: str) -> None:
     """Log one note, such as `note("roster.csv: skipped 2 title lines")`."""
-    LOGGER.warning("%s", text)
+    # Handed over directly, since an audit disables logging to keep other libraries quiet.
+    LOGGER.handle(LOGGER.makeRecord(LOGGER.name, logging.WARNING, "", 0, "%s", (text,), None))

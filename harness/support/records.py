@@ -1,4 +1,4 @@
-"""The rows of a CSV, TSV, JSON Lines or JSON file, as people save them. Whatever is left out is noted."""
+"""Read the rows of a CSV, TSV, JSON Lines or JSON file as people save them, noting what is left out."""
 
 import csv
 import io
@@ -33,18 +33,20 @@ _RULE = re.compile(r"[-=_:+| ]{3,}|```\w*")
 
 @dataclass
 class Records:
+    """The rows of a table, and notes for the user on how it was read."""
+
     rows: list[tuple[str, Any]]  # a place, such as "line 7", and the values by column
     notes: list[str] = field(default_factory=list)
 
 
 def read_sheet(path: Path, limit: int = MAX_BYTES) -> tuple[str, list[str]]:
-    """The file's text, and a note if its encoding had to be guessed."""
+    """The file's text, and a note if its encoding had to be assumed."""
     data = read_bytes(path, limit)
     for kind, marks in _NOT_TEXT.items():
         if data.startswith(marks):
             raise UsageError(f"{path}: this is {kind}; save it as CSV")
-    text = decode(data)
-    notes = [] if text == decode(data, "ascii") else ["it is not UTF-8, so it was read as Windows-1252"]
+    notes: list[str] = []
+    text = decode(data, tell=notes.append)
     return re.sub("[\0\ufeff]", "", text).rstrip("\x1a"), notes
 
 
@@ -77,7 +79,7 @@ def _parse(text: str, separator: str, strict: bool, bare: bool = False) -> Itera
 
 
 def split_rows(text: str, separator: str, path: Path) -> list[Row]:
-    """A quote that never closes is refused, since it would swallow the rows below."""
+    """Split text into rows. A quote that never closes is refused, as it would swallow the rows below."""
     bare = list(_parse(text, separator, strict=False, bare=True)) if separator == "\t" else []
     # Tab-separated text is often written with no quoting at all. Then every line is a whole row.
     lines = sum(bool(line.strip()) for line in text.split("\n")) if bare else 0
