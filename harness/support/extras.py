@@ -1,4 +1,4 @@
-"""Heavy libraries are extras, imported when a command first needs them."""
+"""Import the libraries of an optional extra, or say how to install them."""
 
 import importlib
 

@@ -1,12 +1,18 @@
-"""Progress on standard error: one changing line on a terminal, and a plain line for each stage in a pipe."""
+"""Tell the user how far a long job has come."""
 
-import shutil
 import sys
 import threading
+import time
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import rich.progress
+
+PIPE_SECONDS = 10.0  # the longest that a log stays silent during a stage
 
 
 class Progress:
-    """This one is silent."""
+    """Receives the stages and steps of a job. This one shows nothing; subclass it to show them your way."""
 
     def stage(self, title: str, total: int = 0) -> None:
         """Begin a stage of `total` steps."""
@@ -15,34 +21,114 @@ class Progress:
         """One step of the stage is done."""
 
     def clear(self) -> None:
-        """Leave the line free for other output."""
+        """Leave the line free for other output, until the next stage or step."""
 
 
 class StderrProgress(Progress):
+    """Shows a bar on standard error if that is a terminal, and plain lines otherwise."""
+
     def __init__(self) -> None:
-        self._title, self._done, self._total = "", 0, 0
-        self._terminal = sys.stderr.isatty()
+        self._shown = _Bar() if sys.stderr.isatty() else _Lines()
         self._lock = threading.Lock()
 
     def stage(self, title: str, total: int = 0) -> None:
-        self._title, self._done, self._total = title, 0, total
-        self._show(in_pipe=True)
+        with self._lock:
+            self._shown.stage(title, total)
 
     def step(self) -> None:
         with self._lock:
-            self._done = min(self._done + 1, self._total)
-            self._show(in_pipe=self._total >= 100 and self._done % (self._total // 10) == 0)
+            self._shown.step()
 
     def clear(self) -> None:
-        if self._terminal:
-            print("\r\033[K", end="", file=sys.stderr, flush=True)
+        with self._lock:
+            self._shown.clear()
 
-    def _show(self, in_pipe: bool) -> None:
-        count = f" {self._done}/{self._total}" if self._total and (self._terminal or self._done) else ""
-        if self._terminal:
-            filled = 20 * self._done // self._total if self._total else 0
-            bar = f" [{'#' * filled:<20}]" if self._total else " ..."
-            line = f"{self._title}{bar}{count}"[: shutil.get_terminal_size().columns - 1]
-            print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
-        elif in_pipe:
-            print(f"{self._title}{count}", file=sys.stderr, flush=True)
+
+class _Bar(Progress):
+    def __init__(self) -> None:
+        self._bar: rich.progress.Progress | None = None
+        self._title, self._done, self._total = "", 0, 0
+
+    def stage(self, title: str, total: int = 0) -> None:
+        self._title, self._done, self._total = title, 0, total
+        self._draw()
+
+    def step(self) -> None:
+        self._done = min(self._done + 1, self._total)
+        self._draw()
+
+    def clear(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def _draw(self) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        from headcheck.support.reporting.markup import printable
+
+        if self._bar is None:
+            self._bar = progress.Progress(
+                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(20),
+                progress.TextColumn("{task.fields[count]}"),
+                console=Console(stderr=True),
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._bar.add_task("", count="")
+            self._bar.start()
+            self._bar.console.show_cursor()  # an error may end the job before `clear`
+        self._bar.update(
+            self._bar.task_ids[0],
+            description=printable(self._title),
+            total=self._total or 1,
+            completed=self._done,
+            count=f"{self._done}/{self._total}" if self._total else "",
+            refresh=True,
+        )
+
+
+class _Lines(Progress):
+    """A line for each stage, for each tenth of a long one, and whenever the log has been silent too long."""
+
+    def __init__(self) -> None:
+        self._title, self._done, self._total = "", 0, 0
+        self._timer: threading.Timer | None = None
+        self._began = 0.0
+
+    def stage(self, title: str, total: int = 0) -> None:
+        self._title, self._done, self._total, self._began = title, 0, total, time.monotonic()
+        self._print()
+
+    def step(self) -> None:
+        self._done = min(self._done + 1, self._total)
+        if self._total >= 100 and self._done % (self._total // 10) == 0:
+            self._print()
+        elif self._timer is None:
+            self._wait()
+
+    def clear(self) -> None:
+        if timer := self._timer:
+            self._timer = None
+            timer.cancel()
+
+    def _wait(self) -> None:
+        self.clear()
+        self._timer = threading.Timer(PIPE_SECONDS, self._remind)
+        self._timer.daemon = True
+        self._timer.start()
+
+    def _remind(self) -> None:
+        if self._timer is threading.current_thread():
+            self._print(f" ({time.monotonic() - self._began:.0f} s)")
+
+    def _print(self, suffix: str = "") -> None:
+        from headcheck.support.reporting.markup import printable
+
+        count = f" {self._done}/{self._total}" if self._total and (self._done or suffix) else ""
+        print(printable(f"{self._title}{count}{suffix}"), file=sys.stderr, flush=True)
+        self._wait()

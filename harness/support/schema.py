@@ -1,16 +1,21 @@
-"""The JSON Schemas of our reports and settings files."""
+"""Validate settings and stored reports against the JSON Schemas in `headcheck/schemas`."""
 
+import difflib
 import functools
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headcheck.support.errors import UsageError
+
+if TYPE_CHECKING:
+    from jsonschema import ValidationError
 
 
 @functools.cache
 def schema(name: str) -> dict[str, Any]:
+    """The schema with this name, such as "assignment"."""
     loaded: dict[str, Any] = json.loads((Path(__file__).parents[1] / "schemas" / f"{name}.json").read_bytes())
     return loaded
 
@@ -21,15 +26,31 @@ def _has_nan(value: object) -> bool:
     return isinstance(value, float) and math.isnan(value)
 
 
-def require(document: object, name: str, path: Path) -> None:
-    """Refuse a user's file that does not fit its schema."""
+def _explain(error: "ValidationError") -> str:
+    """jsonschema's message, or a plainer one: the nearest known key, or the schema's own `x-expected`."""
+    rule: dict[str, Any] = dict(error.schema) if isinstance(error.schema, dict) else {}
+    if error.validator == "additionalProperties" and isinstance(error.instance, dict):
+        known = list(rule.get("properties", ()))
+        key = next(key for key in error.instance if key not in known)
+        close = difflib.get_close_matches(key, known, n=1)
+        advice = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(known)}"
+        return f"there is no setting {key[:100]!r}: {advice}"
+    if "x-expected" in rule:
+        return f"must be {rule['x-expected']}, not {error.instance!r:.200}"
+    return error.message[:300]
+
+
+def require(document: object, name: str, path: Path, table: str = "") -> None:
+    """Refuse a user's file that does not fit its schema. `table` names the part of it that `document` is."""
     import jsonschema
 
-    error = jsonschema.exceptions.best_match(
-        jsonschema.Draft202012Validator(schema(name)).iter_errors(document)
-    )
-    if error is not None:
-        key = ".".join(map(str, error.absolute_path))
-        raise UsageError(f"{path}: {key + ': ' if key else ''}{error.message[:300]}")
-    if _has_nan(document):
-        raise UsageError(f"{path}: nan is not a usable number")
+    validator = jsonschema.Draft202012Validator(schema(name))
+    try:
+        error = jsonschema.exceptions.best_match(validator.iter_errors(document))
+        if error is not None:
+            key = " ".join(filter(None, [table and f"[{table}]", ".".join(map(str, error.absolute_path))]))
+            raise UsageError(f"{path}: {key + ': ' if key else ''}{_explain(error)}")
+        if _has_nan(document):
+            raise UsageError(f"{path}: nan is not a usable number")
+    except RecursionError:
+        raise UsageError(f"{path}: its values are nested too deeply to read") from None
