@@ -6,11 +6,12 @@ from pathlib import Path
 from headcheck.course.assignment import Assignment
 from headcheck.course.mutate import MutateResult, mutate
 from headcheck.course.options import Options, runner_for
-from headcheck.course.snapshot import take_solution, take_suite, walk
+from headcheck.course.snapshot import take_solution, take_suite
 from headcheck.course.verify import VerifyResult, verify
 from headcheck.engine.model import Executor, Outcome, Plan, Suite
 from headcheck.engine.runner import REFERENCE
 from headcheck.support.errors import HarnessError, UsageError
+from headcheck.support.trees import walk
 
 
 @dataclass(frozen=True)

@@ -1,73 +1,22 @@
 """Take a suite, or a solution, from a user's tree: the files named, and those that they import or mention."""
 
 import ast
-import configparser
 import contextlib
 import os
-import shlex
-import tomllib
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 from headcheck.engine.compiling import parse
-from headcheck.engine.model import INI_FILES, Suite
+from headcheck.engine.model import Suite
 from headcheck.support.errors import UsageError
-from headcheck.support.files import decode, decode_source, read_bytes
+from headcheck.support.files import decode_source, read_bytes, read_source
+from headcheck.support.notes import note
+from headcheck.support.pytest_settings import INI_FILES, find_settings
+from headcheck.support.trees import is_junk, walk
 
 MAX_FILES, MAX_BYTES = 2000, 32 * 2**20
 MAX_UNMENTIONED_BYTES = 2**20  # a larger data file is taken only if some code names it
-_JUNK = {"__pycache__", "__MACOSX", "node_modules", "site-packages", "build", "dist"}
 _OUR_REPORT = b'{\n  "format": "headcheck.'
-
-
-def is_junk(folder: Path) -> bool:
-    """A folder that tools make, and that holds none of the user's work."""
-    if folder.name in _JUNK or folder.name.startswith(".") or folder.name.endswith(".egg-info"):
-        return True
-    return any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))  # noqa: PTH110 (never raises)
-
-
-def walk(folder: Path) -> Iterator[Path]:
-    """The files under a folder, in a fixed order and without junk."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not is_junk(Path(parent, name)))
-        files = (Path(parent, name) for name in sorted(names) if not name.startswith(("._", ".DS_Store")))
-        yield from (path for path in files if path.is_file())
-
-
-def pytest_settings(path: Path) -> dict[str, Any] | None:
-    """What an ini or TOML file tells pytest, or None if it has no section for pytest."""
-    text = decode(read_bytes(path))
-    with contextlib.suppress(
-        tomllib.TOMLDecodeError, configparser.Error, KeyError, TypeError, AttributeError
-    ):
-        if path.suffix == ".toml":
-            document = tomllib.loads(text)
-            table = (
-                document["tool"]["pytest"] if path.name == "pyproject.toml" else document.get("pytest", {})
-            )
-            return dict(table.get("ini_options", table))
-        parser = configparser.ConfigParser(interpolation=None, strict=False)
-        parser.read_string(text)
-        section = "tool:pytest" if path.suffix == ".cfg" else "pytest"
-        return dict(parser[section]) if section in parser or "pytest" not in path.name else {}
-    return None
-
-
-def words(setting: object) -> list[str]:
-    with contextlib.suppress(ValueError):
-        return (
-            [str(word) for word in setting] if isinstance(setting, list) else shlex.split(str(setting or ""))
-        )
-    return []
-
-
-def _ini(folders: list[Path]) -> tuple[Path, dict[str, Any]] | None:
-    for path in (folder / name for folder in folders for name in INI_FILES):
-        if path.is_file() and (settings := pytest_settings(path)) is not None:
-            return path, settings
-    return None
 
 
 def _mentions(source: str) -> Iterator[tuple[int, str]]:
@@ -118,7 +67,7 @@ class _Gatherer:
         if data.startswith(_OUR_REPORT):
             return
         if path.suffix == ".py" or path.name in INI_FILES:
-            text = decode_source(data)
+            text = decode_source(data, lambda how: note(f"{name}: {how}"))
             data = text.encode()
             self._pending += [(path, text)] if path.suffix == ".py" else []
         self.files[name] = data
@@ -170,8 +119,8 @@ class _Gatherer:
 
 def _root(start: Path) -> Path:
     """pytest's rootdir, which test ids start from, raised until it holds the tests' whole package."""
-    ini, here = _ini([start, *start.parents]), Path.cwd()
-    root = ini[0].parent if ini else here if start.is_relative_to(here) else start
+    ini, here = find_settings([start, *start.parents]).file, Path.cwd()
+    root = ini.parent if ini else here if start.is_relative_to(here) else start
     while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
     return root
@@ -187,11 +136,10 @@ def take_suite(target: Path, module: str, confined: bool = False, skip: Collecti
     start = target if target.is_dir() else target.parent
     root = start if confined else _root(start)
     chain = [folder for folder in (start, *start.parents) if folder.is_relative_to(root)]
-    ini, settings = _ini(chain) or (None, {})
+    settings = find_settings(chain)
+    ini = settings.file
     search = (
-        [Path(os.path.normpath(ini.parent / entry)) for entry in words(settings.get("pythonpath"))]
-        if ini
-        else []
+        [Path(os.path.normpath(ini.parent / entry)) for entry in settings.words("pythonpath")] if ini else []
     )
     gatherer = _Gatherer(root, search, module, skip, confined)
     gatherer.add_folder(target) if target.is_dir() else gatherer.add(target)
@@ -203,14 +151,14 @@ def take_suite(target: Path, module: str, confined: bool = False, skip: Collecti
 
     name = target.relative_to(root).as_posix()
     present = name == "." or any(file == name or file.startswith(f"{name}/") for file in gatherer.files)
-    addopts = " ".join(words(settings.get("addopts"))).replace("--import-mode ", "--import-mode=")
+    addopts = " ".join(settings.words("addopts")).replace("--import-mode ", "--import-mode=")
     options = tuple(word for word in addopts.split() if word.startswith("--import-mode="))
     return Suite(gatherer.files, (name,) if present else (), options)
 
 
 def take_solution(file: Path, module: str, confined: bool = False) -> dict[str, bytes]:
     """The file under the module's name, and the helpers beside it that it needs."""
-    source, file = decode_source(read_bytes(file)), file.absolute()
+    source, file = read_source(file), file.absolute()
     gatherer = _Gatherer(file.parent, [], None, {file.resolve()}, confined)
     gatherer.follow(file, source)
     return gatherer.files | {f"{module}.py": source.encode()}

@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from headcheck.course.snapshot import pytest_settings, words
 from headcheck.support.errors import UsageError
 from headcheck.support.files import read_toml
+from headcheck.support.pytest_settings import find_settings
 
 ORIGINS = ("mutmut", "tensor")
-_PYTEST_FILES = ("pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
 
 # Options that report, spread out, repeat or cut short a run. True where a value may follow as the next word.
 _NOT_FOR_MUTANTS = {
@@ -139,8 +138,7 @@ def read_config(root: Path, file: Path | None = None) -> Config:
 
 def pytest_setting(root: Path, name: str) -> list[str]:
     """The words of one of pytest's settings, from the first file that pytest itself would take."""
-    found = (pytest_settings(root / file) for file in _PYTEST_FILES if (root / file).is_file())
-    return words(next((settings for settings in found if settings is not None), {}).get(name))
+    return find_settings([root]).words(name)
 
 
 def scored_options(addopts: list[str]) -> list[str]:

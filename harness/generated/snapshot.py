@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from headcheck.support.errors import UsageError
 from headcheck.support.files import read_bytes
+from headcheck.support.trees import is_environment, walk
 
 MAX_BYTES, MAX_FILES = 512 * 2**20, 50_000
 _NEVER: tuple[str, ...] = (
@@ -55,35 +56,28 @@ def git_ignored(root: Path) -> set[str]:
     return {path.rstrip("/") for path in git_paths(root, *listing)}
 
 
-def _walk(root: Path, needed: list[str], left_out: list[str]) -> Iterator[str]:
+def _to_copy(root: Path, needed: list[str], left_out: list[str]) -> Iterator[str]:
     ignored = git_ignored(root) | set(_BUILD_OUTPUT)
 
     def wanted(entry: Path) -> bool:
         path = entry.relative_to(root).as_posix()
         if any(fnmatch.fnmatchcase(entry.name, name) for name in _NEVER) or matches(path, left_out):
             return False
-        if entry.is_dir() and any((entry / mark).exists() for mark in ("pyvenv.cfg", "conda-meta")):
+        if entry.is_dir() and is_environment(entry):
             return False
-        if entry.is_symlink() and entry.parent.resolve().is_relative_to(entry.resolve()):
-            return False  # a link to a folder above it has no end
         # Built files, such as _version.py, are ignored by git and yet needed to import the package.
         return path not in ignored or any(
             is_under(path, [n]) or is_under(n, [path]) for n in needed if n != "."
         )
 
-    for folder, folders, names in os.walk(root, followlinks=True):
-        folders[:] = sorted(name for name in folders if wanted(Path(folder, name)))
-        entries = (Path(folder, name) for name in sorted(names))
-        yield from (
-            entry.relative_to(root).as_posix() for entry in entries if entry.is_file() and wanted(entry)
-        )
+    return (path.relative_to(root).as_posix() for path in walk(root, wanted, follow_links=True))
 
 
 def snapshot(root: Path, needed: list[str], left_out: list[str]) -> tuple[dict[str, bytes], frozenset[str]]:
     """Each file's content, and the executable ones. What git ignores is taken only within `needed`."""
     sizes: dict[str, int] = {}
     total = 0
-    for path in _walk(root, needed, left_out):
+    for path in _to_copy(root, needed, left_out):
         sizes[path] = (root / path).stat().st_size
         total += sizes[path]
         if total > MAX_BYTES or len(sizes) > MAX_FILES:

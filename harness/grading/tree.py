@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from headcheck.support.names import decode_name, printable
+from headcheck.support.trees import ENVIRONMENT_MARKS
 
 MAX_ARCHIVE_BYTES = 512 * 2**20
 MAX_ARCHIVE_ENTRIES = 500_000
@@ -41,8 +42,7 @@ _LINK = "links are not followed"
 _CLUTTER = re.compile(
     r"(?i)\..*|__MACOSX|__pycache__|node_modules|site-packages|Thumbs\.db|desktop\.ini|.*\.(egg-info|pyc)"
 )
-_ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
-_ENVIRONMENT = _ENVIRONMENT_MARKS | {"bin", "etc", "include", "lib", "lib64", "library", "scripts", "share"}
+_ENVIRONMENT = ENVIRONMENT_MARKS | {"bin", "etc", "include", "lib", "lib64", "library", "scripts", "share"}
 
 
 class Damaged(Exception):
@@ -76,7 +76,7 @@ def without_clutter(nodes: list[Node]) -> tuple[list[Node], list[str]]:
 
     An environment is known by its parts, so that work beside them (`python -m venv .`) is kept.
     """
-    environment = any(node.name in _ENVIRONMENT_MARKS for node in nodes)
+    environment = any(node.name in ENVIRONMENT_MARKS for node in nodes)
     work, clutter = [], []
     for node in nodes:
         escapes = isinstance(node, Unusable) and "/" in node.name

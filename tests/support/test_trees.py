@@ -1,0 +1,52 @@
+import pytest
+
+from headcheck.support.pytest_settings import INI_FILES, find_settings
+from headcheck.support.trees import walk
+
+
+def names(root, **options):
+    return [path.relative_to(root).as_posix() for path in walk(root, **options)]
+
+
+def lay(root, *files):
+    for name in files:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+def test_a_walk_is_ordered_and_leaves_out_what_tools_made(tmp_path):
+    lay(
+        tmp_path,
+        "z.py",
+        "b/x",
+        "a/c/y",
+        "a/z",
+        "._z.py",
+        ".git/HEAD",
+        "env/pyvenv.cfg",
+        "a/__pycache__/z.pyc",
+    )
+    assert names(tmp_path) == ["z.py", "a/z", "a/c/y", "b/x"]
+
+
+def test_links_are_followed_only_when_asked_and_never_round_a_loop(tmp_path):
+    lay(tmp_path, "a/x", "b/y")
+    for link, target in (("a/to_b", "b"), ("b/to_a", "a"), ("a/up", ".")):
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert names(tmp_path) == ["a/x", "b/y"]
+    assert names(tmp_path, follow_links=True) == ["a/x", "a/to_b/y", "b/y", "b/to_a/x"]
+
+
+@pytest.mark.parametrize("first", range(len(INI_FILES)))
+def test_settings_come_from_the_file_that_pytest_takes(tmp_path, first):
+    sections = {"pyproject.toml": "tool.pytest.ini_options", "setup.cfg": "tool:pytest"}
+    for name in INI_FILES[first:]:
+        value = f'["{name}"]' if name.endswith(".toml") else name
+        (tmp_path / name).write_text(f"[{sections.get(name, 'pytest')}]\ntestpaths = {value}\n")
+    config = pytest.Config.fromdictargs({}, [str(tmp_path), "--noconftest", "--disable-plugin-autoload"])
+    try:
+        assert (
+            find_settings([tmp_path]).words("testpaths") == config.getini("testpaths") == [INI_FILES[first]]
+        )
+    finally:
+        config._ensure_unconfigure()
