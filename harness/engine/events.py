@@ -4,7 +4,7 @@ import json
 import signal
 from typing import Any
 
-from headcheck.engine.model import SESSION, Outcome, Record, Status
+from headcheck.engine.model import SESSION, DisallowedImport, Outcome, Record, Status
 from headcheck.support.errors import HarnessError
 
 ENTRY = "(import)"  # what is running while the entry module is imported
@@ -64,7 +64,9 @@ class Transcript:
             case "unimportable" if self.running == ENTRY:
                 record.unimportable = str(event["reason"])
             case "violation":
-                record.violation = record.violation or str(event["reason"])
+                kind = DisallowedImport if event.get("disallowed_import") else str
+                if not record.violation or (kind is str and isinstance(record.violation, DisallowedImport)):
+                    record.violation = kind(event["reason"])
             case "abandoned":
                 self._abandoned = "ended the pytest session" + (
                     f": {event['reason']}" if event["reason"] else ""

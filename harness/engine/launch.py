@@ -40,6 +40,7 @@ def variables(environment: Environment) -> dict[str, str]:
         kept |= {"USER": "headcheck"}
     if path := os.environ.get("PYTHONPATH"):
         kept["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in path.split(os.pathsep))
+    kept |= dict(environment.variables)
     return kept | _FIXED | {"HYPOTHESIS_STORAGE_DIRECTORY": str(Cache().folder.absolute() / "hypothesis")}
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Literal, Protocol
@@ -26,6 +28,8 @@ INI_FILES = (
     "setup.cfg",
 )
 SOLUTION = ".solution"  # where an implementation and its helpers go in a suite's tree
+# Begins the name of an implementation's helper module, where the tests may have one of the same name.
+HELPER = "_own_"
 # A module to preload, and the words in a suite that call for it.
 TEXT_TABLES: dict[str, Sequence[str]] = {
     "headcheck.engine.child.text_tables": ("text(", "characters", "from_regex", "from_type", "emails")
@@ -121,6 +125,8 @@ class Subject:
     aliases: Mapping[str, str] = field(default_factory=dict)  # a further name for a module
     blocks: str | None = None  # a package whose `__all__` fills the gaps of `entry`
     entry: str | None = None  # imported before any test, so that its failure is told from theirs
+    packages: tuple[str, ...] = ()  # modules that are packages, even if they have no submodule here
+    banned: tuple[str, ...] = ()  # dotted names that the code in SOLUTION may not call
 
 
 @dataclass(frozen=True)
@@ -131,24 +137,43 @@ class Environment:
     # A project's own run: its variables and pytest plugins are kept, and so is its copy between runs.
     native: bool = False
     policies: tuple[Policy, ...] = ()
+    variables: tuple[tuple[str, str], ...] = ()  # environment variables to set, by name and value
 
     def serves(self, other: Environment) -> bool:
         """A parent that has imported more than is asked will do."""
-        same = (self.native, self.policies) == (other.native, other.policies)
+        same = dataclasses.replace(self, preload=other.preload) == other
         return same and (
             self.preload == other.preload or (not self.native and {*self.preload} >= {*other.preload})
         )
+
+
+class Role(StrEnum):
+    """Which side of a run is a student's code. The value is the folder that holds it, in the suite's tree."""
+
+    TESTS = "."
+    IMPLEMENTATION = SOLUTION
+
+
+class DisallowedImport(str):
+    """A violation that is only an import outside the assignment's list, and no reach for the answers."""
 
 
 @dataclass(frozen=True)
 class Guard:
     """What student code may touch."""
 
-    folder: str  # where the student's code is, in the suite's tree; "." when the tests are theirs
+    role: Role
     importable: tuple[str, ...]  # of headcheck
     hidden: tuple[str, ...]  # real paths of the files and folders that it may not open
     allowed: tuple[str, ...] | None = None  # other modules that it may import; None is all
     public: tuple[str, ...] = ()  # all that their tests may see of the module under test
+    # The other modules under test that their tests may import, each with the names that they may see.
+    modules: tuple[tuple[str, tuple[str, ...]], ...] = ()
+
+    @property
+    def folder(self) -> str:
+        """Where the student's code is, in the suite's tree."""
+        return str(self.role)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from headcheck.engine.model import (
     Outcome,
     Plan,
     Record,
+    Role,
     Settings,
     Subject,
     Suite,
@@ -71,7 +72,7 @@ class Runner:
     def code_of(self, variant: Variant, probes: bool = False) -> dict[str, bytes]:
         """The code of the modules that a run is not to read from files. It is remembered."""
         subject, guard = self.subject, self.settings.guard
-        opaque = guard is not None and guard.folder == "."
+        opaque = guard is not None and guard.role == Role.TESTS
         if probes:
             return self.probes.compiled(opaque)
         sources = {**subject.modules, **variant}

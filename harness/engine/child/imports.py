@@ -12,7 +12,7 @@ from typing import Any
 
 from headcheck.engine.child.reasons import place
 from headcheck.engine.child.session import Emit
-from headcheck.engine.model import Guard
+from headcheck.engine.model import Guard, Role
 
 # pytest's rewritten assertions import some of these in the test's name. headcheck has a rule of its own.
 _ALWAYS_ALLOWED = "__future__ builtins sys typing unittest pytest _pytest hypothesis headcheck".split()  # noqa: SIM905
@@ -44,7 +44,7 @@ def _allow_only(allowed: tuple[str, ...], folder: Path, emit: Emit) -> None:
         own = any(str(where).startswith((str(folder), "<")) for where in places)
         if origin and not own:
             rule = f"this assignment allows only {', '.join([*allowed, 'pytest', 'hypothesis'])}"
-            emit("violation", reason=f"{line} imports {name}: {rule}")
+            emit("violation", reason=f"{line} imports {name}: {rule}", disallowed_import=True)
             raise ImportError(f"{name} is not allowed: {rule}", name=name)
 
     def guarded_statement(
@@ -63,7 +63,7 @@ def _allow_only(allowed: tuple[str, ...], folder: Path, emit: Emit) -> None:
 
 def restrict(guard: Guard, root: Path, emit: Emit) -> Callable[[], None]:
     """Refuse imports and reads. Returns a function that hides again what trusted code has imported since."""
-    folder, always = root / guard.folder, guard.folder == "."
+    folder, always = root / guard.folder, guard.role == Role.TESTS
     before = set(sys.modules)
     for name in guard.importable:
         __import__(name)

@@ -1,6 +1,5 @@
 """One run, from the fork to the exit."""
 
-import importlib
 import io
 import json
 import os
@@ -15,13 +14,14 @@ from typing import NoReturn
 import hypothesis.configuration
 import pytest
 
-from headcheck.engine.child import concealment, headstart, imports, primer, reasons, tampering
-from headcheck.engine.child.binding import Binder, Pinned
+from headcheck.engine.child import headstart, primer, reasons
+from headcheck.engine.child.binding import Binder
+from headcheck.engine.child.entry import import_entry
 from headcheck.engine.child.seeding import Dice, seed_hypothesis
 from headcheck.engine.child.session import Emit, Session, pytest_arguments
 from headcheck.engine.child.tracing import Tracer
 from headcheck.engine.events import ENTRY
-from headcheck.engine.model import SESSION, Guard, Subject
+from headcheck.engine.model import SESSION
 from headcheck.engine.workspace import Workspace
 
 
@@ -60,25 +60,6 @@ def prime(folder: Path, terms: bytes) -> None:
     primer.prime(space, suite, frozenset(own))
 
 
-def _import_entry(subject: Subject, guard: Guard | None, session: Session, root: Path, emit: Emit) -> None:
-    """Import the module under test, and keep student code on either side of it to its rules."""
-    assert subject.entry is not None
-    if guard is None:
-        module = importlib.import_module(subject.entry)
-    elif guard.folder == ".":
-        module = concealment.conceal(importlib.import_module(subject.entry), guard.public)
-        imports.restrict(guard, root, emit)
-    else:
-        hide_modules = imports.restrict(guard, root, emit)
-        watchman = tampering.Watchman(root, root / guard.folder, emit)
-        module = importlib.import_module(subject.entry)
-        watchman.undo()
-        session.after_collection += [watchman.remember, hide_modules]
-        session.after_test = watchman.check
-    sys.modules[subject.entry] = module
-    sys.meta_path.insert(0, Pinned(subject.entry, module))
-
-
 def _set_up(space: Workspace) -> tuple[Callable[[], object], Session, Emit]:
     """Everything that knows the variant lives in this frame, which is gone before any test runs."""
     token, environment, suite, subject, settings, plan, compiled, afresh = pickle.loads(
@@ -106,7 +87,7 @@ def _set_up(space: Workspace) -> tuple[Callable[[], object], Session, Emit]:
     if subject.entry is not None:
         emit("begin", id=ENTRY)
         try:
-            _import_entry(subject, settings.guard, session, space.root, emit)
+            import_entry(subject, settings.guard, session, space.root, emit)
         except BaseException as error:
             emit("unimportable", reason=reasons.reason(error, space.root))
             raise
