@@ -1,6 +1,7 @@
 """The Python interface: one function for each question, which returns the report."""
 
 from headcheck.api.auditing import audit
+from headcheck.api.generated import gate, list_mutants, merge_shards
 from headcheck.support.decoding import using_encoding
 from headcheck.support.errors import HarnessError, HeadcheckError, UsageError
 from headcheck.support.progress import Progress, StderrProgress
@@ -15,6 +16,9 @@ __all__ = [
     "StderrProgress",
     "UsageError",
     "audit",
+    "gate",
+    "list_mutants",
+    "merge_shards",
     "printable",
     "using_encoding",
     "without_commands",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from headcheck.generated.report import Entry, Report, is_alive
+from headcheck.generated.summary import short_form
 from headcheck.support.errors import UsageError
 from headcheck.support.files import read_text, read_toml, write_atomic
 
@@ -43,8 +44,7 @@ def read_baseline(path: Path) -> dict[str, str]:
 
 def baseline_line(entry: Entry) -> str:
     """With the mutated code but no line number, so that the file changes only when a survivor does."""
-    after = " ".join(" ".join(line[1:] for line in entry["diff"].split("\n") if line.startswith("+")).split())
-    return f"{entry['id']}  # {after[:120] or '(removed)'}".rstrip()
+    return f"{entry['id']}  # {short_form(entry)}"
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The result of a run, as `--json` writes it. Every other format is a function of it."""
 
 from collections import Counter
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 Status = Literal["killed", "timeout", "survived", "uncovered", "equivalent", "error"]
 Kind = Literal["unnoticed", "indistinct"]
@@ -60,6 +60,7 @@ class Scope(TypedDict):
     shard: list[int] | None  # K and N
     only: bool
     digest: str  # of the code, the tests and the choice of mutants: equal among the shards of one run
+    folder: NotRequired[str]  # from the repository's root to the project's, with a closing slash
 
 
 class Gate(TypedDict):

@@ -1,9 +1,8 @@
 """A project's settings: `[tool.headcheck]` of its pyproject.toml, and what pytest's own settings add."""
 
 import dataclasses
-import difflib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from headcheck.support.errors import UsageError
 from headcheck.support.files import read_toml
 from headcheck.support.pytest_settings import find_settings
+from headcheck.support.schema import require
 
 ORIGINS = ("mutmut", "tensor")
 
@@ -25,7 +25,7 @@ _NOT_FOR_MUTANTS = {
 
 @dataclass(frozen=True)
 class Config:
-    """Paths and patterns are relative to the project's root."""
+    """The table `[tool.headcheck]`. Paths and patterns are relative to the project's root."""
 
     source: tuple[str, ...] = ()
     tests: tuple[str, ...] = ()
@@ -44,6 +44,9 @@ class Config:
     examples: int | None = None
 
 
+_LISTS = {field.name for field in dataclasses.fields(Config) if "tuple" in str(field.type)}
+
+
 def fraction(value: object) -> float:
     """A score from 0 to 1. A percentage is taken too: 80 and "80%" both mean 0.8."""
     text = str(value).strip()
@@ -54,53 +57,6 @@ def fraction(value: object) -> float:
     if not 0 <= number <= 100:
         raise ValueError(f"must be a score such as 0.8 or 80%, not {value!r}")
     return number / 100 if number > 1 or text.endswith("%") else number
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str) or not value:
-        raise ValueError(f"must be a path in quotes, not {value!r}")
-    return value
-
-
-def _texts(value: object) -> tuple[str, ...]:
-    items = [value] if isinstance(value, str) else value
-    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
-        raise ValueError(f"must be a list of strings, not {value!r}")
-    return tuple(items)
-
-
-def _origins(value: object) -> tuple[str, ...]:
-    if not _texts(value) or not set(_texts(value)) <= set(ORIGINS):
-        raise ValueError(f"must list one or both of {' and '.join(ORIGINS)}, not {value!r}")
-    return _texts(value)
-
-
-def _names(value: object) -> dict[str, str]:
-    if not isinstance(value, dict) or not all(isinstance(name, str) for name in value.values()):
-        raise ValueError(f'must be a table such as {{ short = "package.module" }}, not {value!r}')
-    return value
-
-
-def _positive(*kinds: type) -> Callable[[Any], Any]:
-    def check(value: Any) -> Any:
-        if type(value) not in kinds or not 0 < value < 10**6:
-            raise ValueError(f"must be a positive {'number' if float in kinds else 'integer'}, not {value!r}")
-        return value
-
-    return check
-
-
-_READERS: dict[str, Callable[[Any], Any]] = {field.name: _texts for field in dataclasses.fields(Config)} | {
-    "operators": _origins,
-    "equivalents": _text,
-    "baseline": _text,
-    "fail_under": fraction,
-    "aliases": _names,
-    "repeats": _positive(int),
-    "timeout": _positive(int, float),
-    "memory_mib": _positive(int),
-    "examples": _positive(int),
-}
 
 
 def table(path: Path, *keys: str) -> dict[str, Any]:
@@ -115,24 +71,26 @@ def table(path: Path, *keys: str) -> dict[str, Any]:
 
 def read_config(root: Path, file: Path | None = None) -> Config:
     """The settings in `file`, by default the project's pyproject.toml."""
-    path, values = file or root / "pyproject.toml", {}
-    if file and not table(file, "tool", "headcheck"):
+    path = file or root / "pyproject.toml"
+    written = table(path, "tool", "headcheck")
+    if file and not written:
         raise UsageError(
             f"{file}: {'it has no [tool.headcheck] settings' if file.is_file() else 'no such file'}"
         )
-    for key, value in table(path, "tool", "headcheck").items():
-        if key == "audit":  # `headcheck audit` reads that table
-            continue
-        name = key.replace("-", "_")
-        if name not in _READERS:
-            known = [known.replace("_", "-") for known in _READERS]
-            close = difflib.get_close_matches(key, known, n=1)
-            advice = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(known)}"
-            raise UsageError(f"{path}: [tool.headcheck] has no setting {key!r}: {advice}")
+    # `headcheck audit` reads its own table.
+    given = {key.replace("_", "-"): value for key, value in written.items() if key != "audit"}
+    if not given:
+        return Config()
+    require(given, "gate-settings", path, table="tool.headcheck")
+    values = {key.replace("-", "_"): value for key, value in given.items()}
+    for name in values.keys() & _LISTS:
+        values[name] = (values[name],) if isinstance(values[name], str) else tuple(values[name])
+    values |= {name: int(values[name]) for name in values.keys() & {"repeats", "memory_mib", "examples"}}
+    if "fail_under" in values:
         try:
-            values[name] = _READERS[name](value)
+            values["fail_under"] = fraction(values["fail_under"])
         except ValueError as error:
-            raise UsageError(f"{path}: [tool.headcheck] {key} {error}") from None
+            raise UsageError(f"{path}: [tool.headcheck] fail-under {error}") from None
     return Config(**values)
 
 

@@ -15,8 +15,9 @@ from headcheck.engine.hunt import Hunter
 from headcheck.engine.model import Plan, file_of, is_within
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner
+from headcheck.generated.git import GitError, git, git_paths, repository_of
 from headcheck.generated.plan import Planned
-from headcheck.generated.snapshot import git, git_paths, is_under, matches
+from headcheck.generated.snapshot import is_under, matches
 from headcheck.generated.target import Target, test_patterns
 from headcheck.support.errors import UsageError
 from headcheck.support.files import decode_source
@@ -26,14 +27,16 @@ class Changes:
     """From where HEAD and `ref` parted to the working tree, committed or not."""
 
     def __init__(self, root: Path, ref: str) -> None:
-        if git(root, "rev-parse", "--git-dir") is None:
-            raise UsageError(f"--since needs git, and {root} is not in a repository")
-        base = git(root, "merge-base", "--end-of-options", ref, "HEAD")
-        if base is None:
-            advice = "In CI, fetch the history (fetch-depth: 0)"
-            raise UsageError(
-                f"--since {ref}: git knows no such commit, or none that it shares with HEAD. {advice}"
-            )
+        try:
+            git(root, "rev-parse", "--git-dir")
+        except GitError as error:
+            outside = "" if repository_of(root) else f", and {root} is not in a repository"
+            raise UsageError(f"--since needs git{outside}: {error}") from None
+        try:
+            base = git(root, "merge-base", "--end-of-options", ref, "HEAD")
+        except GitError as error:
+            advice = "It needs a commit that it shares with HEAD: in CI, fetch the history (fetch-depth: 0)"
+            raise UsageError(f"--since {ref}: {error}. {advice}") from None
         self._root, self.base = root, base.decode().strip()
         self.earlier: dict[str, str | None] = {}  # each changed path, with its path at the base
         fields = iter(

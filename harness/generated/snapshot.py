@@ -1,11 +1,10 @@
 """The files of a project that its tests get a copy of."""
 
 import fnmatch
-import os
-import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
+from headcheck.generated.git import git_ignored
 from headcheck.support.errors import UsageError
 from headcheck.support.files import read_bytes
 from headcheck.support.trees import is_environment, walk
@@ -27,20 +26,8 @@ _OUR_REPORT = b'{\n  "format": "headcheck.generated"'
 _BUILD_OUTPUT = ("build", "dist", "htmlcov")
 
 
-def git(root: Path, *arguments: str) -> bytes | None:
-    """What git prints, or None if it fails or is not installed."""
-    try:
-        done = subprocess.run(["git", "--no-optional-locks", *arguments], cwd=root, capture_output=True)
-    except OSError:
-        return None
-    return done.stdout if done.returncode == 0 else None
-
-
-def git_paths(root: Path, *arguments: str) -> list[str]:
-    return [os.fsdecode(path) for path in (git(root, *arguments) or b"").split(b"\0") if path]
-
-
 def is_under(path: str, folders: Iterable[str]) -> bool:
+    """Whether the path is one of `folders`, or lies within one."""
     return any(folder in (".", path) or path.startswith(f"{folder}/") for folder in folders)
 
 
@@ -49,11 +36,6 @@ def matches(path: str, patterns: Iterable[str]) -> bool:
     places = [path, *map(str, PurePosixPath(path).parents)]
     cleaned = [str(PurePosixPath(pattern.replace("\\", "/"))) for pattern in patterns]
     return any(fnmatch.fnmatchcase(place, pattern) for place in places for pattern in cleaned)
-
-
-def git_ignored(root: Path) -> set[str]:
-    listing = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-    return {path.rstrip("/") for path in git_paths(root, *listing)}
 
 
 def _to_copy(root: Path, needed: list[str], left_out: list[str]) -> Iterator[str]:

@@ -6,14 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from headcheck.course.assignment import Assignment
-from headcheck.engine.cache import package_folder
 from headcheck.engine.compiling import quiet_compile
 from headcheck.engine.model import TEXT_TABLES, Environment, Limits, Settings, Subject, Suite
-from headcheck.engine.runner import Runner, Variant
+from headcheck.engine.runner import Variant
+from headcheck.generated.git import git_ignored
 from headcheck.generated.layout import Layout, find_root, relative
 from headcheck.generated.settings import Config, pytest_setting, read_config, scored_options
-from headcheck.generated.snapshot import git_ignored, is_under, matches, snapshot
+from headcheck.generated.snapshot import is_under, matches, snapshot
 from headcheck.support.errors import UsageError
 from headcheck.support.files import MAX_TEXT_BYTES, decode_source
 
@@ -24,6 +23,8 @@ _HEAVY = ("numpy", "scipy", "pandas", "sklearn", "torch", "safetensors.torch", "
 
 @dataclass(frozen=True)
 class Target:
+    """The code to mutate, with the tests and the settings that it is run under."""
+
     root: Path
     config: Config
     suite: Suite
@@ -38,25 +39,6 @@ class Target:
     # The name that goes into a module's ids, where it is run under another.
     proper_names: Mapping[str, str] = field(default_factory=dict)
     unmutated: frozenset[str] = frozenset()  # last names of the modules that a wider --source would add
-
-
-def reference(assignment: Assignment, runner: Runner, own: bool) -> Target:
-    """An assignment's reference, with the suite of `runner`: its `own` properties, or other tests."""
-    module, path = assignment.module, assignment.reference_path.resolve()
-    built_in = path.parent == package_folder("headcheck.impl").resolve()
-    decoys = {} if own else {name: {module: source} for name, source in assignment.decoys.items()}
-    return Target(
-        path.parent.parent if built_in else path.parent,
-        Config(repeats=1 if own else 3),
-        runner.suite,
-        runner.subject,
-        runner.environment,
-        {module: f"impl/{path.name}" if built_in else path.name},
-        runner.settings,
-        runner.limits,
-        decoys,
-        {module: f"headcheck.impl.{path.stem}"} if built_in else {},
-    )
 
 
 def _source(root: Path, path: str, data: bytes) -> str:

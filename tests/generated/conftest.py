@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from headcheck import cli
-from headcheck.cli import common
+from headcheck.engine import executors
 from headcheck.engine.local import LocalExecutor
 from headcheck.support.schema import require
 
@@ -96,7 +96,7 @@ def project(tmp_path, monkeypatch, capsys, warm_executor):
     monkeypatch.setenv("HEADCHECK_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
     monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(common, "executor_from", lambda _: contextlib.nullcontext(warm_executor))
+    monkeypatch.setattr(executors, "open_executor", lambda *_: contextlib.nullcontext(warm_executor))
     return Project(root, capsys)
 
 

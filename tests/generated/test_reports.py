@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from headcheck.generated import gate
 from headcheck.generated.candidates import Candidate
 from headcheck.generated.plan import Planned
-from headcheck.generated.reports import github, junit, page, stryker, text
+from headcheck.generated.view import GateReport
 from headcheck.support.schema import schema
 
 NASTY = "<script>alert(1)</script> ``` [x](http://example.invalid) 100% \x1b[2J ]]> é"
@@ -55,21 +55,21 @@ def report():
 
 def test_json_and_text(report):
     jsonschema.validate(report, schema("generated"))
-    shown = text.render(report)
+    shown = str(GateReport(report))
     assert "1 killed by an assertion, 1 killed by a crash, 1 timed out, 1 survived" in shown
     assert shown.endswith("Failed: 1 new survivor. 3 of 5 mutants killed (60%)\n")
     assert "\x1b" not in shown and "\n::" not in shown
 
 
 def test_junit(report):
-    root = ElementTree.fromstring(junit.render(report).encode())
+    root = ElementTree.fromstring(GateReport(report).render("junit").encode())
     assert [root.get(name) for name in ("tests", "failures", "skipped")] == ["8", "2", "3"]
     failed = [case.get("name") for case in root.iter("testcase") if case.find("failure") is not None]
     assert failed == ["a.f:00000004", "mutation score"]
 
 
 def test_stryker_fits_the_published_schema(report):
-    document = json.loads(stryker.render(report))
+    document = json.loads(GateReport(report).render("stryker"))
     published = Path(__file__).parent / "data" / "mutation-testing-report-schema.json"
     jsonschema.validate(document, json.loads(published.read_text()))
     mutants = document["files"][FILE]["mutants"]
@@ -88,7 +88,8 @@ def test_stryker_fits_the_published_schema(report):
 
 
 def test_github_annotations(report):
-    survivor, left_out = github.annotations(report, "sub/").splitlines()
+    report["scope"]["folder"] = "sub/"
+    survivor, left_out = GateReport(report).render("github").splitlines()
     assert survivor.startswith(
         "::error file=sub/a%2Cb%3A <i>.py,line=2,endLine=2,title=Mutant survived%3A a.f"
     )
@@ -96,8 +97,8 @@ def test_github_annotations(report):
 
 
 def test_github_summary(report):
-    shown = MarkdownIt().enable("table").render(github.summary(report))
-    assert "<td>killed by a crash</td>" in shown and '<code class="language-diff">' in shown
+    shown = MarkdownIt().enable("table").render(GateReport(report).render("markdown"))
+    assert "1 killed by a crash" in shown and '<code class="language-diff">' in shown
     assert not any(tag in shown for tag in ("<script", "<a ", "<i>"))
 
 
@@ -111,7 +112,7 @@ def test_the_page_is_self_contained(report):
         def handle_data(self, data):
             words.append(data)
 
-    Reader().feed(page.render(report))
+    Reader().feed(GateReport(report).render("html"))
     assert not {"script", "link", "img", "iframe"} & {tag for tag, _ in tags}
     assert all(attributes["href"].startswith("#") for tag, attributes in tags if tag == "a")
     assert {entry["id"] for entry in report["mutants"]} <= {attributes.get("id") for _, attributes in tags}

@@ -1,0 +1,61 @@
+"""An assignment's reference as the gate's target."""
+
+from pathlib import Path
+
+from headcheck.course.assignment import Assignment, load_assignment
+from headcheck.course.options import Options, runner_for
+from headcheck.course.snapshot import take_suite
+from headcheck.engine.cache import package_folder
+from headcheck.engine.model import Executor, Role
+from headcheck.engine.runner import Runner
+from headcheck.generated.request import Request
+from headcheck.generated.settings import Config
+from headcheck.generated.target import Target
+from headcheck.properties.profiles import PROFILES
+from headcheck.support.errors import UsageError
+
+
+def names_properties(suite: Path, properties: Path) -> bool:
+    """Is this the assignment's own suite, or the folder that holds it in an installation or a checkout?"""
+    place = suite.resolve()
+    package = place if place.name == "properties" else place.parent
+    ours = package.name == "properties" and (package.parent / "oracles").is_dir()
+    return place == properties.resolve() or (ours and place.name in ("properties", properties.name))
+
+
+def reference_target(request: Request, executor: Executor) -> Target:
+    """The reference of the request's assignment, against its properties or the one suite given."""
+    if request.since or request.config or len(request.suite) > 1:
+        what = "--since" if request.since else "--config" if request.config else "more than one SUITE"
+        raise UsageError(f"{what} is for a project: give --source")
+    if request.profile not in PROFILES:
+        raise UsageError(f"--profile must be one of {', '.join(PROFILES)}, not {request.profile!r}")
+    assignment = load_assignment(request.assignment)
+    path = request.suite[0] if request.suite else None
+    own = path is None or (path.exists() and names_properties(path, assignment.properties))
+    trusted = own or request.trusted
+    if not (trusted or assignment.diff):
+        raise UsageError("generated mutants show the reference's code, which this assignment keeps back")
+    suite = assignment.suite if own or path is None else take_suite(path, assignment.module)
+    options = Options(seed=request.seed, profile=request.profile, timeout=request.timeout)
+    runner = runner_for(assignment, executor, options, suite, student=None if trusted else Role.TESTS)
+    return reference(assignment, runner, own)
+
+
+def reference(assignment: Assignment, runner: Runner, own: bool) -> Target:
+    """An assignment's reference, with the suite of `runner`: its `own` properties, or other tests."""
+    module, path = assignment.module, assignment.reference_path.resolve()
+    built_in = path.parent == package_folder("headcheck.impl").resolve()
+    decoys = {} if own else {name: {module: source} for name, source in assignment.decoys.items()}
+    return Target(
+        path.parent.parent if built_in else path.parent,
+        Config(repeats=1 if own else 3),
+        runner.suite,
+        runner.subject,
+        runner.environment,
+        {module: f"impl/{path.name}" if built_in else path.name},
+        runner.settings,
+        runner.limits,
+        decoys,
+        {module: f"headcheck.impl.{path.stem}"} if built_in else {},
+    )

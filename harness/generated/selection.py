@@ -1,0 +1,69 @@
+"""Choose among the planned mutants, as far as that needs no test run."""
+
+import difflib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from headcheck.generated.plan import Planned, shard_of
+from headcheck.generated.request import Request
+from headcheck.generated.settings import ORIGINS, Config
+from headcheck.generated.target import Target
+from headcheck.support.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which mutants a run takes, and how much it does with them."""
+
+    origins: tuple[str, ...] = ORIGINS
+    only: tuple[str, ...] = ()  # ids, or what stands before an id's colon
+    since: str | None = None
+    shard: tuple[int, int] | None = None
+    explain: bool = True
+    spared: frozenset[str] = frozenset()  # ids that get only the tests that reach them
+
+    @classmethod
+    def of(cls, request: Request, config: Config) -> Self:
+        """What the request chooses, with the project's settings where it is silent."""
+        return cls(
+            request.operators or config.operators,
+            request.only,
+            request.since,
+            request.shard,
+            not request.no_explain,
+        )
+
+
+def _is_named(mutant: Planned, name: str) -> bool:
+    return name in (mutant.id, mutant.id.partition(":")[2]) or mutant.id.startswith((f"{name}:", f"{name}."))
+
+
+def select(planned: Sequence[Planned], selection: Selection) -> list[Planned]:
+    """The mutants of the chosen operators, names and shard."""
+    for name in selection.only:
+        if not any(_is_named(mutant, name) for mutant in planned):
+            close = difflib.get_close_matches(name, [mutant.id for mutant in planned], n=1)
+            nearest = f" (the nearest is {close[0]})" if close else ""
+            raise UsageError(f"no mutant is named {name}{nearest}: --list shows them all")
+    shard = selection.shard
+    return [
+        mutant
+        for mutant in planned
+        if not set(mutant.candidate.origins).isdisjoint(selection.origins)
+        and (not selection.only or any(_is_named(mutant, name) for name in selection.only))
+        and (not shard or shard_of(mutant.id, shard[1]) == shard[0])
+    ]
+
+
+def gone(target: Target, planned: Sequence[Planned]) -> Callable[[str], bool]:
+    """Whether a listed id is no more. One from a module that this run does not mutate is left alone."""
+    ids, mutated = {mutant.id for mutant in planned}, {name.rpartition(".")[2] for name in target.mutated}
+
+    def is_gone(mutant: str) -> bool:
+        module = mutant.partition(":")[0].partition(".")[0]
+        if not target.subject.paths:  # a reference is one module of whatever the list was written for
+            return module in mutated and mutant not in ids
+        return mutant not in ids and module not in target.unmutated
+
+    return is_gone
