@@ -1,6 +1,7 @@
 """The Python interface: one function for each question, which returns the report."""
 
 from headcheck.api.auditing import audit
+from headcheck.api.course import PROFILES, assignment, check, check_outputs, diff, mutate, start, verify
 from headcheck.api.generated import gate, list_mutants, merge_shards
 from headcheck.support.decoding import using_encoding
 from headcheck.support.errors import HarnessError, HeadcheckError, UsageError
@@ -9,17 +10,25 @@ from headcheck.support.reporting import Report
 from headcheck.support.reporting.markup import printable, without_commands
 
 __all__ = [
+    "PROFILES",
     "HarnessError",
     "HeadcheckError",
     "Progress",
     "Report",
     "StderrProgress",
     "UsageError",
+    "assignment",
     "audit",
+    "check",
+    "check_outputs",
+    "diff",
     "gate",
     "list_mutants",
     "merge_shards",
+    "mutate",
     "printable",
+    "start",
     "using_encoding",
+    "verify",
     "without_commands",
 ]

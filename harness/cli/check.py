@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
+from headcheck import api
 from headcheck.cli import common
-from headcheck.support.errors import HarnessError
 
 EXAMPLE = "headcheck check work/ --matrix"
 
@@ -17,18 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from headcheck.course.assignment import load_assignment
-    from headcheck.course.check import check_assignment, check_folder
-    from headcheck.course.documents import check_report
-
-    assignment = load_assignment(arguments.assignment)
-    options = common.options_from(arguments, assignment)
-    with common.executor_from(arguments) as executor:
-        if arguments.folder:
-            result = check_folder(arguments.folder, assignment, executor, options)
-        else:
-            result = check_assignment(assignment, executor, options)
-    code = common.finish(check_report(result), arguments, options, arguments.folder)
-    if result.mutate.errors:
-        raise HarnessError(result.mutate.errors[0])
-    return code
+    report = api.check(
+        arguments.folder, **common.run_keywords(arguments), **common.grading_keywords(arguments)
+    )
+    return common.finish(report, arguments, report.errors())

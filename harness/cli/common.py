@@ -1,26 +1,18 @@
-"""Options that mean the same in every command, and what they are turned into."""
+"""Flags that mean the same in every command, and how a command ends."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import os
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from headcheck.properties.profiles import PROFILES
-from headcheck.support.errors import UsageError
-
-if TYPE_CHECKING:
-    from headcheck.course.assignment import Assignment
-    from headcheck.course.options import Options
-    from headcheck.engine.model import Executor
+from headcheck.api import PROFILES, HarnessError, Report, StderrProgress
+from headcheck.api import check_outputs as check_outputs
 
 MAX_JOBS = 256
-# No report has such a name, so it is a slip that would destroy code, data or weights.
-_NEVER_REPLACED = (".py", ".toml", ".csv", ".tsv", ".npy", ".safetensors")
+_FORMATS = ("json", "junit", "html")  # each is a flag that names a file
 
 
 def number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
@@ -38,12 +30,13 @@ def number(kind: Callable[[str], float], low: float, high: float) -> Callable[[s
 
 
 def add_assignment(parser: argparse.ArgumentParser) -> None:
+    """Add --assignment."""
     text = "a built-in assignment or an assignment.toml (default: heads)"
     parser.add_argument("--assignment", default="heads", metavar="NAME_OR_TOML", help=text)
 
 
 def add_executor(parser: argparse.ArgumentParser) -> None:
-    """--seed, --jobs, --scheduler and --timeout."""
+    """Add --seed, --jobs, --scheduler and --timeout."""
     add = parser.add_argument
     add(
         "--seed", type=number(int, 0, 2**63), default=0, metavar="N", help="of every random draw (default: 0)"
@@ -61,9 +54,11 @@ def add_executor(parser: argparse.ArgumentParser) -> None:
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
-    """What verify, mutate and check share."""
+    """Add the flags that verify, mutate, check and assignment share."""
     add_assignment(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
+    parser.add_argument("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a web page")
     parser.add_argument(
         "--profile", choices=PROFILES, default="default", help="how far the properties search"
     )
@@ -72,6 +67,7 @@ def add_run(parser: argparse.ArgumentParser) -> None:
 
 
 def add_grading(parser: argparse.ArgumentParser) -> None:
+    """Add --hints, --matrix and --all-mutants."""
     text = "how much to say of survivors, up to what the assignment allows"
     parser.add_argument("--hints", choices=("none", "function", "symptom", "witness"), help=text)
     text = "run every test on every mutant, and name the tests that add no kill"
@@ -79,84 +75,50 @@ def add_grading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all-mutants", action="store_true", help="run the ungraded mutants too")
 
 
-def check_outputs(inputs: Iterable[Path | None] = (), **outputs: Path | None) -> None:
-    """Before any work: each flag's file can be written, and is neither an input nor another flag's."""
-    from headcheck.support.files import check_writable
-
-    taken = {os.path.realpath(path) for path in inputs if path}
-    for flag, path in outputs.items():
-        if path is None:
-            continue
-        check_writable(path)
-        if path.is_dir() or path.suffix.lower() in _NEVER_REPLACED or os.path.realpath(path) in taken:
-            raise UsageError(f"{path}: --{flag} needs the name of a file that it may replace")
-        taken.add(os.path.realpath(path))
+def _outputs(arguments: argparse.Namespace) -> dict[str, Path]:
+    return {name: path for name in _FORMATS if (path := getattr(arguments, name, None))}
 
 
-def options_from(arguments: argparse.Namespace, assignment: Assignment) -> Options:
-    from headcheck.course.assignment import HINT_LEVELS
-    from headcheck.course.options import Options
-    from headcheck.engine.cache import Cache
-    from headcheck.support.progress import StderrProgress
-
-    hints = getattr(arguments, "hints", None)
-    if hints and HINT_LEVELS.index(hints) > HINT_LEVELS.index(assignment.most_hints):
-        raise UsageError(f"--hints {hints}: this assignment gives hints up to {assignment.most_hints!r}")
-    check_outputs(json=getattr(arguments, "json", None))
-    return Options(
-        seed=arguments.seed,
-        profile=arguments.profile,
-        hints=hints,
-        matrix=getattr(arguments, "matrix", False),
-        all_mutants=getattr(arguments, "all_mutants", False),
-        timeout=arguments.timeout,
-        cache=Cache(enabled=not arguments.no_cache),
-        progress=StderrProgress(),
-    )
+def executor_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_executor`, and a progress display, as keywords of `headcheck.api`."""
+    flags = ("seed", "jobs", "scheduler", "timeout")
+    return {name: getattr(arguments, name) for name in flags} | {"progress": StderrProgress()}
 
 
-@contextlib.contextmanager
-def executor_from(arguments: argparse.Namespace) -> Iterator[Executor]:
-    from headcheck.engine.local import LocalExecutor
-
-    if arguments.scheduler is None:
-        executor: Executor = LocalExecutor(arguments.jobs)
-    else:
-        from headcheck.engine.distributed import DaskExecutor
-
-        executor = DaskExecutor(arguments.scheduler, arguments.jobs)
-    with contextlib.closing(executor):
-        yield executor
+def run_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_run` as keywords. An output file that cannot be written is refused here."""
+    check_outputs((), **_outputs(arguments))
+    flags = ("assignment", "profile", "no_cache")
+    return {name: getattr(arguments, name) for name in flags} | executor_keywords(arguments)
 
 
-def _suggest_assignment(work: Path, chosen: str) -> None:
-    """Forgetting --assignment fails everything, for reasons that do not point at the flag."""
-    from headcheck.course.assignment_file import built_in
-
-    def is_for(name: str) -> bool:
-        files = (f"{name}.py", f"test_{name}.py")
-        return work.name in files or any(os.path.lexists(work / file) for file in files)
-
-    names = built_in()
-    likely = [name for name in names if is_for(name)]
-    if chosen in names and likely and chosen not in likely:
-        advice = f"for `{likely[0]}`, add --assignment {likely[0]}"
-        print(f"Note: this was checked as the `{chosen}` assignment; {advice}", file=sys.stderr)
+def grading_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_grading` as keywords."""
+    return {name: getattr(arguments, name) for name in ("hints", "matrix", "all_mutants")}
 
 
-def finish(
-    report: dict[str, Any], arguments: argparse.Namespace, options: Options, work: Path | None = None
-) -> int:
-    """Print the report on the file or folder `work`, write it if asked to, and give the exit code."""
-    from headcheck.course.view import show
-    from headcheck.support.files import write_json
-
-    options.progress.clear()
+def finish(report: Report, arguments: argparse.Namespace, errors: Sequence[str] = ()) -> int:
+    """Print the report, write the files asked for, and give the exit code. With `errors` there is none."""
     try:
-        show(report)
+        report.show()
     finally:
-        if getattr(arguments, "json", None):
-            write_json(arguments.json, report)
-    if work and not report["passed"]:
-        _suggest_assignment(work, arguments.assignment)
-    return 0 if report["passed"] else 1
+        for name, path in _outputs(arguments).items():
+            report.write(path, name)
+    if errors:
+        raise HarnessError(errors[0])
+    return 0 if report else 1
+
+
+def options_from(arguments: argparse.Namespace, assignment: Any) -> Any:
+    from headcheck.course.runs import options_for
+
+    flags = {
+        name: getattr(arguments, name, None) for name in ("seed", "profile", "hints", "timeout", "no_cache")
+    }
+    return options_for(assignment, progress=StderrProgress(), **flags)
+
+
+def executor_from(arguments: argparse.Namespace) -> Any:
+    from headcheck.engine.executors import open_executor
+
+    return open_executor(arguments.jobs, arguments.scheduler)

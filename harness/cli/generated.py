@@ -34,9 +34,7 @@ _SHOWING = {
     "list": (None, "print the mutants and run nothing"),
     "show": ("ID", "print this mutant's diff and run nothing"),
     "merge": ("JSON", "judge the shards' --json reports as one run"),
-    "junit": ("FILE", "also write JUnit XML"),
     "stryker": ("FILE", "also write JSON in Stryker's report schema"),
-    "html": ("FILE", "also write a page that shows the source with its mutants"),
     "github": (None, "also print annotations and write the step summary"),
 }
 _FLAGS = _CHOOSING | _RUNNING | _SHOWING

@@ -8,7 +8,7 @@ from headcheck.course.mutate import MutateResult, mutate
 from headcheck.course.options import Options, runner_for
 from headcheck.course.snapshot import take_solution, take_suite
 from headcheck.course.verify import VerifyResult, verify
-from headcheck.engine.model import Executor, Outcome, Plan, Suite
+from headcheck.engine.model import Executor, Outcome, Plan, Role, Suite
 from headcheck.engine.runner import REFERENCE
 from headcheck.support.errors import HarnessError, UsageError
 from headcheck.support.trees import walk
@@ -42,7 +42,7 @@ def _on_own_code(
     solution: dict[str, bytes],
     graded: MutateResult,
 ) -> list[Outcome]:
-    runner = runner_for(assignment, executor, options, suite, solution, student=".")
+    runner = runner_for(assignment, executor, options, suite, solution, student=Role.TESTS)
     plan = Plan(exclude=frozenset(test for test, dropped in graded.tests.items() if dropped), explain=True)
     key = ("own code", assignment.fingerprint, runner.suite.digest, runner.settings, runner.limits)
     if (found := options.cache.get(key)) is None:

@@ -11,7 +11,7 @@ from headcheck.course.screening import asserts_something, reads_the_clock
 from headcheck.course.witness import witnesses
 from headcheck.engine.baseline import Baseline, validate
 from headcheck.engine.hunt import Hunter, Verdict
-from headcheck.engine.model import SESSION, Executor, Suite, is_within
+from headcheck.engine.model import SESSION, Executor, Role, Suite, is_within
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import Runner
 
@@ -129,7 +129,7 @@ def mutate(
     own = suite is None
     decoys = not own if decoys is None else decoys
     mutants = [mutant for mutant in assignment.mutants if mutant.graded or own or options.all_mutants]
-    student = None if own or trusted else "."
+    student = None if own or trusted else Role.TESTS
     runner = runner_for(assignment, executor, options, suite or assignment.suite, student=student)
     ids = [mutant.id for mutant in mutants]
     key = ("mutate", assignment.fingerprint, runner.suite.digest, runner.settings, runner.limits)

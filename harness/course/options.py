@@ -15,6 +15,7 @@ from headcheck.engine.model import (
     Environment,
     Executor,
     Guard,
+    Role,
     Settings,
     Subject,
     Suite,
@@ -63,11 +64,11 @@ def runner_for(
     options: Options,
     suite: Suite,
     solution: dict[str, bytes] | None = None,
-    student: str | None = None,
+    student: Role | None = None,
 ) -> Runner:
-    """`student` is the folder of the suite's tree that holds student code: ".", SOLUTION or None."""
+    """Set the engine up to run a suite on the reference, or on `solution`."""
     subject = assignment.subject
-    ours = student != "." and all(
+    ours = student != Role.TESTS and all(
         assignment.suite.files.get(name) == suite.files.get(name, b"") for name in suite.targets
     )
     if solution is not None:
@@ -76,7 +77,7 @@ def runner_for(
         paths = {assignment.module: f"{SOLUTION}/{assignment.module}.py"}
         subject = Subject({}, paths, blocks=subject.blocks, entry=subject.entry)
 
-    hidden = {".": _hidden(assignment, from_tests=True), SOLUTION: _hidden(assignment, from_tests=False)}
+    hidden = {role: _hidden(assignment, from_tests=role == Role.TESTS) for role in Role}
     base = options.policy
     policies = (
         {role: dataclasses.replace(base, hidden=base.hidden + hidden[role]) for role in hidden}
@@ -84,10 +85,10 @@ def runner_for(
         else {}
     )
     guard = student and Guard(
-        student, assignment.importable, hidden["."], assignment.allowed, assignment.public
+        student, assignment.importable, hidden[Role.TESTS], assignment.allowed, assignment.public
     )
     examples = PROFILES[options.profile] if ours else None
-    settings = Settings(options.seed, examples, guard or None, policies.get(student or ""))
+    settings = Settings(options.seed, examples, guard or None, policies.get(student) if student else None)
     limits = assignment.limits
     seconds = options.timeout or limits.test_seconds * max(1, (examples or 0) / PROFILES["default"])
     limits = dataclasses.replace(

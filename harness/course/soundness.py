@@ -1,5 +1,6 @@
 """Is an assignment fit to hand out?"""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from headcheck.course.options import Options
 from headcheck.course.stubs import stubs
 from headcheck.course.verify import verify
 from headcheck.engine.model import Executor
+from headcheck.support.reporting import Report
+from headcheck.support.reporting.blocks import Block, Case, Gap, Paragraph, Span
 
 
 @dataclass(frozen=True)
@@ -42,3 +45,27 @@ def examine(assignment: Assignment, executor: Executor, options: Options) -> Ite
     faults = [f"{p.name} passes: list it in points.unscored" for p in free]
     faults = faults if assignment.points.implementation else []
     yield Finding("the stubs load and earn nothing", [started.problem] if started.problem else faults)
+
+
+class SoundnessReport(Report):
+    """The report of `assignment`: each check, with what fails it."""
+
+    def blocks(self) -> Iterator[Block]:
+        for check in self["checks"]:
+            yield Paragraph(
+                [Span("FAIL  ", "bad") if check["faults"] else Span("ok    ", "good"), check["check"]]
+            )
+            yield from (Paragraph(fault, 6) for fault in check["faults"])
+        yield from (Gap(), Paragraph(f"{self['assignment']} is {'' if self else 'not '}ready to hand out."))
+
+    def cases(self) -> Iterator[Case]:
+        for check in self["checks"]:
+            faults = "; ".join(check["faults"])
+            yield Case("assignment", check["check"], "failure" if faults else "passed", faults)
+
+
+def soundness_report(assignment: Assignment, executor: Executor, options: Options) -> SoundnessReport:
+    """Run every check of `examine`."""
+    checks = [dataclasses.asdict(finding) for finding in examine(assignment, executor, options)]
+    heading = {"format": "headcheck.soundness", "version": 1, "assignment": assignment.name}
+    return SoundnessReport(heading | {"passed": not any(c["faults"] for c in checks), "checks": checks})

@@ -7,7 +7,7 @@ from typing import Any
 from headcheck.course.assignment import Assignment
 from headcheck.course.options import Options, runner_for
 from headcheck.course.screening import sentences
-from headcheck.engine.model import SOLUTION, Executor, Outcome, Plan, Record, file_of
+from headcheck.engine.model import SOLUTION, Executor, Outcome, Plan, Record, Role, file_of
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE
 from headcheck.support.errors import HarnessError
@@ -90,7 +90,9 @@ def verify(
 ) -> VerifyResult:
     """`solution` is from `take_solution`, or None for the reference. A student's has import rules."""
     suite = assignment.suite
-    runner = runner_for(assignment, executor, options, suite, solution, SOLUTION if student else None)
+    runner = runner_for(
+        assignment, executor, options, suite, solution, Role.IMPLEMENTATION if student else None
+    )
     key = ("verify", assignment.fingerprint, runner.suite.digest, runner.settings, runner.limits)
     if (found := options.cache.get(key)) is None:
         shards = runner.shards()

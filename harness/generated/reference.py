@@ -1,9 +1,8 @@
 """An assignment's reference as the gate's target."""
 
-from pathlib import Path
-
 from headcheck.course.assignment import Assignment, load_assignment
 from headcheck.course.options import Options, runner_for
+from headcheck.course.runs import names_properties
 from headcheck.course.snapshot import take_suite
 from headcheck.engine.cache import package_folder
 from headcheck.engine.model import Executor, Role
@@ -13,14 +12,6 @@ from headcheck.generated.settings import Config
 from headcheck.generated.target import Target
 from headcheck.properties.profiles import PROFILES
 from headcheck.support.errors import UsageError
-
-
-def names_properties(suite: Path, properties: Path) -> bool:
-    """Is this the assignment's own suite, or the folder that holds it in an installation or a checkout?"""
-    place = suite.resolve()
-    package = place if place.name == "properties" else place.parent
-    ours = package.name == "properties" and (package.parent / "oracles").is_dir()
-    return place == properties.resolve() or (ours and place.name in ("properties", properties.name))
 
 
 def reference_target(request: Request, executor: Executor) -> Target:

@@ -1,14 +1,11 @@
 """Slips on the command line: a report's path that cannot be right, the wrong file, a forgotten flag."""
 
-import argparse
-import itertools
 from pathlib import Path
 
 import pytest
 
 from headcheck.cli import main
-from headcheck.cli.common import finish
-from headcheck.course.options import Options
+from headcheck.course.runs import suggest_assignment
 from headcheck.support.errors import UsageError
 from headcheck.support.examples import read_texts
 
@@ -57,9 +54,9 @@ def test_a_picture_is_not_read_as_one_text_a_line(start, tmp_path):
         (["a.py"], False),
     ],
 )
-def test_failed_work_for_another_assignment_gets_a_note(names, noted, folder, monkeypatch, capsys):
-    monkeypatch.setattr("headcheck.course.view.show", lambda report: None)
+def test_failed_work_for_another_assignment_gets_a_note(names, noted, folder, caplog):
     work = folder(dict.fromkeys(names, ""))
-    for path, passed in itertools.product([work, work / names[-1]], [False, True]):
-        finish({"passed": passed}, argparse.Namespace(assignment="heads"), Options(), path)
-        assert ("add --assignment surgery" in capsys.readouterr().err) == (noted and not passed)
+    for path in (work, work / names[-1]):
+        caplog.clear()
+        suggest_assignment(path, "heads")
+        assert ("add --assignment surgery" in caplog.text) == noted

@@ -1,0 +1,82 @@
+"""From a caller's plain values to what verify, mutate and check take."""
+
+import os
+from pathlib import Path
+
+from headcheck.course.assignment import HINT_LEVELS, Assignment
+from headcheck.course.assignment_file import built_in
+from headcheck.course.options import Options
+from headcheck.course.snapshot import model_suite, take_suite
+from headcheck.engine.cache import Cache
+from headcheck.engine.model import Suite
+from headcheck.properties.profiles import PROFILES
+from headcheck.support.errors import UsageError
+from headcheck.support.notes import note
+from headcheck.support.progress import Progress
+
+
+def options_for(
+    assignment: Assignment,
+    *,
+    seed: int = 0,
+    profile: str = "default",
+    hints: str | None = None,
+    matrix: bool = False,
+    all_mutants: bool = False,
+    timeout: float | None = None,
+    no_cache: bool = False,
+    progress: Progress | None = None,
+) -> Options:
+    """Options from values named like the flags. Raises UsageError for one that cannot be used."""
+    if not isinstance(seed, int) or not 0 <= seed <= 2**63:
+        raise UsageError(f"seed: {seed!r} is not a whole number from 0 to {2**63}")
+    if timeout is not None and not (isinstance(timeout, int | float) and 0.5 <= timeout <= 86400):
+        raise UsageError(f"timeout: {timeout!r} is not a number from 0.5 to 86400")
+    if profile not in PROFILES:
+        raise UsageError(f"profile: {profile!r} is not one of {', '.join(PROFILES)}")
+    if hints and hints not in HINT_LEVELS:
+        raise UsageError(f"hints: {hints!r} is not one of {', '.join(HINT_LEVELS)}")
+    if hints and HINT_LEVELS.index(hints) > HINT_LEVELS.index(assignment.most_hints):
+        raise UsageError(f"--hints {hints}: this assignment gives hints up to {assignment.most_hints!r}")
+    return Options(
+        seed=seed,
+        profile=profile,
+        hints=hints,
+        matrix=matrix,
+        all_mutants=all_mutants,
+        timeout=timeout,
+        cache=Cache(enabled=not no_cache),
+        progress=progress or Progress(),
+    )
+
+
+def names_properties(suite: Path, properties: Path) -> bool:
+    """Whether this is the assignment's own suite, or its folder in an installation or a checkout."""
+    place = suite.resolve()
+    package = place if place.name == "properties" else place.parent
+    ours = package.name == "properties" and (package.parent / "oracles").is_dir()
+    return place == properties.resolve() or (ours and place.name in ("properties", properties.name))
+
+
+def suite_at(path: Path | None, assignment: Assignment) -> tuple[Suite | None, bool]:
+    """The tests at `path`, and whether they are the instructor's. None stands for all the properties."""
+    if path is None or (path.exists() and names_properties(path, assignment.properties)):
+        return None, True
+    if path.is_file() and names_properties(path.parent, assignment.properties):
+        return model_suite(path, assignment.module, assignment.independent), True
+    return take_suite(path, assignment.module), False
+
+
+def suggest_assignment(work: Path, chosen: str) -> None:
+    """Note that failed work seems meant for another built-in assignment than the one it was checked as."""
+
+    def is_for(name: str) -> bool:
+        files = (f"{name}.py", f"test_{name}.py")
+        return work.name in files or any(os.path.lexists(work / file) for file in files)
+
+    names = built_in()
+    likely = [name for name in names if is_for(name)]
+    if chosen in names and likely and chosen not in likely:
+        note(
+            f"this was checked as the `{chosen}` assignment; for `{likely[0]}`, add --assignment {likely[0]}"
+        )
