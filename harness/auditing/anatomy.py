@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from headcheck.auditing.portable.calling import Batch, Call, changing, gap, hidden, outputs
-from headcheck.auditing.portable.probes import random_states, with_states
+from headcheck.auditing.portable.measurements import random_states, with_states
 
 MAX_HEAD_LAYERS = 12
 

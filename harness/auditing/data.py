@@ -9,6 +9,7 @@ from typing import Any
 
 from headcheck.support.errors import UsageError
 from headcheck.support.examples import COLUMNS, parse_label, spellings
+from headcheck.support.notes import note
 from headcheck.support.records import by_column, json_records, read_sheet, table_records
 
 MAX_ROWS = 256
@@ -45,10 +46,12 @@ def _complete(roles: Set[str]) -> bool:
 
 
 def _records(path: Path) -> list[tuple[str, Any]]:
-    text, _ = read_sheet(path)
+    text, notes = read_sheet(path)
     found = json_records(text, path, _COLUMNS) or table_records(text, path, _COLUMNS, _complete)
     if found is None and text.strip():
         raise UsageError(f"{path}: needs a header with the columns {_EXPECTED}")
+    for said in [*notes, *(found.notes if found else [])]:
+        note(f"{path}: {said}")
     return found.rows if found else []
 
 

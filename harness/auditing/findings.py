@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from headcheck.auditing.results import Measure
 from headcheck.support.errors import one_line
 
-Probe = Callable[..., tuple[Any, Any]]
+Measurement = Callable[..., tuple[Any, Any]]
 
 
 class Skip(Exception):
@@ -29,25 +30,13 @@ class Recipe:
 
 
 @dataclass
-class Evidence:
-    """One run of a probe: enough to print it and to run it again."""
+class Evidence(Measure):
+    """One measurement with its input: enough to print it and to make it again."""
 
-    probe: Probe
+    measurement: Measurement
     call: dict[str, Any]
     arguments: dict[str, Any]
-    dtype: str
-    got: Any = None
-    expected: Any = None
-    error: float = 0.0
-    noise: float = 0.0
-    tolerance: float = 0.0
-    raised: str | None = None
-    should_differ: bool = False
-    recipe: Recipe | None = None  # if what was probed is not the model
-
-    @property
-    def wrong(self) -> bool:
-        return self.error <= self.tolerance if self.should_differ else self.error > self.tolerance
+    recipe: Recipe | None = None  # if what was measured is not the model
 
 
 @dataclass

@@ -1,6 +1,6 @@
-"""Running probes, and telling an error from rounding.
+"""Make measurements on a model, and tell an error from rounding.
 
-Noise is measured, not assumed: the probe runs again with every layer's output disturbed by one unit in the
+Noise is measured, not assumed: the model runs again with every layer's output disturbed by one unit in the
 last place. So a deep model with wide weights gets the slack that it needs, and a quiet one hides nothing.
 """
 
@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headcheck.auditing.findings import Evidence, ModelError, Probe
+from headcheck.auditing.findings import Evidence, Measurement, ModelError
 from headcheck.auditing.portable.calling import Batch, Call, cast, changing, gap
-from headcheck.auditing.portable.probes import twice
+from headcheck.auditing.portable.measurements import twice
 
 HALF = ("float16", "bfloat16")
 TRIALS = 3
@@ -57,38 +57,52 @@ class Meter:
             finally:
                 self.dtype = before
 
-    def run(self, probe: Any, call: Call | None = None, /, **arguments: Any) -> Any:
+    def run(self, measurement: Any, call: Call | None = None, /, **arguments: Any) -> Any:
         """The result of a function of `portable`. What it raises is put down to the model."""
         try:
             with torch.no_grad():
-                return probe(self.model, call or self.call, **arguments)
+                return measurement(self.model, call or self.call, **arguments)
         except (Exception, SystemExit) as error:
             raise ModelError(error) from error
 
     def exact(
-        self, probe: Probe, tolerance: float = 0.0, call: Call | None = None, **arguments: Any
+        self, measurement: Measurement, tolerance: float = 0.0, call: Call | None = None, **arguments: Any
     ) -> Evidence:
-        """Run a probe whose tolerance does not depend on rounding."""
-        got, expected = self.run(probe, call, **arguments)
+        """Make a measurement whose tolerance does not depend on rounding."""
+        got, expected = self.run(measurement, call, **arguments)
         error = gap(got, expected)
         return Evidence(
-            probe, dict(call or self.call), arguments, self.dtype, got, expected, error, 0.0, tolerance
+            measurement,
+            dict(call or self.call),
+            arguments,
+            dtype=self.dtype,
+            got=got,
+            expected=expected,
+            error=error,
+            tolerance=tolerance,
         )
 
-    def raising(self, probe: Probe, error: ModelError, **arguments: Any) -> Evidence:
-        return Evidence(probe, dict(self.call), arguments, self.dtype, error=math.inf, raised=str(error))
+    def raising(self, measurement: Measurement, error: ModelError, **arguments: Any) -> Evidence:
+        return Evidence(
+            measurement, dict(self.call), arguments, dtype=self.dtype, error=math.inf, raised=str(error)
+        )
 
     def measure(
-        self, probe: Probe, call: Call | None = None, scale: float = 0.0, again: bool = True, **arguments: Any
+        self,
+        measurement: Measurement,
+        call: Call | None = None,
+        scale: float = 0.0,
+        again: bool = True,
+        **arguments: Any,
     ) -> Evidence:
-        """Run a probe against the usual noise, and if it exceeds that, `again` against this input's own."""
-        found = self.exact(probe, call=call, **arguments)
+        """Measure against the usual noise, and if that is exceeded, `again` against this input's own."""
+        found = self.exact(measurement, call=call, **arguments)
         usual_noise, usual_scale = self.usual()
         scale = max(scale, usual_scale, magnitude(found.expected))
         found.noise = max(usual_noise, epsilon(self.dtype) * scale)
         found.tolerance = self.tolerance(usual_noise, scale)
         if found.wrong and again and math.isfinite(found.error):
-            found.noise = max(found.noise, self._noise(probe, call, arguments, found.expected))
+            found.noise = max(found.noise, self._noise(measurement, call, arguments, found.expected))
             found.tolerance = max(found.tolerance, self.tolerance(found.noise, 0.0))
         return found
 
@@ -105,7 +119,9 @@ class Meter:
             self._usual[self.dtype] = self._noise(twice, None, {"batch": self.sample}, out), magnitude(out)
         return self._usual[self.dtype]
 
-    def _noise(self, probe: Probe, call: Call | None, arguments: dict[str, Any], expected: Any) -> float:
+    def _noise(
+        self, measurement: Measurement, call: Call | None, arguments: dict[str, Any], expected: Any
+    ) -> float:
         generator = functools.cache(lambda device: torch.Generator(device).manual_seed(0))
 
         def disturb(h: Tensor) -> Tensor:
@@ -120,5 +136,5 @@ class Meter:
         with contextlib.ExitStack() as stack:
             for layer in layers:
                 stack.enter_context(changing(layer, disturb))
-            gaps = [gap(self.run(probe, call, **arguments)[1], expected) for _ in range(TRIALS)]
+            gaps = [gap(self.run(measurement, call, **arguments)[1], expected) for _ in range(TRIALS)]
         return max((size for size in gaps if math.isfinite(size)), default=0.0)

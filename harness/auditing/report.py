@@ -1,70 +1,28 @@
-"""From the checks' results to the verdict and the JSON report."""
+"""Apply waivers and required checks to an audit's results, and build the JSON report."""
 
-import copy
+import dataclasses
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from headcheck import __version__
-from headcheck.auditing.faults import FAULTS
-from headcheck.auditing.findings import Evidence, Finding
-from headcheck.auditing.options import CHECKS
-from headcheck.auditing.script import script
+from headcheck.auditing.catalog import FAULTS, PRELIMINARY
+from headcheck.auditing.options import Options
+from headcheck.auditing.results import Audit, Entry, Measure, Result, Severity
 from headcheck.auditing.settings import Settings
-from headcheck.auditing.subject import Audited, Subject
+from headcheck.auditing.view import AuditReport
 
-# These pass on almost anything that runs, so alone they do not make an audit.
-PRELIMINARY = ("determinism", "outputs", "pad-id")
+__all__ = ["AuditReport", "document"]
+
 MAX_VALUES = 4
-
-
-@dataclass
-class Result:
-    findings: list[Finding] = field(default_factory=list)
-    detail: str = ""
-    skipped: str | None = None
-
-
-class AuditReport(Mapping[str, Any]):
-    """The JSON report, by key or attribute. It is true if the audit passed, and prints as text."""
-
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self._fields = fields
-
-    def __getitem__(self, key: str) -> Any:
-        return self._fields[key]
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self._fields:
-            raise AttributeError(name)
-        return self._fields[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._fields)
-
-    def __len__(self) -> int:
-        return len(self._fields)
-
-    def __bool__(self) -> bool:
-        return bool(self._fields["passed"])
-
-    def __repr__(self) -> str:
-        return f"<audit of {self['model']['name']}: {self['verdict']}>"
-
-    def __str__(self) -> str:
-        from headcheck.auditing.formats.terminal import as_text
-
-        return as_text(self._fields)
-
-    def to_dict(self) -> dict[str, Any]:
-        return copy.deepcopy(self._fields)
+LEFT_OUT = "left out by --only"
+# A check's status, by the first of the report's lists in which it has an entry.
+_STATUSES = {"findings": "failed", "warnings": "warning", "waived": "waived"}
 
 
 def _plain(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become text."""
+    """The value as JSON can hold it: NaN and infinity become text, and keys with no value go."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items() if item is not None or key == "raised"}
     if isinstance(value, list | tuple):
@@ -72,112 +30,105 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _measure(evidence: Evidence) -> dict[str, Any]:
-    found = {
-        "dtype": evidence.dtype,
-        "error": evidence.error,
-        "noise": evidence.noise,
-        "raised": evidence.raised,
-    }
-    found |= {"tolerance": evidence.tolerance, "should_differ": evidence.should_differ}
-    if evidence.got is not None and not isinstance(evidence.got, list):
-        got, expected = (torch.as_tensor(v).double().flatten() for v in (evidence.got, evidence.expected))
-        worst = (
-            (got - expected).abs().nan_to_num(math.inf).argmax()
-            if got.shape == expected.shape and len(got)
-            else 0
-        )
+def _measure(measure: Measure) -> Any:
+    """The measure, with a few of its values around the largest error."""
+    names = ("dtype", "error", "noise", "raised", "tolerance", "should_differ")
+    found = {name: getattr(measure, name) for name in names}
+    if measure.got is not None and not isinstance(measure.got, list):
+        got, expected = (torch.as_tensor(v).double().flatten() for v in (measure.got, measure.expected))
+        comparable = got.shape == expected.shape and len(got)
+        worst = (got - expected).abs().nan_to_num(math.inf).argmax() if comparable else 0
         start = int(worst) // MAX_VALUES * MAX_VALUES
         found |= {
             "got": got[start:][:MAX_VALUES].tolist(),
             "expected": expected[start:][:MAX_VALUES].tolist(),
         }
-    measured: dict[str, Any] = _plain(found)
-    return measured
+    return _plain(found)
 
 
-def _entry(s: Audited, check: str, finding: Finding) -> dict[str, Any]:
-    entry = {"check": check, "fault": finding.fault, "message": finding.message}
-    entry |= FAULTS[finding.fault]._asdict()
-    return entry | {
-        "counterexample": _plain(finding.counterexample),
-        "measure": _measure(finding.evidence),
-        "measure_in_own_dtype": finding.in_own_dtype and _measure(finding.in_own_dtype),
-        "script": script(finding, finding.evidence, s.loaded.recipe, s.dtype),
-    }
-
-
-def _about(s: Audited) -> dict[str, Any]:
-    tokenizer = s.vocabulary.tokenizer if isinstance(s, Subject) else None
+def _entry(check: str, entry: Entry) -> dict[str, Any]:
     return {
-        "name": s.loaded.name,
-        "class": type(s.model).__name__,
-        "kind": s.kind,
-        "dtype": s.dtype,
-        "device": s.meter.call["device"],
-        "tokenizer": None if tokenizer is None else type(tokenizer).__name__,
-        "causal": s.anatomy.causal if isinstance(s, Subject) and s.anatomy.site else None,
-        "pool": s.facts.get("pool"),
+        "check": check,
+        "fault": entry.fault,
+        "message": entry.message,
+        **FAULTS[entry.fault]._asdict(),
+        "counterexample": _plain(entry.counterexample),
+        "measure": _measure(entry.measure),
+        "measure_in_own_dtype": entry.in_own_dtype and _measure(entry.in_own_dtype),
+        "script": entry.script,
     }
 
 
-def document(s: Audited, results: dict[str, Result], settings: Settings, seconds: float) -> dict[str, Any]:
+def _severity(entry: Entry, check: str, options: Options) -> Severity:
+    if check in options.require:
+        return Severity.FAILURE
+    return Severity.WARNING if entry.severity is Severity.REMARK and check in options.only else entry.severity
+
+
+def _unchecked(results: dict[str, Result]) -> list[str]:
+    """A sentence for each reason why checks that apply were not made."""
+    by_reason: dict[str, list[str]] = {}
+    for check, result in results.items():
+        if result.skipped and result.applies:
+            by_reason.setdefault(result.skipped, []).append(check)
+    return [f"{', '.join(checks)}: {reason}" for reason, checks in by_reason.items()]
+
+
+def _problems(lists: dict[str, list[dict[str, Any]]], options: Options) -> list[str]:
+    """Why the audit fails; nothing if it passes."""
+    problems = []
+    if faults := dict.fromkeys(entry["fault"] for entry in lists["findings"]):
+        problems.append(", ".join(faults))
+    if unmet := [entry["check"] for entry in lists["skipped"] if entry["required"]]:
+        problems.append(f"required, but skipped: {', '.join(unmet)}")
+    ran = {check["check"] for check in lists["checks"] if check["status"] != "skipped"}
+    checked = ran & set(options.only) if options.only else ran - set(PRELIMINARY)
+    return problems or ([] if checked else ["nothing could be checked"])
+
+
+def document(audit: Audit, options: Options, settings: Settings, seconds: float) -> dict[str, Any]:
+    """The JSON report, as `schemas/audit.json` describes it."""
     lists: dict[str, list[dict[str, Any]]] = {
-        name: [] for name in ("findings", "warnings", "waived", "skipped", "checks")
+        name: [] for name in ("findings", "warnings", "waived", "remarks", "skipped", "checks")
     }
-    waivers = [waiver for waiver in settings.waivers if waiver.is_for(s.loaded.name)]
-    used, unmet = set(), []
-    for check in CHECKS:
-        result = results.get(
-            check, Result(skipped=f"it does not apply to a {s.kind.replace('-', ' ')} function")
-        )
-        required, places = check in s.options.require, set()
-        for finding in result.findings:
-            entry = _entry(s, check, finding)
-            waiver = next((waiver for waiver in waivers if waiver.covers(check, finding.fault)), None)
-            place = "waived" if waiver else "findings" if finding.fails or required else "warnings"
-            lists[place].append(entry | ({"reason": waiver.reason} if waiver else {}))
+    waivers = [waiver for waiver in settings.waivers if waiver.is_for(audit.model.name)]
+    foreign = Result(skipped=f"it does not apply to a {audit.model.kind.replace('-', ' ')}", applies=False)
+    asked = (check for check in (*options.only, *options.require) if check not in audit.results)
+    results, used = audit.results | dict.fromkeys(asked, foreign), set()
+    for check, result in results.items():
+        required, places = check in options.require, set()
+        for entry in result.entries:
+            waiver = next((waiver for waiver in waivers if waiver.covers(check, entry.fault)), None)
+            place = "waived" if waiver else _severity(entry, check, options).value
+            lists[place].append(_entry(check, entry) | ({"reason": waiver.reason} if waiver else {}))
             places.add(place)
             used.add(waiver)
-        ranks = {"findings": "failed", "warnings": "warning", "waived": "waived"}
-        status = (
-            "skipped"
-            if result.skipped
-            else next((ranks[place] for place in ranks if place in places), "passed")
-        )
+        status = next((status for place, status in _STATUSES.items() if place in places), "passed")
+        detail = result.detail or ", ".join(dict.fromkeys(entry.fault for entry in result.entries))
         if result.skipped:
+            status, detail = "skipped", result.skipped
             lists["skipped"].append({"check": check, "reason": result.skipped, "required": required})
-            unmet += [check] * required
-        detail = result.skipped or result.detail or ", ".join(finding.fault for finding in result.findings)
+        elif places == {"remarks"}:
+            detail = f"with a remark: {detail}. {result.entries[0].message}"
         lists["checks"].append({"check": check, "status": status, "detail": detail, "required": required})
 
-    asked = s.options.only or [check for check in CHECKS if check not in PRELIMINARY]
-    checked = any(c["status"] != "skipped" for c in lists["checks"] if c["check"] in asked)
-    problems = [", ".join(dict.fromkeys(entry["fault"] for entry in lists["findings"]))] * bool(
-        lists["findings"]
-    )
-    problems += [f"required, but skipped: {', '.join(unmet)}"] * bool(unmet)
-    problems += ["nothing could be checked"] * (not checked and not problems)
-    notes = list(s.loaded.notes)
-    if isinstance(s, Subject) and s.vocabulary.tokenizer is None and not s.takes_texts:
-        notes.append(
-            f"No tokenizer was found, so inputs are ids, padded on the {s.side} with {s.vocabulary.pad_id}."
-        )
-    ran = {c["check"] for c in lists["checks"] if c["status"] != "skipped"}
-    stale = [w for w in waivers if w not in used and (w.check is None or w.check in ran)]
-    notes += [f"The waiver of {waiver.check or waiver.fault} matched no finding." for waiver in stale]
+    ran = {check for check, result in results.items() if not result.skipped}
+    stale = [waiver for waiver in waivers if waiver not in used and waiver.check in (None, *ran)]
+    problems = _problems(lists, options)
+    model = {name.replace("class_name", "class"): value for name, value in vars(audit.model).items()}
     return {
         "format": "headcheck.audit",
         "version": 1,
         "headcheck": __version__,
         "passed": not problems,
         "verdict": f"FAILED: {'; '.join(problems)}" if problems else "PASSED",
-        "model": _about(s),
-        "padding": {"side": s.side} | {side: s.facts.get(side, "unknown") for side in ("right", "left")},
-        "parameters": s.facts["parameters"],
-        "data": _plain(s.facts.get("data")),
+        "model": model | {"calls": list(audit.model.calls), "outputs": list(audit.model.outputs)},
+        "padding": {name: str(value) for name, value in vars(audit.padding).items()},
+        "parameters": dataclasses.asdict(audit.parameters),
+        "data": audit.data and _plain(dataclasses.asdict(audit.data)),
         **lists,
-        "notes": notes,
-        "seed": s.options.seed,
+        "unchecked": [*_unchecked(results), *audit.unchecked],
+        "notes": [*audit.notes, *(f"The waiver of {w.check or w.fault} matched no finding." for w in stale)],
+        "seed": options.seed,
         "seconds": round(seconds, 2),
     }

@@ -1,4 +1,4 @@
-"""Reproduction scripts: a probe and a loader from `portable`, whatever they use, and the failing input."""
+"""Write scripts: a measurement and a loader from `portable`, all that they use, and the input."""
 
 import ast
 import functools
@@ -24,7 +24,7 @@ def load(seed=0):
 def reproduce(model):
     model = model if isinstance(model, nn.Module) else Function(model)
     with cast(model.eval(), torch.{dtype}):
-        got, expected = {probe}(model, CALL, **INPUT{loader})
+        got, expected = {measurement}(model, CALL, **INPUT{loader})
     error = gap(got, expected)
     print("got:       ", got)
     print({label!r}, expected)
@@ -37,11 +37,14 @@ if __name__ == "__main__":
 """
 
 
+PORTABLE = (Path(__file__).parent / "portable",)
+
+
 @functools.cache
-def _library() -> tuple[dict[str, str], dict[str, str]]:
-    """By name: the source of everything that `portable` defines, and the line for everything it imports."""
+def _library(folders: tuple[Path, ...]) -> tuple[dict[str, str], dict[str, str]]:
+    """By name: the source of everything that the folders define, and the line for all that they import."""
     definitions, imports = {}, {"nan": "from math import nan", "inf": "from math import inf"}
-    for path in sorted((Path(__file__).parent / "portable").glob("*.py")):
+    for path in sorted(path for folder in folders for path in folder.glob("*.py")):
         text = path.read_text(encoding="utf-8")
         lines = re.sub(r"  # type: ignore.*", "", text).splitlines()
         for node in ast.parse(text).body:
@@ -57,9 +60,9 @@ def _library() -> tuple[dict[str, str], dict[str, str]]:
     return definitions, imports
 
 
-def _gather(source: str, parts: dict[str, str], lines: set[str]) -> None:
+def _gather(source: str, parts: dict[str, str], lines: set[str], folders: tuple[Path, ...]) -> None:
     """Add what `source` needs to `parts`, each after what it needs itself, and its imports to `lines`."""
-    definitions, imports = _library()
+    definitions, imports = _library(folders)
     nodes = list(ast.walk(ast.parse(source)))
     names = [node for node in nodes if isinstance(node, ast.Name)]
     local = {n.id for n in names if isinstance(n.ctx, ast.Store)} | {
@@ -70,7 +73,7 @@ def _gather(source: str, parts: dict[str, str], lines: set[str]) -> None:
             lines.add(imports[name])
         elif name in definitions and name not in parts:
             parts[name] = ""
-            _gather(definitions[name], parts, lines)
+            _gather(definitions[name], parts, lines, folders)
             del parts[name]
             parts[name] = definitions[name]
 
@@ -83,13 +86,13 @@ def script(finding: Finding, evidence: Evidence, recipe: Recipe, own_dtype: str)
     """A program that ends in an error for as long as the fault is there."""
     recipe = evidence.recipe or recipe
     arguments = {name: value for name, value in evidence.arguments.items() if name != "load"}
-    reloads = "load" in inspect.signature(evidence.probe).parameters and evidence.arguments.get("load")
+    reloads = "load" in inspect.signature(evidence.measurement).parameters and evidence.arguments.get("load")
     main = _MAIN.format(
         call=_literal(evidence.call),
         arguments=_literal(arguments),
         load=f"{recipe.loader.__name__}({', '.join(f'{k}={v!a}' for k, v in recipe.arguments.items())})",
         dtype=evidence.dtype,
-        probe=evidence.probe.__name__,
+        measurement=evidence.measurement.__name__,
         loader=", load=load" if reloads else "",
         label="the other: " if evidence.should_differ else "expected:  ",
         relation=">" if evidence.should_differ else "<=",
@@ -98,10 +101,15 @@ def script(finding: Finding, evidence: Evidence, recipe: Recipe, own_dtype: str)
     )
     if evidence.dtype == own_dtype and recipe.loader is not load_pickled:
         main = re.sub(r"    with cast\(.*\n    ", "    model.eval()\n", main)
+    return standalone(main, f"{finding.fault}: {finding.message}")
+
+
+def standalone(main: str, comment: str, folders: tuple[Path, ...] = PORTABLE) -> str:
+    """The source `main` under a comment, with every definition and import that it needs from the folders."""
     parts: dict[str, str] = {}
     lines: set[str] = set()
-    _gather(main, parts, lines)
-    about = textwrap.wrap(ascii(f"{finding.fault}: {finding.message}")[1:-1], 100)
+    _gather(main, parts, lines, folders)
+    about = textwrap.wrap(ascii(comment)[1:-1], 100)
     head = [
         f"# {line}" for line in ["This ends in an error for as long as the model has this fault.", *about]
     ]

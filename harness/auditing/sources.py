@@ -1,6 +1,7 @@
 """From what the user named, or handed over, to a loaded model and its tokenizer."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ from headcheck.auditing.portable.calling import Function
 from headcheck.auditing.portable.directory import load_directory
 from headcheck.auditing.signatures import is_a, takes_rewards
 from headcheck.auditing.subject import Loaded
+from headcheck.auditing.targets import Target
 from headcheck.support.errors import UsageError
 from headcheck.support.extras import need
-from headcheck.support.files import read_bytes, read_source, read_text
+from headcheck.support.files import read_text
 from headcheck.support.hub import HUB_NAME, model_json
 
 _SEQUENCE, _TOKEN = "AutoModelForSequenceClassification", "AutoModelForTokenClassification"
@@ -50,14 +52,14 @@ def load_tokenizer(name: str, options: Options, quietly: bool = False) -> Any:
         raise UsageError(f"{name}: the tokenizer cannot be loaded ({ModelError(error)}). {advice}") from None
 
 
-def _from_recipe(name: str, recipe: Recipe, origin: str) -> Loaded:
+def _from_recipe(name: str, recipe: Recipe, origin: str, first: Callable[[], Any] | None = None) -> Loaded:
     def load(seed: int) -> Any:
         torch.manual_seed(seed)
         with no_progress_bars():
             return recipe.loader(**recipe.arguments)
 
     try:
-        return Loaded(load(0), name, recipe=recipe, load=load, origin=origin)
+        return Loaded(first() if first else load(0), name, recipe=recipe, load=load, origin=origin)
     except (Exception, SystemExit) as error:
         if "trust_remote_code" in str(error):
             raise UsageError(f"{name}: this model brings code of its own. {_ASK}") from None
@@ -186,13 +188,13 @@ def _directory(name: str, options: Options) -> Loaded:
         raise UsageError(str(error)) from None
 
 
-def _file(spec: str, options: Options) -> Loaded:
-    path, _, attribute = spec.rpartition(":")
-    source = read_source(Path(path))
-    saved_plainly = read_bytes(Path(path)).replace(b"\r\n", b"\n") == source.encode()
-    arguments = {"path": _place(path), "source": None if saved_plainly else source, "name": attribute}
+def _file(target: Target, made: loading.Made, options: Options) -> Loaded:
+    path, _, attribute = target.name.rpartition(":")
+    arguments = {"path": target.path, "source": target.source, "name": attribute}
     recipe = Recipe(loading.load_from_file, arguments | {"dtype": options.dtype, "device": options.device})
-    loaded = _from_recipe(spec, recipe, "file")
+    loaded = _from_recipe(
+        target.name, recipe, "file", lambda: loading.model_of(made, options.dtype, options.device)
+    )
     beside = loaded.model.came_with()
     found = (beside.get(key) for key in ("tokenizer", "tok", "TOKENIZER"))
     loaded.tokenizer = next(
@@ -212,10 +214,6 @@ def _file(spec: str, options: Options) -> Loaded:
 
 
 def _named(name: str, options: Options, tokenizer: Any, classes: int | None) -> Loaded:
-    if re.fullmatch(r".+\.py:[\w.]+", name, re.S):
-        return _file(name, options)
-    if name.endswith((".py", ".py:")):
-        raise UsageError(f"{name}: say what to audit in it, as in {name.rstrip(':')}:model")
     if Path(name).is_file():
         raise UsageError(f"{name}: name the model's folder, not a file in it")
     if not Path(name).is_dir() and not HUB_NAME.fullmatch(name):
@@ -254,19 +252,21 @@ def _own_tokenizer(model: nn.Module, options: Options) -> Any:
     return name and load_tokenizer(name, options, quietly=True)
 
 
-def load(model: Any, tokenizer: Any, options: Options, classes: int | None = None) -> Loaded:
+def load(target: Target, tokenizer: Any, options: Options, classes: int | None = None) -> Loaded:
     """`classes` is how many the data has, for a head that the checkpoint lacks."""
     if isinstance(tokenizer, str | Path):
         tokenizer = load_tokenizer(str(tokenizer), options)
-    if isinstance(model, str | Path):
-        loaded = _named(str(model), options, tokenizer, classes)
-    elif is_a(model, "transformers", "Pipeline"):
-        return load(model.model, tokenizer or model.tokenizer, options)
-    elif callable(model) and not isinstance(model, type):
-        name = getattr(model, "name_or_path", None) or getattr(model, "__name__", type(model).__name__)
-        loaded = Loaded(_as_module(model), str(name))
+    if isinstance(target.value, str | Path) and (target.factory or not target.path):
+        loaded = _named(str(target.value), options, tokenizer, classes)
+    elif target.path and target.made:
+        loaded = _file(target, target.made, options)
     else:
-        raise UsageError(f"the model must be a module, a function, a hub name or a path, not {model!r:.80}")
+        try:
+            model, own = loading.model_and_tokenizer(target.value)
+        except TypeError:
+            expected = "a module, a function, a hub name or a path"
+            raise UsageError(f"the model must be {expected}, not {target.value!r:.80}") from None
+        loaded = Loaded(model, getattr(model, "name_or_path", None) or target.name, own)
     if any(p.is_meta for p in loaded.model.parameters()):
         raise UsageError(f"{loaded.name}: some weights are on the meta device: load the whole model first")
     if tokenizer is not None:

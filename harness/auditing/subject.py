@@ -86,7 +86,7 @@ class Audited:
     def finding(
         self, fault: str, message: str, evidence: Evidence, fails: bool = True, **shown: Any
     ) -> Finding:
-        """`shown` is the counterexample; by default, the probe's input."""
+        """`shown` is the counterexample; by default, the measurement's input."""
         if not shown:
             given = evidence.arguments
             names = {"ids": "input_ids", "mask": "attention_mask", "types": "token_type_ids"}

@@ -2,15 +2,16 @@
 
 import argparse
 import contextlib
-import dataclasses
 import sys
 from pathlib import Path
-from typing import Any
 
-from headcheck.auditing.options import CHECKS, DTYPES, EXAMPLES, KINDS, MAX_EXAMPLES, POOLS, SIDES, Options
+from headcheck.api import StderrProgress
+from headcheck.api.auditing import CHECKS, DTYPES, EXAMPLES, KINDS, MAX_EXAMPLES, POOLS, SIDES, audit
 from headcheck.cli.common import check_outputs, number
-from headcheck.support.errors import UsageError
 
+FORMATS = ("json", "junit", "markdown", "html")
+# A report may not replace these.
+MODEL_FILES = ("*config.json", "modules.json", "tokenizer.json")
 EXAMPLE = """
 headcheck audit sentence-transformers/all-MiniLM-L6-v2
 headcheck audit runs/adapter --require checkpoint --junit audit.xml
@@ -61,50 +62,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", type=Path, metavar="FILE", help="also write the report as JSON")
     add("--junit", type=Path, metavar="FILE", help="also write it as JUnit XML")
     add("--markdown", type=Path, metavar="FILE", help="also write it as Markdown")
+    add("--html", type=Path, metavar="FILE", help="also write it as an HTML page")
     add("--scripts", type=Path, metavar="DIR", help="write a script that reproduces each finding")
 
 
-def _refuse_bad_targets(arguments: argparse.Namespace) -> None:
-    model = Path(arguments.model)
-    inputs = [arguments.data, arguments.config, *(model.glob("*config.json") if model.is_dir() else [])]
-    inputs += [model / "modules.json", model / "tokenizer.json"]
-    check_outputs(inputs, json=arguments.json, junit=arguments.junit, markdown=arguments.markdown)
-    if arguments.scripts and arguments.scripts.exists() and not arguments.scripts.is_dir():
-        raise UsageError(f"{arguments.scripts}: --scripts needs a folder")
-
-
-def _write(report: dict[str, Any], arguments: argparse.Namespace) -> None:
-    from headcheck.auditing.formats import junit, markdown, wording
-    from headcheck.support.files import write_atomic, write_json
-
-    if arguments.json:
-        write_json(arguments.json, report)
-    for path, render in ((arguments.junit, junit.render), (arguments.markdown, markdown.render)):
-        if path:
-            write_atomic(path, render(report))
-    for _, entry in wording.entries(report) if arguments.scripts else []:
-        write_atomic(arguments.scripts / wording.script_name(entry), entry["script"])
-
-
 def run(arguments: argparse.Namespace) -> int:
-    from headcheck.auditing.settings import read_settings
-    from headcheck.support.progress import StderrProgress
-
-    names = {field.name for field in dataclasses.fields(Options)}
-    keywords = {name: value for name, value in vars(arguments).items() if name in names}
-    Options(**keywords)  # refuse what can be refused before torch is imported
-    read_settings(arguments.config)
-    _refuse_bad_targets(arguments)
-
-    from headcheck.auditing.api import audit
-    from headcheck.auditing.formats.terminal import show
-
+    model, files = Path(arguments.model), {name: getattr(arguments, name) for name in FORMATS}
+    check_outputs(
+        [arguments.data, arguments.config, *(file for name in MODEL_FILES for file in model.glob(name))],
+        **files,
+    )
+    keywords = {name: value for name, value in vars(arguments).items() if name not in ("run", *FORMATS)}
     progress = StderrProgress()
-    with contextlib.redirect_stdout(sys.stderr):  # what the model prints is not the report
-        report = audit(arguments.model, arguments.tokenizer, **keywords, progress=progress).to_dict()
-    progress.clear()
     try:
-        show(report, arguments.scripts)
+        with contextlib.redirect_stdout(sys.stderr):  # what the model prints is not the report
+            report = audit(**keywords, progress=progress)
     finally:
-        _write(report, arguments)
-    return 0 if report["passed"] else 1
+        progress.clear()
+    try:
+        report.show()
+    finally:
+        for name, path in files.items():
+            if path:
+                report.write(path, name)
+    return 0 if report else 1

@@ -11,8 +11,8 @@ import pytest
 import zoo
 from markdown_it import MarkdownIt
 
+from headcheck.auditing.catalog import MODEL_CHECKS as CHECKS
 from headcheck.auditing.faults import FAULTS
-from headcheck.auditing.options import CHECKS
 from headcheck.cli import main
 from headcheck.generated.settings import read_config
 
@@ -87,7 +87,7 @@ def test_a_required_check_may_neither_warn_nor_be_skipped(run):
         ('waivers.padding = "r"\nrequire = ["merge"]', 1, "required, but skipped"),
         ('waivers = [{check = "padding"}]', 2, "needs a reason"),
         ('waivers.paddin = "r"', 2, "did you mean padding?"),
-        ("waive = []", 2, "has no setting 'waive'"),
+        ("waive = []", 2, "no setting 'waive': did you mean waivers?"),
     ],
 )
 def test_waivers(table, code, said, run):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from headcheck.auditing.findings import Evidence, ModelError, Outcome, Skip
 from headcheck.auditing.meter import magnitude
-from headcheck.auditing.portable import probes
+from headcheck.auditing.portable import measurements
 from headcheck.auditing.portable.calling import Batch, forward
 from headcheck.auditing.signatures import is_a
 from headcheck.auditing.subject import Subject
@@ -22,7 +22,7 @@ def single_rows(s: Subject) -> st.SearchStrategy[Batch]:
 
 def _repeats(s: Subject, batch: Batch) -> Evidence | None:
     try:
-        found = s.meter.exact(probes.twice, batch=batch)
+        found = s.meter.exact(measurements.twice, batch=batch)
     except ModelError:
         return None
     if not found.expected.isfinite().all():
@@ -52,7 +52,7 @@ def determinism(s: Subject) -> Outcome:
 
 def _finite(s: Subject, batch: Batch) -> Evidence | None:
     with contextlib.suppress(ModelError):
-        return s.meter.exact(probes.not_finite, batch=batch)
+        return s.meter.exact(measurements.not_finite, batch=batch)
     return None
 
 
@@ -80,14 +80,14 @@ def outputs(s: Subject) -> Outcome:
         if shape != [count, *tail]:
             if count > 1 or (2 in shapes and shapes[2] != [2, *tail]):
                 s.unfit = "the output does not have one entry for each row"
-            found = s.meter.exact(probes.shape, batch=s.rows(s.length, count), expected=[count, *tail])
+            found = s.meter.exact(measurements.shape, batch=s.rows(s.length, count), expected=[count, *tail])
             fault = "reward-shape" if not s.unfit and s.kind == "reward" else "batch-axis"
             return s.finding(fault, f"A batch of {count} gives an output of shape {shape}.", found)
     if s.unfit:
         raise Skip(s.unfit)
     others = (s.rows(s.length, start=start) for start in (1, 2, 7, 13))
     for other in others:
-        same = s.meter.exact(probes.two_batches, batch=s.sample, other=other)
+        same = s.meter.exact(measurements.two_batches, batch=s.sample, other=other)
         if same.error > 0:
             return f"{s.dtype}, {[count, *tail]} for {count} row{'s' * (count > 1)}"
     same.should_differ = True
@@ -109,10 +109,12 @@ def pad_id(s: Subject) -> Outcome:
         batch = words.batch([words.sized(words.shortest)], width=words.shortest + 1, pad=words.own_pad_id)
         message = f"The pad id is {words.own_pad_id}, and the model has embeddings for only {words.size} ids."
         # Not run: on a GPU, an index out of range would end every later check too.
-        found = s.meter.raising(probes.not_finite, ModelError(IndexError("index out of range")), batch=batch)
+        found = s.meter.raising(
+            measurements.not_finite, ModelError(IndexError("index out of range")), batch=batch
+        )
         return s.finding("pad-id-out-of-range", message, found)
     try:
-        s.meter.exact(probes.not_finite, batch=two)
+        s.meter.exact(measurements.not_finite, batch=two)
     except ModelError as error:
         if words.model_pad_id is None and "pad" in str(error).lower():
             who = (
@@ -120,15 +122,23 @@ def pad_id(s: Subject) -> Outcome:
                 if words.lacks_pad
                 else "The model's config has no"
             )
-            found = s.meter.raising(probes.not_finite, error, batch=two)
+            found = s.meter.raising(measurements.not_finite, error, batch=two)
             return s.finding("no-pad-id", f"{who} pad id, and a batch of two rows raises.", found)
     if words.lacks_pad:
         stored = getattr(words.tokenizer, "name_or_path", "")
-        found = Evidence(probes.tokenizer_pads, {}, {"tokenizer": ""}, s.dtype, ["pad_token"], [], 1.0)
+        found = Evidence(
+            measurements.tokenizer_pads,
+            {},
+            {"tokenizer": ""},
+            dtype=s.dtype,
+            got=["pad_token"],
+            expected=[],
+            error=1.0,
+        )
         with contextlib.suppress(
             ModelError
         ):  # a script can load the tokenizer only if it is stored like this
-            if stored and (loaded := s.meter.exact(probes.tokenizer_pads, tokenizer=stored)).wrong:
+            if stored and (loaded := s.meter.exact(measurements.tokenizer_pads, tokenizer=stored)).wrong:
                 found = loaded
         message = "The tokenizer has no pad token, so it raises when asked to pad."
         return s.finding("no-pad-id", message, found, texts=two.get("texts"), padding=True)
@@ -144,10 +154,10 @@ def reward_shape(s: Subject) -> Outcome:
     count = min(2, max(shapes))
     batch = s.rows(s.length, count)
     stock = is_a(s.model, "transformers") or is_a(s.model, "peft") or is_a(s.model, "sentence_transformers")
-    if shapes[count] == [count, 1] and (stock or s.meter.run(probes.gives_logits, batch=batch)):
+    if shapes[count] == [count, 1] and (stock or s.meter.run(measurements.gives_logits, batch=batch)):
         return "logits of [B, 1], as is usual in transformers; squeeze them before comparing"
     for rows in (count, 1):
-        found = s.meter.exact(probes.shape, batch=s.rows(s.length, rows), expected=[rows])
+        found = s.meter.exact(measurements.shape, batch=s.rows(s.length, rows), expected=[rows])
         if found.wrong:
             message = f"A batch of {rows} gives scores of shape {found.got.tolist()}, not [{rows}]."
             return s.finding("reward-shape", message, found, fails=s.kind == "reward")

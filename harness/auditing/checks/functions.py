@@ -14,11 +14,11 @@ import torch
 from hypothesis import strategies as st
 from torch import nn
 
-from headcheck.auditing.checks.reading import IN_WORDS, Head, in_words
+from headcheck.auditing.checks.pooling import IN_WORDS, Head, in_words
 from headcheck.auditing.findings import Evidence, ModelError, Outcome, Skip
 from headcheck.auditing.meter import Meter, epsilon
 from headcheck.auditing.options import Options
-from headcheck.auditing.portable import functions as probes
+from headcheck.auditing.portable import functions as measurements
 from headcheck.auditing.portable.calling import Call
 from headcheck.auditing.signatures import REJECTED, required
 from headcheck.auditing.subject import Audited, Loaded, device_of, main_dtype
@@ -46,7 +46,7 @@ class Pooling(Audited):
                 call = {"device": device_of(self.model, options), "mask_dtype": mask_dtype, "width": width}
                 self.meter = Meter(self.model, call | {"dtype": self.dtype}, self.dtype)
                 try:
-                    self.meter.run(probes.pooled, **self.states([[1] * 5] * 2))
+                    self.meter.run(measurements.pooled, **self.states([[1] * 5] * 2))
                     # `h[mask]` runs on integers too, with another meaning: take the form that suits it.
                     flaws = sum(
                         self.compare(self.states(mask, seed=1)).wrong for mask in self.corners(self.side)
@@ -77,16 +77,16 @@ class Pooling(Audited):
 
     def compare(self, arguments: dict[str, Any]) -> Evidence:
         try:
-            return self.meter.measure(probes.pooled_and_alone, scale=2.0, **arguments)
+            return self.meter.measure(measurements.pooled_and_alone, scale=2.0, **arguments)
         except ModelError as error:
-            return self.meter.raising(probes.pooled_and_alone, error, **arguments)
+            return self.meter.raising(measurements.pooled_and_alone, error, **arguments)
 
     def head(self) -> Head:
         def states(length: int, seed: int) -> torch.Tensor:
             return torch.tensor(normal(seed, 1, length, self.meter.call["width"]))
 
         def apply(h: torch.Tensor, mask: list[int]) -> torch.Tensor:
-            return self.meter.run(probes.pooled, h=h, mask=[mask], dtype=self.meter.dtype).detach()  # type: ignore[no-any-return]
+            return self.meter.run(measurements.pooled, h=h, mask=[mask], dtype=self.meter.dtype).detach()  # type: ignore[no-any-return]
 
         return Head(apply, states, LENGTH, self.meter.dtype)
 
@@ -99,7 +99,7 @@ class Pooling(Audited):
 def determinism(s: Pooling) -> Outcome:
     found = s.search(
         s.drawn([s.side], 2).map(lambda given: s.states(np.ones_like(given["mask"]), seed=len(given["h"]))),
-        lambda given: s.meter.exact(probes.pooled_twice, 4 * epsilon(s.dtype), **given),
+        lambda given: s.meter.exact(measurements.pooled_twice, 4 * epsilon(s.dtype), **given),
     )
     if found and found.expected.isfinite().all():
         s.unfit = "the function is not deterministic"
@@ -109,16 +109,16 @@ def determinism(s: Pooling) -> Outcome:
 
 def outputs(s: Pooling) -> Outcome:
     for rows in (2, 1, 4):
-        if (found := s.meter.exact(probes.pooled_shape, rows=rows, length=5)).wrong:
+        if (found := s.meter.exact(measurements.pooled_shape, rows=rows, length=5)).wrong:
             s.unfit = "the result does not have one vector for each row" if rows > 1 else s.unfit
             return s.finding("batch-axis", f"The result for {rows} × 5 states is not [{rows}, d].", found)
-    first, second = (s.meter.run(probes.pooled, **s.states([[1] * 4], seed=seed)) for seed in (0, 1))
+    first, second = (s.meter.run(measurements.pooled, **s.states([[1] * 4], seed=seed)) for seed in (0, 1))
     if not first.isfinite().all() or torch.equal(first, second):
         fault = "constant-output" if first.isfinite().all() else "not-finite"
         s.unfit = "the result is constant or not finite"
         given = s.states([[1] * 4])
         found = s.meter.exact(
-            probes.pooled_and_expected, **given, expected=second.nan_to_num(0, 0, 0).tolist()
+            measurements.pooled_and_expected, **given, expected=second.nan_to_num(0, 0, 0).tolist()
         )
         found.should_differ = fault == "constant-output"
         return s.finding(fault, "The result for ordinary states is constant, or not finite.", found)
@@ -165,13 +165,13 @@ def pooling(s: Pooling) -> Outcome:
     if pool and pool != how:
         given = s.states([[1] * 3 if how != "other" else [1] * LENGTH])
         wanted = oracle.pool(given["h"], given["mask"], pool).tolist()
-        found = s.meter.measure(probes.pooled_and_expected, **given, expected=wanted)
+        found = s.meter.measure(measurements.pooled_and_expected, **given, expected=wanted)
         message = f"The function takes {in_words(how, LENGTH)}, and should take {IN_WORDS[pool]}."
         return s.finding("wrong-count" if how == "miscounted" else "wrong-pooling", message, found)
     if how == str(LENGTH - 2):
         given = s.states([[1] * 3])
         found = s.meter.measure(
-            probes.pooled_and_expected, **given, expected=oracle.pool(given["h"], None, "last").tolist()
+            measurements.pooled_and_expected, **given, expected=oracle.pool(given["h"], None, "last").tolist()
         )
         return s.finding("last-token-skipped", "The function takes the token before the last.", found)
     return f"reads {in_words(how, LENGTH)}"
@@ -184,7 +184,7 @@ def half_overflow(s: Pooling) -> Outcome:
     trials = [("float16", 4e4, 2), ("float16", 200.0, 512), ("float16", 1.1, 4096), ("bfloat16", 1.1, 1024)]
     for dtype, value, length in trials:
         with contextlib.suppress(ModelError), s.meter.computing_in(dtype):
-            found = s.meter.exact(probes.long_mean, value=value, length=length, dtype=dtype)
+            found = s.meter.exact(measurements.long_mean, value=value, length=length, dtype=dtype)
             if not found.expected.isfinite().all() or not found.expected.any():
                 continue
             ran.append(dtype)
@@ -210,10 +210,12 @@ def gradients(s: Pooling) -> Outcome:
 
     def compare(given: dict[str, Any]) -> Evidence | None:
         want = oracle.pool(given["h"], given["mask"], how)
-        if s.meter.measure(probes.pooled_and_expected, scale=2.0, **given, expected=want.tolist()).wrong:
+        if s.meter.measure(
+            measurements.pooled_and_expected, scale=2.0, **given, expected=want.tolist()
+        ).wrong:
             return None
         slopes = oracle.pool_grad(given["h"], given["mask"], how, np.ones_like(want))
-        return s.meter.measure(probes.pooled_gradient, scale=1.0, **given, expected=slopes.tolist())
+        return s.meter.measure(measurements.pooled_gradient, scale=1.0, **given, expected=slopes.tolist())
 
     if how not in oracle.POOLS or s.facts.get(s.side, "safe") != "safe" or not compare(s.states([[1] * 3])):
         raise Skip("the result is not an oracle's, so there is no gradient to compare with")
@@ -259,9 +261,9 @@ def pair_loss(s: PairLoss, overflow_fails: bool = True) -> Outcome:
     def compare(pairs: RewardPairs) -> Evidence:
         given = {"chosen": pairs.chosen.double().round(decimals=2).tolist()}
         given["rejected"] = pairs.rejected.double().round(decimals=2).tolist()
-        return s.meter.exact(probes.pairs_together_and_alone, 1e-4, **given)  # type: ignore[arg-type]
+        return s.meter.exact(measurements.pairs_together_and_alone, 1e-4, **given)  # type: ignore[arg-type]
 
-    found = s.meter.exact(probes.right_and_wrong_order, 1e-6, chosen=[1.0], rejected=[0.0])
+    found = s.meter.exact(measurements.right_and_wrong_order, 1e-6, chosen=[1.0], rejected=[0.0])
     if found.wrong:
         message = (
             f"The loss is {float(found.got):.4g} for a margin of 1, and {float(found.expected):.4g} for "
@@ -278,7 +280,7 @@ def pair_loss(s: PairLoss, overflow_fails: bool = True) -> Outcome:
         )
         return s.finding("loss-is-sum" if summed else "loss-not-mean", message, wrong)
     for margin in (-120.0, 120.0, -1e4, 1e4):
-        if (found := s.meter.exact(probes.pair_loss_finite, chosen=[margin], rejected=[0.0])).wrong:
+        if (found := s.meter.exact(measurements.pair_loss_finite, chosen=[margin], rejected=[0.0])).wrong:
             message = f"The loss is {float(found.got)} for a margin of {margin:g}."
             return s.finding("loss-overflow", message, found, fails=overflow_fails)
     return "the mean over pairs"

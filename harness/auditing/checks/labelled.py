@@ -7,7 +7,7 @@ import numpy as np
 
 from headcheck.auditing.data import Data
 from headcheck.auditing.findings import Evidence, Outcome, Skip
-from headcheck.auditing.portable import probes
+from headcheck.auditing.portable import measurements
 from headcheck.auditing.portable.calling import Batch
 from headcheck.auditing.subject import Subject
 from headcheck.auditing.vocabulary import Row
@@ -104,7 +104,7 @@ def fresh_head(s: Subject) -> Outcome:
         raise Skip("not a classifier of two or more classes")
     classes = _classes(s, data)
     rows = [_example(s, data, example, classes) for example in data.rows]
-    logits, labels = (t.numpy() for t in s.meter.run(probes.class_scores, rows=rows))
+    logits, labels = (t.numpy() for t in s.meter.run(measurements.class_scores, rows=rows))
     if len(present := np.unique(labels)) < 2:
         raise Skip("the data has only one class")
     # Every class weighs alike, or a head that favours the commonest would look trained.
@@ -128,11 +128,17 @@ def fresh_head(s: Subject) -> Outcome:
     if not 0.6 * start <= loss <= start + slack:
         low = loss < start
         found = Evidence(
-            probes.loss_and_ln_c, dict(s.meter.call), {"rows": rows}, s.dtype, loss, start, abs(loss - start)
+            measurements.loss_and_ln_c,
+            dict(s.meter.call),
+            {"rows": rows},
+            dtype=s.dtype,
+            got=loss,
+            expected=start,
+            error=abs(loss - start),
         )
         found.tolerance = 0.4 * start if low else slack
         own = [
-            oracle.token_loss(*(t[None].numpy() for t in s.meter.run(probes.class_scores, rows=[r])))
+            oracle.token_loss(*(t[None].numpy() for t in s.meter.run(measurements.class_scores, rows=[r])))
             for r in rows[:32]
         ]
         worst = rows[int(np.argmin(own) if low else np.argmax(own))]
@@ -168,7 +174,7 @@ def preference(s: Subject) -> Outcome:
     if not kept:
         raise Skip(f"no pair differs within its first {min(words.max_length, MAX_TOKENS)} tokens")
     rows = {role: [batches[i] for i in kept] for role, batches in rows.items()}
-    margins = s.meter.run(probes.reward_margins, **rows).nan_to_num(-1).numpy()
+    margins = s.meter.run(measurements.reward_margins, **rows).nan_to_num(-1).numpy()
     n, share = len(margins), float((np.sign(margins).mean() + 1) / 2)
     s.facts["data"] = {"examples": n, "accuracy": share, "chance": 0.5}
     seen = f"the chosen answer wins {share:.0%} of {n} pairs"
@@ -177,7 +183,15 @@ def preference(s: Subject) -> Outcome:
     error = 1.645 * 0.5 / math.sqrt(n)  # of a coin's share, one-sided at 5%
     if share > min(0.5 + error, 0.74):
         return seen
-    found = Evidence(probes.share_preferred, dict(s.meter.call), rows, s.dtype, share, 1.0, 1 - share)
+    found = Evidence(
+        measurements.share_preferred,
+        dict(s.meter.call),
+        rows,
+        dtype=s.dtype,
+        got=share,
+        expected=1.0,
+        error=1 - share,
+    )
     found.tolerance = 1 - min(0.5 + error, 0.74) - 1e-3
     worst = min((i for i in range(n) if margins[i] <= 0), key=lambda i: len(rows["chosen"][i]["ids"][0]))
     shown = {

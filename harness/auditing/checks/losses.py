@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from headcheck.auditing.checks import functions
 from headcheck.auditing.checks.padding import drawn_rows, need_padding, padded_rows
 from headcheck.auditing.findings import Evidence, Finding, ModelError, Outcome, Skip
-from headcheck.auditing.portable import probes
+from headcheck.auditing.portable import measurements
 from headcheck.auditing.portable.calling import Batch, alone, forward, outputs
 from headcheck.auditing.signatures import takes_rewards
 from headcheck.auditing.subject import Loaded, Subject
@@ -71,14 +71,14 @@ def _against_parts(
 ) -> Evidence | None:
     arguments = {"batch": batch, "parts": parts, "weights": weights or [1] * len(parts)}
     try:
-        found = s.meter.measure(probes.loss_and_parts, scale=1.0, **arguments)  # type: ignore[arg-type]
+        found = s.meter.measure(measurements.loss_and_parts, scale=1.0, **arguments)  # type: ignore[arg-type]
     except ModelError as error:
         try:
             for part in parts:
-                s.meter.run(probes.loss_of, batch=part)
+                s.meter.run(measurements.loss_of, batch=part)
         except ModelError:
             return None
-        return s.meter.raising(probes.loss_and_parts, error, **arguments)
+        return s.meter.raising(measurements.loss_and_parts, error, **arguments)
     return found if found.expected.isfinite() else None
 
 
@@ -106,9 +106,11 @@ def _ignores_minus_100(s: Subject) -> Finding | None:
             for kept in ({first, second}, {first}, {second})
         )
         try:
-            s.meter.run(probes.loss_of, batch=both)
+            s.meter.run(measurements.loss_of, batch=both)
         except ModelError as error:
-            return s.meter.raising(probes.loss_and_parts, error, batch=both, parts=parts, weights=[1, 1])
+            return s.meter.raising(
+                measurements.loss_and_parts, error, batch=both, parts=parts, weights=[1, 1]
+            )
         return _against_parts(s, both, parts)
 
     if not (found := s.search(st.tuples(drawn_rows(s), seeds()), compare)):
@@ -153,13 +155,13 @@ def _double_softmax(s: Subject, form: str) -> Finding | None:
     for seed in range(3):
         batch = labelled(s, s.sample, form, seed)
         out = s.meter.run(outputs, batch=batch | {"labels": None})[0].view(-1, s.width).numpy()
-        loss, labels = float(s.meter.run(probes.loss_of, batch=batch)), np.ravel(batch["labels"])
+        loss, labels = float(s.meter.run(measurements.loss_of, batch=batch)), np.ravel(batch["labels"])
         probabilities = (
             out if (out >= 0).all() and np.allclose(out.sum(axis=1), 1, atol=1e-4) else softmax(out)
         )
         if not math.isclose(loss, oracle.cross_entropy(probabilities, labels), rel_tol=1e-5):
             return None
-    found = s.meter.measure(probes.loss_and_cross_entropy, scale=1.0, batch=batch | {})
+    found = s.meter.measure(measurements.loss_and_cross_entropy, scale=1.0, batch=batch | {})
     message = f"The loss {_told(found, 'the cross-entropy is')}: softmax is applied twice."
     return s.finding("double-softmax", message, found) if found.wrong else None
 
@@ -206,7 +208,7 @@ def _of_paired_batches(s: Subject) -> Outcome:
     right, wrong = (
         a | {f"rejected_{role}": v for role, v in b.items()} for a, b in ((high, low), (low, high))
     )
-    if (found := s.meter.measure(probes.losses_in_order, scale=1.0, batch=right, other=wrong)).wrong:
+    if (found := s.meter.measure(measurements.losses_in_order, scale=1.0, batch=right, other=wrong)).wrong:
         return s.finding(
             "margin-sign", "The loss is higher when the chosen row has the higher reward.", found
         )
@@ -241,7 +243,7 @@ def loss_mean(s: Subject) -> Outcome:
                 by_rows = _against_parts(s, batch, parts)
                 return found if by_rows and by_rows.wrong else by_rows
             if not one_class and not found.raised:
-                own = [float(s.meter.run(probes.loss_of, batch=part)) for part in parts]
+                own = [float(s.meter.run(measurements.loss_of, batch=part)) for part in parts]
                 if min(own) - found.tolerance <= float(found.got) <= max(own) + found.tolerance:
                     found.tolerance = found.error
             return found
@@ -249,7 +251,7 @@ def loss_mean(s: Subject) -> Outcome:
 
     if found := s.search(st.tuples(drawn_rows(s), seeds()), compare):
         parts = found.arguments["parts"]
-        total = sum(float(s.meter.run(probes.loss_of, batch=part)) for part in parts)
+        total = sum(float(s.meter.run(measurements.loss_of, batch=part)) for part in parts)
         summed = not found.raised and math.isclose(float(found.got), total, rel_tol=1e-3)
         message = f"A batch's loss {_told(found, 'the mean of its rows is')}."
         return s.finding("loss-is-sum" if summed else "loss-not-mean", message, found)

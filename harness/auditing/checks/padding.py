@@ -8,9 +8,9 @@ import torch
 from hypothesis import strategies as st
 
 from headcheck.auditing.anatomy import states_at
-from headcheck.auditing.checks.reading import head_of
+from headcheck.auditing.checks.pooling import head_of
 from headcheck.auditing.findings import Evidence, Finding, ModelError, Outcome, Skip
-from headcheck.auditing.portable import probes
+from headcheck.auditing.portable import measurements
 from headcheck.auditing.portable.calling import Batch, alone, gap, outputs
 from headcheck.auditing.subject import Subject
 from headcheck.auditing.vocabulary import Row
@@ -56,7 +56,7 @@ def padded_corners(s: Subject, side: str, long: bool) -> Iterator[Batch]:
 
 def _compare(s: Subject, batch: Batch) -> Evidence | None:
     try:
-        found = s.meter.measure(probes.together_and_alone, batch=batch)
+        found = s.meter.measure(measurements.together_and_alone, batch=batch)
     except ModelError as error:
         try:  # it is the batch's fault only if each row runs alone, and so does a row of its width
             for single in [
@@ -66,7 +66,7 @@ def _compare(s: Subject, batch: Batch) -> Evidence | None:
                 s.meter.run(outputs, batch=single)
         except ModelError:
             return None
-        return s.meter.raising(probes.together_and_alone, error, batch=batch)
+        return s.meter.raising(measurements.together_and_alone, error, batch=batch)
     return found if found.expected.isfinite().all() else None
 
 
@@ -202,7 +202,7 @@ def masked_ids(s: Subject) -> Outcome:
 
     def compare(batches: tuple[Batch, Batch]) -> Evidence | None:
         with contextlib.suppress(ModelError):
-            found = s.meter.measure(probes.two_batches, batch=batches[0], other=batches[1])
+            found = s.meter.measure(measurements.two_batches, batch=batches[0], other=batches[1])
             return found if found.expected.isfinite().all() else None
         return None
 

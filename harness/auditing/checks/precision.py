@@ -3,10 +3,10 @@
 import contextlib
 
 from headcheck.auditing.checks.padding import need_padding, padded_corners
-from headcheck.auditing.checks.reading import reads
+from headcheck.auditing.checks.pooling import reads
 from headcheck.auditing.findings import Finding, ModelError, Outcome, Skip
 from headcheck.auditing.meter import HALF
-from headcheck.auditing.portable import probes
+from headcheck.auditing.portable import measurements
 from headcheck.auditing.portable.calling import alone
 from headcheck.auditing.subject import Subject
 
@@ -18,14 +18,14 @@ def nan_padding(s: Subject) -> Outcome:
     batches = list(padded_corners(s, s.side, long=False))
     for batch in batches if s.dtype in HALF else []:  # the padding check ran in float32
         try:
-            if s.meter.exact(probes.not_finite, batch=alone(batch, 0)).wrong:
+            if s.meter.exact(measurements.not_finite, batch=alone(batch, 0)).wrong:
                 continue
         except ModelError:
             continue
         try:
-            found = s.meter.exact(probes.not_finite, batch=batch)
+            found = s.meter.exact(measurements.not_finite, batch=batch)
         except ModelError as error:
-            found = s.meter.raising(probes.not_finite, error, batch=batch)
+            found = s.meter.raising(measurements.not_finite, error, batch=batch)
             return s.finding("padding-raises", f"In {s.dtype}, a padded row makes the model raise.", found)
         if found.wrong:
             message = f"In {s.dtype}, padding makes the output of a row NaN or infinite."
@@ -37,7 +37,7 @@ def nan_padding(s: Subject) -> Outcome:
     s.need_site()
     if s.facts.get(s.side, "safe") != "safe":
         raise Skip("padding changes the output even without NaN")
-    found = s.meter.measure(probes.nan_in_padding, batch=batches[0])
+    found = s.meter.measure(measurements.nan_in_padding, batch=batches[0])
     if not found.wrong:
         return ""
     message = "NaN put into the hidden states of padding reaches the output. No real input gave one there."
@@ -51,8 +51,8 @@ def _on_real_text(s: Subject) -> Finding | None:
     def overflows(length: int, step: int) -> Finding | None:
         batch = words.batch([words.sized(length, 0, step)])
         with contextlib.suppress(ModelError):
-            found = s.meter.exact(probes.not_finite, batch=batch)
-            if found.wrong and s.meter.run(probes.states_are_finite, batch=batch):
+            found = s.meter.exact(measurements.not_finite, batch=batch)
+            if found.wrong and s.meter.run(measurements.states_are_finite, batch=batch):
                 message = (
                     f"In {s.meter.dtype}, a text of {length} tokens has finite hidden states and an "
                     "output that is not."
@@ -84,11 +84,11 @@ def half_overflow(s: Subject) -> Outcome:
         "size": float(round(1.25 * FLOAT16_MAX / length)),
     }
     try:
-        found = s.meter.exact(probes.equal_states, **arguments)  # type: ignore[arg-type]
+        found = s.meter.exact(measurements.equal_states, **arguments)  # type: ignore[arg-type]
         # A model of any dtype may sum in float16. If this one does not, try it as a float16 model.
         with s.meter.computing_in("float16" if found.got.isfinite().all() else s.dtype):
             if s.meter.dtype != found.dtype:
-                found = s.meter.exact(probes.equal_states, **arguments)  # type: ignore[arg-type]
+                found = s.meter.exact(measurements.equal_states, **arguments)  # type: ignore[arg-type]
             if not found.expected.isfinite().all():
                 raise Skip("states large enough to overflow a sum overflow the head itself")
             if found.got.isfinite().all():

@@ -51,7 +51,15 @@ def _checkpoint_behind(s: Subject) -> Outcome:
     absent = [n for n in stored.absent_weights if "pooler" not in n or n.rpartition(".")[0] in s.anatomy.head]
     if not absent:
         return f"{name} has every weight"
-    found = Evidence(storing.absent_from_checkpoint, {}, {"names": absent}, s.dtype, absent, [], len(absent))
+    found = Evidence(
+        storing.absent_from_checkpoint,
+        {},
+        {"names": absent},
+        dtype=s.dtype,
+        got=absent,
+        expected=[],
+        error=len(absent),
+    )
     found.recipe = Recipe(load_transformer, arguments)
     fails = kind.__name__ in (stored.config.architectures or []) and not s.options.fresh
     return s.finding("missing-weights", f"{name} lacks {listed(absent)}.", found, fails, parameters=absent)

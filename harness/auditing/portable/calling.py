@@ -5,14 +5,15 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
+from headcheck.auditing.portable.patches import without_dropout
+
 Call = dict[str, Any]  # how a model takes its arguments
 Batch = dict[str, Any]  # lists under "ids", "mask", and perhaps "types", "labels" and "texts"
-Pair = tuple[Any, Any]  # what a probe got, and what it expected
+Pair = tuple[Any, Any]  # what a measurement got, and what it expected
 
 OUTPUTS = ("logits", "scores", "score", "rewards", "reward", "sentence_embedding", "embeddings", "embedding")
 STATES = ("last_hidden_state", "token_embeddings")
@@ -55,7 +56,7 @@ def forward(model: Any, call: Call, batch: Batch) -> tuple[Any, Any]:
     target = getattr(model, call["method"]) if "method" in call else model
     with contextlib.ExitStack() as stack:
         if call.get("without_dropout"):
-            stack.enter_context(mock.patch("torch.nn.functional.dropout", lambda x, *_, **__: x))
+            stack.enter_context(without_dropout())
         if call["style"] == "positional":
             result = target(*given.values())
         else:

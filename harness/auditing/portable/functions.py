@@ -1,4 +1,4 @@
-"""Probes of plain functions: pooling, and the loss of pairs of rewards."""
+"""Measurements of plain functions: pooling, and the loss of pairs of rewards."""
 
 from typing import Any
 

@@ -1,16 +1,18 @@
 """Loading each kind of model as its users do. `absent_weights` lists what its checkpoint lacked."""
 
 import inspect
+import operator
 import sys
 import types
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from headcheck.auditing.portable.calling import Function
+from headcheck.auditing.portable.patches import watching_loads
 
 
 def load_transformer(name: str, auto: str, dtype: str | None, device: str, **options: Any) -> Any:
@@ -50,45 +52,68 @@ def load_adapter(name: str, base: dict[str, Any], pad_id: int | None, vocabulary
     return model.requires_grad_(False)
 
 
-def load_from_file(path: str, source: str | None, name: str, dtype: str | None, device: str | None) -> Any:
-    """What `name` is in a Python file, or what it returns if it is a class or takes no arguments."""
+class Made(NamedTuple):
+    """What the user's code gave, and what was seen while it ran."""
+
+    value: Any
+    factory: Any  # the class or function that returned it, if one did
+    names: dict[str, Any]  # all that its file defines
+    restored: dict[int, bool]  # see `watching_loads`
+
+
+def made_by(find: Callable[[], tuple[Any, dict[str, Any]]]) -> Made:
+    """What `find` gives, or what that returns if it is a class or takes no arguments."""
+    with watching_loads() as restored:
+        found, names = find()
+        builds = inspect.isclass(found) or (inspect.isfunction(found) and not takes_input(found))
+        return Made(found() if builds else found, found if builds else None, names, restored)
+
+
+def made_in_file(path: str, source: str | None, name: str) -> Made:
+    """Run a Python file, and take `name` from it."""
     file = types.ModuleType(f"audited_{Path(path).stem}")
     file.__file__, sys.modules[file.__name__] = path, file
     sys.path.insert(0, str(Path(path).parent))
-    absent: set[int] = set()
-    plain_load = nn.Module.load_state_dict
 
-    def noting(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = plain_load(module, *args, **kwargs)
-        absent.update(id(p) for key, p in module.named_parameters() if key in result.missing_keys)
-        absent.difference_update(
-            id(p) for key, p in module.named_parameters() if key not in result.missing_keys
-        )
-        return result
-
-    with mock.patch.object(nn.Module, "load_state_dict", noting):
+    def find() -> tuple[Any, dict[str, Any]]:
         exec(compile(source or Path(path).read_bytes(), path, "exec"), vars(file))
-        found: Any = file
-        for part in name.split("."):
-            found = getattr(found, part)
-        if inspect.isclass(found) or (inspect.isfunction(found) and not takes_input(found)):
-            found = found()
-    found, tokenizer = found if isinstance(found, tuple) else (found, None)
-    if hasattr(found, "tokenizer") and not isinstance(found, nn.Module) and hasattr(found, "model"):
-        found, tokenizer = found.model, found.tokenizer  # a pipeline
-    if not callable(found):
-        raise TypeError(f"{name} is a {type(found).__name__}, not a module or a function")
-    model: Any = found if isinstance(found, nn.Module) else Function(found)
-    names = [key for key, p in model.named_parameters() if id(p) in absent]
-    beside = vars(file) | ({} if tokenizer is None else {"tokenizer": tokenizer})
-    vars(model).update(absent_weights=names, came_with=lambda: beside)  # a function, which copies leave alone
+        return operator.attrgetter(name)(file), vars(file)
+
+    return made_by(find)
+
+
+def model_and_tokenizer(value: Any) -> tuple[Any, Any]:
+    """The module and the tokenizer, if any, in a module, a function, a pair or a pipeline."""
+    found, tokenizer = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
+    if not isinstance(found, nn.Module) and type(found).__name__.endswith("Pipeline"):
+        found, tokenizer = found.model, found.tokenizer
+    if not callable(found) or isinstance(found, type):
+        raise TypeError(f"it is a {type(found).__name__}, not a module or a function")
+    return found if isinstance(found, nn.Module) else Function(found), tokenizer
+
+
+def model_of(made: Made, dtype: str | None, device: str | None) -> Any:
+    """The module, with a record of the weights that were and were not restored, and of what came with it."""
+    model, tokenizer = model_and_tokenizer(made.value)
+    states = {name: made.restored.get(id(p)) for name, p in model.named_parameters()}
+    beside = made.names | ({} if tokenizer is None else {"tokenizer": tokenizer})
+    vars(model).update(
+        absent_weights=[name for name, restored in states.items() if restored is False],
+        restored_weights=[name for name, restored in states.items() if restored],
+        came_with=lambda: beside,  # a function, which copies leave alone
+    )
     return model.to(device=device, dtype=dtype and getattr(torch, dtype)) if dtype or device else model
+
+
+def load_from_file(path: str, source: str | None, name: str, dtype: str | None, device: str | None) -> Any:
+    """The model that `name` is, or returns, in a Python file."""
+    return model_of(made_in_file(path, source, name), dtype, device)
 
 
 def takes_input(function: Any) -> bool:
     parameters = inspect.signature(function).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return any(p.default is p.empty or p.name in ("input_ids", "ids") for p in named or parameters)
+    return any(p.default is p.empty or p.name in ("input_ids", "ids", "texts") for p in named or parameters)
 
 
 def load_pickled() -> Any:

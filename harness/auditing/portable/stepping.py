@@ -1,4 +1,4 @@
-"""Probes of what trains."""
+"""Measurements of what trains."""
 
 import zlib
 from typing import Any

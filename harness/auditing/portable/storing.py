@@ -1,4 +1,4 @@
-"""Probes of what is saved, loaded and merged."""
+"""Measurements of what is saved, loaded and merged."""
 
 import copy
 import tempfile

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from headcheck.auditing.findings import Evidence, ModelError, Outcome, Skip
 from headcheck.auditing.meter import HALF, epsilon
-from headcheck.auditing.portable import probes
+from headcheck.auditing.portable import measurements
 from headcheck.auditing.portable.calling import Batch, gap
 from headcheck.auditing.subject import Subject
 from headcheck.auditing.vocabulary import Row
@@ -127,11 +127,14 @@ def head_of(s: Subject) -> Head:
 
     def apply(h: Tensor, mask: list[int]) -> Tensor:
         batch = s.vocabulary.batch([s.vocabulary.sized(sum(mask))], "right" if mask[0] else "left", len(mask))
-        out: Tensor = s.meter.run(probes.with_states, batch=batch, h=h)
+        out: Tensor = s.meter.run(measurements.with_states, batch=batch, h=h)
         return out
 
     return Head(
-        apply, lambda length, seed: probes.random_states(s.meter.call, length, seed), s.length, s.meter.dtype
+        apply,
+        lambda length, seed: measurements.random_states(s.meter.call, length, seed),
+        s.length,
+        s.meter.dtype,
     )
 
 
@@ -159,7 +162,7 @@ def _no_effect(s: Subject, changed: Callable[[int], list[int]]) -> Evidence | No
             continue
         other = words.batch([words.from_ids(ids, row.types)])
         try:
-            found = s.meter.exact(probes.two_batches, batch=words.batch([row]), other=other)
+            found = s.meter.exact(measurements.two_batches, batch=words.batch([row]), other=other)
         except ModelError:
             continue
         found.should_differ, found.tolerance = True, 0.0
@@ -192,14 +195,16 @@ def pooling(s: Subject) -> Outcome:
 
     def against(pool: str, batch: Batch = s.sample) -> Evidence:
         return s.meter.measure(
-            probes.against_positions, batch=batch, positions=oracle.read_positions(batch["mask"][0], pool)
+            measurements.against_positions,
+            batch=batch,
+            positions=oracle.read_positions(batch["mask"][0], pool),
         )
 
     if causal and how.isdigit() and not _pad_is_eos(s) and (found := against("last")).wrong:
         return s.finding("last-token-skipped", f"{said}, on a causal model.", found)
     if how == "miscounted":
         found = s.meter.measure(
-            probes.equal_states, batch=s.sample, other=s.rows(s.length - 3), size=s.meter.call["spread"]
+            measurements.equal_states, batch=s.sample, other=s.rows(s.length - 3), size=s.meter.call["spread"]
         )
         return s.finding(
             "wrong-count", f"{said}: equal hidden states pool differently at two lengths.", found
@@ -242,9 +247,11 @@ def pad_eos(s: Subject) -> Outcome:
         body = Row(whole.ids[:length], whole.types and whole.types[:length])
         bare = words.batch([body])
         with contextlib.suppress(ModelError):
-            found = s.meter.measure(probes.two_batches, again=False, batch=ending(body, eos), other=bare)
+            found = s.meter.measure(
+                measurements.two_batches, again=False, batch=ending(body, eos), other=bare
+            )
             control = s.meter.measure(
-                probes.two_batches, again=False, batch=ending(body, body.ids[-1]), other=bare
+                measurements.two_batches, again=False, batch=ending(body, body.ids[-1]), other=bare
             )
             if found.wrong:
                 return "they share an id, and the head still reads a real one"

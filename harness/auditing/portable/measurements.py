@@ -1,4 +1,4 @@
-"""Probes of a model's outputs and losses."""
+"""Measurements of a model's outputs and losses."""
 
 import math
 from typing import Any

@@ -7,24 +7,11 @@ from headcheck.auditing.checks.losses import label_form, labelled
 from headcheck.auditing.findings import Evidence, Finding, Outcome, Skip
 from headcheck.auditing.portable import stepping
 from headcheck.auditing.portable.calling import Batch
-from headcheck.auditing.subject import Audited, Subject
+from headcheck.auditing.subject import Subject
 from headcheck.support.names import listed
 
 # Parts that a sound model may leave unused on a given input.
 _OPTIONAL = re.compile(r"pooler|expert|lm_head|(^|\.)cls\.|_global|entity")
-
-
-def counts(s: Audited) -> dict[str, int]:
-    """AdamW keeps two tensors like each trainable parameter, and the gradient is a third."""
-    parameters = list(s.model.parameters())
-    trainable = [p for p in parameters if p.requires_grad]
-    total, count, size = (
-        sum(p.numel() for p in parameters),
-        sum(p.numel() for p in trainable),
-        sum(p.nbytes for p in trainable),
-    )
-    sizes = {"bytes": sum(p.nbytes for p in parameters), "gradient_bytes": size, "optimizer_bytes": 2 * size}
-    return {"total": total, "trainable": count, "frozen": total - count} | sizes
 
 
 def _trainable(s: Subject) -> list[str]:
@@ -64,7 +51,15 @@ def _fates(s: Subject) -> dict[str, list[str]]:
 
 def _unchanged(s: Subject, fault: str, message: str, names: list[str], fails: bool = True) -> Finding:
     arguments: dict[str, Any] = {"batch": _batch(s), "names": names}
-    found = Evidence(stepping.left_unchanged, dict(s.meter.call), arguments, s.dtype, names, [], len(names))
+    found = Evidence(
+        stepping.left_unchanged,
+        dict(s.meter.call),
+        arguments,
+        dtype=s.dtype,
+        got=names,
+        expected=[],
+        error=len(names),
+    )
     finding = s.finding(fault, f"{message}: {listed(names)}.", found, fails)
     finding.counterexample["parameters"] = names
     return finding
@@ -155,15 +150,17 @@ def sgd_step(s: Subject) -> Outcome:
             stepping.frozen_but_changed,
             dict(s.meter.call),
             {"batch": _batch(s)},
-            s.dtype,
-            moved,
-            [],
-            len(moved),
+            dtype=s.dtype,
+            got=moved,
+            expected=[],
+            error=len(moved),
         )
         return s.finding(
             "frozen-weights-change", f"A training step changes frozen weights: {listed(moved)}.", found
         )
-    if stuck := [f for f in s.found.get("gradients", []) if f.evidence.probe is stepping.left_unchanged]:
+    if stuck := [
+        f for f in s.found.get("gradients", []) if f.evidence.measurement is stepping.left_unchanged
+    ]:
         raise Skip(f"the gradients are at fault ({stuck[0].fault})")
     if not fates["changed"]:
         if not trainable:
