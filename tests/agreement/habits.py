@@ -1,0 +1,242 @@
+"""The habits of real test suites, each as one function and the tests that check it.
+
+In every text, `$n` keeps one habit's names apart from another's, and `$B` is 3 or 0. The function adds, so a
+check with 3 kills the mutant that subtracts, and a check with 0 does not. Habits differ in how they reach the
+function and in where they keep `$B`: changing it is an edit to a test, a data file, a database or a variable.
+`$OUTSIDE` is a folder beside the project.
+"""
+
+from dataclasses import dataclass, field
+
+ADD = "def f$n(a, b):\n    return a + b\n"
+CHECK = "calc.f$n(2, $B) == 2 + $B"
+
+
+@dataclass(frozen=True)
+class Habit:
+    tests: str = f"def test_$n():\n    assert {CHECK}"
+    code: str = ADD
+    conftest: str = ""
+    files: dict = field(default_factory=dict)  # by path from the root; a .db file is given as SQL
+    variables: dict = field(default_factory=dict)
+    options: tuple = ()
+
+
+def checks_with(number, **rest):
+    """A test that takes its number from this expression."""
+    return Habit(f"def test_$n():\n    b = int({number})\n    assert calc.f$n(2, b) == 2 + b", **rest)
+
+
+def fixture(scope):
+    """Only the first test runs the function, unless the scope is `function`, and only the second checks."""
+    return Habit(
+        "class Test$n:\n"
+        "    def test_first(self, result$n):\n        pass\n"
+        "    def test_second(self, result$n):\n        assert result$n == 2 + $B",
+        conftest=f"@pytest.fixture(scope={scope!r})\ndef result$n():\n    return calc.f$n(2, $B)",
+    )
+
+
+def with_id(text):
+    return Habit(
+        f"@pytest.mark.parametrize('b, label', [(0, {text}), ($B, {text})])\n"
+        "def test_$n(b, label):\n    assert calc.f$n(2, b) == 2 + b"
+    )
+
+
+def hook(name, arguments, body):
+    """`specname` lets one conftest hold the same hook twice."""
+    mark = f"@pytest.hookimpl(specname='pytest_{name}')"
+    return f"{mark}\ndef pytest_{name}_$n({arguments}):\n    {body}"
+
+
+def in_subprocess(python, environment):
+    script = f"import sys; from shop import calc; sys.exit(not {CHECK})"
+    command = f"[{python}, '-Bc', {script!r}]"
+    return Habit(f"def test_$n():\n    subprocess.run({command}, {environment}check=True)")
+
+
+IMPORTS = "def test_$n():\n    assert calc"
+TABLE = "create table cases (b); insert into cases values ($B);"
+QUERY = "sqlite3.connect({}).execute('select b from cases').fetchone()[0]"
+
+HABITS = {
+    "plain": Habit(),
+    "untested": Habit(IMPORTS),
+    "fails-already": Habit(
+        "@pytest.mark.parametrize('when', [str(time.time_ns())])\n"
+        f"def test_broken$n(when):\n    assert 0\ndef test_$n():\n    assert {CHECK}"
+    ),
+    # Fixtures
+    **{f"{scope}-fixture": fixture(scope) for scope in ("function", "class", "module", "package", "session")},
+    "checks-in-teardown": Habit(
+        f"@pytest.fixture(scope='module')\ndef after$n():\n    yield\n    assert {CHECK}\n"
+        "def test_$n(after$n):\n    pass"
+    ),
+    "autouse": Habit(IMPORTS, conftest=f"@pytest.fixture(autouse=True)\ndef each$n():\n    assert {CHECK}"),
+    # Parameters
+    "clock-in-id": with_id("str(time.time_ns())"),
+    "uuid-in-id": with_id("str(uuid.uuid4())"),
+    "address-in-id": with_id("repr(object())"),
+    "path-in-id": with_id("__file__"),
+    "result-in-id": Habit(
+        "@pytest.mark.parametrize('result', [calc.f$n(2, $B)])\n"
+        "def test_$n(result):\n    assert result == 2 + $B"
+    ),
+    "computed-parameters": Habit(
+        "@pytest.mark.parametrize('i', range(3 if calc.f$n(2, $B) != 2 + $B else 2))\n"
+        "def test_$n(i):\n    assert i < 2"
+    ),
+    # Skips
+    "skip-lifted": Habit(f"@pytest.mark.skipif({CHECK}, reason='right')\ndef test_$n():\n    assert 0"),
+    "skip-imposed": Habit(
+        f"@pytest.mark.skipif(calc.f$n(2, 3) != 5, reason='wrong')\ndef test_$n():\n    assert {CHECK}"
+    ),
+    "skips-itself": Habit(f"def test_$n():\n    if {CHECK}:\n        pytest.skip()\n    assert 0"),
+    "strict-xfail": Habit(f"@pytest.mark.xfail(strict=True)\ndef test_$n():\n    assert not {CHECK}"),
+    "lax-xfail": Habit(f"@pytest.mark.xfail\ndef test_$n():\n    assert {CHECK}"),
+    # Hooks
+    "finish-hook": Habit(
+        IMPORTS, conftest=hook("sessionfinish", "session", f"session.exitstatus |= not {CHECK}")
+    ),
+    "configure-hook": Habit(
+        "def test_$n(pytestconfig):\n    assert pytestconfig.result$n == 2 + $B",
+        conftest=hook("configure", "config", "config.result$n = calc.f$n(2, $B)"),
+    ),
+    "generate-hook": Habit(
+        "def test_$n(b$n):\n    assert calc.f$n(2, b$n) == 2 + b$n",
+        conftest=hook(
+            "generate_tests",
+            "metafunc",
+            "if 'b$n' in metafunc.fixturenames: metafunc.parametrize('b$n', [$B])",
+        ),
+    ),
+    "reordering-hook": Habit(
+        conftest=hook("collection_modifyitems", "items", "items.sort(key=lambda i: i.path)")
+    ),
+    # State that outlives a call
+    "lru-cache": Habit(
+        f"def test_first$n():\n    calc.f$n(2, $B)\ndef test_$n():\n    assert {CHECK}",
+        f"@functools.cache\n{ADD}",
+    ),
+    "memo": Habit(
+        "remembered$n = functools.cache(lambda a, b: calc.f$n(a, b))\n"
+        "def test_first$n():\n    remembered$n(2, $B)\n"
+        "def test_$n():\n    assert remembered$n(2, $B) == 2 + $B"
+    ),
+    "computed-at-import": Habit("RESULT$n = calc.f$n(2, $B)\ndef test_$n():\n    assert RESULT$n == 2 + $B"),
+    "constant": Habit("def test_$n():\n    assert calc.LIMIT$n * $B == 7 * $B", "LIMIT$n = 7\n"),
+    "default": Habit("def test_$n():\n    assert calc.f$n() * $B == 7 * $B", "def f$n(a=7):\n    return a\n"),
+    "closure": Habit(
+        "add$n = calc.f$n(2)\ndef test_$n():\n    assert add$n($B) == 2 + $B",
+        "def f$n(a):\n    def add(b):\n        return a + b\n    return add\n",
+    ),
+    "generator": Habit(
+        "sums$n = calc.f$n(2, $B)\ndef test_$n():\n    assert list(sums$n) == [2 + $B]",
+        "def f$n(a, b):\n    yield a + b\n",
+    ),
+    "method": Habit(
+        "def test_$n():\n    assert calc.C$n().add(2, $B) == 2 + $B",
+        "class C$n:\n    def add(self, a, b):\n        return a + b\n",
+    ),
+    "leans-on-another-test": Habit(
+        "results$n = []\ndef test_first$n():\n    results$n.append(calc.f$n(2, $B))\n"
+        "def test_$n():\n    assert results$n == [2 + $B]"
+    ),
+    "only-the-mutant-calls-it": Habit(
+        "def test_$n():\n    assert calc.f$n(5) == 5",
+        "def f$n(a):\n    return a if a else g$n(a)\ndef g$n(a):\n    return a + $B  # pragma: no mutate\n",
+    ),
+    "patched-by-another-file": Habit(
+        "def test_$n():\n    b = getattr(calc, 'b$n', 3)\n    assert calc.f$n(2, b) == 2 + b",
+        files={"test_patch$n.py": "from shop import calc\ncalc.b$n = $B\ndef test_it():\n    pass"},
+    ),
+    "prepared-by-another-test": Habit(
+        "b$n = [3]\ndef test_first$n():\n    b$n[0] = $B\n"
+        "def test_$n():\n    assert calc.f$n(2, b$n[0]) == 2 + b$n[0]"
+    ),
+    "reloads": Habit(f"def test_$n():\n    importlib.reload(calc)\n    assert {CHECK}"),
+    "reads-source": Habit("def test_$n():\n    assert not $B or 'a + b' in inspect.getsource(calc.f$n)"),
+    # Threads and processes
+    "thread": Habit(
+        "def test_$n():\n    with ThreadPoolExecutor(1) as pool:\n"
+        "        assert pool.submit(calc.f$n, 2, $B).result() == 2 + $B"
+    ),
+    "thread-from-import": Habit(
+        "pool$n = ThreadPoolExecutor(1)\npool$n.submit(int).result()\n"
+        "def test_$n():\n    assert pool$n.submit(calc.f$n, 2, $B).result() == 2 + $B"
+    ),
+    "fork": Habit(
+        "def test_$n():\n    if not (pid := os.fork()):\n"
+        f"        try:\n            os._exit(not {CHECK})\n        finally:\n            os._exit(1)\n"
+        "    assert os.waitpid(pid, 0)[1] == 0"
+    ),
+    "subprocess": in_subprocess("sys.executable, '-S'", "cwd=SOURCES, "),
+    "subprocess-own-path": in_subprocess("sys.executable, '-S'", "cwd='/', env={'PYTHONPATH': SOURCES}, "),
+    "subprocess-editable": in_subprocess("'$OUTSIDE/venv/bin/python'", "cwd='/', env={}, "),
+    # Other kinds of test
+    "doctest": Habit(
+        IMPORTS,
+        'def f$n(a, b):\n    """\n    >>> f$n(2, $B) == 2 + $B\n    True\n    """\n    return a + b\n',
+        options=("--doctest-modules",),
+    ),
+    "doctest-file": Habit(IMPORTS, files={"test_$n.txt": f">>> from shop import calc\n>>> {CHECK}\nTrue\n"}),
+    "unittest": Habit(
+        "class Case$n(unittest.TestCase):\n"
+        "    @classmethod\n    def setUpClass(cls):\n        cls.result = calc.f$n(2, $B)\n"
+        "    def test_first(self):\n        pass\n"
+        "    def test_second(self):\n        self.assertEqual(self.result, 2 + $B)"
+    ),
+    "subtest": Habit(
+        "class Case$n(unittest.TestCase):\n    def test_it(self):\n        for b in (0, $B):\n"
+        "            with self.subTest(b):\n                self.assertEqual(calc.f$n(2, b), 2 + b)"
+    ),
+    # Where the number is kept
+    "helper-function": Habit(f"def b$n():\n    return $B\n{checks_with('b$n()').tests}"),
+    "another-test": Habit(
+        "numbers$n = []\ndef test_first$n():\n    numbers$n.append($B)\n"
+        "def test_$n():\n    test_first$n()\n    assert calc.f$n(2, numbers$n[0]) == 2 + numbers$n[0]"
+    ),
+    "helper-module": checks_with("importlib.import_module('helper$n').B", files={"helper$n.py": "B = $B"}),
+    "another-test-file": checks_with(
+        "__import__('test_beside$n').B", files={"test_beside$n.py": "B = $B\ndef test_it():\n    pass"}
+    ),
+    "library-function": checks_with(
+        "calc.b$n()", code=f"{ADD}def b$n():\n    return $B  # pragma: no mutate\n"
+    ),
+    "data-file": checks_with("(ROOT / ('da' + 'ta$n.txt')).read_text()", files={"data$n.txt": "$B"}),
+    "data-in-parameters": Habit(
+        "@pytest.mark.parametrize('b', [int((ROOT / 'data$n.json').read_text())], ids=['case'])\n"
+        "def test_$n(b):\n    assert calc.f$n(2, b) == 2 + b",
+        files={"data$n.json": "$B"},
+    ),
+    "glob": checks_with("next(ROOT.glob('case$n-*')).stem[-1]", files={"case$n-$B.json": ""}),
+    "exists": checks_with("3 * (ROOT / f'strict$n-{1 + 2}.md').exists()", files={"strict$n-$B.md": ""}),
+    "size": checks_with("os.path.getsize(ROOT / f'size{$n}.log') - 1", files={"size$n.log": "x$DOTS"}),
+    "read-by-c": checks_with("first_byte(ROOT / f'native{$n}.json') - 48", files={"native$n.json": "$B"}),
+    "outside-file": checks_with("open('$OUTSIDE/b$n').read()", files={"$OUTSIDE/b$n": "$B"}),
+    "read-by-subprocess": checks_with(
+        "subprocess.check_output(['cat', '$OUTSIDE/b$n'])", files={"$OUTSIDE/b$n": "$B"}
+    ),
+    "database": checks_with(QUERY.format("ROOT / 'cases$n.db'"), files={"cases$n.db": TABLE}),
+    "outside-database": checks_with(QUERY.format("'$OUTSIDE/$n.db'"), files={"$OUTSIDE/$n.db": TABLE}),
+    "variable": checks_with("os.environ[f'LEVEL_{$n}']", variables={"LEVEL_$n": "$B"}),
+    "variables-listed": checks_with(
+        "max(k[-1] for k in os.environ if k.startswith('FLAG_$n'))", variables={"FLAG_${n}_$B": ""}
+    ),
+}
+
+# At the top of every test file. `first_byte` reads as an extension module does, without Python's `open`.
+PREAMBLE = """\
+import ctypes, functools, importlib, inspect, os, sqlite3, subprocess, sys, time, unittest, uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+import pytest
+from shop import calc
+ROOT = Path(__file__).resolve().parents[$DEPTH]
+SOURCES = str(ROOT / '$SOURCES')
+def first_byte(path):
+    libc, byte = ctypes.CDLL(None), ctypes.create_string_buffer(1)
+    libc.read(libc.open(bytes(path), 0), byte, 1)
+    return byte.raw[0]
+"""
