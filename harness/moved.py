@@ -20,6 +20,7 @@ MOVED: dict[str, str | None] = {
     "check": "course.check",
     "commands": "cli",
     "comparing": "recipes.comparing",
+    "engine.baseline": "engine.validation",
     "errors": "support.errors",
     "examples": "support.examples",
     "extras": "support.extras",

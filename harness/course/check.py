@@ -43,11 +43,12 @@ def _on_own_code(
     graded: MutateResult,
 ) -> list[Outcome]:
     runner = runner_for(assignment, executor, options, suite, solution, student=Role.TESTS)
-    plan = Plan(exclude=frozenset(test for test, dropped in graded.tests.items() if dropped), explain=True)
+    plan = Plan(exclude=graded.dropped, explain=True)
     key = ("own code", assignment.fingerprint, runner.suite.digest, runner.settings, runner.limits)
     if (found := options.cache.get(key)) is None:
         options.progress.stage("Running the tests on your own code")
-        found = [[o.id, o.status, o.reason, o.error] for o in runner.sweep(REFERENCE, plan).outcomes]
+        record = runner.sweep(REFERENCE, plan)
+        found = [[record.name(o.id), o.status, o.reason, o.error] for o in record.outcomes]
         options.cache.put(key, found)
     return [Outcome(*fields) for fields in found]
 

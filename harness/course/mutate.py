@@ -9,11 +9,11 @@ from headcheck.course.options import Options, runner_for
 from headcheck.course.patches import Curated
 from headcheck.course.screening import asserts_something, reads_the_clock
 from headcheck.course.witness import witnesses
-from headcheck.engine.baseline import Baseline, validate
 from headcheck.engine.hunt import Hunter, Verdict
-from headcheck.engine.model import SESSION, Executor, Role, Suite, is_within
+from headcheck.engine.model import SESSION, Executor, Role, Suite, Trait
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import Runner
+from headcheck.engine.validation import Validation, validate
 
 NO_ASSERTION = "the suite asserts nothing, so it checks nothing"
 
@@ -29,6 +29,7 @@ class MutateResult:
     problem: str | None  # what kept the whole suite from counting
     matrix: dict[str, list[str]] | None  # mutant id to every test that kills it
     witnesses: dict[str, dict[str, str]]
+    dropped: frozenset[str] = frozenset()  # the engine's ids of what does not count, for a further run
 
     @property
     def counted(self) -> list[tuple[Curated, Verdict]]:
@@ -56,27 +57,28 @@ class MutateResult:
         return sound and required and self.score >= self.threshold
 
 
-def _tests(baseline: Baseline, problem: str | None) -> dict[str, str | None]:
-    def reason(test: str) -> str | None:
-        holders = (why for place, why in baseline.dropped.items() if is_within(test, {place}))
-        return baseline.dropped.get(test) or next(holders, None) or problem
-
-    return {test: reason(test) for test in dict.fromkeys([*baseline.order, *baseline.dropped])}
+def _tests(validation: Validation, problem: str | None) -> dict[str, str | None]:
+    ids = dict.fromkeys([*validation.order, *validation.dropped])
+    return {validation.name(test): validation.reason(test) or problem for test in ids}
 
 
-def _problem(baseline: Baseline, suite: Suite) -> str | None:
-    if baseline.violation or SESSION in baseline.dropped:
-        return baseline.violation or f"the suite {baseline.dropped[SESSION]}"
-    if not baseline.order:
+def _named(verdict: Verdict, validation: Validation) -> Verdict:
+    return dataclasses.replace(verdict, killed_by=verdict.killed_by and validation.name(verdict.killed_by))
+
+
+def _problem(validation: Validation, suite: Suite) -> str | None:
+    if validation.violation or SESSION in validation.dropped:
+        return validation.violation or f"the suite {validation.dropped[SESSION].reason}"
+    if not validation.order:
         return "no tests were found: pytest looks for test_* functions in files named test_*.py or *_test.py"
-    if not baseline.valid:
+    if not validation.valid:
         return "no test passes on every correct implementation"
     return None if asserts_something(suite.files) else NO_ASSERTION
 
 
-def _may_be_lucky(baseline: Baseline, suite: Suite) -> bool:
+def _may_be_lucky(validation: Validation, suite: Suite) -> bool:
     """A test that hangs on what no seed fixes can fail twice on one mutant, and nowhere else."""
-    unsteady = any("unsteady" in outcome.traits for outcome in baseline.tests.values())
+    unsteady = any(Trait.UNSTEADY in outcome.traits for outcome in validation.tests.values())
     return unsteady or reads_the_clock(suite.files)
 
 
@@ -84,35 +86,36 @@ def _run(
     runner: Runner, assignment: Assignment, mutants: list[Curated], options: Options, decoys: bool
 ) -> dict[str, Any]:
     progress = options.progress
-    baseline = Baseline()
+    validation = Validation()
     if runner.suite.targets:
         progress.stage("Running the tests on " + ("correct implementations" if decoys else "the reference"))
         variants = {name: {assignment.module: source} for name, source in assignment.decoys.items() if decoys}
         runner.compile_ahead([*variants.values(), *map(runner.variant, mutants)])
-        baseline = validate(runner, variants, 3 * decoys, options.threads, assignment.held_out_decoys)
+        validation = validate(runner, variants, 3 * decoys, options.threads, assignment.held_out_decoys)
 
     verdicts = [Verdict(mutant.id, "uncovered") for mutant in mutants]
     matrix: dict[str, list[str]] | None = {mutant.id: [] for mutant in mutants} if options.matrix else None
-    if (problem := _problem(baseline, runner.suite)) is None:
-        hunter = Hunter(runner, baseline, strict=_may_be_lucky(baseline, runner.suite))
+    if (problem := _problem(validation, runner.suite)) is None:
+        hunter = Hunter(runner, validation, strict=_may_be_lucky(validation, runner.suite))
         progress.stage("Running the tests on mutants", len(mutants))
         verdicts = hunter.hunt_all(mutants, lambda _: progress.step(), options.threads)
         killers = {verdict.id: verdict.killed_by for verdict in verdicts}
 
         def fill_row(mutant: Curated) -> None:
             if matrix is not None and (killer := killers[mutant.id]):
-                matrix[mutant.id] = sorted(hunter.killers(mutant) | {killer})
+                matrix[mutant.id] = sorted(map(validation.name, hunter.killers(mutant) | {killer}))
             progress.step()
 
         if options.matrix:
             progress.stage("Running every test on every mutant", len(mutants))
             thread_map(fill_row, mutants, options.threads or runner.executor.slots)
     return {
-        "verdicts": {verdict.id: dataclasses.asdict(verdict) for verdict in verdicts},
-        "tests": _tests(baseline, problem),
+        "verdicts": {verdict.id: dataclasses.asdict(_named(verdict, validation)) for verdict in verdicts},
+        "dropped": sorted(validation.dropped),
+        "tests": _tests(validation, problem),
         "problem": problem,
         "matrix": matrix,
-        "outside": sorted(set(baseline.outside)),
+        "outside": sorted(set(validation.outside)),
     }
 
 
@@ -143,5 +146,14 @@ def mutate(
         survivors = [mutant for mutant, verdict in verdicts if not verdict.killed and not mutant.held_out]
         shown = witnesses(assignment, executor, options, survivors)
     return MutateResult(
-        assignment, options, name, own, verdicts, found["tests"], found["problem"], found["matrix"], shown
+        assignment,
+        options,
+        name,
+        own,
+        verdicts,
+        found["tests"],
+        found["problem"],
+        found["matrix"],
+        shown,
+        frozenset(found["dropped"]),
     )

@@ -69,7 +69,7 @@ def _judge(records: list[Record], said: dict[tuple[str, str], str]) -> dict[str,
     problem = next(filter(None, (record.violation for record in records)), None)
     if broken := next(filter(None, (record.unimportable for record in records)), None):
         problem = problem or f"it cannot be imported: {broken}"
-    outcomes = [outcome for record in records for outcome in record.outcomes]
+    outcomes = [dataclasses.replace(o, id=record.name(o.id)) for record in records for o in record.outcomes]
     results = [_property(outcome, said) for outcome in outcomes]
     # The run is not asked which properties exist: one that did not report has not passed.
     heard = {(result.file, part.partition("[")[0]) for result in results for part in result.name.split("::")}

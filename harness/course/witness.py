@@ -6,10 +6,10 @@ import threading
 from headcheck.course.assignment import Assignment
 from headcheck.course.options import Options, runner_for
 from headcheck.course.patches import Curated
-from headcheck.engine.baseline import validate
 from headcheck.engine.hunt import Hunter
 from headcheck.engine.model import Executor, Plan
 from headcheck.engine.parallel import thread_map
+from headcheck.engine.validation import validate
 
 _FOUND: dict[tuple[str, str, str], dict[str, str]] = {}  # a class shares them
 _LOCK = threading.Lock()

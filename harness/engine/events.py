@@ -18,6 +18,8 @@ def describe_exit(code: int) -> str:
 
 
 class Transcript:
+    """Builds a record from event lines as they arrive. Only lines that begin with the token count."""
+
     def __init__(self, token: str) -> None:
         self.record = Record()
         self.running: str | None = None  # None until our own start-up is over
@@ -45,6 +47,7 @@ class Transcript:
                 self.steps += 1
             case "collected":
                 record.collected = [str(test) for test in event["ids"]]
+                record.names = {str(test): str(name) for test, name in event.get("names", {}).items()}
                 record.import_reach = frozenset(map(int, event["reach"]))
                 record.import_seconds = float(event["seconds"])
             case "outcome":
@@ -73,6 +76,7 @@ class Transcript:
                 )
             case "done":
                 record.finished = True
+                record.import_reach |= frozenset(map(int, event.get("reach", ())))
                 record.outside = [str(path) for path in event["outside"]]
 
     def close(self, status: Status, reason: str, seconds: float) -> Record:

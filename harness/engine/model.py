@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
+import functools
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -16,8 +18,12 @@ if TYPE_CHECKING:
     from headcheck.sandbox import Policy
 
 Status = Literal["passed", "skipped", "failed", "crashed", "timeout"]
+# Where probes record reach: at each statement, of the reference only, or at each function, of any variant.
+Probing = Literal["statements", "functions"]
 # The id of a failure that belongs to no test and no file, such as a broken top-level conftest.py.
 SESSION = "(suite)"
+# The id of a failure after the last test: a hook that raises, or that sets pytest's exit status.
+SESSION_END = "(end of the session)"
 INI_FILES = (
     "pytest.toml",
     ".pytest.toml",
@@ -38,8 +44,21 @@ FLAGS = "__headcheck_reach__"  # the Flags that probes write to, which the child
 _EARLY_HOOK = re.compile(rb"\bpytest_(?!runtest_|generate_tests|collection_modifyitems)|import\s+\*|specname")
 
 
+class Trait(enum.StrEnum):
+    """Something that a test was seen to do, and that probes cannot follow."""
+
+    SPAWNS = "spawns"  # it starts a process
+    BYPASSES = "bypasses"  # that process may import the installed code, and not the variant
+    READS_SOURCE = "reads-source"  # it opens a file of the code under test
+    RANDOM = "random"  # it draws random numbers that it has not seeded
+    UNSTEADY = "unsteady"  # it uses what no seed fixes, or leaves files outside its folder
+
+
 class Flags:
-    """Probe N sets the attribute `pN`. torch.compile can trace that, and repeats it on each compiled call."""
+    """The probes that have been passed.
+
+    Probe N sets the attribute `pN`. torch.compile can trace that, and repeats it on each compiled call.
+    """
 
     def __call__(self) -> list[int]:
         """The probes passed since the last call. torch.compile also needs a builtin to be callable."""
@@ -58,6 +77,8 @@ class Edit:
 
 @dataclass(frozen=True)
 class Mutant:
+    """Edits to one module of the subject."""
+
     id: str
     module: str
     edits: tuple[Edit, ...]
@@ -178,6 +199,8 @@ class Guard:
 
 @dataclass(frozen=True)
 class Settings:
+    """What is the same for every run of a suite: its seed, and the rules for student code."""
+
     seed: int = 0
     examples: int | None = None  # Hypothesis's default max_examples
     guard: Guard | None = None
@@ -202,14 +225,17 @@ class Plan:
     exclude: frozenset[str] = frozenset()  # ids of tests, files and folders
     stop: bool = True  # at the first failure
     salt: int = 0  # varies the global random generators, but not Hypothesis
-    probes: int = 0  # how many the variant has
+    probes: Probing | None = None
     trace: bool = False  # note what each test reads and starts
     explain: bool = False  # give failures their full reason
-    shrink: bool = False
+    shrink: bool = False  # let Hypothesis shrink a failing example, and report it
+    collect_only: bool = False  # name the tests, and run none
 
 
 @dataclass(frozen=True)
 class Job:
+    """All that an executor needs for one run. Its record depends on nothing else."""
+
     environment: Environment
     suite: Suite
     subject: Subject
@@ -224,6 +250,8 @@ class Job:
 class Outcome:
     """What became of a test, or of a file that could not be collected."""
 
+    # Its place: file, class, function and position among the function's cases, as in "test_a.py::test_b[#2]".
+    # pytest's own id may hold a path, a clock or a result of the code under test, so it is only a name.
     id: str
     status: Status
     reason: str = ""
@@ -231,7 +259,7 @@ class Outcome:
     assertion: bool = False  # a check failed, rather than the code raising or dying
     seconds: float = 0.0
     reach: frozenset[int] = frozenset()
-    traits: frozenset[str] = frozenset()  # "spawns", "reads-source", "chance", "unsteady"
+    traits: frozenset[str] = frozenset()  # of Trait
     details: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -251,6 +279,11 @@ class Record:
     import_reach: frozenset[int] = frozenset()
     import_seconds: float = 0.0
     outside: list[str] = field(default_factory=list)  # files read from outside the snapshot
+    names: dict[str, str] = field(default_factory=dict)  # pytest's ids, where they differ from ours
+
+    def name(self, test: str) -> str:
+        """pytest's id of a test in this run. It may quote what the variant returned."""
+        return self.names.get(test, test)
 
     @property
     def failure(self) -> Outcome | None:
@@ -271,6 +304,17 @@ def file_of(test: str) -> str:
     return test.partition("::")[0]
 
 
-def is_within(test: str, ids: frozenset[str] | set[str]) -> bool:
-    """Is this id among `ids`, or inside a class, file or folder that is?"""
-    return test in ids or any(test[:i] in ids for i, char in enumerate(test) if char in "/:")
+def is_test(place: str) -> bool:
+    """Is this the id of a test or a class, and not of a file, a folder or the session?"""
+    return "::" in place
+
+
+@functools.lru_cache(maxsize=2**16)
+def enclosing(test: str) -> tuple[str, ...]:
+    """An id, and then those of the function, classes, file and folders that hold it, innermost first."""
+    return test, *(test[: found.start()] for found in reversed(list(re.finditer(r"/|::|\[#", test))))
+
+
+def is_within(test: str, ids: Collection[str]) -> bool:
+    """Is this id among `ids`, or inside a function, class, file or folder that is?"""
+    return bool(ids) and any(place in ids for place in enclosing(test))

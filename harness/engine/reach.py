@@ -4,6 +4,7 @@ import ast
 import functools
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType
@@ -18,6 +19,8 @@ _JIT = re.compile(r"jit|script|vectorize|compile|cfunc")
 
 @dataclass(frozen=True)
 class Site:
+    """Where a mutant's change lies, in terms of the reference's probes."""
+
     probes: frozenset[int]
     # Unless one of the probes is reached, the mutant behaves as the reference does.
     # When false, they only suggest which tests to try first.
@@ -46,10 +49,12 @@ def outer_functions(node: ast.AST, owner: str = "") -> Iterator[tuple[Function, 
 
 
 def is_jitted(function: Function) -> bool:
+    """Does a decorator seem to compile the function, so that its bytecode never runs?"""
     return any(_JIT.search(ast.unparse(decorator)) for decorator in function.decorator_list)
 
 
 def is_preamble(statement: ast.stmt) -> bool:
+    """Is it a docstring or a __future__ import, before which nothing may stand?"""
     if isinstance(statement, ast.ImportFrom):
         return statement.module == "__future__"
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
@@ -65,9 +70,25 @@ def _probed_blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
             yield from _probed_blocks(statement)
 
 
-def probe(number: int, line: int) -> ast.stmt:
-    target = ast.Attribute(ast.Name(FLAGS, ast.Load()), f"p{number}", ast.Store())
-    return ast.Assign([target], ast.Constant(1), lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
+def units(module: str, tree: ast.Module) -> Iterator[tuple[str, ast.Module | Function]]:
+    """A module's functions, each with a name that outlasts edits, and then the module, for all the rest."""
+    seen: Counter[str] = Counter()
+    for function, owner in outer_functions(tree):
+        name = f"{module}:{owner}.{function.name}"
+        seen[name] += 1
+        if not is_jitted(function):
+            yield f"{name}#{seen[name]}", function
+    yield f"{module}:", tree
+
+
+def insert_probe(block: list[ast.stmt], number: int, line: int, index: int | None = None) -> None:
+    """Put a probe at `index`, by default where the block begins, after any docstring."""
+    place = {"lineno": line, "end_lineno": line, "col_offset": 0, "end_col_offset": 0}
+    flag = ast.Attribute(ast.Name(FLAGS, ast.Load()), f"p{number}", ast.Store())
+    probe = ast.Assign([flag], ast.Constant(1))
+    for node in (probe, flag, flag.value, probe.value):
+        vars(node).update(place)
+    block.insert(len(list(itertools.takewhile(is_preamble, block))) if index is None else index, probe)
 
 
 def _header(statement: ast.stmt) -> str:
@@ -87,26 +108,34 @@ def _header(statement: ast.stmt) -> str:
 
 
 def _same(one: object, other: object) -> bool:
-    """As comparing their dumps, at a fraction of the cost."""
-    if type(one) is not type(other):
-        return False
-    if isinstance(one, ast.AST):
-        return all(_same(getattr(one, name, None), getattr(other, name, None)) for name in one._fields)
-    if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(_same, one, other))
-    return one == other
+    """Are two syntax trees equal, wherever they stand in the file?"""
+    pending = [(one, other)]
+    while pending:
+        one, other = pending.pop()
+        if type(one) is not type(other):
+            return False
+        if isinstance(one, ast.AST):
+            pending += [(getattr(one, name, None), getattr(other, name, None)) for name in one._fields]
+        elif isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
+            pending += zip(one, other, strict=True)
+        elif one != other:
+            return False
+    return True
 
 
-def _gates(old: list[ast.stmt], new: list[ast.stmt]) -> list[ast.stmt]:
-    """Statements of `old` of which one must run before `new` can do anything else."""
-    changed = [index for index, pair in enumerate(itertools.zip_longest(old, new)) if not _same(*pair)]
-    if not changed:
-        return []
-    first = changed[0]
-    if len(changed) == 1 and len(old) == len(new) and _header(old[first]) == _header(new[first]):
-        inner = zip(_blocks(old[first]), _blocks(new[first]), strict=True)
-        return [gate for before, after in inner for gate in _gates(before, after)]
-    return [old[min(first, len(old) - 1)]]
+def _gates(before: list[ast.stmt], after: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Statements of `before` of which one must run before `after` can do anything else."""
+    pending = [(before, after)]
+    while pending:
+        old, new = pending.pop()
+        changed = [index for index, pair in enumerate(itertools.zip_longest(old, new)) if not _same(*pair)]
+        if not changed:
+            continue
+        first = changed[0]
+        if len(changed) == 1 and len(old) == len(new) and _header(old[first]) == _header(new[first]):
+            pending += zip(_blocks(old[first]), _blocks(new[first]), strict=True)
+        else:
+            yield old[min(first, len(old) - 1)]
 
 
 def _scopes(code: CodeType) -> Iterator[tuple[str, frozenset[str], int]]:
@@ -119,6 +148,8 @@ def _scopes(code: CodeType) -> Iterator[tuple[str, frozenset[str], int]]:
 
 
 class _Module:
+    """One module of the reference, with a probe number for each statement inside a function."""
+
     def __init__(self, source: str, numbers: Iterator[int]) -> None:
         self.source, self.tree = source, parse(source)
         self.offsets = [0, *itertools.accumulate(len(line) + 1 for line in source.split("\n"))]
@@ -137,10 +168,9 @@ class _Module:
         for block in [block for function, _ in outer_functions(tree) for block in _probed_blocks(function)]:
             for index, statement in reversed(list(enumerate(block))):
                 if (number := self.number(statement)) is not None:
-                    block.insert(index, probe(number, statement.lineno))
-        start = len(list(itertools.takewhile(is_preamble, tree.body)))
-        tree.body.insert(start, probe(self.imported, 1))
-        return ast.fix_missing_locations(tree)
+                    insert_probe(block, number, statement.lineno, index)
+        insert_probe(tree.body, self.imported, 1)
+        return tree
 
     def number(self, statement: ast.stmt) -> int | None:
         return self.numbers.get((statement.lineno, statement.col_offset))
@@ -171,15 +201,18 @@ class _Module:
 
     def defined(self, edit: Edit) -> list[str]:
         """The names that a statement outside all functions defines."""
-        names: list[str] = []
+        return [name for start, end, name in self._definitions if start <= edit.start < end]
+
+    @functools.cached_property
+    def _definitions(self) -> list[tuple[int, int, str]]:
+        found: list[tuple[int, int, str]] = []
         for statement in ast.walk(self.tree):
-            if isinstance(statement, ast.Assign | ast.AnnAssign | ast.ClassDef):
-                start, end = self.span(statement)
-                if start <= edit.start < end:
-                    stored = (n for n in ast.walk(statement) if isinstance(n, ast.Name))
-                    defined = [n.id for n in stored if isinstance(n.ctx, ast.Store)]
-                    names += [statement.name] if isinstance(statement, ast.ClassDef) else defined
-        return names
+            if isinstance(statement, ast.ClassDef):
+                found.append((*self.span(statement), statement.name))
+            elif isinstance(statement, ast.Assign | ast.AnnAssign):
+                names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+                found += [(*self.span(statement), n.id) for n in names if isinstance(n.ctx, ast.Store)]
+        return found
 
     def users(self, names: list[str]) -> set[int]:
         """The probes that begin the functions that mention one of these names."""
@@ -191,16 +224,29 @@ class _Module:
 
 
 class Probes:
+    """Numbers the reference's statements and functions, and compiles code with a probe at either."""
+
     def __init__(self, modules: Mapping[str, str]) -> None:
         numbers = itertools.count()
         self._modules = {name: _Module(source, numbers) for name, source in modules.items()}
-        self.count = next(numbers)
-        self.compiled = functools.cache(self._compiled)
+        found = (unit for name, module in self._modules.items() for unit, _ in units(name, module.tree))
+        self.units = dict(zip(numbers, found, strict=False))  # the function or module of each entry probe
+        self._entries = {unit: number for number, unit in self.units.items()}
+        self.at_statements = functools.cache(self._at_statements)
+        self.at_entries = functools.lru_cache(maxsize=len(modules) + 64)(self._at_entries)
         self.site = functools.lru_cache(maxsize=256)(self._site)
 
-    def _compiled(self, opaque: bool) -> dict[str, bytes]:
-        """The marshalled code of each module, with its probes."""
+    def _at_statements(self, opaque: bool) -> dict[str, bytes]:
+        """The marshalled code of each module of the reference, with a probe before each statement."""
         return {name: marshal_tree(name, m.instrumented(), opaque) for name, m in self._modules.items()}
+
+    def _at_entries(self, module: str, source: str, opaque: bool) -> bytes:
+        """The marshalled code of any version of a module, with a probe where each of `units` begins."""
+        tree = parse(source, f"<{module}>")
+        for unit, node in list(units(module, tree)):
+            if unit in self._entries:
+                insert_probe(node.body, self._entries[unit], getattr(node, "lineno", 1))
+        return marshal_tree(module, tree, opaque)
 
     def _callers(self, module: _Module, name: str) -> set[int]:
         """The probes that begin the functions that mention a jitted function, or a jitted user of it."""

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from headcheck.engine.model import (
     Mutant,
     Outcome,
     Plan,
+    Probing,
     Record,
     Role,
     Settings,
@@ -40,6 +42,8 @@ def _probes(modules: tuple[tuple[str, str], ...]) -> Probes:
 
 @dataclass(frozen=True)
 class Runner:
+    """Turns a plan and a variant into a job, and has the executor run it."""
+
     executor: Executor
     environment: Environment
     suite: Suite
@@ -69,13 +73,15 @@ class Runner:
     def variant(self, mutant: Mutant) -> Variant:
         return {mutant.module: mutant.apply(self.subject.modules[mutant.module])}
 
-    def code_of(self, variant: Variant, probes: bool = False) -> dict[str, bytes]:
+    def code_of(self, variant: Variant, probes: Probing | None = None) -> dict[str, bytes]:
         """The code of the modules that a run is not to read from files. It is remembered."""
         subject, guard = self.subject, self.settings.guard
         opaque = guard is not None and guard.role == Role.TESTS
-        if probes:
-            return self.probes.compiled(opaque)
+        if probes == "statements":
+            return self.probes.at_statements(opaque)
         sources = {**subject.modules, **variant}
+        if probes == "functions":
+            return {name: self.probes.at_entries(name, source, opaque) for name, source in sources.items()}
         return {
             name: marshalled(name, sources[name], opaque) for name in sources if name not in subject.paths
         }
@@ -91,8 +97,8 @@ class Runner:
         threading.Thread(target=work, daemon=True).start()
 
     def run(self, variant: Variant, plan: Plan, limits: Limits | None = None) -> Record:
-        """One process. A plan with probes runs the instrumented reference."""
-        subject, compiled = self.subject, self.code_of(variant, bool(plan.probes))
+        """Carry out a plan on a variant, in one process. Raises SyntaxError if it does not compile."""
+        subject, compiled = self.subject, self.code_of(variant, plan.probes)
         overlay = self._bytecode | {
             subject.paths[name]: source.encode() for name, source in variant.items() if name in subject.paths
         }
@@ -116,10 +122,13 @@ class Runner:
         limits = limits or self.limits
         plan = dataclasses.replace(plan, stop=False)
         whole = latest = self.run(variant, plan, limits)
+        restarts = itertools.count(1)
         while not (
             latest.finished or latest.unimportable or latest.outcomes[-1].id in plan.exclude | {SESSION}
         ):
             seen = {outcome.id for outcome in whole.outcomes}
+            if next(restarts) > len(whole.collected) + len(self.suite.files):
+                break  # the suite makes up new tests in every run
             plan = dataclasses.replace(plan, exclude=plan.exclude | seen)
             if (
                 sum(outcome.seconds + 0.25 * outcome.bad for outcome in whole.outcomes)
@@ -138,6 +147,7 @@ class Runner:
             latest = self.run(variant, plan, limits)
             whole.outcomes += latest.outcomes
             whole.collected = whole.collected or latest.collected
+            whole.names = latest.names | whole.names
             whole.violation = whole.violation or latest.violation
             whole.import_reach |= latest.import_reach
             whole.outside += latest.outside

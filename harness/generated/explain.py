@@ -14,12 +14,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from headcheck.engine.baseline import Baseline
 from headcheck.engine.compiling import parse
 from headcheck.engine.model import Plan
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.reach import is_jitted, outer_functions
 from headcheck.engine.runner import Runner
+from headcheck.engine.validation import Validation
 from headcheck.generated.plan import Planned
 from headcheck.generated.report import Kind, plural
 
@@ -41,7 +41,7 @@ def _function_index(mutant: Planned) -> int | None:
 
 
 def _recorded(
-    runner: Runner, baseline: Baseline, module: str, source: str, index: int, tests: tuple[str, ...]
+    runner: Runner, validation: Validation, module: str, source: str, index: int, tests: tuple[str, ...]
 ) -> Calls | None:
     """The calls of one function while these tests run, or None unless all of them pass."""
     function = list(outer_functions(parse(source)))[index][0]
@@ -58,7 +58,7 @@ def _recorded(
         lines.insert(
             line, f'{indent}@__import__("headcheck.generated.recorder", fromlist=["_"]).record({str(log)!r})'
         )
-        limits = baseline.limits(runner.limits)
+        limits = validation.limits(runner.limits)
         limits = dataclasses.replace(
             limits, per_test={test: 5 * seconds for test, seconds in limits.per_test.items()}
         )
@@ -110,7 +110,10 @@ def compare(reference: Calls, again: Calls, mutant: Calls) -> Finding:
 
 
 def explain(
-    runner: Runner, baseline: Baseline, survivors: Sequence[Planned], done: Callable[[Planned, Finding], None]
+    runner: Runner,
+    validation: Validation,
+    survivors: Sequence[Planned],
+    done: Callable[[Planned, Finding], None],
 ) -> None:
     """Run the tests that reach a survivor once on it, and twice on the reference for it and its like."""
     runner = Runner(
@@ -123,8 +126,8 @@ def explain(
     )
     groups: Mapping[tuple[str, int | None, tuple[str, ...]], list[Planned]] = defaultdict(list)
     for mutant in survivors:
-        reaching = set(baseline.reaching(runner.probes.site(mutant.mutant)))
-        tests = tuple(test for test in baseline.valid if test in reaching)
+        reaching = set(validation.reaching(runner.probes.site(mutant.mutant)))
+        tests = tuple(test for test in validation.valid if test in reaching)
         groups[mutant.module, _function_index(mutant), tests].append(mutant)
 
     def examine(key: tuple[str, int | None, tuple[str, ...]]) -> None:
@@ -132,7 +135,7 @@ def explain(
 
         def calls(source: str) -> Calls | None:
             return (
-                _recorded(runner, baseline, module, source, index, tests)
+                _recorded(runner, validation, module, source, index, tests)
                 if tests and index is not None
                 else None
             )

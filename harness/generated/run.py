@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from headcheck.engine.baseline import Baseline
 from headcheck.engine.cache import Cache, digest
-from headcheck.engine.model import SESSION, Executor, is_within
+from headcheck.engine.model import SESSION, Executor
+from headcheck.engine.validation import Validation
 from headcheck.generated import since
 from headcheck.generated.git import folder_in_repository
 from headcheck.generated.plan import Planned
@@ -17,20 +18,33 @@ from headcheck.support.errors import UsageError
 from headcheck.support.progress import Progress
 
 
-def _tests(baseline: Baseline) -> list[TestEntry]:
-    valid = set(baseline.valid)
+def _tests(validation: Validation) -> list[TestEntry]:
+    valid = set(validation.valid)
 
     def reason(test: str) -> str:
-        holders = (
-            why for place, why in baseline.dropped.items() if place == SESSION or is_within(test, {place})
+        return (
+            validation.reason(test) or validation.violation or validation.reason(SESSION) or "it did not run"
         )
-        return baseline.dropped.get(test) or baseline.violation or next(holders, "it did not run")
 
-    ids = dict.fromkeys([*baseline.order, *baseline.dropped]) or ([SESSION] if baseline.violation else [])
+    ids = dict.fromkeys([*validation.order, *validation.dropped]) or (
+        [SESSION] if validation.violation else []
+    )
     return [
-        {"id": test, "valid": test in valid, "reason": None if test in valid else reason(test)}
+        {
+            "id": validation.name(test),
+            "valid": test in valid,
+            "reason": None if test in valid else reason(test),
+        }
         for test in ids
     ]
+
+
+def _named(fields: dict[str, Any], validation: Validation) -> dict[str, Any]:
+    """A verdict's fields, with its tests as reports name them."""
+    return fields | {
+        "killed_by": fields["killed_by"] and validation.name(fields["killed_by"]),
+        "reached_by": [validation.name(test) for test in fields["reached_by"]],
+    }
 
 
 def run(
@@ -47,20 +61,20 @@ def run(
     changes = since.Changes(target.root, selection.since) if selection.since else None
     verdicts = Verdicts(target, executor, cache, progress)
     progress.stage("Running the tests on the unchanged code")
-    runner, baseline = verdicts.runner, verdicts.validation
-    if not baseline.order and not baseline.dropped and not baseline.violation:
+    runner, validation = verdicts.runner, verdicts.validation
+    if not validation.order and not validation.dropped and not validation.violation:
         where = ", ".join(str(target.root) if path == "." else path for path in target.suite.targets)
         advice = "If its files are not named test_*.py, give them as SUITE"
         raise UsageError(f"{where or 'the suite'}: pytest found no test to run. {advice}")
 
-    if changes and baseline.valid:
+    if changes and validation.valid:
         progress.stage(f"Finding what changed since {selection.since}")
         lines = {
             file: changes.lines(file, target.subject.modules[name]) for name, file in target.mutated.items()
         }
         untouched = [mutant for mutant in mutants if lines[mutant.file].isdisjoint(mutant.lines)]
         spared = {mutant.id for mutant in untouched} - since.lost_killers(
-            target, changes, runner, baseline, untouched
+            target, changes, runner, validation, untouched
         )
         mutants = [mutant for mutant in mutants if mutant.id not in spared]
 
@@ -68,7 +82,9 @@ def run(
     if selection.explain:
         verdicts.explain([mutant for mutant in mutants if selection.only or not known(mutant.id)])
 
-    entries: list[Entry] = [mutant.entry() | verdicts.found[mutant.id] for mutant in mutants]  # type: ignore[misc]
+    entries: list[Entry] = [
+        mutant.entry() | _named(verdicts.found[mutant.id], validation) for mutant in mutants
+    ]  # type: ignore[misc]
     code = {
         path: hashlib.sha256(data).hexdigest()
         for path, data in target.suite.files.items()
@@ -99,6 +115,6 @@ def run(
         "reused": len(verdicts.reused),
         "stale": [],
         "mutants": entries,
-        "tests": _tests(baseline),
+        "tests": _tests(validation),
         "sources": {mutant.file: mutant.source for mutant in mutants},
     }

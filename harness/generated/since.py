@@ -9,12 +9,12 @@ import difflib
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from headcheck.engine.baseline import Baseline, validate
 from headcheck.engine.compiling import parse
 from headcheck.engine.hunt import Hunter
 from headcheck.engine.model import Plan, file_of, is_within
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner
+from headcheck.engine.validation import Cause, Drop, Validation, validate
 from headcheck.generated.git import GitError, git, git_paths, repository_of
 from headcheck.generated.plan import Planned
 from headcheck.generated.snapshot import is_under, matches
@@ -99,11 +99,11 @@ def changed_tests(path: str, old: bytes, new: bytes | None) -> set[str]:
     return changed | {owner for owner, _ in after - before if owner in owners and owner != "import"}
 
 
-def _old_suite(target: Target, changes: Changes, baseline: Baseline) -> tuple[dict[str, bytes], set[str]]:
+def _old_suite(target: Target, changes: Changes, validation: Validation) -> tuple[dict[str, bytes], set[str]]:
     """The tree with the tests and their helpers as they were, and the ids of the tests in doubt."""
     files, doubted = dict(target.suite.files), set()
     patterns = test_patterns(target.root)
-    homes = {str(PurePosixPath(file_of(test)).parent) for test in baseline.order} - {"."}
+    homes = {str(PurePosixPath(file_of(test)).parent) for test in validation.order} - {"."}
     homes |= set(target.suite.targets) - {"."}
     for path in dict.fromkeys([*changes.earlier, *(path for path in files if path.endswith("conftest.py"))]):
         test = matches(PurePosixPath(path).name, patterns) and is_under(path, target.suite.targets)
@@ -123,10 +123,10 @@ def _among(test: str, doubted: set[str]) -> bool:
 
 
 def lost_killers(
-    target: Target, changes: Changes, runner: Runner, baseline: Baseline, mutants: Sequence[Planned]
+    target: Target, changes: Changes, runner: Runner, validation: Validation, mutants: Sequence[Planned]
 ) -> set[str]:
     """Ids of the mutants that a test killed before it was changed or deleted."""
-    files, doubted = _old_suite(target, changes, baseline)
+    files, doubted = _old_suite(target, changes, validation)
     if not doubted or not mutants:
         return set()
     targets = target.suite.targets if "." in doubted else tuple(sorted(set(map(file_of, doubted))))
@@ -141,13 +141,17 @@ def lost_killers(
     then = validate(old, repeats=0)
     # An old test that fails on today's code cannot say what it killed.
     # So all is taken that it, or its successor, reaches.
-    broken = {test for test, why in then.dropped.items() if not why.startswith("skipped")}
-    outcomes = old.sweep(REFERENCE, Plan(probes=old.probes.count)).outcomes if broken else []
+    broken = {test for test, drop in then.dropped.items() if drop.cause is not Cause.SKIPPED}
+    outcomes = old.sweep(REFERENCE, Plan(probes="statements")).outcomes if broken else []
     unsure = [
-        o for o in (*outcomes, *baseline.tests.values()) if is_within(o.id, broken) and _among(o.id, doubted)
+        o
+        for o in (*outcomes, *validation.tests.values())
+        if is_within(o.id, broken) and _among(o.id, doubted)
     ]
     reach = frozenset().union(*(outcome.reach for outcome in unsure))
-    then.dropped |= {test: "unchanged" for test in then.tests if not _among(test, doubted)}
+    then.dropped |= {
+        test: Drop(Cause.UNSELECTED, "unchanged") for test in then.tests if not _among(test, doubted)
+    }
     hunter = Hunter(old, then, import_error_kills=True)
 
     def in_doubt(mutant: Planned) -> bool:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from headcheck.engine.baseline import FLAKY, Baseline, validate
 from headcheck.engine.cache import Cache, digest
 from headcheck.engine.hunt import Hunter, Verdict
-from headcheck.engine.model import Executor, Outcome, file_of
+from headcheck.engine.model import Executor, file_of
+from headcheck.engine.validation import FLAKY, Cause, Validation, validate
 from headcheck.generated.explain import Finding, explain
 from headcheck.generated.inputs import Inputs
 from headcheck.generated.journal import EVERYTHING, Journal
@@ -19,24 +19,20 @@ from headcheck.generated.traces import TracingRunner
 from headcheck.support.progress import Progress
 
 
-def _survey(target: Target, runner: TracingRunner, key: str, cache: Cache) -> Baseline:
+def _survey(target: Target, runner: TracingRunner, key: str, cache: Cache) -> Validation:
     if not (stored := cache.get(("survey", key))):
-        baseline = validate(runner, target.decoys, target.config.repeats)
-        _remember(baseline, key, cache)
-        return baseline
-    tests = [test | {name: frozenset(test[name]) for name in ("reach", "traits")} for test in stored["tests"]]
-    sets = {"chancy": set(stored["chancy"]), "import_reach": frozenset(stored["import_reach"])}
-    return Baseline(**stored | sets | {"tests": {test["id"]: Outcome(**test) for test in tests}})
+        validation = validate(runner, target.decoys, target.config.repeats, defer=True)
+        _remember(validation, key, cache)
+        return validation
+    return Validation.from_json(stored)
 
 
-def _remember(baseline: Baseline, key: str, cache: Cache) -> None:
+def _remember(validation: Validation, key: str, cache: Cache) -> None:
     """A test seen to be flaky stays left out, but a plain failure is worth another look next time."""
-    if baseline.valid and all(why == FLAKY or why.startswith("skipped") for why in baseline.dropped.values()):
-        tests = [
-            vars(o) | {"reach": sorted(o.reach), "traits": sorted(o.traits)} for o in baseline.tests.values()
-        ]
-        sets = {"chancy": sorted(baseline.chancy), "import_reach": sorted(baseline.import_reach)}
-        cache.put(("survey", key), vars(baseline) | sets | {"tests": tests}, baseline.outside)
+    if validation.valid and all(
+        drop.cause in (Cause.FLAKY, Cause.SKIPPED) for drop in validation.dropped.values()
+    ):
+        cache.put(("survey", key), validation.to_json(), validation.outside)
 
 
 class _Hunt:
@@ -45,15 +41,15 @@ class _Hunt:
     def __init__(
         self,
         runner: TracingRunner,
-        baseline: Baseline,
+        validation: Validation,
         journal: Journal,
         progress: Progress,
         spared: frozenset[str],
     ) -> None:
-        self._runner, self._baseline, self._journal, self._progress = runner, baseline, journal, progress
+        self._runner, self._validation, self._journal, self._progress = runner, validation, journal, progress
         self.found: dict[str, dict[str, Any]] = {}  # the fields of each mutant's entry
         self.reused: set[str] = set()
-        self._valid, self._spared = digest(baseline.valid), spared
+        self._valid, self._spared = digest(validation.valid), spared
 
     def _keep(self, mutant: Planned, fields: dict[str, Any]) -> None:
         self.found[mutant.id] = fields
@@ -68,7 +64,7 @@ class _Hunt:
         return mutant.diff(), None if killed else (self._valid, mutant.id in self._spared)
 
     def verdicts(self, mutants: Sequence[Planned], afresh: bool) -> None:
-        hints, valid = self._journal.killers(), set(self._baseline.valid)
+        hints, valid = self._journal.killers(), set(self._validation.valid)
         for mutant in [] if afresh else mutants:
             killer = hints.get(mutant.id)
             stored = self._journal.get(mutant.id, self._change(mutant, bool(killer)))
@@ -77,7 +73,7 @@ class _Hunt:
                 self.reused.add(mutant.id)
         hunter = Hunter(
             self._runner,
-            self._baseline,
+            self._validation,
             import_error_kills=True,
             hints=hints,
             learn=True,
@@ -100,7 +96,7 @@ class _Hunt:
             hunter.hunt_all([mutant.mutant for mutant in pending], done)
 
     def _is_flaky(self, test: str | None) -> bool:
-        return self._baseline.dropped.get(test or "") == FLAKY
+        return self._validation.dropped.get(test or "") == FLAKY
 
     def kinds(self, mutants: Sequence[Planned]) -> None:
         def done(mutant: Planned, finding: Finding) -> None:
@@ -110,7 +106,7 @@ class _Hunt:
             m for m in mutants if self.found[m.id]["status"] == "survived" and "kind" not in self.found[m.id]
         ]:
             self._progress.stage("Comparing the survivors' calls", len(survivors))
-            explain(self._runner, self._baseline, survivors, done)
+            explain(self._runner, self._validation, survivors, done)
 
 
 class Verdicts:
@@ -132,7 +128,7 @@ class Verdicts:
         self.reused: set[str] = set()
 
     @cached_property
-    def validation(self) -> Baseline:
+    def validation(self) -> Validation:
         """Which tests pass on the unchanged code, and what they reach."""
         return _survey(self._target, self.runner, self._inputs.everything, self._cache)
 

@@ -37,7 +37,7 @@ def site(old, new):
 def reached(probes, n, monkeypatch):
     flags, module = Flags(), {}
     monkeypatch.setattr(builtins, FLAGS, flags, raising=False)
-    exec(marshal.loads(probes.compiled(False)["m"]), module)
+    exec(marshal.loads(probes.at_statements(False)["m"]), module)
     assert (module["__doc__"], module["Box"].size.__doc__) == ("A module.", "The size.")
     module["Box"]().size(n)
     return set(flags())
@@ -98,7 +98,7 @@ def test_code_under_torch_compile_reports_its_probes_on_every_call(monkeypatch):
         {"__name__": __name__},
     )
     monkeypatch.setattr(builtins, FLAGS, flags, raising=False)
-    exec(marshal.loads(probes.compiled(False)["m"]), module)
+    exec(marshal.loads(probes.at_statements(False)["m"]), module)
     compiled = torch.compile(module["double"], fullgraph=True, backend="eager")
     assert flags() == [0]
     for _ in range(2):

@@ -15,7 +15,6 @@ import pytest
 
 from headcheck.course.assignment import Assignment, Points
 from headcheck.course.patches import Curated
-from headcheck.engine.baseline import validate
 from headcheck.engine.hunt import Hunter
 from headcheck.engine.model import (
     FLAGS,
@@ -32,6 +31,7 @@ from headcheck.engine.model import (
     is_within,
 )
 from headcheck.engine.runner import Runner
+from headcheck.engine.validation import validate
 from headcheck.support.progress import Progress
 
 SOURCE = """\

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from headcheck.engine.baseline import FLAKY
 from headcheck.engine.hunt import Verdict
+from headcheck.engine.validation import FLAKY
 
 REF, VAR = "ref", "variant"
 
@@ -106,21 +106,21 @@ def test_only_what_nothing_could_feel_is_uncovered_without_a_run(world, mutant, 
 def test_a_module_first_imported_by_a_test_counts_as_reached(world):
     w = world({"weak": weak})
     hunter = w.hunter()
-    baseline = hunter.baseline
-    test = baseline.tests["t.py::weak"]
-    baseline.tests[test.id] = type(test)(test.id, "passed", reach=baseline.import_reach)
-    baseline.import_reach = frozenset()
+    validation = hunter.validation
+    test = validation.tests["t.py::weak"]
+    validation.tests[test.id] = type(test)(test.id, "passed", reach=validation.import_reach)
+    validation.import_reach = frozenset()
     assert hunter.hunt(w.mutant("limit")).status == "survived"
-    baseline.tests[test.id] = test
+    validation.tests[test.id] = test
     assert hunter.hunt(w.mutant("limit")).status == "uncovered"
 
 
 def test_code_reached_only_by_a_dropped_test_is_tried_and_stays_uncovered(world):
     w = world({"weak": weak, "negates": lambda m, run: m.negate(1)})
     hunter = w.hunter()
-    hunter.baseline.dropped["t.py::negates"] = FLAKY
+    hunter.validation.dropped["t.py::negates"] = FLAKY
     assert hunter.hunt(w.mutant("negate")).status == "uncovered" and w.log == [(VAR, "*")]
-    hunter.baseline.dropped["t.py::weak"] = FLAKY
+    hunter.validation.dropped["t.py::weak"] = FLAKY
     assert hunter.hunt(w.mutant("base")).status == "uncovered" and len(w.log) == 1
 
 
@@ -159,7 +159,7 @@ def leaning(test):
 def test_a_test_that_leans_on_another_kills_nothing_by_being_alone(world):
     w = world({"setup": nothing, "leans": leaning(nothing)})
     hunter = w.hunter()
-    assert hunter.hunt(w.mutant("add")).status == "survived" and hunter.baseline.dropped == {}
+    assert hunter.hunt(w.mutant("add")).status == "survived" and hunter.validation.dropped == {}
 
 
 def test_it_still_kills_in_its_place_and_the_search_goes_on_past_it(world):
@@ -177,7 +177,7 @@ def spoiled(m, run):
 def test_a_failure_caused_by_the_search_order_alone_is_no_kill(world):
     w = world({"spoiled": spoiled, "add_first": weak})
     hunter = w.hunter()
-    assert hunter.hunt(w.mutant("add")).status == "survived" and hunter.baseline.dropped == {}
+    assert hunter.hunt(w.mutant("add")).status == "survived" and hunter.validation.dropped == {}
     proof = [(REF, "spoiled"), (VAR, "spoiled"), *[(REF, "spoiled")] * 6]
     assert w.log == [(VAR, "add_first spoiled"), *proof, (VAR, "*")]
 
@@ -202,7 +202,7 @@ def test_a_test_that_fails_its_whole_suite_control_is_dropped_and_the_hunt_goes_
     w = world({"flaky": fails_at({1, 2}, nothing), "offset": offset})
     hunter = w.hunter()
     assert hunter.hunt(w.mutant("base")).killed_by == "t.py::offset"
-    assert hunter.baseline.dropped == {"t.py::flaky": FLAKY}
+    assert hunter.validation.dropped == {"t.py::flaky": FLAKY}
     assert w.log == [(VAR, "*"), (REF, "*"), (VAR, "*"), *[(REF, "*")] * 6, *[(VAR, "*")] * 6]
 
 
@@ -210,7 +210,7 @@ def test_a_control_that_passes_and_later_fails_shows_a_flaky_test(world):
     w = world({"weak": weak, "flaky": fails_at({1, 5})})
     hunter = w.hunter()
     assert hunter.hunt(w.mutant("add")).status == "survived"
-    assert hunter.baseline.dropped == {"t.py::flaky": FLAKY} and w.calls["t.py::flaky"] == 5
+    assert hunter.validation.dropped == {"t.py::flaky": FLAKY} and w.calls["t.py::flaky"] == 5
 
 
 def test_a_suite_that_cannot_start_on_a_selection_is_not_flaky(world):
@@ -219,7 +219,7 @@ def test_a_suite_that_cannot_start_on_a_selection_is_not_flaky(world):
 
     w = world({"(suite)": only_whole, "weak": weak})
     hunter = w.hunter()
-    assert hunter.hunt(w.mutant("add")).status == "survived" and hunter.baseline.dropped == {}
+    assert hunter.hunt(w.mutant("add")).status == "survived" and hunter.validation.dropped == {}
 
 
 def test_kills_by_a_test_later_found_flaky_are_judged_again(world):
@@ -330,14 +330,14 @@ def test_a_student_test_that_fails_once_is_dropped_and_every_kill_is_proved_agai
         hunter = w.hunter()
         verdicts = hunter.hunt_all([w.mutant("negate"), w.mutant("add")])
         assert [verdict.killed_by for verdict in verdicts] == ["t.py::negates", None]
-        assert hunter.baseline.dropped == {"t.py::flaky": FLAKY} and w.calls["t.py::flaky"] <= 3
+        assert hunter.validation.dropped == {"t.py::flaky": FLAKY} and w.calls["t.py::flaky"] <= 3
         assert sum(job.plan.select == ("t.py::negates",) for job in w.jobs) in (13, 16)
 
 
 def test_the_search_order_does_not_cost_a_student_a_test(world):
     w = world({"spoiled": spoiled, "add_first": weak}, wary=True)
     hunter = w.hunter()
-    assert hunter.hunt(w.mutant("add")).status == "survived" and hunter.baseline.dropped == {}
+    assert hunter.hunt(w.mutant("add")).status == "survived" and hunter.validation.dropped == {}
 
 
 def on_add_at(counts):
@@ -350,7 +350,7 @@ def test_a_failure_that_repeats_alone_and_then_does_not_is_flaky(world):
     w = world({"first": on_add_at({1}), "weak": weak, "second": on_add_at({1, 2})}, wary=True)
     hunter = w.hunter()
     assert hunter.hunt(w.mutant("add")).status == "survived"
-    assert hunter.baseline.dropped == {"t.py::first": FLAKY, "t.py::second": FLAKY}
+    assert hunter.validation.dropped == {"t.py::first": FLAKY, "t.py::second": FLAKY}
 
 
 @pytest.mark.parametrize(("again", "dropped"), [({2}, ["t.py::early"]), ((), ["t.py::late"])])
@@ -361,14 +361,14 @@ def test_when_a_whole_suite_fails_otherwise_the_second_time_the_odd_test_is_drop
 
     w = world({"early": on_base(again), "late": on_base({1})}, wary=True)
     hunter = w.hunter()
-    assert hunter.hunt(w.mutant("base")).status == "survived" and list(hunter.baseline.dropped) == dropped
+    assert hunter.hunt(w.mutant("base")).status == "survived" and list(hunter.validation.dropped) == dropped
 
 
 def test_when_one_test_is_proved_alone_it_takes_the_blame_for_a_file(world):
     w = world({"t.py": on_add_at({2}), "adds": adds}, wary=True)
     hunter = w.hunter()
     hunter.hunt(w.mutant("add"))
-    assert list(hunter.baseline.dropped) == ["t.py::adds"]
+    assert list(hunter.validation.dropped) == ["t.py::adds"]
 
 
 def test_a_students_hang_is_proved_again_under_its_longer_limit(world):

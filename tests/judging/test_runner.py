@@ -94,7 +94,7 @@ def test_only_an_independent_suite_is_split(world):
 
 
 @pytest.mark.parametrize(("folder", "opaque"), [(None, False), (".solution", False), (".", True)])
-@pytest.mark.parametrize("probes", [False, True])
+@pytest.mark.parametrize("probes", [None, "statements", "functions"])
 def test_student_tests_are_given_code_without_line_numbers(world, folder, opaque, probes):
     runner = dataclasses.replace(world({}).runner, settings=Settings(guard=folder and Guard(folder, (), ())))
     code = marshal.loads(runner.code_of({}, probes)["m"])

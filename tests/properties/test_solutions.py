@@ -9,10 +9,10 @@ import pytest
 from headcheck.course.assignment import load_assignment
 from headcheck.course.options import Options, runner_for
 from headcheck.course.verify import verify
-from headcheck.engine.baseline import validate
 from headcheck.engine.hunt import Hunter
 from headcheck.engine.local import LocalExecutor
 from headcheck.engine.model import Edit, Mutant
+from headcheck.engine.validation import validate
 
 HEADS = load_assignment()
 FILES = [

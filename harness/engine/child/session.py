@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import pytest
 from headcheck.engine.child import reasons
 from headcheck.engine.child.seeding import Dice
 from headcheck.engine.child.tracing import Tracer
-from headcheck.engine.model import SESSION, SOLUTION, Plan, Suite, file_of, is_within
+from headcheck.engine.model import SESSION, SOLUTION, Plan, Suite, Trait, file_of, is_within
 
 Emit = Callable[..., None]
 _UNUSED = ("stepwise", "faulthandler", "pastebin", "junitxml", "setuponly", "setupplan", "doctest")
@@ -49,6 +50,8 @@ class Session:
         self._clock = _Stopwatch()
         self._result: dict[str, Any] = {}
         self._load_failed = False
+        self._ids: dict[pytest.Item, str] = {}
+        self._cases: Counter[str] = Counter()  # how many each function has had
         self.completed = False
         self.after_collection: list[Callable[[], None]] = []
         self.after_test: Callable[[], None] = lambda: None
@@ -115,17 +118,29 @@ class Session:
             self._emit("outcome", id=where, status="skipped", reason=_skip_reason(report))
         return report
 
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        """Number each function's cases as they are made, before any hook can reorder or deselect them."""
+        name, bracket, _ = item.name.partition("[")
+        if bracket:
+            function = item.nodeid.removesuffix(item.name) + name
+            self._cases[function] += 1
+            self._ids[item] = f"{function}[#{self._cases[function]}]"
+
+    def _id(self, item: pytest.Item) -> str:
+        return self._ids.get(item, item.nodeid)
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        items = [item for item in session.items if not is_within(item.nodeid, self._plan.exclude)]
+        items = [item for item in session.items if not is_within(self._id(item), self._plan.exclude)]
         if self._plan.select is not None:
-            by_id = {item.nodeid: item for item in items}
+            by_id = {self._id(item): item for item in items}
             items = [by_id[test] for test in self._plan.select if test in by_id]
         for step in self.after_collection:
             step()
-        ids = [item.nodeid for item in items]
-        self._emit("collected", ids=ids, reach=self._tracer.reach(), seconds=self._clock.lap())
-        if not (self._load_failed and self._plan.stop):
+        ids, root = [self._id(item) for item in items], f"{self._root}{os.sep}"
+        names = {self._ids[item]: item.nodeid.replace(root, "") for item in items if item in self._ids}
+        self._emit("collected", ids=ids, names=names, reach=self._tracer.reach(), seconds=self._clock.lap())
+        if not (self._plan.collect_only or (self._load_failed and self._plan.stop)):
             for item, following in zip(items, [*items[1:], None], strict=False):
                 if self._run(item, following) == "failed" and self._plan.stop:
                     break
@@ -133,9 +148,9 @@ class Session:
         return True
 
     def _run(self, item: pytest.Item, following: pytest.Item | None) -> str:
-        self._emit("begin", id=item.nodeid)
+        self._emit("begin", id=self._id(item))
         self._result = {}
-        self._dice.seed(item.nodeid.partition("::")[2])
+        self._dice.seed(self._id(item).partition("::")[2])
         self._clock.lap()
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         unrun: dict[str, Any] = (
@@ -145,18 +160,18 @@ class Session:
         if "details" in result and (case := getattr(item, "callspec", None)):
             given = "\n".join(f"{name} = {value!r}" for name, value in case.params.items())
             result["details"] = {"counterexample": given[: reasons.MAX_DETAIL]} | result["details"]
-        traits = self._tracer.traits() + ["chance"] * bool(result.pop("chance", False))
+        traits = self._tracer.traits() + [Trait.RANDOM] * bool(result.pop("chance", False))
         seconds = self._clock.lap()
         self.after_test()
         self._emit(
-            "outcome", id=item.nodeid, seconds=seconds, reach=self._tracer.reach(), traits=traits, **result
+            "outcome", id=self._id(item), seconds=seconds, reach=self._tracer.reach(), traits=traits, **result
         )
         return str(result["status"])
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         # Hypothesis draws on the generators for its own ends, and is seeded apart.
-        if not self._plan.probes or hasattr(getattr(item, "obj", None), "hypothesis"):
+        if self._plan.probes != "statements" or hasattr(getattr(item, "obj", None), "hypothesis"):
             return (yield)
         self._dice.mark()
         try:

@@ -2,12 +2,16 @@
 
 import pytest
 
-from headcheck.engine.baseline import Baseline, validate
-from headcheck.engine.model import Limits, Outcome
+from headcheck.engine.model import Limits, Outcome, Trait
+from headcheck.engine.validation import Validation, validate
 from headcheck.support.errors import HarnessError
 
 FLAKY = "flaky: it passes and fails on the same code"
 FREE = "fails on another correct implementation, so it checks what the contract leaves free"
+
+
+def reasons(validation):
+    return {test: drop.reason for test, drop in validation.dropped.items()}
 
 
 def good(m, run):
@@ -24,7 +28,7 @@ def wording(m, run):
 
 def unlucky(salts):
     def test(m, run):
-        run.traits.add("chance")
+        run.traits.add(Trait.RANDOM)
         assert run.salt not in salts, "unlucky"
 
     return test
@@ -42,7 +46,7 @@ def test_each_dropped_test_has_its_reason_and_the_rest_count(world):
     }
     found = validate((w := world(tests)).runner)
     assert found.valid == ["t.py::good"]
-    assert found.dropped == {
+    assert reasons(found) == {
         "u.py": "cannot be loaded: wrong",
         "t.py::bad": "fails on the reference: wrong (explained)",
         "t.py::skips": "skipped on the reference: no card",
@@ -58,7 +62,7 @@ def test_a_test_that_leans_on_a_dropped_one_is_dropped_too(world):
         assert "bad" in run.before
 
     found = validate(world({"bad": bad, "leans": leans, "good": good}).runner)
-    assert found.valid == ["t.py::good"] and set(found.dropped) == {"t.py::bad", "t.py::leans"}
+    assert found.valid == ["t.py::good"] and set(reasons(found)) == {"t.py::bad", "t.py::leans"}
 
 
 @pytest.mark.parametrize(
@@ -80,13 +84,13 @@ def test_what_cannot_be_left_out_spoils_the_suite(world):
         assert "t.py::bad" not in run.job.plan.exclude
 
     found = validate(world({"(suite)": breaks_later, "bad": bad, "good": good}).runner)
-    assert found.valid == [] and found.dropped["(suite)"].startswith("cannot be loaded")
+    assert found.valid == [] and reasons(found)["(suite)"].startswith("cannot be loaded")
 
     def reports_anyway(m, run):
         run.record.outcomes.append(Outcome("t.py::ghost", "failed"))
 
     found = validate(world({"good": reports_anyway}).runner)
-    assert found.valid == [] and found.dropped["(suite)"] == "what fails cannot be left out of the run"
+    assert found.valid == [] and reasons(found)["(suite)"] == "what fails cannot be left out of the run"
 
 
 def test_a_violation_in_any_file_spoils_the_suite_and_ends_the_survey(world):
@@ -104,7 +108,7 @@ def test_the_survey_gathers_from_every_file(world):
             run.record.outside.append(name)
             run.record.import_seconds = seconds
             run.record.import_reach |= {1000 * seconds}
-            run.traits.add("chance")
+            run.traits.add(Trait.RANDOM)
 
         return test
 
@@ -112,7 +116,7 @@ def test_the_survey_gathers_from_every_file(world):
         world({"a.py::a": reads("a", 0.5), "b.py::b": reads("b", 0.25)}, independent=True).runner
     )
     assert (found.outside, found.import_seconds) == (["a", "b"], 0.5)
-    assert found.import_reach > {500, 250} and found.chancy == {"a.py::a", "b.py::b"}
+    assert found.import_reach > {500, 250} and found.random_tests == {"a.py::a", "b.py::b"}
 
 
 def test_a_decoy_that_cannot_be_imported_is_our_fault(world):
@@ -125,7 +129,7 @@ def test_a_decoy_that_cannot_be_imported_is_our_fault(world):
 def test_a_test_of_what_is_free_is_dropped_and_a_held_out_decoy_is_not_described(world, held_out, reason):
     w = world({"wording": wording, "good": good})
     found = validate(w.runner, {"d": w.variant("wording"), "e": w.variant("unused")}, held_out=held_out)
-    assert found.dropped == {"t.py::wording": reason} and found.valid == ["t.py::good"]
+    assert reasons(found) == {"t.py::wording": reason} and found.valid == ["t.py::good"]
 
 
 def test_a_file_that_fails_on_a_decoy_takes_its_tests_with_it(world):
@@ -141,7 +145,7 @@ def test_a_failure_that_does_not_follow_the_code_is_flaky(world, failing, decoy)
 
     w = world({"flaky": flaky, "good": good})
     found = validate(w.runner, {"d": w.variant("wording")} if decoy else None)
-    assert found.dropped == {"t.py::flaky": FLAKY}
+    assert reasons(found) == {"t.py::flaky": FLAKY}
 
 
 def test_flaky_outranks_another_reason_and_otherwise_the_first_stands(world):
@@ -149,38 +153,38 @@ def test_flaky_outranks_another_reason_and_otherwise_the_first_stands(world):
         assert m.WORDING == "reference" and run.salt != 2
 
     w = world({"both": both})
-    assert validate(w.runner, {"d": w.variant("wording")}, repeats=2).dropped == {"t.py::both": FLAKY}
+    assert reasons(validate(w.runner, {"d": w.variant("wording")}, repeats=2)) == {"t.py::both": FLAKY}
 
     def twice(m, run):
         assert m.WORDING == "reference", "first"
         assert m.LIMIT == 3, "second"
 
     found = validate(world({"twice": twice}).runner, {"d": w.variant("wording"), "e": w.variant("limit")})
-    assert "first" in found.dropped["t.py::twice"]
+    assert "first" in reasons(found)["t.py::twice"]
 
 
 def test_a_test_that_draws_on_chance_gets_eight_more_draws(world):
     w = world({"lucky": unlucky(()), "good": good})
-    assert validate(w.runner).dropped == {}
+    assert reasons(validate(w.runner)) == {}
     assert [(job.plan.salt, job.plan.select) for job in w.jobs[2:]] == [
         (salt, ("t.py::lucky",)) for salt in range(100, 108)
     ]
-    assert validate(world({"unlucky": unlucky({107})}).runner).dropped == {"t.py::unlucky": FLAKY}
+    assert reasons(validate(world({"unlucky": unlucky({107})}).runner)) == {"t.py::unlucky": FLAKY}
 
 
-def test_a_chancy_test_that_only_leans_on_another_is_not_flaky(world):
+def test_a_random_test_that_only_leans_on_another_is_not_flaky(world):
     def leans(m, run):
-        run.traits.add("chance")
+        run.traits.add(Trait.RANDOM)
         assert "good" in run.before
 
-    assert validate(world({"good": good, "leans": leans}).runner).dropped == {}
+    assert reasons(validate(world({"good": good, "leans": leans}).runner)) == {}
 
 
 @pytest.mark.parametrize(("bad_salts", "flaky", "runs"), [(1, True, 3), (8, True, 10), (9, False, 10)])
 def test_a_test_that_fails_the_survey_by_chance_is_told_so(world, bad_salts, flaky, runs):
     w = world({"unlucky": unlucky(range(bad_salts)), "bad": bad})
     found = validate(w.runner)
-    assert (found.dropped["t.py::unlucky"] == FLAKY) is flaky and found.valid == []
+    assert (reasons(found)["t.py::unlucky"] == FLAKY) is flaky and found.valid == []
     assert len(w.jobs) == w.calls["t.py::unlucky"] == runs and w.calls["t.py::bad"] == 2
 
 
@@ -188,7 +192,7 @@ def test_an_explaining_run_that_passes_leaves_the_reason(world):
     def once(m, run):
         assert run.count > 1, "first time"
 
-    assert validate(world({"once": once}).runner).dropped == {
+    assert reasons(validate(world({"once": once}).runner)) == {
         "t.py::once": "fails on the reference: first time"
     }
 
@@ -211,18 +215,18 @@ def test_tests_named_after_the_function_come_first_and_then_the_narrowest(world)
 
 
 def test_on_a_mutant_a_test_gets_a_grace_and_ten_times_its_time():
-    baseline = Baseline({"t": Outcome("t", "passed", seconds=2.0)}, import_seconds=0.5)
-    assert baseline.limits(Limits(20, 100, 64)) == Limits(8.0, 1000, 64, {"t": 21.5})
-    assert Baseline().limits(Limits()).test_seconds == 3.0
+    validation = Validation({"t": Outcome("t", "passed", seconds=2.0)}, import_seconds=0.5)
+    assert validation.limits(Limits(20, 100, 64)) == Limits(8.0, 1000, 64, {"t": 21.5})
+    assert Validation().limits(Limits()).test_seconds == 3.0
 
 
 def test_a_control_has_the_surveys_draws_or_else_the_decoys(world):
-    only_lucky = lambda m, run: (run.traits.add("chance"), 1 / (run.salt == 0))  # noqa: E731
-    assert validate(world({"lucky": only_lucky}).runner, repeats=0).dropped == {"t.py::lucky": FLAKY}
+    only_lucky = lambda m, run: (run.traits.add(Trait.RANDOM), 1 / (run.salt == 0))  # noqa: E731
+    assert reasons(validate(world({"lucky": only_lucky}).runner, repeats=0)) == {"t.py::lucky": FLAKY}
     w = world({"unseen": lambda m, run: 1 / (run.salt != 1)})
-    assert validate(w.runner, {"d": w.variant("wording")}).dropped == {"t.py::unseen": FLAKY}
+    assert reasons(validate(w.runner, {"d": w.variant("wording")})) == {"t.py::unseen": FLAKY}
 
 
-def test_a_chancy_test_is_remembered_after_it_has_left_the_survey(world):
+def test_a_random_test_is_remembered_after_it_has_left_the_survey(world):
     found = validate(world({"unlucky": unlucky({0}), "good": good}).runner)
-    assert found.dropped == {"t.py::unlucky": FLAKY} and found.violation is None
+    assert reasons(found) == {"t.py::unlucky": FLAKY} and found.violation is None
