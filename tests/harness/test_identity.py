@@ -43,7 +43,7 @@ def test_a_failing_test_with_a_new_name_in_every_run_takes_its_file_with_it(grad
     [
         "@pytest.mark.parametrize('said', [wording()])\ndef test_a(said): assert 'is empty' in said",
         "@pytest.mark.parametrize('word', wording().split())\ndef test_a(word): assert word != 'end'",
-        "globals()['test_' + wording()] = lambda: 1 / ('is empty' in wording())\ndef test_b(): assert wording",
+        "globals()['test_' + wording()] = lambda: 1 / ('is empty' in wording())\ndef test_b(): assert os",
     ],
     ids=["in a case", "in a further case", "in a function's name"],
 )
