@@ -3,8 +3,10 @@
 from headcheck.api.auditing import audit
 from headcheck.api.course import PROFILES, assignment, check, check_outputs, diff, mutate, start, verify
 from headcheck.api.generated import gate, list_mutants, merge_shards
+from headcheck.api.recipes import compare, finetune, policy_conform, policy_fit, policy_score, predict
 from headcheck.support.decoding import using_encoding
 from headcheck.support.errors import HarnessError, HeadcheckError, UsageError
+from headcheck.support.extras import need
 from headcheck.support.progress import Progress, StderrProgress
 from headcheck.support.reporting import Report
 from headcheck.support.reporting.markup import printable, without_commands
@@ -21,11 +23,18 @@ __all__ = [
     "audit",
     "check",
     "check_outputs",
+    "compare",
     "diff",
+    "finetune",
     "gate",
     "list_mutants",
     "merge_shards",
     "mutate",
+    "need",
+    "policy_conform",
+    "policy_fit",
+    "policy_score",
+    "predict",
     "printable",
     "start",
     "using_encoding",

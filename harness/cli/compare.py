@@ -3,21 +3,21 @@
 import argparse
 from pathlib import Path
 
-from headcheck.cli.common import check_outputs, number
-from headcheck.recipes.comparing.protocol import Protocol
-from headcheck.support.errors import UsageError
+from headcheck import api
+from headcheck.api.recipes import settings
+from headcheck.cli.common import number
 
 EXAMPLE = """
 headcheck compare
 headcheck compare --seeds 1 --steps 100 --out quick
 """
-SETTINGS = {  # a field of Protocol: its least and greatest value, and its help
-    "seed": (0, 2**63, "the first seed"),
-    "seeds": (1, 100, "how many seeds"),
-    "steps": (1, 100_000, "of training, for each head and seed"),
-    "context": (8, 256, "labelled rows in a task"),
-    "classes": (2, 160, "in a classification task"),
-    "buckets": (2, 5000, "of the bar head"),
+_HELP = {
+    "seed": "the first seed",
+    "seeds": "how many seeds",
+    "steps": "of training, for each head and seed",
+    "context": "labelled rows in a task",
+    "classes": "in a classification task",
+    "buckets": "of the bar head",
 }
 
 
@@ -26,41 +26,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "the folder for compare.html and compare.json (default: comparison)"
     add("--out", type=Path, default=Path("comparison"), metavar="DIR", help=text)
     add("--json", type=Path, metavar="FILE", help="write the JSON report here instead")
-    for name, (low, high, text) in SETTINGS.items():
-        default = getattr(Protocol, name)
-        add(
-            f"--{name}",
-            type=number(int, low, high),
-            default=default,
-            metavar="N",
-            help=f"{text} (default: {default})",
-        )
+    for name, text in _HELP.items():
+        kind, default = number(*settings.COMPARE[name]), getattr(settings.Protocol, name)
+        add(f"--{name}", type=kind, default=default, metavar="N", help=f"{text} (default: {default})")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from headcheck.support.extras import need
-
     html, json = arguments.out / "compare.html", arguments.json or arguments.out / "compare.json"
-    check_outputs(out=html)
-    check_outputs(json=json)
+    api.check_outputs(out=html)
+    api.check_outputs(json=json)
     if json.resolve() in (html.resolve(), *html.resolve().parents):
-        raise UsageError(f"{json}: --json needs a name of its own, apart from --out and the page")
-    need("plots", "matplotlib")
+        raise api.UsageError(f"{json}: --json needs a name of its own, apart from --out and the page")
+    api.need("plots", "matplotlib")
 
-    from headcheck.recipes.comparing import page, terminal
-    from headcheck.recipes.comparing.run import compare
-    from headcheck.support.files import write_atomic, write_json
-    from headcheck.support.progress import StderrProgress
-    from headcheck.support.reporting.markup import printable
-
-    progress = StderrProgress()
-    report = compare(Protocol(**{name: getattr(arguments, name) for name in SETTINGS}), progress)
-    progress.stage("Drawing the plots")
+    report = api.compare(**{name: getattr(arguments, name) for name in _HELP}, progress=api.StderrProgress())
     try:
-        write_json(json, report)
-        write_atomic(html, page.render(report))
+        report.write(json)
+        report.write(html, "html")
     finally:
-        progress.clear()
-        terminal.show(report)
-    print(printable(f"Plots, the axis audit and the other experiments: {html}\nEvery figure: {json}"))
-    return 0 if report["passed"] else 1
+        report.show()
+    print(api.printable(f"Plots, the axis audit and the other experiments: {html}\nEvery figure: {json}"))
+    return 0 if report else 1

@@ -1,6 +1,5 @@
-"""Texts and their labels, from a file: what they are called, which classes they form, and a held-out part."""
+"""Read texts and their labels from a table, sort the labels into classes, and hold out a part."""
 
-import argparse
 import random
 import re
 import unicodedata
@@ -26,6 +25,8 @@ _WHOLE_LINE = "\x1f"  # a separator that no text has: under a lone heading, a co
 
 @dataclass
 class Texts:
+    """Texts, with the file and the lines that they came from."""
+
     name: str
     texts: list[str]
     places: list[str]  # such as "line 7"
@@ -39,6 +40,8 @@ class Texts:
 
 @dataclass
 class Examples(Texts):
+    """Texts with their labels."""
+
     labels: list[int]  # each an index in `classes`
     classes: list[str]
 
@@ -50,12 +53,6 @@ class Examples(Texts):
             return None
 
 
-def add_column_flags(parser: argparse.ArgumentParser, labels: bool = True) -> None:
-    for column in ("text", "label")[: 1 + labels]:
-        text = f"the heading or key of the {column}s (default: {', '.join(COLUMNS[column][:2])} or the like)"
-        parser.add_argument(f"--{column}-column", metavar="NAME", help=text)
-
-
 def _spelling(label: int | str) -> Any:
     """Equal for two ways to type one name."""
     if isinstance(label, int):
@@ -64,6 +61,7 @@ def _spelling(label: int | str) -> Any:
 
 
 def parse_text(value: Any) -> str:
+    """A cell as a text. Raises ValueError if it is none."""
     if isinstance(value, bool | list | dict):
         raise ValueError(f"the text is a {type(value).__name__}, not a string")
     text = unicodedata.normalize("NFC", "" if value is None else str(value))

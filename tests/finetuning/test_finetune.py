@@ -313,3 +313,12 @@ def test_the_default_run_reaches_the_bar_with_under_5_percent_trainable(tmp_path
     assert run("finetune", "predict", tmp_path, "the film is terrible", "the film is excellent") == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["negative", "positive"]
     assert run("audit", tmp_path, "--examples", 5) == 0
+
+
+def test_threads_are_set_for_the_run_alone(classify, monkeypatch):
+    before, during, train = torch.get_num_threads(), [], training.train
+    monkeypatch.setattr(
+        training, "train", lambda *given: during.append(torch.get_num_threads()) or train(*given)
+    )
+    assert classify("--threads", str(before + 1), "--steps", "1") == 0
+    assert (during, torch.get_num_threads()) == ([before + 1], before)

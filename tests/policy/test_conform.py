@@ -13,7 +13,7 @@ import pytest
 
 from headcheck.oracles.golden import GOLDEN_HEAD
 from headcheck.recipes.policy.head import read_head
-from headcheck.recipes.policy.probes import make_probes
+from headcheck.recipes.policy.vectors import make_vectors
 
 CORRECT = (Path(__file__).parent / "data" / "scorer.py").read_text()
 LENGTH, FLAG, LOOP = "math.hypot(*e) or 1.0", 'p[-1] >= head["threshold"]', "for line in sys.stdin:"
@@ -194,7 +194,7 @@ def test_a_missing_command_is_bad_usage(policy, write_head):
 
 
 def test_the_probes_span_the_contracts_lengths_and_straddle_the_threshold(write_head):
-    kinds = {probes.kind: probes for probes in make_probes(read_head(write_head(384)), seed=0)}
+    kinds = {vectors.kind: vectors for vectors in make_vectors(read_head(write_head(384)), seed=0)}
     assert not kinds["zero"].embeddings.any()
     assert np.linalg.norm(kinds["tiny"].embeddings * 1e300 / 1e140, axis=1).min() < 1.01e-140
     assert np.linalg.norm(kinds["huge"].embeddings / 1e300, axis=1).max() == pytest.approx(1)
@@ -205,4 +205,4 @@ def test_the_probes_span_the_contracts_lengths_and_straddle_the_threshold(write_
 
 def test_a_head_that_never_reaches_its_threshold_says_so(policy, write_head, command):
     code, out, _ = policy("conform", write_head(b=[0, -30]), "--", *command())
-    assert (code, "no near-threshold probes" in out) == (0, True)
+    assert (code, "no near-threshold vectors" in out) == (0, True)

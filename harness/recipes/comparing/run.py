@@ -5,8 +5,6 @@ import operator
 import statistics
 from collections import defaultdict
 
-import torch
-
 from headcheck.recipes.comparing.classification import compare_classifiers
 from headcheck.recipes.comparing.protocol import (
     BASELINE,
@@ -21,6 +19,7 @@ from headcheck.recipes.comparing.protocol import (
     Results,
 )
 from headcheck.recipes.comparing.regression import compare_regressors
+from headcheck.recipes.threads import torch_threads
 from headcheck.support.progress import Progress
 
 KINDS = {"classification": compare_classifiers, "regression": compare_regressors}
@@ -65,11 +64,10 @@ def faults(seed: int, run: Results) -> list[str]:
 
 
 def compare(protocol: Protocol, progress: Progress) -> Report:
+    """Train and measure every head on every seed of the protocol."""
     runs: dict[int, Results] = {}
     examples: Report = {}
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # the order of a sum, and so the result, would depend on the number of cores
-    try:
+    with torch_threads(1):  # the order of a sum, and so the result, would depend on the number of cores
         for index in range(protocol.seeds):
             seed = protocol.seed + index
             run = runs[seed] = defaultdict(dict)
@@ -80,8 +78,6 @@ def compare(protocol: Protocol, progress: Progress) -> Report:
                 examples.setdefault(kind, example)
                 for table, rows in tables.items():
                     run[table] |= rows
-    finally:
-        torch.set_num_threads(threads)
     found = [fault for seed, run in runs.items() for fault in faults(seed, run)]
     return {
         "format": "headcheck.compare",

@@ -10,7 +10,7 @@ import torch
 
 from headcheck import __version__
 from headcheck.impl import heads, surgery
-from headcheck.recipes.finetuning import saved, training, wording
+from headcheck.recipes.finetuning import saved, training, view
 from headcheck.recipes.finetuning.backbones import load_backbone
 from headcheck.recipes.finetuning.batches import encode, logits_of
 from headcheck.recipes.finetuning.dataset import Dataset
@@ -23,9 +23,9 @@ MERGE_TOLERANCE = 1e-3  # of the largest logit, or of 1
 
 
 def classify(
-    data: Dataset, recipe: Recipe, arch: str, out: Path, progress: Progress, say: Callable[[str], None]
+    data: Dataset, recipe: Recipe, arch: str, out: Path, progress: Progress, say: Callable[[str], object]
 ) -> dict[str, Any]:
-    """`say` is given what the user should hear before the training, which may be long."""
+    """Train, save and test a classifier. `say` is given what the user should hear before the training."""
     examples, labels = data.examples, torch.tensor(data.examples.labels)
     backbone = load_backbone(recipe.backbone, arch)
     positions = len(backbone.model.pos_emb.weight)
@@ -34,15 +34,15 @@ def classify(
     encoded = encode(backbone.tokenizer, examples, max_length)
     train, held_out = ([encoded.rows[i] for i in rows] for rows in (data.train, data.held_out))
     clf = training.prepare(backbone.model, len(examples.classes), recipe)
-    say(wording.backbone(recipe.backbone, clf.pool, backbone.error))
+    say(view.backbone(recipe.backbone, clf.pool, backbone.error))
     for note in encoded.notes:
-        say(wording.note(note))
+        say(view.note(note))
 
     some = random.Random(recipe.seed).sample(data.train, min(len(train), STEP_ZERO_ROWS))
     start = surgery.step_zero(
         logits_of(clf, [encoded.rows[i] for i in some], progress, "Checking step 0"), labels[some]
     )
-    say(wording.step_zero(start, len(examples.classes)))
+    say(view.step_zero(start, len(examples.classes)))
     losses = training.train(clf, train, labels[data.train], recipe, progress)
     counts = surgery.audit(clf)  # now, since a gradual run ends with more to train than it began with
 

@@ -4,11 +4,11 @@ import contextlib
 import os
 from pathlib import Path
 
+from headcheck.recipes.settings import CLASSIFIER_FILES as FILES
 from headcheck.support.errors import UsageError
 from headcheck.support.files import check_writable
 from headcheck.support.hub import HUB_NAME, model_json
 
-FILES = ("tokenizer.json", "config.json", "model.safetensors")  # the largest last
 _ARCHS = {"bert": "bert", "gpt2": "gpt"}
 # Settings that the provided blocks fix, each with the values that mean what the blocks compute.
 _FIXED: dict[str, dict[str, tuple[object, ...]]] = {
@@ -29,7 +29,7 @@ _FIXED: dict[str, dict[str, tuple[object, ...]]] = {
 
 
 def backbone_arch(name: str) -> str:
-    """Its `tl_arch`, from the config alone, so that another model's weights are never downloaded."""
+    """A backbone's `tl_arch`, from the config alone, so that another model's weights are never downloaded."""
     if Path(name).is_file():
         raise UsageError(f"{name}: name the backbone's folder, not a file in it")
     if not Path(name).is_dir() and not HUB_NAME.fullmatch(name):
@@ -48,13 +48,14 @@ def backbone_arch(name: str) -> str:
 
 
 def is_classifier(folder: Path) -> bool:
+    """Whether the folder holds a classifier that headcheck saved."""
     with contextlib.suppress(UsageError):
         return folder.is_dir() and "tl_format" in (model_json(str(folder), "config.json") or {})
     return False
 
 
 def check_out(out: Path, overwrite: bool) -> None:
-    """Only an earlier classifier's files may be replaced, and only when asked."""
+    """Refuse an output folder in which saving would replace anything but a classifier, or one unasked."""
     if os.path.lexists(out) and not out.is_dir():
         raise UsageError(f"{out}: not a folder, so nothing can be saved in it")
     check_writable(out / FILES[0])
@@ -66,6 +67,7 @@ def check_out(out: Path, overwrite: bool) -> None:
 
 
 def check_classifier(folder: Path) -> None:
+    """Refuse a folder that lacks a file of a saved classifier."""
     if not folder.is_dir():
         raise UsageError(f"{folder}: no such folder; name one that `headcheck finetune classify` saved")
     if missing := [name for name in FILES if not (folder / name).is_file()]:

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from headcheck import __version__
 from headcheck.impl import files, heads
 from headcheck.recipes.finetuning.batches import encode, logits_of
-from headcheck.recipes.finetuning.folders import FILES
+from headcheck.recipes.settings import CLASSIFIER_FILES as FILES
 from headcheck.support.errors import UsageError
 from headcheck.support.examples import Texts
 from headcheck.support.files import read_text
@@ -22,7 +22,7 @@ MAX_TOKENIZER_BYTES = 256 * 2**20
 def save(
     clf: heads.SequenceClassifier, tokenizer: Tokenizer, arch: str, classes: Sequence[str], out: Path
 ) -> None:
-    """All three files or none: a new model never stands beside an old tokenizer. Other files stay."""
+    """Write all three files or none, so that a new model never stands beside an old tokenizer."""
     try:
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out) as draft:

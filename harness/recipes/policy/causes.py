@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from headcheck.oracles.arrays import Floats, sigmoid, softmax
 from headcheck.oracles.policy import unit_rows
-from headcheck.recipes.policy.probes import TOLERANCE, Probes
+from headcheck.recipes.policy.vectors import TOLERANCE, Vectors
 
 _RESCALE = "divide by the largest absolute entry before squaring, in float64"
 _SHIFT = "the softmax overflows: subtract the largest logit before exp"
@@ -28,9 +28,9 @@ BY_KIND = {
 }
 
 
-def _faults(probes: Probes) -> dict[str, Floats]:
+def _faults(vectors: Vectors) -> dict[str, Floats]:
     """What scorers with one known fault would answer."""
-    e, W, b = probes.embeddings, probes.head["W"], probes.head["b"]
+    e, W, b = vectors.embeddings, vectors.head["W"], vectors.head["b"]
     u = unit_rows(e)
     logits = u @ W.T + b
 
@@ -40,7 +40,7 @@ def _faults(probes: Probes) -> dict[str, Floats]:
     return {
         "it skips normalising: divide the embedding by its length": softmax(e @ W.T + b),
         "it leaves out b": softmax(u @ W.T),
-        "it prints the classes in reverse order": probes.probs[:, ::-1],
+        "it prints the classes in reverse order": vectors.probs[:, ::-1],
         "it prints logits, not their softmax": logits,
         "it takes a sigmoid of each logit, not their softmax": sigmoid(logits),
         _SHIFT: np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True),
@@ -50,38 +50,38 @@ def _faults(probes: Probes) -> dict[str, Floats]:
     }
 
 
-def cause_of_probs(probes: Probes, got: Floats, earlier: Mapping[str, str]) -> str:
+def cause_of_probs(vectors: Vectors, got: Floats, earlier: Mapping[str, str]) -> str:
     """`earlier` has the cause for each plainer kind that failed."""
     # At these lengths many faults give the same answers, so only one that has already shown is believed.
-    ambiguous = probes.kind in ("zero", "small", "tiny", "huge", "mixed")
+    ambiguous = vectors.kind in ("zero", "small", "tiny", "huge", "mixed")
     with np.errstate(all="ignore"):
-        for cause, probs in _faults(probes).items():
+        for cause, probs in _faults(vectors).items():
             fits = np.isclose(got, probs, rtol=0, atol=TOLERANCE, equal_nan=True).all()
             if fits and (cause in earlier.values() or not ambiguous):
                 return cause
-        close = np.abs(got - probes.probs).max() < 1e-2
+        close = np.abs(got - vectors.probs).max() < 1e-2
     if close and (got == got.round(5)).all():
         return "it prints too few digits: print at least 8 decimals"
-    if close and not ambiguous and probes.kind != "scaled":
+    if close and not ambiguous and vectors.kind != "scaled":
         return "precision is lost: use float64 throughout, the weights as they are, and no epsilon"
     for plainest in ("unit", "other-weights"):
         if earlier.get(plainest) == BY_KIND[plainest]:
             return BY_KIND[plainest]
-    if close and probes.kind == "scaled":
+    if close and vectors.kind == "scaled":
         return "the length is slightly off: add no epsilon to it, and use float64"
-    return BY_KIND[probes.kind]
+    return BY_KIND[vectors.kind]
 
 
-def cause_of_flags(probes: Probes, got: NDArray[np.bool_]) -> str:
+def cause_of_flags(vectors: Vectors, got: NDArray[np.bool_]) -> str:
     """For a scorer whose probabilities are right."""
-    if probes.kind == "tie":
+    if vectors.kind == "tie":
         return "a score equal to the threshold is flagged: compare with >=, not >"
-    p, threshold = probes.probs, probes.head["threshold"]
+    p, threshold = vectors.probs, vectors.head["threshold"]
     rules = {
         "it flags at 0.5, not at the head's threshold": p[:, -1] >= 0.5,
         "it flags the likeliest class, whatever the threshold": p.argmax(axis=1) == p.shape[1] - 1,
         "it flags on the first class's probability, not the last's": p[:, 0] >= threshold,
-        "the flag is inverted": ~probes.flagged,
+        "the flag is inverted": ~vectors.flagged,
     }
-    fitting = (cause for cause, flags in rules.items() if (flags == got)[probes.decided].all())
+    fitting = (cause for cause, flags in rules.items() if (flags == got)[vectors.decided].all())
     return next(fitting, "the flag must be the last probability, unrounded, >= the head's threshold")

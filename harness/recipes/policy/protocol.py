@@ -23,7 +23,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Problem:
-    """Why a run's answers cannot be paired with the probes."""
+    """Why a run's answers cannot be paired with the vectors."""
 
     type: str  # timeout, flood, crash, junk or count
     message: str
@@ -67,7 +67,7 @@ def read_answers(run: Run, count: int, classes: int) -> list[Answer] | Problem:
     if run.stopped == "flood":
         return problem("flood", f"printed more than {MAX_OUTPUT_BYTES // 2**20} MiB, and was stopped")
     lines = output_lines(run)
-    so_far = f"{len(lines)} line{'s' * (len(lines) != 1)} for {count} probe{'s' * (count != 1)}"
+    so_far = f"{len(lines)} line{'s' * (len(lines) != 1)} for {count} vector{'s' * (count != 1)}"
     if run.stopped:
         advice = "it must exit when its input ends" if len(lines) >= count else "--timeout allows more time"
         return problem("timeout", f"ran out of time after printing {so_far}; {advice}")

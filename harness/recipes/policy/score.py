@@ -1,21 +1,30 @@
-"""Applying a head, to embeddings of its own model alone."""
+"""Apply a head to texts or embeddings, and refuse embeddings of any model but its own."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from headcheck.recipes.policy.embedder import embed
-from headcheck.recipes.policy.embeddings import read_embeddings, same_model
+from headcheck.recipes.policy.embeddings import holds_embeddings, read_embeddings, same_model
 from headcheck.recipes.policy.head import read_head
 from headcheck.support.errors import UsageError
-from headcheck.support.examples import Texts
+from headcheck.support.examples import Texts, read_texts, typed_texts
 from headcheck.support.progress import Progress
+
+
+def read_input(file: Path | None, texts: Sequence[str] | None, text_column: str | None) -> Path | Texts:
+    """The texts to score, or the file itself if it holds embeddings."""
+    if file is None and texts:
+        return typed_texts(list(texts))
+    if file is None or texts is not None:
+        raise UsageError("give either a file to score, or --text")
+    return file if not text_column and holds_embeddings(file) else read_texts(file, text_column)
 
 
 def score(
     path: Path, data: Path | Texts, model: str | None, folder: Path | None, progress: Progress
 ) -> dict[str, Any]:
-    """`data` is texts, or a file of embeddings. `model` is what the user says embeds them."""
+    """Score `data`: texts, or a file of embeddings. `model` is what the user says embeds them."""
     head = read_head(path)
     own = head["embedding_model"]
 

@@ -37,9 +37,9 @@ def _draw(console: Console, block: Block) -> None:
             console.print(_text(Span(text, style), "bold"))
         case Paragraph(line, indent):
             console.print(Padding(_text(line), (0, 0, 0, indent), expand=False) if indent else _text(line))
-        case Code(text, _, indent):
+        case Code(text, language, indent):
             lines = (f"{' ' * indent}{line}".rstrip() for line in text.split("\n"))
-            console.print(_text("\n".join(lines).rstrip("\n"), "cyan"), soft_wrap=True)
+            console.print(_text("\n".join(lines).rstrip("\n"), "cyan" if language else ""), soft_wrap=True)
         case Table(headings, rows):
             grid = Grid(box=None, header_style="dim", pad_edge=False, show_header=any(headings))
             for heading in headings:

@@ -1,9 +1,13 @@
 """The reports of `policy` as a person reads them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-Report = dict[str, Any]
+from headcheck.support import reporting
+from headcheck.support.reporting.blocks import Block, Code, Table
+from headcheck.support.reporting.spreadsheet import to_csv
+
+Report = Mapping[str, Any]
 _SHOWN = 4  # entries of a vector
 
 
@@ -32,7 +36,7 @@ def _evidence(row: Report) -> Iterator[str]:
 
 
 def _kinds(rows: list[Report]) -> Iterator[str]:
-    yield f"{'probes':<15} {'agree':>7}  largest error"
+    yield f"{'vectors':<15} {'agree':>7}  largest error"
     for row in rows:
         if row["status"] in ("passed", "failed"):
             agree = f"{row['count'] - row['failed']}/{row['count']}"
@@ -55,9 +59,9 @@ def conform_lines(report: Report) -> Iterator[str]:
         yield from ("No answer could be checked:", *_problem(report["problem"]), "")
     if report["passed"]:
         count = sum(row["count"] for row in rows)
-        yield f"PASS  all {count} probes agree with the oracle within {report['tolerance']:g}"
+        yield f"PASS  all {count} test vectors agree with the oracle within {report['tolerance']:g}"
     elif bad:
-        yield f"FAIL  the scorer fails on these probes: {', '.join(row['kind'] for row in bad)}"
+        yield f"FAIL  the scorer fails on these vectors: {', '.join(row['kind'] for row in bad)}"
     else:
         yield f"FAIL  the scorer does not keep to the line protocol: {report['problem']['type']}"
 
@@ -74,3 +78,33 @@ def fit_lines(report: Report) -> Iterator[str]:
     for name, value in report["metrics"].items():
         yield f"  {name:<9} {value:.3f}{majority * (name == 'accuracy')}"
     yield f"Wrote {' and '.join(filter(None, [report['head'], report['plot']]))}"
+
+
+class FitReport(reporting.Report):
+    """A fitted head's metrics on the held-out rows."""
+
+    def blocks(self) -> list[Block]:
+        return [Code("\n".join(fit_lines(self)))]
+
+
+class ConformReport(reporting.Report):
+    """How a scorer's answers compare with the oracle's, for each kind of test vector."""
+
+    def blocks(self) -> list[Block]:
+        return [Code("\n".join(conform_lines(self)))]
+
+
+class ScoreReport(reporting.Report):
+    """Each row's probability and flag. Beside the usual formats it renders as "csv"."""
+
+    def _table(self) -> list[list[Any]]:
+        table: list[list[Any]] = [["row", f"p({self['classes'][-1]})", "flagged", "text"]]
+        table += [[i, row["probs"][-1], row["flagged"], row["text"]] for i, row in enumerate(self["rows"], 1)]
+        return [row[: 3 + (self["rows"][0]["text"] is not None)] for row in table]
+
+    def blocks(self) -> list[Block]:
+        headings, *rows = ([str(cell) for cell in row] for row in self._table())
+        return [Table(headings, rows)]
+
+    def render(self, format: str) -> str:
+        return to_csv(self._table()) if format == "csv" else super().render(format)

@@ -1,4 +1,4 @@
-"""The embeddings that a scorer is tried on, and the oracle's answers to them."""
+"""Test vectors: the embeddings that a scorer is tried on, and the oracle's answers to them."""
 
 from dataclasses import dataclass
 
@@ -22,8 +22,8 @@ _OFFSETS = np.array([0.0, *(sign * gap for gap in (1e-9, 2e-6, 1e-5, 1e-4, 1e-3,
 
 
 @dataclass(frozen=True)
-class Probes:
-    """Embeddings of one kind."""
+class Vectors:
+    """Test vectors of one kind, with the head that they are for."""
 
     kind: str
     head: Head
@@ -79,18 +79,18 @@ def _settled(head: Head, embeddings: Floats) -> NDArray[np.bool_]:
     return np.asarray((rounding < TOLERANCE / 10) | (first - second > 40 + 2 * rounding) | ~u.any(axis=1))
 
 
-def _answered(kind: str, head: Head, embeddings: Floats) -> list[Probes]:
+def _answered(kind: str, head: Head, embeddings: Floats) -> list[Vectors]:
     # Some parsers refuse subnormal numbers, and no direction here depends on one.
     embeddings = np.where(np.abs(embeddings) < np.finfo(np.float64).tiny, embeddings * 0, embeddings)
     embeddings = embeddings[_settled(head, embeddings)]
-    return [Probes(kind, head, embeddings, head_probs(head, embeddings))] if len(embeddings) else []
+    return [Vectors(kind, head, embeddings, head_probs(head, embeddings))] if len(embeddings) else []
 
 
 def _directions(head: Head, count: int, rng: np.random.Generator) -> Floats:
     return unit_rows(rng.standard_normal((count, head["dim"])))
 
 
-def make_probes(head: Head, seed: int) -> list[Probes]:
+def make_vectors(head: Head, seed: int) -> list[Vectors]:
     """Every kind that this head allows: one that never reaches its threshold has none near it."""
     rng, dim = np.random.default_rng(seed), head["dim"]
     plain, extremes = _directions(head, 24, rng), _extremes(head)
@@ -114,10 +114,10 @@ def make_probes(head: Head, seed: int) -> list[Probes]:
         **{kind: stretched(_LENGTHS[kind]) for kind in ("small", "tiny", "huge")},
         "mixed": _directions(head, 12, rng) * 10.0 ** rng.uniform(-290, 290, (12, dim)),
     }
-    return [probes for kind, rows in kinds.items() for probes in _answered(kind, head, rows)]
+    return [vectors for kind, rows in kinds.items() for vectors in _answered(kind, head, rows)]
 
 
-def corner_probes(head: Head, seed: int) -> list[Probes]:
+def corner_vectors(head: Head, seed: int) -> list[Vectors]:
     """Other heads of the same shape, for faults that this head's own numbers may hide."""
     rng = np.random.default_rng(seed)
     W, b = rng.standard_normal(head["W"].shape), rng.standard_normal(head["b"].shape)

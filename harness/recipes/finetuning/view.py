@@ -1,4 +1,4 @@
-"""The lines that `headcheck finetune classify` prints."""
+"""The reports of `finetune` and `predict`, and the lines that come before the training."""
 
 import shlex
 from collections.abc import Iterator, Mapping
@@ -6,6 +6,9 @@ from typing import Any
 
 from headcheck.recipes.finetuning.dataset import Dataset
 from headcheck.support.names import listed
+from headcheck.support.reporting import Report
+from headcheck.support.reporting.blocks import Block, Code, Table
+from headcheck.support.reporting.markup import printable
 
 MOST_CLASSES = 10  # shown one by one
 
@@ -50,8 +53,8 @@ def result(report: Mapping[str, Any]) -> Iterator[str]:
     yield _line("Trained", f"{len(losses):,} steps, to a loss of {sum(last) / len(last):.3f}")
 
     right, held_out = (sum(entry[key] for entry in report["classes"]) for key in ("right", "held_out"))
-    baseline = f"always naming the commonest class gives {report['majority_accuracy']:.4f}"
-    yield _line("Held out", f"accuracy {accuracy:.4f} ({right:,} of {held_out:,}); {baseline}")
+    majority = f"always naming the commonest class gives {report['majority_accuracy']:.4f}"
+    yield _line("Held out", f"accuracy {accuracy:.4f} ({right:,} of {held_out:,}); {majority}")
     for entry in sorted(report["classes"], key=lambda e: e["right"] / e["held_out"])[:MOST_CLASSES]:
         yield _line("", f"{entry['name']}: {entry['right']:,} of {entry['held_out']:,}")
     if accuracy <= report["majority_accuracy"]:
@@ -64,3 +67,28 @@ def result(report: Mapping[str, Any]) -> Iterator[str]:
     yield _line(
         "Saved", f"{report['out']}; try: headcheck finetune predict {shlex.quote(report['out'])} TEXT"
     )
+
+
+class FinetuneReport(Report):
+    """What was trained, and its accuracy on the held-out texts."""
+
+    def blocks(self) -> list[Block]:
+        return [Code("\n".join(result(self)))]
+
+
+class PredictionsReport(Report):
+    """Each text's label. Beside the usual formats it renders as "tsv": label, probability and text."""
+
+    def _rows(self) -> list[list[str]]:
+        rows = (
+            (row["label"], f"{max(row['probabilities']):.4f}", row["text"]) for row in self["predictions"]
+        )
+        return [[" ".join(cell.split()) for cell in row] for row in rows]
+
+    def blocks(self) -> list[Block]:
+        return [Table(["label", "probability", "text"], self._rows())]
+
+    def render(self, format: str) -> str:
+        if format == "tsv":
+            return printable("".join("\t".join(row) + "\n" for row in self._rows()))
+        return super().render(format)
