@@ -64,6 +64,8 @@ class Transcript:
                         {str(key): str(value) for key, value in event.get("details", {}).items()},
                     )
                 )
+            case "attach":
+                record.attachments.append((self.running or SESSION, str(event["text"])))
             case "unimportable" if self.running == ENTRY:
                 record.unimportable = str(event["reason"])
             case "violation":

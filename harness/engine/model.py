@@ -230,6 +230,7 @@ class Plan:
     explain: bool = False  # give failures their full reason
     shrink: bool = False  # let Hypothesis shrink a failing example, and report it
     collect_only: bool = False  # name the tests, and run none
+    attachments: bool = False  # keep what the code sends through `child.attachments.attach`
 
 
 @dataclass(frozen=True)
@@ -280,6 +281,8 @@ class Record:
     import_seconds: float = 0.0
     outside: list[str] = field(default_factory=list)  # files read from outside the snapshot
     names: dict[str, str] = field(default_factory=dict)  # pytest's ids, where they differ from ours
+    # What the code sent, in order, each with the id of what was running. A crash or timeout loses none.
+    attachments: list[tuple[str, str]] = field(default_factory=list)
 
     def name(self, test: str) -> str:
         """pytest's id of a test in this run. It may quote what the variant returned."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from headcheck.engine.child import reasons
+from headcheck.engine.child import attachments, reasons
 from headcheck.engine.child.seeding import Dice
 from headcheck.engine.child.tracing import Tracer
 from headcheck.engine.model import SESSION, SOLUTION, Plan, Suite, Trait, file_of, is_within
@@ -47,6 +47,7 @@ class Session:
     def __init__(self, plan: Plan, root: Path, emit: Emit, dice: Dice, tracer: Tracer) -> None:
         self._plan, self._root, self._emit, self._dice, self._tracer = plan, root, emit, dice, tracer
         self._wanted = {part.partition("[")[0] for test in plan.select or () for part in test.split("::")[1:]}
+        attachments.connect(emit if plan.attachments else None)
         self._clock = _Stopwatch()
         self._result: dict[str, Any] = {}
         self._load_failed = False
