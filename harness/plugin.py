@@ -1,13 +1,15 @@
 """The pytest plugin that gives `import heads` a meaning under plain pytest.
 
-pytest loads it in every project, so it imports nothing heavy until a test imports an assignment's module.
+pytest loads it in every project. So it imports nothing heavy, and without a `--headcheck-` option it leaves
+every import alone that is not evidently for a built-in assignment.
 """
 
+import ast
 import importlib.abc
 import importlib.machinery
 import importlib.util
-import re
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -17,6 +19,9 @@ import pytest
 
 from headcheck.properties.profiles import PROFILES
 from headcheck.support.errors import UsageError
+
+MIN_DEFINED = 3  # of an assignment's names, by a file that is taken for a solution to it
+_IMPORT_MACHINERY = ("importlib", "_pytest", "pluggy")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -63,22 +68,61 @@ def _choose(name_or_toml: str, choice: str, folder: Path) -> tuple[str, _Source]
     file = folder / choice
     if not file.is_file():
         raise UsageError(f"{choice}: no such file, mutant or decoy")
-    source = read_source(file)
     sys.path.append(str(file.parent))  # its helpers
-    # Some other project's module of the same name is left as it is.
-    ours = sum(bool(re.search(rf"\b{name}\b", source)) for name in assignment.public) >= 2
-    return module, _Source(choice, source, str(file), blocks if ours else None)
+    return module, _Source(choice, read_source(file), str(file), blocks)
+
+
+def _tree(file: str) -> ast.Module:
+    try:
+        return ast.parse(Path(file).read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
+
+
+def _importer_wants(module: str, public: set[str]) -> bool:
+    """Whether the code now importing `module` imports headcheck too, or mostly uses these names of it."""
+    frames = (frame.f_globals for frame, _ in traceback.walk_stack(None) if frame.f_globals is not globals())
+    importer = next((f for f in frames if not str(f.get("__name__")).startswith(_IMPORT_MACHINERY)), {})
+    nodes = list(ast.walk(_tree(str(importer.get("__file__")))))
+    plain = [alias for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    taken = [(node.module, a.name) for node in nodes if isinstance(node, ast.ImportFrom) for a in node.names]
+    sources = [*(alias.name for alias in plain), *(str(source) for source, _ in taken)]
+    if any(source.partition(".")[0] == "headcheck" for source in sources):
+        return True
+    aliases = {module, *(alias.asname for alias in plain if alias.name == module and alias.asname)}
+    used = {name for source, name in taken if source == module}
+    used |= {n.attr for n in nodes if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") in aliases}
+    return 2 * len(used & {"*", *public}) > len(used)
+
+
+def _meant(module: str, found: ModuleSpec | None, beside: Path) -> str | None:
+    """The file, or "reference", that an import of a built-in assignment's name asks for; None if neither."""
+    from headcheck.course.assignment import load_assignment
+
+    assignment = load_assignment(module)
+    public = set(assignment.public)
+    if found is None:
+        return (str(beside) if beside.is_file() else "reference") if _importer_wants(module, public) else None
+    # It imports without us. All that a solution may lack is the provided blocks.
+    defined = {getattr(node, "name", None) for node in _tree(str(found.origin)).body}
+    return found.origin if assignment.blocks and len(defined & public) >= MIN_DEFINED else None
+
+
+def _holds_python(namespace: ModuleSpec) -> bool:
+    return any(any(Path(folder).rglob("*.py")) for folder in namespace.submodule_search_locations or ())
 
 
 class _Finder(importlib.abc.MetaPathFinder):
+    """Answers the import of an assignment's module with the implementation that is meant."""
+
     def __init__(self, config: pytest.Config) -> None:
         from headcheck import mutants
 
         self.used: dict[str, _Source] = {}
         self._here = config.invocation_params.dir
-        self._known = {
-            path.parent.name: path.parent.name for path in Path(mutants.__path__[0]).glob("*/assignment.toml")
-        }
+        folder = Path(mutants.__path__[0])
+        self._built_in = {path.parent.name for path in folder.glob("*/assignment.toml")}
+        self._named: dict[str, str] = {}  # the module of --headcheck-assignment
         options = config.known_args_namespace
         self._chosen: dict[str, _Source] = {}
         if options.headcheck_impl:
@@ -87,23 +131,26 @@ class _Finder(importlib.abc.MetaPathFinder):
             )
             self._chosen[module] = source
         elif options.headcheck_assignment:
-            self._known[_choose(options.headcheck_assignment, "reference", self._here)[0]] = (
+            self._named[_choose(options.headcheck_assignment, "reference", self._here)[0]] = (
                 options.headcheck_assignment
             )
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self._chosen and name in self._known:
+        if name not in self._chosen and (name in self._named or name in self._built_in):
             others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
-            found = next(filter(None, others), None)
-            if found and found.origin and Path(found.origin).name != f"{name}.py":
-                return None  # a package of the user's
-            beside = self._here / f"{name}.py"
-            choice = (
-                found.origin if found and found.origin else str(beside) if beside.is_file() else "reference"
-            )
-            self._chosen[name] = _choose(self._known[name], choice, self._here)[1]
+            found, beside = next(filter(None, others), None), self._here / f"{name}.py"
+            if found and not found.origin and not _holds_python(found):
+                found = None  # a folder of data that happens to have the name
+            if name in self._named and not (found and found.origin):
+                choice: str | None = str(beside) if beside.is_file() else "reference"
+            elif found and Path(found.origin or "").name != f"{name}.py":
+                choice = None  # a package of the user's
+            else:
+                choice = found.origin if found and name in self._named else _meant(name, found, beside)
+            if choice:
+                self._chosen[name] = _choose(self._named.get(name, name), choice, self._here)[1]
         if name not in self._chosen:
             return None
         source = self.used[name] = self._chosen[name]
