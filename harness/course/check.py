@@ -8,8 +8,8 @@ from headcheck.course.mutate import MutateResult, mutate
 from headcheck.course.options import Options, runner_for
 from headcheck.course.snapshot import take_solution, take_suite
 from headcheck.course.verify import VerifyResult, verify
+from headcheck.engine.caching.reuse import Reuse
 from headcheck.engine.model import Executor, Outcome, Plan, Role, Suite
-from headcheck.engine.runner import REFERENCE
 from headcheck.support.errors import HarnessError, UsageError
 from headcheck.support.trees import walk
 
@@ -44,13 +44,10 @@ def _on_own_code(
 ) -> list[Outcome]:
     runner = runner_for(assignment, executor, options, suite, solution, student=Role.TESTS)
     plan = Plan(exclude=graded.dropped, explain=True)
-    key = ("own code", assignment.fingerprint, runner.suite.digest, runner.settings, runner.limits)
-    if (found := options.cache.get(key)) is None:
-        options.progress.stage("Running the tests on your own code")
-        record = runner.sweep(REFERENCE, plan)
-        found = [[record.name(o.id), o.status, o.reason, o.error] for o in record.outcomes]
-        options.cache.put(key, found)
-    return [Outcome(*fields) for fields in found]
+    options.progress.stage("Running the tests on your own code")
+    reuse = Reuse(runner, options.cache, assignment.fingerprint)
+    record = reuse.sweep(reuse.runner, plan)
+    return [Outcome(record.name(o.id), o.status, o.reason, o.error) for o in record.outcomes]
 
 
 def check_folder(folder: Path, assignment: Assignment, executor: Executor, options: Options) -> CheckResult:

@@ -9,8 +9,9 @@ from headcheck.course.options import Options, runner_for
 from headcheck.course.patches import Curated
 from headcheck.course.screening import asserts_something, reads_the_clock
 from headcheck.course.witness import witnesses
+from headcheck.engine.caching.reuse import Reuse
 from headcheck.engine.hunt import Hunter, Verdict
-from headcheck.engine.model import SESSION, Executor, Role, Suite, Trait
+from headcheck.engine.model import SESSION, Executor, Mutant, Role, Suite, Trait
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import Runner
 from headcheck.engine.validation import Validation, validate
@@ -86,24 +87,43 @@ def _run(
     runner: Runner, assignment: Assignment, mutants: list[Curated], options: Options, decoys: bool
 ) -> dict[str, Any]:
     progress = options.progress
-    validation = Validation()
+    validation, reuse = Validation(), Reuse(runner, options.cache, (assignment.fingerprint, decoys))
     if runner.suite.targets:
         progress.stage("Running the tests on " + ("correct implementations" if decoys else "the reference"))
         variants = {name: {assignment.module: source} for name, source in assignment.decoys.items() if decoys}
-        runner.compile_ahead([*variants.values(), *map(runner.variant, mutants)])
-        validation = validate(runner, variants, 3 * decoys, options.threads, assignment.held_out_decoys)
+
+        def afresh(runner: Runner) -> Validation:
+            runner.compile_ahead([*variants.values(), *map(runner.variant, mutants)])
+            return validate(runner, variants, 3 * decoys, options.threads, assignment.held_out_decoys)
+
+        validation = reuse.validate(afresh, keep_failures=True)
 
     verdicts = [Verdict(mutant.id, "uncovered") for mutant in mutants]
     matrix: dict[str, list[str]] | None = {mutant.id: [] for mutant in mutants} if options.matrix else None
     if (problem := _problem(validation, runner.suite)) is None:
-        hunter = Hunter(runner, validation, strict=_may_be_lucky(validation, runner.suite))
-        progress.stage("Running the tests on mutants", len(mutants))
-        verdicts = hunter.hunt_all(mutants, lambda _: progress.step(), options.threads)
+        strict = _may_be_lucky(validation, runner.suite)
+        hunter = Hunter(reuse.runner, validation, strict=strict)
+
+        def terms(mutant: Mutant, killer: str | None) -> object:
+            """Reports name the first killer, so a kill stands while the same tests are tried before it."""
+            tried = validation.reaching(reuse.runner.probes.site(mutant))
+            return strict, tried[: tried.index(killer)] if killer in tried else tried
+
+        verdicts = reuse.hunt_all(
+            hunter,
+            mutants,
+            lambda verdict: None if verdict.id in reuse.reused else progress.step(),
+            announce=lambda count: progress.stage("Running the tests on mutants", count),
+            terms=terms,
+            threads=options.threads,
+        )
         killers = {verdict.id: verdict.killed_by for verdict in verdicts}
 
         def fill_row(mutant: Curated) -> None:
             if matrix is not None and (killer := killers[mutant.id]):
-                matrix[mutant.id] = sorted(map(validation.name, hunter.killers(mutant) | {killer}))
+                if (row := reuse.recall("killers", mutant)) is None:
+                    reuse.remember("killers", mutant, row := sorted(hunter.killers(mutant)))
+                matrix[mutant.id] = sorted(map(validation.name, {*row, killer}))
             progress.step()
 
         if options.matrix:
@@ -115,7 +135,6 @@ def _run(
         "tests": _tests(validation, problem),
         "problem": problem,
         "matrix": matrix,
-        "outside": sorted(set(validation.outside)),
     }
 
 
@@ -134,12 +153,7 @@ def mutate(
     mutants = [mutant for mutant in assignment.mutants if mutant.graded or own or options.all_mutants]
     student = None if own or trusted else Role.TESTS
     runner = runner_for(assignment, executor, options, suite or assignment.suite, student=student)
-    ids = [mutant.id for mutant in mutants]
-    key = ("mutate", assignment.fingerprint, runner.suite.digest, runner.settings, runner.limits)
-    if (found := options.cache.get((key, ids, options.matrix, decoys))) is None:
-        found = _run(runner, assignment, mutants, options, decoys)
-        options.cache.put((key, ids, options.matrix, decoys), found, found["outside"])
-
+    found = _run(runner, assignment, mutants, options, decoys)
     verdicts = [(m, Verdict(**found["verdicts"][m.id] | {"reached_by": ()})) for m in mutants]
     shown = {}
     if (options.hints or assignment.hint_level) == "witness" and not own:

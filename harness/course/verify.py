@@ -7,9 +7,10 @@ from typing import Any
 from headcheck.course.assignment import Assignment
 from headcheck.course.options import Options, runner_for
 from headcheck.course.screening import sentences
+from headcheck.engine.caching.reuse import Reuse
 from headcheck.engine.model import SOLUTION, Executor, Outcome, Plan, Record, Role, file_of
 from headcheck.engine.parallel import thread_map
-from headcheck.engine.runner import REFERENCE
+from headcheck.engine.runner import Runner
 from headcheck.support.errors import HarnessError
 
 
@@ -93,28 +94,24 @@ def verify(
     runner = runner_for(
         assignment, executor, options, suite, solution, Role.IMPLEMENTATION if student else None
     )
-    key = ("verify", assignment.fingerprint, runner.suite.digest, runner.settings, runner.limits)
-    if (found := options.cache.get(key)) is None:
-        shards = runner.shards()
-        options.progress.stage(f"Checking the properties of {name}", len(shards))
+    reuse = Reuse(runner, options.cache, assignment.fingerprint, by_function=solution is not None)
+    shards = reuse.runner.shards()
+    options.progress.stage(f"Checking the properties of {name}", len(shards))
+    hopeless: list[Record] = []
 
-        hopeless: list[Record] = []
+    def check(shard: Runner) -> Record:
+        if hopeless:
+            return hopeless[0]
+        record = reuse.sweep(shard, Plan(explain=True, shrink=True), max_hangs=1)
+        hopeless.extend([record] * bool(record.unimportable))
+        options.progress.step()
+        return record
 
-        def check(index: int) -> Record:
-            if hopeless:
-                return hopeless[0]
-            record = shards[index].sweep(REFERENCE, Plan(explain=True, shrink=True, trace=True), max_hangs=1)
-            hopeless.extend([record] * bool(record.unimportable))
-            options.progress.step()
-            return record
-
-        # Later files tend to be slower, and the slowest should not start last.
-        order = list(reversed(range(len(shards))))
-        records = thread_map(check, order, options.threads or executor.slots)[::-1]
-        found = _judge(records, sentences({target: suite.files[target] for target in suite.targets}))
-        if not found["properties"] or (solution is None and found["problem"]):
-            raise HarnessError(f"{name}: {found['problem'] or 'the assignment has no properties'}")
-        options.cache.put(key, found, [path for record in records for path in record.outside])
+    # Later files tend to be slower, and the slowest should not start last.
+    records = thread_map(check, shards[::-1], options.threads or executor.slots)[::-1]
+    found = _judge(records, sentences({target: suite.files[target] for target in suite.targets}))
+    if not found["properties"] or (solution is None and found["problem"]):
+        raise HarnessError(f"{name}: {found['problem'] or 'the assignment has no properties'}")
     return VerifyResult(
         assignment, options, name, [Property(**p) for p in found["properties"]], found["problem"]
     )

@@ -1,4 +1,4 @@
-"""Results on disk, under a key made of everything that can change them."""
+"""A store of results on disk, by key. `caching/` builds on it for results that depend on what runs read."""
 
 import contextlib
 import functools
@@ -7,30 +7,29 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from headcheck.support.errors import UsageError
+from headcheck.support.errors import HeadcheckError
 from headcheck.support.files import write_atomic
 
 _PACKAGES = ("headcheck", "headcheck.impl", "headcheck.oracles", "headcheck.properties", "headcheck.mutants")
 
 
 def package_folder(name: str) -> Path:
-    """Where one of our packages is, found without importing it."""
+    """The folder of one of our packages, found without importing it."""
     spec = importlib.util.find_spec(name)
     assert spec is not None and spec.origin is not None
     return Path(spec.origin).parent
 
 
 @functools.cache
-def own_digest() -> str:
-    """Of headcheck's own files, which an editable install changes without changing its version."""
+def own_digest(packages: tuple[str, ...] = _PACKAGES) -> str:
+    """A digest of headcheck's own files, which an editable install changes without changing its version."""
     hashed = hashlib.sha256()
-    for folder in map(package_folder, _PACKAGES):
+    for folder in map(package_folder, packages):
         for path in sorted(folder.rglob("*")):
             if path.suffix in (".py", ".json", ".toml") and "__pycache__" not in path.parts:
                 with contextlib.suppress(OSError):
@@ -51,20 +50,15 @@ def installed() -> list[str]:
 
 
 def digest(*parts: object) -> str:
-    """Of values whose repr is stable."""
+    """A SHA-256 of some values, whose repr must be the same in every process."""
     return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()
 
 
-def _stamp(path: str) -> list[int] | None:
-    try:
-        found = Path(path).stat()
-    except (OSError, ValueError):
-        return None
-    return [found.st_size, found.st_mtime_ns]
-
-
 class Cache:
-    """A damaged or unwritable cache only costs time."""
+    """A folder of JSON values, each under a key and the versions of headcheck, Python and all packages.
+
+    A damaged or unwritable cache only costs time. One that is not `enabled` is neither read nor written.
+    """
 
     def __init__(self, enabled: bool = True) -> None:
         self.enabled = enabled
@@ -76,17 +70,15 @@ class Cache:
     def get(self, key: object) -> Any:
         """The stored value, or None."""
         if self.enabled:
-            with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
                 entry = json.loads(self._path(key).read_bytes())
-                fresh = all(_stamp(path) == stamp for path, stamp in entry["outside"].items())
-                if fresh and entry["digest"] == digest(entry["value"]):
+                if entry["digest"] == digest(entry["value"]):
                     return entry["value"]
         return None
 
-    def put(self, key: object, value: object, outside: Iterable[str] = ()) -> None:
-        """`outside` names files that the runs read from outside their snapshot."""
+    def put(self, key: object, value: object) -> None:
+        """Store a value that JSON can hold."""
         if self.enabled:
             stored = json.loads(json.dumps(value))
-            entry = {"value": stored, "digest": digest(stored), "outside": {p: _stamp(p) for p in outside}}
-            with contextlib.suppress(UsageError):
-                write_atomic(self._path(key), json.dumps(entry))
+            with contextlib.suppress(HeadcheckError):
+                write_atomic(self._path(key), json.dumps({"value": stored, "digest": digest(stored)}))

@@ -160,6 +160,8 @@ def _run(payload: bytes) -> Record | None:
 
 
 class DaskExecutor:
+    remote = True  # the cache cannot see its workers' variables and disks
+
     def __init__(self, address: str, slots: int | None = None) -> None:
         try:
             import distributed

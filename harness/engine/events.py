@@ -79,7 +79,7 @@ class Transcript:
             case "done":
                 record.finished = True
                 record.import_reach |= frozenset(map(int, event.get("reach", ())))
-                record.outside = [str(path) for path in event["outside"]]
+                record.dependencies = [str(each) for each in event["dependencies"]]
 
     def close(self, status: Status, reason: str, seconds: float) -> Record:
         """The record, once the process has ended. What was running when it did takes the blame."""

@@ -227,6 +227,7 @@ class Plan:
     salt: int = 0  # varies the global random generators, but not Hypothesis
     probes: Probing | None = None
     trace: bool = False  # note what each test reads and starts
+    observe: bool = False  # record what the run depends on, for the cache
     explain: bool = False  # give failures their full reason
     shrink: bool = False  # let Hypothesis shrink a failing example, and report it
     collect_only: bool = False  # name the tests, and run none
@@ -279,7 +280,7 @@ class Record:
     violation: str | None = None  # a rule that student code broke, with its line
     import_reach: frozenset[int] = frozenset()
     import_seconds: float = 0.0
-    outside: list[str] = field(default_factory=list)  # files read from outside the snapshot
+    dependencies: list[str] = field(default_factory=list)  # under `observe`: see caching/dependencies.py
     names: dict[str, str] = field(default_factory=dict)  # pytest's ids, where they differ from ours
     # What the code sent, in order, each with the id of what was running. A crash or timeout loses none.
     attachments: list[tuple[str, str]] = field(default_factory=list)

@@ -150,5 +150,4 @@ class Runner:
             whole.names = latest.names | whole.names
             whole.violation = whole.violation or latest.violation
             whole.import_reach |= latest.import_reach
-            whole.outside += latest.outside
         return whole

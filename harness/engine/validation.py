@@ -107,7 +107,6 @@ def _survey(runner: Runner, validation: Validation, threads: int) -> None:
             validation.import_reach |= record.import_reach
             validation.import_seconds = max(validation.import_seconds, record.import_seconds)
             validation.violation = validation.violation or record.violation
-            validation.outside += record.outside
         if not failed or not validation.valid:
             return
 

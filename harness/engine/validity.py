@@ -46,7 +46,6 @@ class Validation:
     import_reach: frozenset[int] = frozenset()  # the probes passed outside every test
     import_seconds: float = 0.0
     violation: str | None = None
-    outside: list[str] = field(default_factory=list)
     # Skipped tests and files that stay in every run of the whole suite, since a mutant may lift the skip.
     skipped: dict[str, Outcome] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)  # pytest's ids, where they differ from ours

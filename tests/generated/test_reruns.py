@@ -2,8 +2,8 @@
 
 import pytest
 
+from headcheck.engine.caching.journal import Journal
 from headcheck.engine.hunt import Hunter
-from headcheck.generated.journal import Journal
 
 QUICK = "--no-explain"
 
@@ -88,11 +88,15 @@ def test_an_interrupted_run_resumes(calc, hunted, monkeypatch):
     assert calc.report()["reused"] == 1 and hunted() == {"calc.times"}
 
 
-def test_a_damaged_journal_loses_only_its_damaged_lines(tmp_path):
-    path, parts = tmp_path / "journal", {"*": "tree"}
-    for mutant in "abc":
-        Journal(path, parts).put(mutant, "change", {"killed_by": f"test_{mutant}"})
-    path.write_text(path.read_text().replace("test_b", "test_x")[:-5])
-    Journal(path, parts).put("d", "change", {"killed_by": "test_d"})
-    assert [mutant for mutant in "abcd" if Journal(path, parts).get(mutant, "change")] == ["a", "d"]
-    assert Journal(path, {"*": "another tree"}).get("a", "change") is None
+def test_appending_a_test_redoes_only_the_survivors(calc, hunted):
+    calc.edit("test_times.py", "== 6", "!= None")
+    calc.write(
+        {"test_add.py": (calc.root / "test_add.py").read_text() + (calc.root / "test_times.py").read_text()}
+    )
+    (calc.root / "test_times.py").unlink()
+    assert calc.statuses(QUICK)["return a / b"] == "survived" and hunted() == {"calc.add", "calc.times"}
+    more = "import pytest\n@pytest.mark.parametrize('a', [2])\ndef test_more(a): assert calc.times(a, 3) == 6"
+    calc.edit("test_add.py", "!= None\n", f"!= None\n{more}")
+    assert calc.statuses(QUICK)["return a / b"] == "killed" and hunted() == {"calc.times"}
+    calc.write({"test_new.py": "from calc import add\ndef test_zero(): assert add(0, 0) == 0"})
+    assert calc.command() == 0 and hunted() == set()

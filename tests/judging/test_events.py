@@ -8,7 +8,7 @@ from headcheck.engine.events import Transcript, describe_exit
 from headcheck.engine.model import Outcome, Record
 from headcheck.support.errors import HarnessError
 
-DONE = {"event": "done", "outside": [1]}
+DONE = {"event": "done", "dependencies": [1]}
 
 
 def begin(name):
@@ -56,7 +56,7 @@ def test_a_whole_run():
     ],
 )
 def test_a_forged_or_broken_line_is_passed_over(line):
-    expected = Record(outcomes=[Outcome("a", "passed")], finished=True, outside=["1"])
+    expected = Record(outcomes=[Outcome("a", "passed")], finished=True, dependencies=["1"])
     assert fed(begin("a"), line, outcome("a"), DONE, chunk=10_000).record == expected
 
 

@@ -39,7 +39,6 @@ def test_a_sweep_goes_on_after_a_failure_a_death_and_a_hang(world):
 def test_a_sweep_keeps_what_each_process_found(world):
     def notes(name, violation):
         def test(m, run):
-            run.record.outside.append(name)
             run.record.violation = violation
             run.record.import_reach = frozenset({ord(name)})
             dies(m, run)
@@ -48,7 +47,7 @@ def test_a_sweep_keeps_what_each_process_found(world):
 
     w = world({"a": notes("a", None), "b": notes("b", "first"), "c": notes("c", "second")})
     record = w.runner.sweep({}, Plan())
-    assert (record.outside, record.violation) == (["a", "b", "c"], "first")
+    assert record.violation == "first"
     assert record.import_reach == {97, 98, 99}
 
 

@@ -141,7 +141,7 @@ def test_a_result_is_reused_until_something_that_it_read_changes(world, tmp_path
     data = tmp_path / "data.txt"
 
     def reads(m, run):
-        run.record.outside.append(str(data))
+        run.record.dependencies.append(f"content:{data}")
         adds(m, run)
 
     w, cache = world({"reads": reads}), Cache()

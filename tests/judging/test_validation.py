@@ -103,19 +103,16 @@ def test_a_violation_in_any_file_spoils_the_suite_and_ends_the_survey(world):
 
 
 def test_the_survey_gathers_from_every_file(world):
-    def reads(name, seconds):
+    def takes(seconds):
         def test(m, run):
-            run.record.outside.append(name)
             run.record.import_seconds = seconds
             run.record.import_reach |= {1000 * seconds}
             run.traits.add(Trait.RANDOM)
 
         return test
 
-    found = validate(
-        world({"a.py::a": reads("a", 0.5), "b.py::b": reads("b", 0.25)}, independent=True).runner
-    )
-    assert (found.outside, found.import_seconds) == (["a", "b"], 0.5)
+    found = validate(world({"a.py::a": takes(0.5), "b.py::b": takes(0.25)}, independent=True).runner)
+    assert found.import_seconds == 0.5
     assert found.import_reach > {500, 250} and found.random_tests == {"a.py::a", "b.py::b"}
 
 

@@ -109,8 +109,11 @@ def test_an_unscored_property_earns_nothing_but_still_costs(world, source, unsco
 
 
 def test_a_verdict_is_reused_until_something_that_it_read_changes(world, tmp_path):
-    w, cache = world({"test_a": lambda m, run: run.record.outside.append(str(tmp_path / "data"))}), Cache()
-    w.run = lambda job, run=w.run: (found := run(job), job.plan.trace or found.outside.clear())[0]
+    def reads(m, run):
+        m.add(1, 2)
+        run.record.dependencies.append(f"content:{tmp_path / 'data'}")
+
+    w, cache = world({"test_a": reads}), Cache()
     cache.folder, counts = tmp_path / "cache", []
     for source in (RIGHT, RIGHT, WRONG, None):
         if source is None:

@@ -82,7 +82,7 @@ class Session:
 
     def _finish(self) -> None:
         self.completed = True
-        self._emit("done", outside=sorted(self._tracer.outside))
+        self._emit("done", dependencies=self._tracer.dependencies())
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:

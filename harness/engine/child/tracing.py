@@ -1,9 +1,7 @@
 """What the survey learns of each test: the statements it ran, and what it did that probes cannot see."""
 
 import builtins
-import importlib.util
 import os
-import re
 import site
 import sys
 import sysconfig
@@ -11,6 +9,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from headcheck.engine.child.observing import Observer
 from headcheck.engine.model import FLAGS, Flags, Plan, Subject
 
 _SPAWNS = frozenset({"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.spawn"})
@@ -33,7 +32,7 @@ class Tracer:
         )
         self._root = str(root)
         self._children: float | None = None  # their CPU time, from the end of collection on
-        self.outside: set[str] = set()
+        self._observer = Observer(root, native_reads=plan.probes == "statements") if plan.observe else None
         if plan.probes:
             setattr(builtins, FLAGS, self._flags)
         if plan.trace:
@@ -48,10 +47,7 @@ class Tracer:
                 self._traits.add("unsteady")
             elif path.startswith(self._known):
                 return
-            elif arguments[2] & os.O_ACCMODE == os.O_RDONLY:
-                cached = re.fullmatch(r".*/__pycache__/[^./]+\.[^./]+\.pyc", path)
-                self.outside.add(importlib.util.source_from_cache(path) if cached else path)
-            elif "/__pycache__/" not in path:
+            elif arguments[2] & os.O_ACCMODE != os.O_RDONLY and "/__pycache__/" not in path:
                 self._traits.add("unsteady")  # what it writes there outlives the run
         elif event in _SPAWNS and self._sources and self._for_the_suite():
             self._traits.add("spawns")
@@ -69,7 +65,13 @@ class Tracer:
             self._children = os.times().children_user
         return self._flags()
 
+    def dependencies(self) -> list[str]:
+        """All that the run has read so far, if it is observed."""
+        return self._observer.dependencies() if self._observer else []
+
     def traits(self) -> list[str]:
+        if self._observer:
+            self._observer.after_test()
         children, self._children = self._children, os.times().children_user
         if self._sources and children != self._children:
             self._traits.add("spawns")

@@ -1,5 +1,6 @@
 """Pay once, in the parent, for what every run would otherwise pay for."""
 
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from headcheck.engine.child import headstart, seeding, shortcuts
+from headcheck.engine.child import headstart, observing, seeding, shortcuts
 from headcheck.engine.child.session import pytest_arguments
 from headcheck.engine.model import Environment, Plan, Suite
 from headcheck.engine.workspace import remove_tree
@@ -36,11 +37,11 @@ class TestCase(unittest.TestCase):
 
 
 def preload(environment: Environment) -> None:
-    for name in environment.preload:
-        try:
-            importlib.import_module(name)
-        except Exception:  # only speed depends on it: a test that needs the module will meet the error
-            continue
+    with observing.preloading():
+        for name in environment.preload:
+            # Only speed depends on it: a test that needs the module will meet the error.
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     os.environ.pop("HYPOTHESIS_STORAGE_DIRECTORY", None)

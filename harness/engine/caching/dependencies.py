@@ -1,0 +1,34 @@
+"""The things that a result can depend on. Each is written `kind:name`, and stored so."""
+
+import enum
+
+
+class Kind(enum.StrEnum):
+    """A path is relative if it lies in the suite's tree, and absolute if not."""
+
+    # Seen by a run
+    CONTENT = "content"  # of a file, or the entries of a folder
+    EXISTENCE = "existence"  # of a path, and whether it is a folder
+    IMPORT = "import"  # a Python file that was imported or collected
+    PROBED_IMPORT = "probed-import"  # a file of the code under test, whose probes tell the rest
+    MISSING_MODULE = "missing-module"  # the last name of a module that could not be found
+    NATIVE = "native"  # a path of the tree that was opened without Python; "" is any but a Python file
+    VARIABLE = "variable"  # of the environment; "" is all of them
+    PRELOAD_VARIABLE = "preload-variable"  # one that the warm parent's imports read
+    UNSEEN = "unseen"  # a process, a connection or a database driver, whose reads cannot be followed
+    # Added by the judge
+    FUNCTION = "function"  # one of `reach.units`
+    TEST = "test"  # a test function, with all of its file that can bear on it
+    TREE = "tree"  # every file of the suite
+
+    def of(self, name: str = "") -> str:
+        return f"{self}:{name}"
+
+
+def split(dependency: str) -> tuple[Kind, str]:
+    """The inverse of `Kind.of`. What is of no known kind was forged by a test, and counts as unseen."""
+    kind, _, name = dependency.partition(":")
+    try:
+        return Kind(kind), name
+    except ValueError:
+        return Kind.UNSEEN, name

@@ -1,0 +1,185 @@
+"""What each dependency is now, as a value that changes whenever it does."""
+
+import ast
+import functools
+import hashlib
+import os
+import re
+import stat
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from headcheck.engine.cache import digest
+from headcheck.engine.caching.dependencies import Kind, split
+from headcheck.engine.caching.functions import Functions
+from headcheck.engine.caching.outline import Outline, mentions
+from headcheck.engine.compiling import parse
+from headcheck.engine.launch import variables
+from headcheck.engine.runner import Runner
+
+MAX_HASHED_BYTES = 2**24  # a larger file outside the tree is known by its size and its times
+_SET_BY_THE_SHELL = ("_", "OLDPWD", "SHLVL")
+
+
+class UnknowableError(Exception):
+    """A dependency has no stamp, so nothing that rests on it may be stored or reused."""
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+class Stamps:
+    """The stamps of one runner's suite, subject and surroundings. Each is taken once.
+
+    The files among `test_files` are stamped test by test, where that is safe.
+    """
+
+    def __init__(self, runner: Runner, test_files: Collection[str] = (), since: int | None = None) -> None:
+        self.since = since or time.time_ns()  # no run began before this
+        self.variables = variables(runner.environment)
+        self._suite, self._subject = runner.suite, runner.subject
+        self._remote = getattr(runner.executor, "remote", False)
+        self._test_files = {file for file in test_files if file in self._suite.files and file.endswith(".py")}
+        self.stamp = functools.cache(self._stamp)
+        self._outline = functools.cache(self._read_outline)
+
+    def seal(self, dependencies: Iterable[str]) -> str | None:
+        """One digest of all their stamps, or None if any is unknowable."""
+        try:
+            return digest([(dependency, self.stamp(dependency)) for dependency in sorted(dependencies)])
+        except UnknowableError:
+            return None
+
+    @cached_property
+    def functions(self) -> Functions:
+        return Functions(self._subject)
+
+    def _stamp(self, dependency: str) -> object:
+        """None stands for what is absent, or can have no effect."""
+        kind, name = split(dependency)
+        outside = Path(name).is_absolute()
+        # A worker must have the judge's code, but nothing says that it has its variables and its disk.
+        if kind is Kind.UNSEEN or (
+            self._remote and (kind is Kind.VARIABLE or (outside and kind is not Kind.IMPORT))
+        ):
+            raise UnknowableError
+        match kind:
+            case Kind.VARIABLE if not name:
+                return digest(
+                    sorted(item for item in self.variables.items() if item[0] not in _SET_BY_THE_SHELL)
+                )
+            case Kind.VARIABLE | Kind.PRELOAD_VARIABLE:
+                return self.variables.get(name)
+            case Kind.FUNCTION:
+                return self.functions.digests.get(name)
+            case Kind.PROBED_IMPORT:
+                return True
+            case Kind.MISSING_MODULE:
+                return self._modules.get(name)
+            case Kind.TREE:
+                return self._suite.digest
+            case Kind.NATIVE if not name:
+                return digest(
+                    [(path, self._content(path)) for path in self._paths if not path.endswith(".py")]
+                )
+            case Kind.TEST:
+                file, _, test = name.partition("::")
+                outline = self._outline(file)
+                return (
+                    outline.test(re.findall(r"\w+", test)) if outline else self.stamp(Kind.CONTENT.of(file))
+                )
+            case Kind.IMPORT if outline := self._outline(name):
+                return outline.effects()
+            case _ if outside:
+                return self._on_disk(Path(name), kind is not Kind.EXISTENCE)
+            case Kind.EXISTENCE:
+                return "file" if name in self._suite.files else "folder" if name in self._folders else None
+        return self._content(name)
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        return sorted(self._suite.files)
+
+    @cached_property
+    def _folders(self) -> dict[str, dict[str, int | None]]:
+        """Each folder's entries. A listing gives sizes for free, so those of data files count too."""
+        folders: defaultdict[str, dict[str, int | None]] = defaultdict(dict)
+        for path in map(PurePosixPath, self._paths):
+            folders[str(path.parent)][path.name] = (
+                0 if path.suffix == ".py" else len(self._suite.files[str(path)])
+            )
+            for folder in path.parents[:-1]:
+                folders[str(folder.parent)][folder.name] = None
+        return dict(folders)
+
+    @cached_property
+    def _modules(self) -> dict[str, list[str]]:
+        """The files and folders that might be imported under each last name."""
+        found = defaultdict(list)
+        for path in (*self._folders, *(p for p in self._paths if p.endswith((".py", ".pyc", ".so", ".pyd")))):
+            found[path.rpartition("/")[2].partition(".")[0]].append(path)
+        return dict(found)
+
+    def _content(self, path: str) -> str | None:
+        if path in self._suite.files:
+            return digest(_hash(self._suite.files[path]), path in self._suite.executable)
+        return digest(self._folders[path]) if path in self._folders else None
+
+    def _on_disk(self, path: Path, content: bool) -> object:
+        try:
+            status = path.stat()
+            if not content:
+                return status.st_mode, os.path.realpath(path)
+            if status.st_ctime_ns >= self.since:  # a run may have read it as it was before
+                raise UnknowableError
+            if stat.S_ISDIR(status.st_mode):
+                return digest(sorted((entry.name, entry.lstat().st_size) for entry in path.iterdir()))
+            if not stat.S_ISREG(status.st_mode):
+                raise UnknowableError
+            if status.st_size > MAX_HASHED_BYTES:
+                return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            return _hash(path.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except PermissionError:
+            return "denied"
+        except (OSError, ValueError):
+            raise UnknowableError from None
+
+    def _parsed(self, path: str) -> ast.Module | None:
+        try:
+            return parse(self._suite.files[path].decode())
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return None
+
+    @cached_property
+    def _named_elsewhere(self) -> set[str]:
+        """The test files that other code may import. Python gives no sign when it finds one loaded."""
+        stems = {file: PurePosixPath(file).stem for file in self._test_files}
+        names = {*stems.values(), "test_"}  # the last begins a name that is computed
+        pattern = re.compile(rf"\b({'|'.join(map(re.escape, names))})\b".encode())
+        found = set()
+        for path in self._paths:
+            if path.endswith(".py") and (words := pattern.findall(self._suite.files[path])):
+                tree = self._parsed(path)
+                used = mentions(tree) if tree else set(map(bytes.decode, words))
+                found |= {f for f, stem in stems.items() if f != path and (stem in used or "test_" in used)}
+        return found
+
+    def _read_outline(self, file: str) -> Outline | None:
+        """None for a file that counts as a whole."""
+        subject = self._subject
+        if file not in self._test_files or file in self._named_elsewhere or file in subject.paths.values():
+            return None
+        own = {name.partition(".")[0] for name in (*subject.modules, *subject.aliases)}
+        if any("fixture" in source for source in subject.modules.values()):
+            own = set()
+        try:
+            outline = Outline(tree, own) if (tree := self._parsed(file)) else None
+        except RecursionError:
+            return None
+        return None if outline and outline.reflects else outline
