@@ -28,6 +28,7 @@ def audit(
     loss: Any = None,
     data: str | Path | list[dict[str, Any]] | None = None,
     fresh: bool = False,
+    shrink: bool = False,
     trust_remote_code: bool = False,
     require: Iterable[str] = (),
     only: Iterable[str] = (),
@@ -38,12 +39,13 @@ def audit(
     encoding: str | None = None,
     progress: Progress | None = None,
 ) -> "AuditReport":
-    """Look for known faults in a model, and leave it exactly as it was.
+    """Look for known faults in a model or a training run, and leave it exactly as it was.
 
     The report is true if the audit passed, so `assert audit(model, tokenizer)` is a test.
 
     Args:
-        model: A module, a function, a hub name, a folder, or "file.py:name".
+        model: A module, a function, a hub name, a folder, or "file.py:name". For a training run: a
+            Trainer, a dict of a loop's parts, or a function that builds either.
         tokenizer: A tokenizer or its name. By default, the model's own.
         pooling: `model` is a plain `fn(h, mask)`.
         kind: One of `KINDS`. By default it is recognised.
@@ -54,6 +56,7 @@ def audit(
         loss: A reward model's `fn(r_chosen, r_rejected)`, or its "file.py:name".
         data: Labelled texts, or chosen and rejected ones: a file or a list of rows.
         fresh: The head is meant to be new and untrained.
+        shrink: Make a training run on a small model of the same architecture.
         trust_remote_code: Run the code that comes with a checkpoint.
         require: Checks that fail the audit if they warn or are skipped.
         only: Leave out the other checks.
@@ -80,6 +83,7 @@ def audit(
         loss=loss,
         data=data,
         fresh=fresh,
+        shrink=shrink,
         trust_remote_code=trust_remote_code,
         require=require,
         only=only,

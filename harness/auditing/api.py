@@ -14,6 +14,7 @@ from headcheck.auditing.options import Options
 from headcheck.auditing.portable.patches import broken_patches
 from headcheck.auditing.report import AuditReport, document
 from headcheck.auditing.settings import Settings, read_settings
+from headcheck.auditing.training import runs
 from headcheck.support.errors import HarnessError, UsageError
 
 
@@ -34,8 +35,14 @@ def run(model: Any, tokenizer: Any, options: Options, settings: Settings) -> Aud
     with isolated():
         _check_torch(options.device)
         options.progress.stage("Loading the model")
-        target = targets.resolve(model)
-        found = audit_model(target, tokenizer, options, data)
+        with runs.loading(options):
+            target = targets.resolve(model)
+        if runs.is_run(target.value):
+            found = runs.audit_run(target, tokenizer, options)
+        elif options.shrink:
+            raise UsageError(f"{target.name}: --shrink is for a training run, and this is a model")
+        else:
+            found = audit_model(target, tokenizer, options, data)
         return AuditReport(document(found, options, settings, time.monotonic() - started))
 
 

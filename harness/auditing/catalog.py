@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 from headcheck.auditing import faults
+from headcheck.auditing.training import catalog as training
 from headcheck.support.errors import UsageError
 
 MODEL_CHECKS = {
@@ -33,8 +34,8 @@ MODEL_CHECKS = {
 # These pass on almost anything that runs, so alone they do not make an audit.
 PRELIMINARY = ("determinism", "outputs", "pad-id")
 
-CHECKS = {**MODEL_CHECKS}
-FAULTS = {**faults.FAULTS}
+CHECKS = {**MODEL_CHECKS, **training.CHECKS}
+FAULTS = {**faults.FAULTS, **training.FAULTS}
 
 
 def known_checks(names: Iterable[str] | str, where: str) -> tuple[str, ...]:

@@ -31,6 +31,7 @@ class Options:
     loss: Any = None
     data: str | Path | list[dict[str, Any]] | None = None
     fresh: bool = False
+    shrink: bool = False
     trust_remote_code: bool = False
     require: Iterable[str] = ()
     only: Iterable[str] = ()

@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="labelled texts, or chosen and rejected ones, as CSV or JSON Lines",
     )
     add("--fresh", action="store_true", help="the head is meant to be new and untrained")
+    add("--shrink", action="store_true", help="make a training run on a small model of its architecture")
     add("--expect-pool", choices=POOLS, help="fail unless the head reads this")
     add("--loss", metavar="FILE:NAME", help="a reward model's fn(r_chosen, r_rejected)")
     text = f"fail if this check is skipped or warns: {', '.join(CHECKS)}"

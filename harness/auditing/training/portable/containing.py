@@ -1,0 +1,153 @@
+"""Keeping trainers away from trackers, the hub and the output folder, and the process as it was."""
+
+import contextlib
+import copy
+import functools
+import gc
+import inspect
+import io
+import os
+import random
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from importlib.machinery import PathFinder
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+NO_TRACKERS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_MODE": "disabled",
+    "COMET_MODE": "DISABLED",
+    "SWANLAB_MODE": "disabled",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+GUARD_THE_CALL = "it calls train(): put that call under `if __name__ == '__main__':`"
+
+
+class TrainsOnImport(Exception):
+    """The set-up called `train()` itself."""
+
+
+def seed_generators(seed: int) -> None:
+    """Seed Python's, NumPy's and torch's generators."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def shared_states() -> list[dict[str, Any]]:
+    """The dicts in which accelerate keeps one state for every trainer of the process."""
+    module = sys.modules.get("accelerate.state")
+    names = ("PartialState", "AcceleratorState", "GradientState") if module else ()
+    return [getattr(module, name)._shared_state for name in names]
+
+
+@contextlib.contextmanager
+def hub_switches(**switches: bool) -> Iterator[None]:
+    """Set switches of huggingface_hub, which reads its variables only once."""
+    constants = sys.modules.get("huggingface_hub.constants")
+    with mock.patch.multiple(constants, create=True, **switches) if constants else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def contained() -> Iterator[None]:
+    """No hub, no tracker and no printing. Afterwards accelerate and the environment are as they were."""
+    states = [
+        (state, {k: copy.copy(v) if type(v) in (list, dict) else v for k, v in state.items()})
+        for state in shared_states()
+    ]
+    logging = sys.modules.get("transformers.utils.logging")
+    verbosity, deterministic = (
+        logging and logging.get_verbosity(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+    with (
+        mock.patch.dict(os.environ, NO_TRACKERS, HF_HUB_OFFLINE="1"),
+        hub_switches(HF_HUB_OFFLINE=True, HF_HUB_DISABLE_TELEMETRY=True),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        if not (frozen := gc.get_freeze_count()):
+            gc.freeze()  # each train() collects garbage, which takes longer than a small model's steps
+        try:
+            yield
+        finally:
+            if not frozen:
+                gc.unfreeze()
+            for state, contents in states:
+                state.clear()
+                state.update(contents)
+            if logging:
+                logging.set_verbosity(verbosity)
+            if deterministic != torch.are_deterministic_algorithms_enabled():
+                torch.use_deterministic_algorithms(deterministic)
+
+
+def intercepting(owner: Any, look: Callable[[dict[str, Any]], None]) -> Any:
+    """A patch of a class's constructor: `look` sees its arguments by name first, and may change them."""
+    constructor = owner.__init__
+
+    @functools.wraps(constructor)
+    def intercepted(*args: Any, **kwargs: Any) -> None:
+        bound = inspect.signature(constructor).bind_partial(*args)
+        named = {
+            key: value
+            for key, value in bound.arguments.items()
+            if key != "args" or not isinstance(value, tuple)
+        }
+        positional = len(named) < len(bound.arguments)  # it takes *args, so the names are unknown
+        arguments = ({} if positional else dict(list(named.items())[1:])) | kwargs
+        look(arguments)
+        constructor(*(args if positional else args[:1]), **arguments)
+
+    return mock.patch.object(owner, "__init__", intercepted)
+
+
+@contextlib.contextmanager
+def when_imported(name: str, act: Callable[[Any], None]) -> Iterator[None]:
+    """Call `act` on a module now if it is imported, or else as soon as it is."""
+
+    def find_spec(wanted: str, path: Any, target: Any = None) -> Any:
+        spec: Any = PathFinder.find_spec(wanted, path) if wanted == name else None
+        if spec:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: execute(module) or act(module)
+        return spec
+
+    if name in sys.modules:
+        act(sys.modules[name])
+    finder: Any = SimpleNamespace(find_spec=find_spec)
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+
+
+@contextlib.contextmanager
+def quiet_trainers() -> Iterator[None]:
+    """A Trainer built in here has no callbacks, tracker, repository or output folder, and cannot train."""
+
+    def quieten(arguments: dict[str, Any]) -> None:
+        settings = arguments.get("args") or sys.modules["transformers"].TrainingArguments(folder)
+        arguments.update(args=copy.copy(settings), callbacks=None)
+        vars(arguments["args"]).update(output_dir=folder, report_to=[], push_to_hub=False)
+
+    def patch(module: Any) -> None:
+        stack.enter_context(intercepting(module.Trainer, quieten))
+        stack.enter_context(
+            mock.patch.object(module.Trainer, "train", side_effect=TrainsOnImport(GUARD_THE_CALL))
+        )
+        stack.enter_context(hub_switches(HF_HUB_DISABLE_TELEMETRY=True))
+
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(mock.patch.dict(os.environ, NO_TRACKERS))
+        stack.enter_context(when_imported("transformers.trainer", patch))
+        yield
