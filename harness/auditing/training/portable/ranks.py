@@ -9,7 +9,6 @@ import time
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
-
 from unittest import mock
 
 import torch
