@@ -36,6 +36,8 @@ def gate(
     baseline: File | None = None,
     update_baseline: bool = False,
     no_explain: bool = False,
+    write_tests: File | None = None,
+    allow_uncontained: bool = False,
     seed: int = 0,
     jobs: int | None = None,
     scheduler: str | None = None,
@@ -54,6 +56,10 @@ def gate(
     of the project at the working directory; with no source at all, `assignment`'s reference is mutated.
     The other keywords are the command's flags. `outputs` names files within the project that the caller
     will write, which are then not copied for the tests.
+
+    `write_tests` names a folder for proven tests that kill the survivors, and each survivor's `written` field
+    then names its test. That runs the project's code on new inputs, in a sandbox; where the machine lacks
+    one, it needs `allow_uncontained`.
 
     Beside the usual formats, the report renders as "stryker" and as "github" (annotations).
     """

@@ -29,6 +29,8 @@ _RUNNING = {
     "baseline": ("FILE", "known survivors: fail only on others"),
     "update_baseline": (None, "write this run's survivors to the baseline"),
     "no_explain": (None, "do not compare the survivors' calls with the original's"),
+    "write_tests": ("DIR", "write a proven test for each survivor; runs your code on new inputs, contained"),
+    "allow_uncontained": (None, "let --write-tests go on where a protection is missing"),
 }
 _SHOWING = {
     "list": (None, "print the mutants and run nothing"),
@@ -45,8 +47,8 @@ _CLASHES = {
         for name in (*_CHOOSING, *_RUNNING, "list", "show")
         if name not in ("config", "fail_under", "no_explain")
     ],
-    "list": ["since", "update_baseline", *_OUTPUTS],
-    "show": ["since", "update_baseline", *_OUTPUTS],
+    "list": ["since", "update_baseline", "write_tests", *_OUTPUTS],
+    "show": ["since", "update_baseline", "write_tests", *_OUTPUTS],
 }
 
 

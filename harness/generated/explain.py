@@ -1,4 +1,4 @@
-"""Why a mutant survived, from the calls of its function on the reference and on the mutant.
+"""Explain why a mutant survived, by comparing the calls of its function on the original and on the mutant.
 
 Either it behaved differently and no assertion noticed, or no input told it from the original. The second is
 no proof of equivalence: it says only that the tests lack an input, if there is one.
@@ -7,12 +7,9 @@ no proof of equivalence: it says only that the tests lack an input, if there is 
 import ast
 import dataclasses
 import itertools
-import json
-import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from headcheck.engine.compiling import parse
 from headcheck.engine.model import Plan
@@ -20,12 +17,22 @@ from headcheck.engine.parallel import thread_map
 from headcheck.engine.reach import is_jitted, outer_functions
 from headcheck.engine.runner import Runner
 from headcheck.engine.validation import Validation
+from headcheck.generated.differences import Difference, differences
 from headcheck.generated.plan import Planned
-from headcheck.generated.report import Kind, plural
+from headcheck.generated.recorder import RESULT, Call
+from headcheck.generated.report import Kind
+from headcheck.support.reporting.blocks import plural
 
-Calls = dict[str, list[dict[str, Any]]]  # by test, in order
-Finding = tuple[Kind | None, str]
-_FACTS = ("given", "gave", "left")
+Calls = Mapping[str, Sequence[Call]]  # in order, by the name of the test; outside any test that is empty
+SLOWDOWN = 10  # how much longer a test may take while its calls are recorded
+_DECORATOR = '@__import__("headcheck.generated.recorder", fromlist=["_"]).record'
+
+
+class Finding(NamedTuple):
+    """What the calls show. `kind` is the fact to act on, and `evidence` is for a reader."""
+
+    kind: Kind | None = None
+    evidence: str = ""
 
 
 def _function_index(mutant: Planned) -> int | None:
@@ -40,73 +47,78 @@ def _function_index(mutant: Planned) -> int | None:
     return None
 
 
-def _recorded(
-    runner: Runner, validation: Validation, module: str, source: str, index: int, tests: tuple[str, ...]
-) -> Calls | None:
-    """The calls of one function while these tests run, or None unless all of them pass."""
+def _with_recorder(source: str, index: int) -> str:
+    """The source with the recorder on one function: outside @no_grad, but inside @property and its like."""
     function = list(outer_functions(parse(source)))[index][0]
     lines = source.split("\n")
     indent = lines[function.lineno - 1][: function.col_offset]
-    with tempfile.TemporaryDirectory(prefix="headcheck-") as folder:
-        log = Path(folder, "calls")
-        log.touch()
-        # Outside @no_grad, whose effect should be seen, but inside @property and its like.
-        wrappers = list(
-            itertools.takewhile(lambda d: "grad" in ast.unparse(d), reversed(function.decorator_list))
-        )
-        line = (wrappers[-1] if wrappers else function).lineno - 1
-        lines.insert(
-            line, f'{indent}@__import__("headcheck.generated.recorder", fromlist=["_"]).record({str(log)!r})'
-        )
-        limits = validation.limits(runner.limits)
-        limits = dataclasses.replace(
-            limits, per_test={test: 5 * seconds for test, seconds in limits.per_test.items()}
-        )
-        record = runner.run({module: "\n".join(lines)}, Plan(select=tests), limits)
-        if not record.finished or record.failure:
-            return None
-        calls: Calls = defaultdict(list)
-        for written in log.read_bytes().splitlines():
-            call = json.loads(written)
-            calls[call["test"]].append(call)
-    return calls
+    wrappers = list(itertools.takewhile(lambda d: "grad" in ast.unparse(d), function.decorator_list[::-1]))
+    lines.insert((wrappers[-1] if wrappers else function).lineno - 1, indent + _DECORATOR)
+    return "\n".join(lines)
 
 
-def _facts(call: dict[str, Any] | None) -> list[str] | None:
-    return [call[fact] for fact in _FACTS] if call else None
+def _changes(original: Call, mutant: Call) -> Iterator[tuple[Difference, str]]:
+    """Each way in which two calls with equal arguments differ, with a sentence for it."""
+    if original.error != mutant.error:
+        old, new = (f"raised {call.error}" if call.error else "returned" for call in (original, mutant))
+        yield Difference("value", old, new), f"it {new}, where the original {old}"
+        return
+    precision = original.precision
+    results = list(differences(original.result, mutant.result, precision))
+    # Whether a gradient is tracked comes last: if one is lost, the gradient itself says more.
+    tracking = [(path, found) for path, found in results if path.endswith(".requires_grad")]
+    for path, found in results:
+        if (path, found) not in tracking:
+            yield found, found.describe(path)
+    for (output, given), found in differences(original.gradients, mutant.gradients, precision):
+        subject = f"{given}.grad" if output == RESULT else f"from {output}, {given}.grad"
+        yield found, f"the gradient differs, and no assertion checks it: {found.describe(subject)}"
+    for path, found in tracking:
+        yield found, found.describe(path)
+    for path, found in differences(original.changed, mutant.changed, precision):
+        if found.aspect != "presence":
+            yield found, f"afterwards {found.describe(path)}"
+        elif path in mutant.changed:
+            yield found, f"it changed {path}, which the original leaves alone"
+        else:
+            yield found, f"it left {path} alone, which the original changes"
 
 
-def compare(reference: Calls, again: Calls, mutant: Calls) -> Finding:
-    """Only where two runs of the reference agree can a difference be laid to the mutant."""
-    settled = reference.keys() == again.keys() == mutant.keys()
-    for test, calls in reference.items():
+def _repeats(call: Call, again: Call | None) -> bool:
+    return again is not None and call.given == again.given and not any(_changes(call, again))
+
+
+def compare(original: Calls, again: Calls, mutant: Calls) -> Finding:
+    """Compare the mutant's calls with the original's, as far as the original's second run repeats them."""
+    settled = original.keys() == again.keys() == mutant.keys()
+    rounding: list[Difference] = []
+    for test, calls in original.items():
         for usual, repeated, changed in itertools.zip_longest(
             calls, again.get(test, []), mutant.get(test, [])
         ):
-            if (
-                not (usual and changed)
-                or _facts(usual) != _facts(repeated)
-                or usual["given"] != changed["given"]
-            ):
+            if not (usual and changed and _repeats(usual, repeated) and usual.given == changed.given):
                 settled = False
                 break
-            where = f"in {test}, " * bool(test) + usual["call"]
-            if usual["gave"] != changed["gave"]:
-                if usual["said"] == changed["said"]:
-                    return (
-                        "unnoticed",
-                        f"{where} gave a result that differs within {usual['said'].partition(' ')[2]}",
-                    )
-                return "unnoticed", f"{where} {changed['said']}, where the original {usual['said']}"
-            if usual["left"] != changed["left"]:
-                return "unnoticed", f"{where} left its arguments in another state than the original did"
-    every = [call for calls in reference.values() for call in calls]
-    if settled and all(call["seen"] for call in every) and not all(call["silent"] for call in every):
-        return (
-            "indistinct",
-            f"the same result in {plural(len(every), 'recorded call')}. Another input may yet differ",
-        )
-    return None, ""
+            for found, sentence in _changes(usual, changed):
+                if found.is_real:
+                    return Finding("unnoticed", f"in {test}, " * bool(test) + f"{usual.shown}: {sentence}")
+                settled = settled and found.aspect == "rounding"
+                rounding.append(found)
+    every = [call for calls in original.values() for call in calls]
+    # Calls that return nothing and change no argument do their work out of sight.
+    visible = any(
+        call.error or call.changed or (call.result and call.result[RESULT].type != "NoneType")
+        for call in every
+    )
+    if not (settled and visible and all(call.whole for call in every)):
+        return Finding()
+    same = "the same result"
+    if rounding:
+        largest = max(rounding, key=lambda found: found.gap)
+        same = f"no difference beyond rounding (at most {largest.gap:.1g}, in {largest.precision})"
+    return Finding(
+        "indistinct", f"{same} in {plural(len(every), 'recorded call')}. Another input may yet differ"
+    )
 
 
 def explain(
@@ -115,7 +127,11 @@ def explain(
     survivors: Sequence[Planned],
     done: Callable[[Planned, Finding], None],
 ) -> None:
-    """Run the tests that reach a survivor once on it, and twice on the reference for it and its like."""
+    """Give each survivor's finding to `done`.
+
+    The tests that reach a survivor run once on it. They run twice on the original, which serves all the
+    survivors of that function that the same tests reach.
+    """
     runner = Runner(
         runner.executor,
         runner.environment,
@@ -123,6 +139,10 @@ def explain(
         runner.subject,
         dataclasses.replace(runner.settings, guard=None),
         runner.limits,
+    )
+    limits = validation.limits(runner.limits)
+    limits = dataclasses.replace(
+        limits, per_test={test: SLOWDOWN * seconds for test, seconds in limits.per_test.items()}
     )
     groups: Mapping[tuple[str, int | None, tuple[str, ...]], list[Planned]] = defaultdict(list)
     for mutant in survivors:
@@ -133,20 +153,23 @@ def explain(
     def examine(key: tuple[str, int | None, tuple[str, ...]]) -> None:
         module, index, tests = key
 
-        def calls(source: str) -> Calls | None:
-            return (
-                _recorded(runner, validation, module, source, index, tests)
-                if tests and index is not None
-                else None
+        def calls(source: str) -> Calls:
+            """The function's calls while the tests run. There are none unless all the tests pass."""
+            if not tests or index is None:
+                return {}
+            record = runner.run(
+                {module: _with_recorder(source, index)}, Plan(select=tests, attachments=True), limits
             )
+            found = defaultdict(list)
+            for test, text in record.attachments if record.finished and not record.failure else ():
+                found[validation.name(test) if "::" in test else ""].append(Call.from_json(text))
+            return found
 
         source = runner.subject.modules[module]
-        reference = calls(source)
-        again = calls(source) if reference else None
+        original = calls(source)
+        again = calls(source) if original else {}
         for mutant in groups[key]:
-            changed = calls(mutant.mutant.apply(source)) if again else None
-            done(
-                mutant, compare(reference, again, changed) if reference and again and changed else (None, "")
-            )
+            changed = calls(mutant.mutant.apply(source)) if again else {}
+            done(mutant, compare(original, again, changed) if changed else Finding())
 
     thread_map(examine, list(groups), runner.executor.slots)

@@ -6,12 +6,28 @@ from typing import Literal, NotRequired, TypedDict
 Status = Literal["killed", "timeout", "survived", "uncovered", "equivalent", "error"]
 Kind = Literal["unnoticed", "indistinct"]
 ListName = Literal["equivalents", "baseline"]
+Unwritten = Literal["no-call", "no-difference", "no-small-test", "not-proven", "unfinished"]
 VERSION = 1
 
 KINDS: dict[Kind, str] = {
     "unnoticed": "It behaved differently and no assertion noticed",
     "indistinct": "No input told it from the original",
 }
+UNWRITTEN: dict[Unwritten, str] = {
+    "no-call": "the tests make no call to it that a small test can repeat",
+    "no-difference": "no input that was tried told it from the original",
+    "no-small-test": "it differs, but no small test holds: the input is too large, or the result unsteady",
+    "not-proven": "the test that was found did not hold under pytest",
+    "unfinished": "the search crashed or ran out of time",
+}
+
+
+class Written(TypedDict):
+    """What --write-tests did for a survivor."""
+
+    test: str | None  # FILE::NAME
+    style: Literal["invariance", "error", "pin"] | None
+    reason: Unwritten | None  # why there is no test
 
 
 class Position(TypedDict):
@@ -40,6 +56,7 @@ class Entry(TypedDict):
     reached_by: list[str]  # for a mutant that was not killed
     kind: Kind | None
     evidence: str
+    written: NotRequired[Written]
 
 
 class TestEntry(TypedDict):
@@ -144,6 +161,9 @@ def _sentences(entry: Entry, tests: int) -> list[str]:
         lines.append(f"{label}: {entry['reason']}")
     if entry["kind"]:
         lines.append(f"{KINDS[entry['kind']]}: {entry['evidence']}")
+    if written := entry.get("written"):
+        why = written["reason"]
+        lines.append(f"No test written: {UNWRITTEN[why]}" if why else f"Test written: {written['test']}")
     if reached := entry["reached_by"]:
         more = f" and {len(reached) - tests} more" if len(reached) > tests else ""
         lines.append(f"Reached by {', '.join(reached[:tests])}{more}")

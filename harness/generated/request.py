@@ -38,6 +38,8 @@ class Request:
     baseline: Path | None = None
     update_baseline: bool = False
     no_explain: bool = False
+    write_tests: Path | None = None
+    allow_uncontained: bool = False
     seed: int = 0
     jobs: int | None = None
     scheduler: str | None = None
@@ -54,6 +56,8 @@ class Request:
             raise UsageError(f"--operators has no {unknown[0]!r}: choose among {', '.join(ORIGINS)}")
         if self.update_baseline and self.shard:
             raise UsageError("--update-baseline cannot be used with --shard")
+        if self.allow_uncontained and not self.write_tests:
+            raise UsageError("--allow-uncontained needs --write-tests")
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
@@ -93,7 +97,7 @@ def _shard(value: Any) -> tuple[int, int]:
 
 _READERS: dict[str, Any] = {
     **dict.fromkeys(("suite", "source", "outputs"), paths),
-    **dict.fromkeys(("config", "equivalents", "baseline"), Path),
+    **dict.fromkeys(("config", "equivalents", "baseline", "write_tests"), Path),
     **dict.fromkeys(("operators", "only"), _names),
     "assignment": str,
     "shard": _shard,

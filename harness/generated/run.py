@@ -14,6 +14,7 @@ from headcheck.generated.report import VERSION, Entry, Report, TestEntry
 from headcheck.generated.selection import Selection, select
 from headcheck.generated.target import Target
 from headcheck.generated.verdicts import Verdicts
+from headcheck.generated.writing.run import Writer
 from headcheck.support.errors import UsageError
 from headcheck.support.progress import Progress
 
@@ -55,6 +56,7 @@ def run(
     cache: Cache,
     progress: Progress,
     known: Callable[[str], bool] = lambda _: False,
+    writer: Writer | None = None,
 ) -> Report:
     """The report, not yet judged. Survivors that are `known` to the project need no explaining."""
     mutants = select(planned, selection)
@@ -85,6 +87,11 @@ def run(
     entries: list[Entry] = [
         mutant.entry() | _named(verdicts.found[mutant.id], validation) for mutant in mutants
     ]  # type: ignore[misc]
+    if writer:
+        alive = {entry["id"]: entry for entry in entries if entry["status"] in ("survived", "uncovered")}
+        survivors = [mutant for mutant in mutants if mutant.id in alive.keys() - selection.spared]
+        for id, written in writer.write(runner, validation, survivors).items():
+            alive[id]["written"] = written
     code = {
         path: hashlib.sha256(data).hexdigest()
         for path, data in target.suite.files.items()

@@ -44,6 +44,11 @@ def notes(report: Report) -> list[str]:
         found.append(f"The baseline accepts {plural(accepted, 'survivor')}")
     if outdated := sum(stale["list"] == "baseline" for stale in report["stale"]):
         found.append(f"--update-baseline would remove {plural(outdated, 'mutant')}, now killed or gone")
+    if written := [entry["written"]["test"] for entry in report["mutants"] if "written" in entry]:
+        tests = [test for test in written if test]
+        files = ", ".join(dict.fromkeys(test.rpartition("::")[0] for test in tests))
+        served = f"{len(tests):,} of {plural(len(written), 'survivor')}"
+        found.append(f"Wrote {plural(len(set(tests)), 'test')} for {served}" + f": {files}" * bool(files))
     if report["reused"]:
         found.append(f"{plural(report['reused'], 'verdict')} reused from earlier runs")
     return found

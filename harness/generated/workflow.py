@@ -17,6 +17,7 @@ from headcheck.generated.request import Request
 from headcheck.generated.selection import Selection, gone, select
 from headcheck.generated.settings import read_config
 from headcheck.generated.target import Target, project
+from headcheck.generated.writing.run import Writer
 from headcheck.support.errors import UsageError
 from headcheck.support.progress import Progress
 
@@ -64,6 +65,10 @@ def run_gate(request: Request, progress: Progress) -> Report:
         spared = frozenset(() if request.recheck_equivalents else lists.equivalents)
         selection = dataclasses.replace(Selection.of(request, target.config), spared=spared)
 
+        writer = None
+        if request.write_tests:
+            writer = Writer(target, request.write_tests, request.allow_uncontained, progress)
+
         def warm_up() -> None:
             if isinstance(executor, LocalExecutor):
                 executor.prepare(target.environment)
@@ -72,7 +77,7 @@ def run_gate(request: Request, progress: Progress) -> Report:
         if not planned:
             raise UsageError(f"{', '.join(list(target.mutated.values())[:5])}: there is no code to mutate")
         try:
-            report = run.run(target, planned, selection, executor, cache, progress, lists.has)
+            report = run.run(target, planned, selection, executor, cache, progress, lists.has, writer)
         finally:
             progress.clear()
 

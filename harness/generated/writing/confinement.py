@@ -1,0 +1,166 @@
+"""Keep one trial short, quiet and repeatable, and refuse side effects that no written test should have.
+
+The sandbox protects the machine during the search. But a written test will later run in the user's
+checkout, so a call that changes files outside the temporary folder, or starts a program, gets no test.
+"""
+
+import contextlib
+import io
+import os
+import random
+import signal
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+WALL_FACTOR = 10  # a trial may sleep, or wait for a core, for this many times its CPU limit
+SEED_LINES = {
+    "random": ("import random", "random.seed(0)"),
+    "numpy": ("import numpy as np", "np.random.seed(0)"),
+    "torch": ("import torch", "torch.manual_seed(0)"),
+}
+_CLOCKS = {  # by module; the methods of `datetime` have none
+    "time": ("time", "time_ns", "localtime", "gmtime", "ctime"),
+    None: ("now", "utcnow", "today"),
+}
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_CHANGES = ("os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.chmod", "shutil.rmtree")
+_MOVES = ("os.rename", "os.link", "os.symlink")
+_REACHES_OUT = (
+    "subprocess.Popen",
+    "os.system",
+    "os.exec",
+    "os.fork",
+    "os.posix_spawn",
+    "os.kill",
+    "os.chdir",
+)
+_REACHES_OUT += ("socket.connect", "socket.bind", "socket.sendto")
+
+
+class Refused(BaseException):
+    """The trial ran out of time or had a side effect. `except Exception` in the user's code lets it by."""
+
+
+@dataclass
+class Effects:
+    """What a trial did besides computing its result."""
+
+    printed: io.StringIO = field(default_factory=io.StringIO)
+    warned: list[warnings.WarningMessage] = field(default_factory=list)
+    generators: list[str] = field(default_factory=list)  # the global ones that it drew on
+    refused: bool = False
+    seconds: float = 0.0  # its limit
+
+
+_current: list[Effects] = []
+
+
+def _refuse() -> None:
+    _current[-1].refused = True
+    raise Refused
+
+
+def _on_timer(signal_number: int, frame: FrameType | None) -> None:
+    """An import is let finish, with the clock set back: cut short, it would spoil every later trial."""
+    if _current:
+        if not any("importlib" in caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)):
+            _refuse()
+        _set_timers(_current[-1].seconds)
+
+
+def _is_harmless(path: object) -> bool:
+    if isinstance(path, int):
+        return True
+    name = os.path.abspath(os.fsdecode(path))  # type: ignore[arg-type]  # noqa: PTH100
+    return name.startswith(tempfile.gettempdir()) or "__pycache__" in name or name == os.devnull
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _current:
+        return
+    if event == "open":
+        paths = arguments[:1] if arguments[2] & _WRITING else ()
+    elif event in ("os.remove", "os.rmdir") and arguments[1] != -1:  # within an rmtree that was let by
+        return
+    else:
+        paths = arguments[:1] if event in _CHANGES else arguments[:2] if event in _MOVES else ()
+    if event in _REACHES_OUT or not all(map(_is_harmless, paths)):
+        _refuse()
+
+
+def install() -> None:
+    """Call once, in the main thread of the search."""
+    sys.addaudithook(_audit)
+    if hasattr(signal, "setitimer"):  # elsewhere only the engine's limit ends a trial
+        signal.signal(signal.SIGALRM, _on_timer)
+        signal.signal(signal.SIGPROF, _on_timer)
+
+
+def _set_timers(seconds: float) -> None:
+    if hasattr(signal, "setitimer"):
+        signal.setitimer(signal.ITIMER_PROF, seconds, seconds)
+        signal.setitimer(signal.ITIMER_REAL, WALL_FACTOR * seconds, seconds)
+
+
+@contextlib.contextmanager
+def without_the_date() -> Iterator[None]:
+    """Within a trial, refuse the project's own code the date and time: a test that pins them soon fails."""
+    root = str(Path.cwd())
+
+    def watch(frame: FrameType, event: str, called: Any) -> None:
+        if event == "c_call" and called.__name__ in _CLOCKS.get(called.__module__, ()):
+            _current[-1].refused |= frame.f_code.co_filename.startswith(root)
+
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
+def _next_draws() -> dict[str, float]:
+    draws = {"random": random.random()}
+    if numpy := sys.modules.get("numpy"):
+        draws["numpy"] = numpy.random.random()
+    if torch := sys.modules.get("torch"):
+        draws["torch"] = torch.rand((), dtype=torch.float64, device="cpu").item()
+    return draws
+
+
+@contextlib.contextmanager
+def confined(seconds: float, seed: int = 0) -> Iterator[Effects]:
+    """Run the block for at most `seconds` of CPU time, with the global generators seeded."""
+    effects = Effects(seconds=seconds)
+    _seed(seed)
+    untouched = _next_draws()
+    _seed(seed)
+    with (
+        contextlib.redirect_stdout(effects.printed),
+        contextlib.redirect_stderr(io.StringIO()),
+        warnings.catch_warnings(record=True, action="always") as warned,
+        contextlib.suppress(Refused),
+    ):
+        effects.warned = warned
+        try:
+            _current.append(effects)
+            _set_timers(seconds)
+            yield effects
+        finally:
+            _current.clear()
+            _set_timers(0)
+    effects.generators = [name for name, draw in _next_draws().items() if untouched.get(name, draw) != draw]

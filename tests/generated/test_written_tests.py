@@ -1,0 +1,214 @@
+"""`--write-tests` from end to end. Plain pytest, on an edited copy, is the judge of each written test."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from headcheck import api, sandbox
+
+DATA = Path(__file__).parent / "data"
+# The project's pytest, where neither headcheck, Hypothesis nor the names given can be imported.
+PYTEST = """
+import sys, pytest
+sys.modules.update(dict.fromkeys(["headcheck", "hypothesis", *{banned}]))
+sys.exit(pytest.main(["-q", "--tb=no", "-rf", "-pno:cacheprovider", "tests/written"]))
+"""
+
+
+def failing(root, banned=("torch", "numpy")):
+    variables = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    command = [sys.executable, "-c", PYTEST.format(banned=banned)]
+    done = subprocess.run(command, cwd=root, env=variables, capture_output=True, text=True)
+    assert done.returncode in (0, 1), done.stdout + done.stderr
+    return {line.split()[1].partition("::")[2] for line in done.stdout.splitlines() if line[:6] == "FAILED"}
+
+
+def mutated(source, entry):
+    lines = source.split("\n")
+    start, end = (
+        sum(len(line) + 1 for line in lines[: place["line"] - 1]) + place["column"] - 1
+        for place in (entry["location"]["start"], entry["location"]["end"])
+    )
+    return source[:start] + entry["replacement"] + source[end:]
+
+
+class Run:
+    """The gate on a copy of a sample project, with the survivors by the text of their changed line."""
+
+    def __init__(self, sample, folder, files=(), **options):
+        self.root = shutil.copytree(DATA / sample, folder / "project")
+        for name, text in dict(files).items():
+            (self.root / name).parent.mkdir(exist_ok=True)
+            (self.root / name).write_text(text)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(self.root)
+            self.report = api.gate(write_tests="tests/written", no_cache=True, jobs=2, **options)
+        self.survivors = {
+            entry["diff"].rpartition("\n+")[2].strip(): entry
+            for entry in self.report["mutants"]
+            if "written" in entry
+        }
+
+    def test_of(self, line):
+        """The source of a survivor's test."""
+        file, name = self.survivors[line]["written"]["test"].split("::")
+        return (self.root / file).read_text().partition(f"def {name}(")[2].partition("\n\n\n")[0]
+
+    def check_with_plain_pytest(self, lines, banned=("torch", "numpy")):
+        assert failing(self.root, banned) == set()
+        for entry in map(self.survivors.get, lines):
+            file = self.root / entry["file"]
+            source = file.read_text()
+            file.write_text(mutated(source, entry))
+            try:
+                assert entry["written"]["test"].partition("::")[2] in failing(self.root, banned), entry[
+                    "diff"
+                ]
+            finally:
+                file.write_text(source)
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    # The first makes any import of torch fail, as where it is not installed.
+    files = {"conftest.py": "import sys\nsys.modules['torch'] = None\n"}
+    files["tests/written/test_shop_survivors.py"] = "# mine\n"
+    return Run("unasserted", tmp_path_factory.mktemp("shop"), files, operators="mutmut")
+
+
+def test_written_tests_hold_under_plain_pytest(shop):
+    shop.check_with_plain_pytest(["RATE = 1.25", "if weight > 2001:", "path.write_text(str(+count))"])
+
+
+@pytest.mark.parametrize(
+    ("line", "statement"),
+    [
+        ("return total / RATE", "result = tax(8)"),
+        ("if weight >= 2000:", "postage(2000)"),
+        ("if weight > 2001:", "with pytest.raises(ValueError):\n        postage(2001)"),
+        ("self._items.append(None)", 'basket.add("rye")'),
+        ("yield from self._items[2:]", 'assert result == ["jam"]'),
+    ],
+)
+def test_a_test_repeats_a_recorded_call_or_finds_the_boundary(shop, line, statement):
+    assert statement in shop.test_of(line)
+    assert "records today's behaviour" in shop.test_of(line)
+
+
+def test_one_test_serves_several_survivors(shop):
+    assert shop.test_of("RATE = 1.25") == shop.test_of("return total / RATE")
+
+
+def test_a_survivor_without_a_test_is_told_why(shop):
+    reasons = {line: entry["written"]["reason"] for line, entry in shop.survivors.items()}
+    assert {line: reason for line, reason in reasons.items() if reason} == {
+        "return +time.time()": "no-small-test",
+        "return +count": "no-call",
+    }
+    assert "No test written: the tests make no call to it" in str(shop.report)
+
+
+def test_nothing_is_overwritten_and_the_gate_still_fails(shop):
+    folder = shop.root / "tests/written"
+    assert (folder / "test_shop_survivors.py").read_text() == "# mine\n"
+    assert sorted(os.listdir(folder)) == ["test_shop_survivors.py", "test_shop_survivors_2.py"]  # noqa: PTH208
+    assert not shop.report
+
+
+def test_the_search_is_contained_and_writes_no_test_with_a_side_effect(tmp_path):
+    """Only a new input takes either branch. libc's call is one that no hook of Python's sees."""
+    outside = tmp_path / "outside"
+    source = f"""
+import ctypes, pathlib
+
+def ship(count):
+    if count == 7:
+        ctypes.CDLL(None).mkdir({bytes(outside)!r}, 448)
+        return -count
+    if count == 9:
+        pathlib.Path("stock.txt").write_text("")
+        return ~count
+"""
+    files = {"shop.py": source, "tests/test_shop.py": "import shop\ndef test(): shop.ship(1)\n"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        (tmp_path / "shop.py").write_text(source)
+        listed = api.list_mutants(source="shop.py", no_cache=True)["mutants"]
+    chosen = [entry["id"] for entry in listed if entry["diff"].endswith(("return +count", "return count"))]
+    run = Run("unasserted", tmp_path, files, only=chosen)
+    assert "ship(7)" in run.test_of("return +count")
+    assert not outside.exists()
+    assert run.survivors["return count"]["written"]["test"] is None
+
+
+def test_missing_containment_needs_the_flag(calc, monkeypatch):
+    missing = [sandbox.Protection(name, False, "needs Linux") for name in sandbox.PROTECTIONS]
+    monkeypatch.setattr(sandbox, "available", lambda: missing)
+    calc.edit("test_add.py", " == 5", "")
+    assert calc.command("--write-tests", "new") == 2
+    assert "--allow-uncontained" in calc.err and not (calc.root / "new").exists()
+    report = calc.report("--write-tests", "new", "--allow-uncontained", "--operators", "mutmut")
+    assert "without these protections" in calc.err
+    written = [entry["written"]["test"] for entry in report["mutants"] if "written" in entry]
+    assert written == ["new/test_calc_survivors.py::test_add_result"]
+
+
+def test_students_get_no_tests(project):
+    project.write({"test_mine.py": "def test(): pass\n"})
+    assert project.command("test_mine.py", "--write-tests", "new") == 2
+    assert "no tests for an assignment" in project.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--write-tests", "calc.py"], "needs a folder"),
+        (["--write-tests", "calc.py/new"], "cannot be written"),
+        (["--allow-uncontained"], "needs --write-tests"),
+        (["--write-tests", "new", "--list"], "cannot be used with"),
+    ],
+)
+def test_slips_are_refused_before_any_run(calc, arguments, message):
+    assert calc.command(*arguments) == 2
+    assert message in calc.err
+
+
+@pytest.mark.full
+def test_no_test_pins_the_order_of_a_set(tmp_path):
+    source = "def names(words):\n    return list(set(words))[1:]\n\n\ndef twice(n):\n    return n + n\n"
+    test = "import shop\ndef test():\n    shop.names(['a', 'b', 'c', 'd', 'e'])\n    shop.twice(2)\n"
+    run = Run("unasserted", tmp_path, {"shop.py": source, "tests/test_shop.py": test}, operators="mutmut")
+    assert run.survivors["return list(set(words))[2:]"]["written"]["reason"] == "not-proven"
+    assert "twice(2)" in run.test_of("return n - n")
+
+
+@pytest.fixture(scope="module")
+def pooling(tmp_path_factory):
+    return Run("unasserted-tensors", tmp_path_factory.mktemp("pooling"), operators="tensor")
+
+
+UNMASKED, UNSHIFTED = "return hidden.mean(dim=1)", "raised = torch.exp(scores)"
+DETACHED = "raised = torch.exp(scores - scores.max()).detach()"
+
+
+def test_a_lost_gradient_and_rounding_are_explained_as_such(pooling):
+    detached, unshifted = pooling.survivors[DETACHED], pooling.survivors[UNSHIFTED]
+    assert detached["kind"] == "unnoticed" and "the gradient differs" in detached["evidence"]
+    assert unshifted["kind"] == "indistinct" and "beyond rounding" in unshifted["evidence"]
+
+
+def test_tensor_code_gets_small_tests_and_an_invariance_where_there_is_one(pooling):
+    assert [line for line, entry in pooling.survivors.items() if not entry["written"]["test"]] == []
+    assert max(pooling.test_of(line).count("\n") for line in pooling.survivors) < 20
+    assert "[mask == 0] = " in pooling.test_of(UNMASKED) and "today" not in pooling.test_of(UNMASKED)
+    assert "isfinite" in pooling.test_of(UNSHIFTED)
+    assert "scores.grad" in pooling.test_of(DETACHED)
+
+
+@pytest.mark.full
+def test_written_tensor_tests_hold_under_plain_pytest(pooling):
+    pooling.check_with_plain_pytest(pooling.survivors, banned=())
