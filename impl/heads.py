@@ -570,8 +570,8 @@ def export_linear_head(
 ) -> None:
     """Write JSON with exactly `embedding_model`, `dim`, `classes`, `W`, `b`, `threshold`, and any `metrics`.
 
-    Every number reads back as the same float64. Refuses an empty model name, shapes that do not match
-    `classes` and `dim`, and a non-finite weight.
+    Missing folders are created. Every number reads back as the same float64. Refuses an empty model name,
+    shapes that do not match `classes` and `dim`, and a non-finite weight.
     """
     W, b = _weights(head)
     document = {

@@ -41,6 +41,8 @@ IMPORTS = {
 class Broken(AssertionError):
     """A sentence of the contract does not hold."""
 
+    expects_refusal = False
+
     def __init__(self, source: str, counterexample: Text, expected: Text, actual: Text) -> None:
         super().__init__(source)
         self._counterexample, self._expected, self._actual = counterexample, expected, actual
@@ -60,6 +62,12 @@ class Broken(AssertionError):
 
     def __str__(self) -> str:
         return f"{self.args[0]}\nexpected: {self.expected}\nactual:   {self.actual}"
+
+
+class NotRefused(Broken):
+    """An input that the contract refuses gave no `ValueError`."""
+
+    expects_refusal = True
 
 
 @cache
@@ -174,12 +182,12 @@ class Case:
             if valid is None:
                 raise
             self.value(valid)
-            self._fail(line, check, lambda: "ValueError", error)
+            self._fail(line, check, lambda: "ValueError", error, NotRefused)
         except ValueError:
             return
         except Exception as error:
-            self._fail(line, check, lambda: "ValueError", error)
-        self._fail(line, check, lambda: "ValueError", lambda: "no error")
+            self._fail(line, check, lambda: "ValueError", error, NotRefused)
+        self._fail(line, check, lambda: "ValueError", lambda: "no error", NotRefused)
 
     def accepts(self, line: str) -> bool:
         """Run a statement whose input the contract leaves an implementation free to refuse."""
@@ -232,15 +240,17 @@ class Case:
         except Exception as error:
             self._fail(source, check, expected, error)
 
-    def _fail(self, source: str, check: Text, expected: Text, actual: Text | Exception) -> NoReturn:
+    def _fail(
+        self, source: str, check: Text, expected: Text, actual: Text | Exception, kind: type[Broken] = Broken
+    ) -> NoReturn:
         lines = list(self._lines)
 
         def script() -> str:
             return _script(self._module, self._inputs, [*lines, check()])
 
         if isinstance(actual, Exception):
-            raise Broken(source, script, expected, lambda: _raised(actual)) from actual
-        raise Broken(source, script, expected, actual)
+            raise kind(source, script, expected, lambda: _raised(actual)) from actual
+        raise kind(source, script, expected, actual)
 
 
 def _script(module: str, inputs: dict[str, Any], lines: list[str]) -> str:

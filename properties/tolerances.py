@@ -42,11 +42,8 @@ def through_layers(dtype: torch.dtype) -> Tolerance:
     return Tolerance(bound, bound)
 
 
-def probabilities(head: dict[str, Any]) -> Tolerance:
-    """An error in a logit is a relative error in its probability; `1 - p` adds an absolute one."""
-    logit_error = rounding(torch.float64, head["dim"], largest(head["W"], head["b"])).atol
-    return Tolerance(min(4 * logit_error, 1e-6), 2 * EPS64)
-
+# The policy head's probabilities and metrics. An epsilon of 1e-12 beside an ordinary norm stays within it.
+POLICY = Tolerance(atol=1e-10)
 
 # Rounding error times a condition number of up to 1e6: of a Newton system, or of AdamW's division by
 # `|g| + 1e-8` where a gradient cancels to nearly nothing.

@@ -82,11 +82,11 @@ def verify(
 ) -> CourseReport:
     """Check that an implementation holds every property of an assignment.
 
-    `file` is a module, or a folder that holds it; the default is the reference.
+    `file` is a module, a package, or a folder that holds one; the default is the reference.
     """
     from headcheck.course import verify as verifying
     from headcheck.course.documents import verify_report
-    from headcheck.course.snapshot import take_solution
+    from headcheck.course.runs import solution_at
 
     choices = {
         "seed": seed,
@@ -96,12 +96,7 @@ def verify(
         "progress": progress,
     }
     with _running(assignment, jobs, scheduler, encoding, **choices) as (loaded, executor, options):
-        path = None if file is None else Path(file)
-        if path and path.is_dir():
-            path /= f"{loaded.module}.py"
-        if path and path.exists() and path.suffix != ".py":
-            raise UsageError(f"{path}: an implementation is a .py file")
-        solution = take_solution(path, loaded.module) if path else None
+        path, solution = (None, None) if file is None else solution_at(Path(file), loaded)
         result = verifying.verify(loaded, executor, options, solution, str(path or "the reference"))
     return _report(verify_report(result), file, assignment)
 
@@ -142,6 +137,9 @@ def mutate(
     }
     choices |= {"hints": hints, "matrix": matrix, "all_mutants": all_mutants}
     with _running(assignment, jobs, scheduler, encoding, **choices) as (loaded, executor, options):
+        if not loaded.mutants:
+            cause = "this kit leaves the mutants to the server" if loaded.server else "it has no mutants"
+            raise UsageError(f"{loaded.path}: {cause}; use `check` or `verify`")
         path = None if suite is None else Path(suite)
         tests, own = suite_at(path, loaded)
         result = mutating.mutate(

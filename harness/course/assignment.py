@@ -1,49 +1,47 @@
 """An assignment, built from its assignment.toml. The built-in ones use the same file as an instructor's."""
 
-import ast
 import dataclasses
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from headcheck.course.assignment_file import find, settings_of
+from headcheck.course import modules
+from headcheck.course.assignment_file import find, id_of, settings_of
+from headcheck.course.implementations import Implementation, entry_at, entry_in, read_implementation
+from headcheck.course.modules import Files, bound_name, module_name, top_of
+from headcheck.course.parts import Points as Points
+from headcheck.course.parts import check_parts, read_points
 from headcheck.course.patches import Curated, load_mutant
-from headcheck.course.snapshot import model_suite
+from headcheck.course.preloading import heavy_imports
+from headcheck.course.screening import sentences
+from headcheck.course.snapshot import model_suite, top_level_names
 from headcheck.engine.cache import digest
-from headcheck.engine.compiling import parse
 from headcheck.engine.model import Limits, Subject, Suite
 from headcheck.support.errors import UsageError
-from headcheck.support.files import read_source
 
 HINT_LEVELS = ("none", "function", "symptom", "witness")
-
-
-@dataclass(frozen=True)
-class Points:
-    tests: float = 100
-    implementation: float = 0
-    cap: float = 1.0  # the share of the test points that can be kept when a required mutant survives
-    unscored: tuple[str, ...] = ()  # patterns for files and names of properties that earn nothing by passing
-
-    def scores(self, file: str, name: str) -> bool:
-        return not any(fnmatchcase(text, pattern) for text in (file, name) for pattern in self.unscored)
+HELD_OUT = "held-out"  # the folder of the held-out properties, in the tree of the others
 
 
 @dataclass(frozen=True)
 class Assignment:
+    """A reference, its properties, mutants and decoys, and the rules by which work is graded."""
+
     name: str
     module: str
     path: Path
-    reference_path: Path
-    reference: str
+    reference_path: Path  # a file, or a package's folder
+    reference: str  # the source that `import module` runs
     properties: Path  # the model suite
     independent: bool
     contract: Path | None
     example: Path | None
     mutants: tuple[Curated, ...]
-    decoys: dict[str, str]  # name to source
+    decoys: dict[str, str]  # by name, the source that `import module` runs
     held_out_decoys: frozenset[str]
     threshold: float
     hint_level: str
@@ -56,52 +54,134 @@ class Assignment:
     preload: tuple[str, ...]
     limits: Limits
     answers: tuple[Path, ...]  # every file that it was read from, except those that students are given
+    # Every file of a reference, or of a decoy, that has more than one or is a package.
+    reference_files: Files = field(default_factory=dict)
+    decoy_files: Mapping[str, Files] = field(default_factory=dict)
+    siblings: tuple[str, ...] = ()  # top-level modules that tests import besides `module`
+    helpers: tuple[Path, ...] = ()  # the answers that are helper modules, which the properties may use too
+    held_out_properties: Path | None = None
+    banned: tuple[str, ...] = ()
+    variables: tuple[tuple[str, str], ...] = ()  # of the environment, by name and value
+    first: tuple[str, ...] = ()  # patterns for the properties whose failures are shown first
+    server: Mapping[str, int] | None = None  # in a students' kit: how much of each kind it leaves out
 
     @property
+    def files(self) -> Files:
+        """The reference's sources, by path."""
+        return self.reference_files or {f"{self.module}.py": self.reference}
+
+    @property
+    def is_package(self) -> bool:
+        """Whether the reference is a package."""
+        return f"{self.module}/__init__.py" in self.files
+
+    def on_disk(self, file: str) -> str:
+        """The path of one of `files` from the folder that holds the reference, whose name may differ."""
+        top, slash, rest = file.partition("/")
+        return self.reference_path.name + slash + rest if top.removesuffix(".py") == self.module else file
+
+    def bound(self, files: Files) -> dict[str, str]:
+        """An implementation's sources, by the names that they run under."""
+        return {bound_name(path, (self.module, *self.siblings)): text for path, text in files.items()}
+
+    @cached_property
     def subject(self) -> Subject:
-        return Subject({self.module: self.reference}, blocks=self.blocks, entry=self.module)
+        """The reference, as the engine takes it."""
+        packages = self.bound({path: "" for path in self.files if path.endswith("/__init__.py")})
+        return Subject(
+            self.bound(self.files), blocks=self.blocks, entry=self.module, packages=tuple(packages)
+        )
+
+    @cached_property
+    def public_modules(self) -> dict[str, tuple[str, ...]]:
+        """The modules of the reference that tests may import, each with the names that they may see."""
+        return {
+            name: modules.public_names(self.files, path)
+            for path in self.files
+            if top_of(name := module_name(path)) in (self.module, *self.siblings) and "._" not in name
+        }
+
+    @property
+    def public(self) -> tuple[str, ...]:
+        """The names that tests may see of `module` itself."""
+        return self.public_modules[self.module]
+
+    def forwarders(self, present: Mapping[str, object]) -> dict[str, str]:
+        """A module for each public submodule that an implementation lacks, to hand on the package's names."""
+        return {
+            name: modules.forwarding_source(self.module, names)
+            for name, names in self.public_modules.items()
+            if name not in present and name.startswith(f"{self.module}.")
+        }
+
+    def files_of_decoy(self, name: str) -> Files:
+        """A decoy's sources, by path."""
+        return self.decoy_files.get(name) or {f"{self.module}.py": self.decoys[name]}
+
+    @cached_property
+    def decoy_variants(self) -> dict[str, dict[str, str]]:
+        """Each decoy as the engine takes it: in place of every module of the reference."""
+        blank = dict.fromkeys(self.subject.modules, "")
+        found = {name: self.bound(self.files_of_decoy(name)) for name in self.decoys}
+        return {name: blank | self.forwarders(own) | own for name, own in found.items()}
+
+    def _model_suite(self, place: Path) -> Suite:
+        return model_suite(place, self.module, self.independent, {*self.answers} - {*self.helpers})
 
     @cached_property
     def suite(self) -> Suite:
-        return model_suite(self.properties, self.module, self.independent, self.answers)
+        """The properties that are not held out."""
+        suite, secret = self._model_suite(self.properties), self.held_out_properties
+        root = (self.properties if self.properties.is_dir() else self.properties.parent).resolve()
+        files = {
+            name: data
+            for name, data in suite.files.items()
+            if not (secret and (root / name).is_relative_to(secret.resolve()))
+        }
+        return dataclasses.replace(suite, files=files, targets=tuple(t for t in suite.targets if t in files))
 
     @cached_property
-    def public(self) -> tuple[str, ...]:
-        """The reference's `__all__`, or else what it defines without a leading underscore."""
-        names: list[str] = []
-        for node in parse(self.reference).body:
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-                names.append(node.name)
-            elif isinstance(node, ast.Assign | ast.AnnAssign):
-                stored = [
-                    n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-                ]
-                if stored == ["__all__"] and isinstance(node.value, ast.List | ast.Tuple):
-                    return tuple(
-                        str(item.value) for item in node.value.elts if isinstance(item, ast.Constant)
-                    )
-                names += stored
-        return tuple(name for name in dict.fromkeys(names) if not name.startswith("_"))
+    def held_out_suite(self) -> Suite | None:
+        """The held-out properties, which may use the helpers and fixtures of the others."""
+        if self.held_out_properties is None:
+            return None
+        secret = self._model_suite(self.held_out_properties)
+        files = {**self.suite.files, **{f"{HELD_OUT}/{name}": data for name, data in secret.files.items()}}
+        targets = tuple(f"{HELD_OUT}/{target}" for target in secret.targets)
+        return dataclasses.replace(self.suite, files=files, targets=targets)
+
+    @property
+    def suites(self) -> list[Suite]:
+        """The properties, and then the held-out ones if there are any."""
+        return [suite for suite in (self.suite, self.held_out_suite) if suite]
+
+    @cached_property
+    def sentences(self) -> dict[tuple[str, str], str]:
+        """The docstring of every property, held out or not, by file and function."""
+        return sentences({target: suite.files[target] for suite in self.suites for target in suite.targets})
+
+    @cached_property
+    def slow_imports(self) -> tuple[str, ...]:
+        """What `imports.preload` names, and the heavy libraries that the reference and properties import."""
+        tests = [data for name, data in self.suites[-1].files.items() if name.endswith(".py")]
+        found = heavy_imports([*self.files.values(), *(data.decode(errors="replace") for data in tests)])
+        own = {top_of(module_name(path)) for path in self.files}
+        return tuple(dict.fromkeys([*self.preload, *(name for name in found if top_of(name) not in own)]))
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all that can change what a run finds. Points and wording are not in it."""
-        mutants = [(m.id, m.edits, m.graded, m.required) for m in self.mutants]
-        rules = self.threshold, self.blocks, self.importable, self.allowed, self.limits, self.points.unscored
-        return digest(self.module, self.reference, mutants, self.decoys, self.suite.digest, rules)
-
-
-def _python(path: Path) -> str:
-    source = read_source(path)
-    try:
-        parse(source)
-    except (SyntaxError, ValueError) as error:
-        raise UsageError(f"{path}: not valid Python: {error}") from None
-    return source
+        """A digest of all that can change what a run finds, which total points and wording cannot."""
+        mutants = [(m.id, m.module, m.edits, m.graded, m.required) for m in self.mutants]
+        rules = self.threshold, self.blocks, self.importable, self.allowed, self.banned, self.limits
+        scoring = self.points.unscored, self.points.parts, self.first
+        decoys = {name: sorted(self.files_of_decoy(name).items()) for name in self.decoys}
+        suites = [suite.digest for suite in self.suites]
+        code = self.module, sorted(self.files.items()), mutants, decoys
+        return digest(code, suites, rules, scoring, self.variables)
 
 
 def _apply_rule(mutants: list[Curated], rule: dict[str, Any], path: Path) -> tuple[Curated, ...]:
-    graded, required = rule.get("graded", ["*"]), rule.get("required", [])
+    graded, required = rule.get("graded", ["*"] if mutants else []), rule.get("required", [])
     for pattern in (*graded, *required):
         if not any(fnmatchcase(mutant.id, pattern) for mutant in mutants):
             raise UsageError(f"{path}: the rule names {pattern!r}, which matches no mutant")
@@ -110,46 +190,85 @@ def _apply_rule(mutants: list[Curated], rule: dict[str, Any], path: Path) -> tup
         needed = any(fnmatchcase(mutant.id, pattern) for pattern in required)
         counts = needed or mutant.held_out or any(fnmatchcase(mutant.id, pattern) for pattern in graded)
         ruled.append(dataclasses.replace(mutant, graded=counts, required=needed))
-    if not any(mutant.graded for mutant in ruled):
+    if ruled and not any(mutant.graded for mutant in ruled):
         raise UsageError(f"{path}: no mutant is graded")
     return tuple(sorted(ruled, key=lambda mutant: (not mutant.graded, not mutant.required)))
 
 
-def load_assignment(name_or_toml: str | Path = "heads") -> Assignment:
-    path = find(str(name_or_toml))
-    settings = settings_of(path)
-    module, reference = settings["module"], _python(settings["reference"])
-    secret = {*settings["held_out.mutants"], *settings["held_out.decoys"]}
-    patches, decoys = (settings[key] + settings[f"held_out.{key}"] for key in ("mutants", "decoys"))
-    mutants = [dataclasses.replace(load_mutant(p, module, reference), held_out=p in secret) for p in patches]
-    if not mutants:
-        raise UsageError(f"{path}: the mutants' folder has no ID.toml file")
-    rule, hints, points, imports, limits = (
-        settings.get(k, {}) for k in ("rule", "hints", "points", "imports", "limits")
+def sibling_modules(reference: Path, module: str, properties: list[Path]) -> tuple[str, ...]:
+    """The modules beside the reference that the properties import, and do not have themselves."""
+    entry = entry_at(reference, module)
+    if entry is None or (entry.parent / "__init__.py").is_file():
+        return ()
+    files = {n: data for place in properties for n, data in model_suite(place, module, False).files.items()}
+    sources = (data.decode() for name, data in files.items() if name.endswith(".py"))
+    tops = {top_of(name) for source in sources for name in modules.imported_names(source)}
+    return tuple(
+        name for name in sorted(tops - top_level_names(files) - {module}) if entry_in(entry.parent, name)
     )
+
+
+def _variables(table: dict[str, Any]) -> tuple[tuple[str, str], ...]:
+    passed = {name: os.environ[name] for name in table.get("pass", ()) if name in os.environ}
+    return tuple(sorted((table.get("set", {}) | passed).items()))
+
+
+def _entry_source(found: Implementation, module: str) -> str:
+    return found.sources[modules.entry_path(found.sources, module)]
+
+
+def load_assignment(name_or_toml: str | Path = "heads") -> Assignment:
+    """Read a built-in assignment by its name, or an assignment.toml or its folder. Raises UsageError."""
+    path = find(str(name_or_toml))
+    return assignment_from(settings_of(path), path)
+
+
+def assignment_from(settings: dict[str, Any], path: Path) -> Assignment:
+    """The assignment that has these settings, as `settings_of` gives them for the file at `path`."""
+    module, secret = settings["module"], {*settings["held_out.mutants"], *settings["held_out.decoys"]}
+    tests = [place for key in ("properties", "held_out.properties") if (place := settings.get(key))]
+    shared = (module, *sibling_modules(settings["reference"], module, tests))
+    reference = read_implementation(settings["reference"], module, shared[1:])
+    patches, places = (settings[key] + settings[f"held_out.{key}"] for key in ("mutants", "decoys"))
+    mutants = [dataclasses.replace(load_mutant(p, reference, shared), held_out=p in secret) for p in patches]
+    decoys = {id_of(place, module): read_implementation(place, module, shared[1:]) for place in places}
+    read = [pair for found in (reference, *decoys.values()) for pair in found.origins.items()]
+    rule, hints, imports, limits = (settings.get(k, {}) for k in ("rule", "hints", "imports", "limits"))
     most = hints.get("most", "symptom")
-    return Assignment(
+    assignment = Assignment(
         name=settings.get("name", module),
         module=module,
         path=path.absolute(),
-        reference_path=settings["reference"],
-        reference=reference,
+        reference_path=reference.place,
+        reference=_entry_source(reference, module),
         properties=settings["properties"],
         independent=settings.get("independent", False),
         contract=settings.get("contract"),
         example=settings.get("example"),
         mutants=_apply_rule(mutants, rule, path),
-        decoys={decoy.stem: _python(decoy) for decoy in decoys},
-        held_out_decoys=frozenset(decoy.stem for decoy in decoys if decoy in secret),
+        decoys={name: _entry_source(decoy, module) for name, decoy in decoys.items()},
+        held_out_decoys=frozenset(id_of(place, module) for place in places if place in secret),
         threshold=rule.get("threshold", 0.8),
         hint_level=min(hints.get("level", "symptom"), most, key=HINT_LEVELS.index),
         most_hints=most,
         diff=hints.get("diff", True),
-        points=Points(**points | {"unscored": tuple(points.get("unscored", ()))}),
+        points=read_points(settings.get("points", {}), bool(mutants), path),
         blocks=imports.get("blocks"),
         importable=tuple(imports.get("headcheck", ())),
         allowed=tuple(imports["allowed"]) if "allowed" in imports else None,
         preload=tuple(imports.get("preload", ())),
         limits=Limits(**{"suite_seconds": 180.0} | limits),
-        answers=tuple(p.resolve() for p in (*settings["files"], settings["reference"], *patches, *decoys)),
+        answers=tuple(p.resolve() for p in (*settings["files"], *(file for _, file in read), *patches)),
+        reference_files={} if [*reference.sources] == [f"{module}.py"] else reference.sources,
+        decoy_files={name: d.sources for name, d in decoys.items() if [*d.sources] != [f"{module}.py"]},
+        siblings=shared[1:],
+        helpers=tuple(file.resolve() for name, file in read if top_of(module_name(name)) not in shared),
+        held_out_properties=settings.get("held_out.properties"),
+        banned=tuple(imports.get("banned", ())),
+        variables=_variables(settings.get("environment", {})),
+        first=tuple(settings.get("feedback", {}).get("first", ())),
+        server=settings.get("server"),
     )
+    if assignment.points.parts:
+        check_parts(assignment.points, assignment.sentences, path)
+    return assignment

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from headcheck.course.implementations import entry_at
 from headcheck.engine.cache import package_folder
 from headcheck.support.errors import UsageError
 from headcheck.support.files import read_toml
@@ -13,12 +14,14 @@ _FILES = ("reference", "properties", "contract", "example")
 
 
 def built_in() -> dict[str, Path]:
+    """The assignment.toml of each built-in assignment, by name."""
     return {
         path.parent.name: path for path in sorted(package_folder("headcheck.mutants").glob(f"*/{FILENAME}"))
     }
 
 
 def find(name: str, folder: Path = Path()) -> Path:
+    """The assignment.toml that a built-in name, a file or a folder stands for."""
     if name in built_in():
         return built_in()[name]
     path = folder / name
@@ -50,6 +53,8 @@ def _read(path: Path, seen: tuple[Path, ...] = ()) -> dict[str, Any]:
             names = [table[key]] if isinstance(table.get(key), str) else table.get(key, [])
             added = [_existing(folder, name, prefix + key, path) for name in names]
             document[prefix + key] = base.get(prefix + key, []) + added
+    if name := document.get("held_out", {}).get("properties"):
+        document["held_out.properties"] = _existing(folder, name, "held_out.properties", path)
     hints = document.get("hints", {})
     if "level" in hints:
         hints.setdefault("most", hints["level"])
@@ -57,24 +62,47 @@ def _read(path: Path, seen: tuple[Path, ...] = ()) -> dict[str, Any]:
     return base | {k: base.get(k, {}) | v if isinstance(v, dict) else v for k, v in document.items()}
 
 
-def _listed(places: list[Path], suffix: str, skip: list[Path]) -> list[Path]:
-    found = [p for place in places for p in (sorted(place.glob(f"*{suffix}")) if place.is_dir() else [place])]
+def id_of(place: Path, module: str) -> str:
+    """The id of a mutant or a decoy: its file's name, or its folder's unless that is just the module's."""
+    return place.stem if not place.is_dir() else place.parent.name if place.name == module else place.name
+
+
+def _members(place: Path, suffix: str, module: str) -> list[Path]:
+    """The mutants or decoys at a path. A decoy may be a package, or a folder that holds the module."""
+    if not place.is_dir():
+        return [place]
+    if suffix != ".py":
+        return sorted(place.glob(f"*{suffix}"))
+    start = place / "__init__.py"
+    if start.is_file() and start.stat().st_size:
+        return [place]
+    return [p for p in sorted(place.iterdir()) if (entry_at(p, module) if p.is_dir() else p.suffix == suffix)]
+
+
+def _listed(places: list[Path], suffix: str, module: str, skip: list[Path]) -> list[Path]:
+    found = [member for place in places for member in _members(place, suffix, module)]
     found = [p for p in found if not p.name.startswith((".", "_")) and not any(map(p.samefile, skip))]
-    stems: dict[str, Path] = {}
+    ids: dict[str, Path] = {}
     for path in found:
-        if stems.setdefault(path.stem, path) != path:
-            raise UsageError(f"{path}: {stems[path.stem]} has the same id")
+        if (other := ids.setdefault(id_of(path, module), path)) != path:
+            raise UsageError(f"{path}: {other} has the same id")
     return found
 
 
 def settings_of(path: Path) -> dict[str, Any]:
-    """The settings over those that the file extends, with its mutants and decoys listed file by file."""
+    """The settings over those that the file extends, with its mutants and decoys listed one by one."""
     settings = _read(path)
-    for key in ("module", "reference", "properties", "mutants"):
+    for key in ("module", "reference", "properties"):
         if not settings.get(key):
             raise UsageError(f"{path}: {key} is missing")
-    own = [*settings["files"], settings["reference"]]
+    module, own, named = settings["module"], [*settings["files"], settings["reference"]], settings["mutants"]
     for key, suffix in (("mutants", ".toml"), ("decoys", ".py")):
-        secret = settings[f"held_out.{key}"] = _listed(settings[f"held_out.{key}"], suffix, own)
-        settings[key] = [file for file in _listed(settings[key] + secret, suffix, own) if file not in secret]
+        secret = settings[f"held_out.{key}"] = _listed(settings[f"held_out.{key}"], suffix, module, own)
+        listed = _listed(settings[key] + secret, suffix, module, own)
+        settings[key] = [file for file in listed if file not in secret]
+    if not settings["mutants"] + settings["held_out.mutants"]:
+        if named:
+            raise UsageError(f"{path}: the mutants' folder has no ID.toml file")
+        if settings.get("points", {}).get("tests"):
+            raise UsageError(f"{path}: mutants is missing, so points.tests cannot be earned")
     return settings

@@ -1,9 +1,10 @@
-"""Both questions for one folder: is its implementation right, and would its tests notice if it were not?"""
+"""Check one folder: verify its implementation, and grade its tests on the mutants."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from headcheck.course.assignment import Assignment
+from headcheck.course.implementations import find_solution as find_solution
 from headcheck.course.mutate import MutateResult, mutate
 from headcheck.course.options import Options, runner_for
 from headcheck.course.snapshot import take_solution, take_suite
@@ -11,27 +12,21 @@ from headcheck.course.verify import VerifyResult, verify
 from headcheck.engine.caching.reuse import Reuse
 from headcheck.engine.model import Executor, Outcome, Plan, Role, Suite
 from headcheck.support.errors import HarnessError, UsageError
-from headcheck.support.trees import walk
 
 
 @dataclass(frozen=True)
 class CheckResult:
+    """Both verdicts on a folder."""
+
     verify: VerifyResult | None  # None when the folder has no implementation
     mutate: MutateResult
     own_code: list[Outcome] | None  # the folder's valid tests on its own implementation
 
     @property
     def passed(self) -> bool:
-        return self.mutate.passed and (self.verify is None or self.verify.passed)
-
-
-def find_solution(folder: Path, module: str) -> Path | None:
-    """The least deeply nested file with the module's name."""
-    inside = folder.resolve()
-    found = [
-        path for path in walk(folder) if path.name == f"{module}.py" and path.resolve().is_relative_to(inside)
-    ]
-    return min(found, key=lambda path: len(path.parts), default=None)
+        """Whether both parts pass. An implementation may be left out only where it earns no points."""
+        implemented = self.verify.passed if self.verify else not self.mutate.assignment.points.implementation
+        return self.mutate.passed and implemented
 
 
 def _on_own_code(
@@ -51,25 +46,26 @@ def _on_own_code(
 
 
 def check_folder(folder: Path, assignment: Assignment, executor: Executor, options: Options) -> CheckResult:
-    """A student's folder. Thread-safe. Raises UsageError if it is past a limit, HarnessError if we fail."""
+    """Check a student's folder. Thread-safe. Raises UsageError past a limit, and HarnessError if we fail."""
     if not folder.is_dir():
         raise UsageError(f"{folder}: {'not a folder' if folder.exists() else 'no such folder'}")
     suite = take_suite(folder, assignment.module, confined=True)
-    file = find_solution(folder, assignment.module)
+    file = find_solution(folder, assignment.module, assignment.is_package)
     verified = solution = own_code = None
     if file is not None:
-        solution = take_solution(file, assignment.module, confined=True)
+        solution = take_solution(file, assignment.module, confined=True, also=assignment.siblings)
         verified = verify(
             assignment, executor, options, solution, file.relative_to(folder).as_posix(), student=True
         )
     graded = mutate(assignment, executor, options, suite, "your tests")
     if graded.errors:
         raise HarnessError(graded.errors[0])
-    if solution and verified and not (verified.problem or graded.problem):
+    tested = bool(assignment.mutants) or assignment.server is not None
+    if tested and suite.targets and solution and verified and not (verified.problem or graded.problem):
         own_code = _on_own_code(assignment, executor, options, suite, solution, graded)
     return CheckResult(verified, graded, own_code)
 
 
 def check_assignment(assignment: Assignment, executor: Executor, options: Options) -> CheckResult:
-    """The reference against the properties, and the properties against every mutant."""
+    """Check the reference against the properties, and the properties against every mutant."""
     return CheckResult(verify(assignment, executor, options), mutate(assignment, executor, options), None)

@@ -1,13 +1,17 @@
 """Results as the JSON documents that schemas/ describes."""
 
+import dataclasses
+import itertools
 from typing import Any
 
 from headcheck import __version__
-from headcheck.course.assignment import HINT_LEVELS
+from headcheck.course import scoring
+from headcheck.course.assignment import HELD_OUT, HINT_LEVELS
 from headcheck.course.check import CheckResult
+from headcheck.course.findings import findings
 from headcheck.course.mutate import MutateResult
 from headcheck.course.patches import Curated
-from headcheck.course.verify import VerifyResult, tidy
+from headcheck.course.verify import Failure, Property, VerifyResult, tidy
 from headcheck.engine.hunt import Verdict
 
 Report = dict[str, Any]
@@ -21,30 +25,59 @@ def _heading(kind: str, result: VerifyResult | MutateResult, passed: bool) -> Re
         "assignment": result.assignment.name,
         "seed": result.options.seed,
         "passed": passed,
+    } | ({} if result.assignment.server is None else {"server": dict(result.assignment.server)})
+
+
+def _property(found: Property, number: int) -> Report:
+    """The one place that decides what a reader may learn of a property."""
+    if found.held_out:  # the line that uses a banned name is the student's own
+        reason = found.reason if found.failure == Failure.BANNED else None if found.passed else "held out"
+        found = Property(
+            f"held-out {number}", HELD_OUT, "", found.passed, found.unwritten, reason, failure=found.failure
+        )
+    return {
+        "name": found.name,
+        "group": found.file.removesuffix(".py").rpartition("/")[2].removeprefix("test_"),
+        "sentence": found.sentence,
+        "status": "passed" if found.passed else "failed",
+        "unwritten": found.unwritten,
+        "reason": found.reason,
+        "counterexample": found.counterexample,
+        "expected": found.expected,
+        "actual": found.actual,
+        "held_out": found.file == HELD_OUT,
+        "failure": found.failure and found.failure.value,
     }
 
 
-def verify_report(result: VerifyResult) -> Report:
-    properties = [
+def _findings(result: VerifyResult) -> list[Report]:
+    place = {id(found): number for number, found in enumerate(result.properties)}
+    return [
         {
-            "name": p.name,
-            "group": p.file.removesuffix(".py").rpartition("/")[2].removeprefix("test_"),
-            "sentence": p.sentence,
-            "status": "passed" if p.passed else "failed",
-            "unwritten": p.unwritten,
-            "reason": p.reason,
-            "counterexample": p.counterexample,
-            "expected": p.expected,
-            "actual": p.actual,
+            "kind": finding.kind.value,
+            "raised": finding.properties[0].raised,
+            "line": finding.properties[0].line,
+            "properties": [place[id(found)] for found in finding.properties],
         }
-        for p in result.properties
+        for finding in findings(result)
     ]
+
+
+def verify_report(result: VerifyResult) -> Report:
+    """The document of schemas/verify.json."""
+    points, numbers = result.assignment.points, itertools.accumulate(p.held_out for p in result.properties)
+    tally = scoring.overall(points, result.results)
     return _heading("verify", result, result.passed) | {
         "implementation": result.implementation,
         "profile": result.options.profile,
         "score": result.score,
+        "held": tally.held,
+        "counted": tally.counted,
+        "parts": [dataclasses.asdict(part) for part in scoring.by_part(points, result.results)],
         "problem": result.problem,
-        "properties": properties,
+        "problem_kind": result.problem_kind and result.problem_kind.value,
+        "properties": list(map(_property, result.properties, numbers)),
+        "findings": _findings(result),
     }
 
 
@@ -75,6 +108,7 @@ def _needed(kills: dict[str, list[str]]) -> set[str]:
 
 
 def mutate_report(result: MutateResult, hint_level: str | None = None) -> Report:
+    """The document of schemas/mutate.json, cut to the hint level."""
     level = "witness" if result.own else hint_level or result.options.hints or result.assignment.hint_level
     mutants = [
         {
@@ -104,6 +138,7 @@ def mutate_report(result: MutateResult, hint_level: str | None = None) -> Report
         "score": result.score,
         "threshold": result.threshold,
         "problem": result.problem,
+        "problem_kind": result.problem_kind and result.problem_kind.value,
         "hint_level": level,
         "mutants": mutants,
         "tests": tests,
@@ -111,6 +146,7 @@ def mutate_report(result: MutateResult, hint_level: str | None = None) -> Report
 
 
 def check_report(result: CheckResult, hint_level: str | None = None) -> Report:
+    """The document of schemas/check.json, cut to the hint level."""
     own_code = [
         {
             "id": outcome.id,

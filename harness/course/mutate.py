@@ -1,4 +1,4 @@
-"""Which curated mutants does a suite kill?"""
+"""Run a suite on an assignment's curated mutants, and say which it kills."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 from headcheck.course.assignment import Assignment
 from headcheck.course.options import Options, runner_for
 from headcheck.course.patches import Curated
+from headcheck.course.problems import Problem, kind_of_violation
 from headcheck.course.screening import asserts_something, reads_the_clock
 from headcheck.course.witness import witnesses
 from headcheck.engine.caching.reuse import Reuse
@@ -17,10 +18,13 @@ from headcheck.engine.runner import Runner
 from headcheck.engine.validation import Validation, validate
 
 NO_ASSERTION = "the suite asserts nothing, so it checks nothing"
+NO_TESTS = "no tests were found: pytest looks for test_* functions in files named test_*.py or *_test.py"
 
 
 @dataclass(frozen=True)
 class MutateResult:
+    """The verdict on each mutant, and which tests counted. Without mutants, no test is run."""
+
     assignment: Assignment
     options: Options
     suite: str
@@ -31,17 +35,21 @@ class MutateResult:
     matrix: dict[str, list[str]] | None  # mutant id to every test that kills it
     witnesses: dict[str, dict[str, str]]
     dropped: frozenset[str] = frozenset()  # the engine's ids of what does not count, for a further run
+    problem_kind: Problem | None = None
 
     @property
     def counted(self) -> list[tuple[Curated, Verdict]]:
+        """The mutants that the score is taken over."""
         return [(mutant, verdict) for mutant, verdict in self.verdicts if mutant.graded or self.own]
 
     @property
     def score(self) -> float:
-        return sum(verdict.killed for _, verdict in self.counted) / len(self.counted)
+        """The share of the counted mutants that were killed."""
+        return sum(verdict.killed for _, verdict in self.counted) / max(1, len(self.counted))
 
     @property
     def threshold(self) -> float:
+        """The score that passes."""
         return 1.0 if self.own else self.assignment.threshold
 
     @property
@@ -53,9 +61,10 @@ class MutateResult:
 
     @property
     def passed(self) -> bool:
+        """Whether the suite reaches the threshold and kills every required mutant."""
         required = all(verdict.killed for mutant, verdict in self.counted if mutant.required)
         sound = not (self.errors or self.problem or (self.own and any(self.tests.values())))
-        return sound and required and self.score >= self.threshold
+        return sound and required and (self.score >= self.threshold or not self.verdicts)
 
 
 def _tests(validation: Validation, problem: str | None) -> dict[str, str | None]:
@@ -67,14 +76,16 @@ def _named(verdict: Verdict, validation: Validation) -> Verdict:
     return dataclasses.replace(verdict, killed_by=verdict.killed_by and validation.name(verdict.killed_by))
 
 
-def _problem(validation: Validation, suite: Suite) -> str | None:
-    if validation.violation or SESSION in validation.dropped:
-        return validation.violation or f"the suite {validation.dropped[SESSION].reason}"
+def _problem(validation: Validation, suite: Suite) -> tuple[str | None, Problem | None]:
+    if validation.violation:
+        return validation.violation, kind_of_violation(validation.violation)
+    if SESSION in validation.dropped:
+        return f"the suite {validation.dropped[SESSION].reason}", Problem.NOT_COLLECTED
     if not validation.order:
-        return "no tests were found: pytest looks for test_* functions in files named test_*.py or *_test.py"
+        return NO_TESTS, Problem.NO_TESTS
     if not validation.valid:
-        return "no test passes on every correct implementation"
-    return None if asserts_something(suite.files) else NO_ASSERTION
+        return "no test passes on every correct implementation", Problem.NO_VALID_TEST
+    return (None, None) if asserts_something(suite.files) else (NO_ASSERTION, Problem.NO_ASSERTION)
 
 
 def _may_be_lucky(validation: Validation, suite: Suite) -> bool:
@@ -90,7 +101,7 @@ def _run(
     validation, reuse = Validation(), Reuse(runner, options.cache, (assignment.fingerprint, decoys))
     if runner.suite.targets:
         progress.stage("Running the tests on " + ("correct implementations" if decoys else "the reference"))
-        variants = {name: {assignment.module: source} for name, source in assignment.decoys.items() if decoys}
+        variants = assignment.decoy_variants if decoys else {}
 
         def afresh(runner: Runner) -> Validation:
             runner.compile_ahead([*variants.values(), *map(runner.variant, mutants)])
@@ -100,7 +111,8 @@ def _run(
 
     verdicts = [Verdict(mutant.id, "uncovered") for mutant in mutants]
     matrix: dict[str, list[str]] | None = {mutant.id: [] for mutant in mutants} if options.matrix else None
-    if (problem := _problem(validation, runner.suite)) is None:
+    problem, kind = _problem(validation, runner.suite)
+    if problem is None:
         strict = _may_be_lucky(validation, runner.suite)
         hunter = Hunter(reuse.runner, validation, strict=strict)
 
@@ -134,6 +146,7 @@ def _run(
         "dropped": sorted(validation.dropped),
         "tests": _tests(validation, problem),
         "problem": problem,
+        "problem_kind": kind,
         "matrix": matrix,
     }
 
@@ -149,6 +162,8 @@ def mutate(
 ) -> MutateResult:
     """Grade a suite, by default the assignment's own. A trusted one may import and inspect what it likes."""
     own = suite is None
+    if not assignment.mutants:
+        return MutateResult(assignment, options, name, own, [], {}, None, None, {})
     decoys = not own if decoys is None else decoys
     mutants = [mutant for mutant in assignment.mutants if mutant.graded or own or options.all_mutants]
     student = None if own or trusted else Role.TESTS
@@ -170,4 +185,5 @@ def mutate(
         found["matrix"],
         shown,
         frozenset(found["dropped"]),
+        found["problem_kind"] and Problem(found["problem_kind"]),
     )

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING
 
 from headcheck.course.assignment import Assignment
 from headcheck.course.assignment_file import built_in
+from headcheck.course.placing import with_solution, without_own_code
 from headcheck.engine.cache import Cache, package_folder
 from headcheck.engine.model import (
-    SOLUTION,
     TEXT_TABLES,
     Environment,
     Executor,
     Guard,
     Role,
     Settings,
-    Subject,
     Suite,
 )
 from headcheck.engine.runner import Runner
@@ -33,6 +32,8 @@ _HEAVY = {name: (f"import {name}", f"from {name}") for name in ("pandas", "scipy
 
 @dataclass(frozen=True)
 class Options:
+    """What a caller may choose about a run. `course.runs.options_for` builds it from plain values."""
+
     seed: int = 0
     profile: str = "default"
     hints: str | None = None  # None is the assignment's level
@@ -46,7 +47,10 @@ class Options:
 
 
 def _hidden(assignment: Assignment, from_tests: bool) -> tuple[str, ...]:
-    """A solution shares its process with the properties, which must be able to load their oracles."""
+    """The real paths that student code may not open.
+
+    An implementation shares its process with the properties, which must be able to load their oracles.
+    """
     impl, properties = package_folder("headcheck.impl"), package_folder("headcheck.properties")
     paths = [*assignment.answers, package_folder("headcheck.mutants"), Cache().folder]
     paths += [impl / "fast", *(impl / f"{name}.py" for name in built_in())]  # `fast` is a whole `pool`
@@ -55,6 +59,7 @@ def _hidden(assignment: Assignment, from_tests: bool) -> tuple[str, ...]:
     if from_tests or not assignment.properties.resolve().is_relative_to(properties.resolve()):
         place = assignment.properties
         paths += [(place if place.is_dir() else place.parent) / name for name in assignment.suite.files]
+    paths += filter(None, [assignment.held_out_properties])
     return tuple(dict.fromkeys(str(path.resolve()) for path in paths))
 
 
@@ -69,13 +74,13 @@ def runner_for(
     """Set the engine up to run a suite on the reference, or on `solution`."""
     subject = assignment.subject
     ours = student != Role.TESTS and all(
-        assignment.suite.files.get(name) == suite.files.get(name, b"") for name in suite.targets
+        assignment.suites[-1].files.get(name) == suite.files.get(name, b"") for name in suite.targets
     )
+    if not ours:
+        suite = without_own_code(assignment, suite)
     if solution is not None:
-        files = {**suite.files, **{f"{SOLUTION}/{name}": data for name, data in solution.items()}}
-        suite = dataclasses.replace(suite, files=files, import_roots=(*suite.import_roots, SOLUTION))
-        paths = {assignment.module: f"{SOLUTION}/{assignment.module}.py"}
-        subject = Subject({}, paths, blocks=subject.blocks, entry=subject.entry)
+        suite, subject = with_solution(assignment, suite, solution)
+        subject = dataclasses.replace(subject, banned=assignment.banned if ours else ())
 
     hidden = {role: _hidden(assignment, from_tests=role == Role.TESTS) for role in Role}
     base = options.policy
@@ -84,8 +89,9 @@ def runner_for(
         if base
         else {}
     )
+    others = tuple(item for item in assignment.public_modules.items() if item[0] != assignment.module)
     guard = student and Guard(
-        student, assignment.importable, hidden[Role.TESTS], assignment.allowed, assignment.public
+        student, assignment.importable, hidden[Role.TESTS], assignment.allowed, assignment.public, others
     )
     examples = PROFILES[options.profile] if ours else None
     settings = Settings(options.seed, examples, guard or None, policies.get(student) if student else None)
@@ -97,6 +103,8 @@ def runner_for(
         suite_seconds=limits.suite_seconds * max(1, seconds / limits.test_seconds),
     )
     # A class shares one parent, which cannot wait to see what each suite calls for.
-    preload = assignment.preload + (tuple(TEXT_TABLES) if base else suite.calls_for(TEXT_TABLES | _HEAVY))
-    environment = Environment(preload, policies=tuple(policies.values()))
+    preload = assignment.slow_imports + (
+        tuple(TEXT_TABLES) if base else suite.calls_for(TEXT_TABLES | _HEAVY)
+    )
+    environment = Environment(preload, policies=tuple(policies.values()), variables=assignment.variables)
     return Runner(executor, environment, suite, subject, settings, limits)

@@ -2,9 +2,12 @@
 
 import itertools
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from headcheck.course.implementations import Implementation
+from headcheck.course.modules import bound_name
 from headcheck.engine.model import Edit, Mutant
 from headcheck.support.errors import UsageError
 from headcheck.support.files import read_toml
@@ -13,6 +16,8 @@ from headcheck.support.schema import require
 
 @dataclass(frozen=True)
 class Curated(Mutant):
+    """A mutant that an instructor chose, with what a student may be told of it and whether it counts."""
+
     title: str
     function: str = ""
     symptom: str = ""
@@ -22,27 +27,49 @@ class Curated(Mutant):
     required: bool = False
 
 
-def _locate(old: str, new: str, reference: str, path: Path) -> Edit:
-    if (count := reference.count(old)) != 1:
+def _files_named(name: str, reference: Implementation, path: Path) -> list[str]:
+    """The files that an edit's `file` may mean: a path from the package, or from any folder above it."""
+    name = name.replace("\\", "/").removeprefix("./")
+    exact = [file for file in reference.sources if name in (file, file.partition("/")[2])]
+    ending = [file for file, real in reference.origins.items() if real.as_posix().endswith(f"/{name}")]
+    if not exact + ending:
+        raise UsageError(f"{path}: the reference has no file {name!r}, only {', '.join(reference.origins)}")
+    return exact or ending
+
+
+def _locate(edit: Mapping[str, str], reference: Implementation, path: Path) -> tuple[str, Edit]:
+    old, files = (
+        edit["old"],
+        _files_named(edit["file"], reference, path) if "file" in edit else reference.sources,
+    )
+    counts = {file: count for file in files if (count := reference.sources[file].count(old))}
+    if (total := sum(counts.values())) != 1:
+        advice = f"; say which with `file`: {', '.join(counts)}" if len(counts) > 1 else ""
+        where = edit.get("file", "the reference")
         raise UsageError(
-            f"{path}: the patch does not apply: {old!r} is in the reference {count} times, not once"
+            f"{path}: the patch does not apply: {old!r} is in {where} {total} times, not once{advice}"
         )
-    if old == new:
+    if old == edit["new"]:
         raise UsageError(f"{path}: an edit changes nothing")
-    start = reference.index(old)
-    return Edit(start, start + len(old), new)
+    (file,) = counts
+    start = reference.sources[file].index(old)
+    return file, Edit(start, start + len(old), edit["new"])
 
 
-def load_mutant(path: Path, module: str, reference: str) -> Curated:
+def load_mutant(path: Path, reference: Implementation, shared: Collection[str]) -> Curated:
+    """Read a mutant's file. `shared` names the reference's top-level modules that tests import."""
     document = read_toml(path)
     require(document, "mutant", path)
-    edits = sorted(
-        (_locate(e["old"], e["new"], reference, path) for e in document["edits"]), key=lambda e: e.start
-    )
+    located = [_locate(edit, reference, path) for edit in document["edits"]]
+    file, *others = dict.fromkeys(file for file, _ in located)
+    if others:
+        raise UsageError(f"{path}: a mutant changes one file, but its edits are in {file} and {others[0]}")
+    edits = sorted((edit for _, edit in located), key=lambda edit: edit.start)
     if any(one.end > other.start for one, other in itertools.pairwise(edits)):
         raise UsageError(f"{path}: two edits overlap")
     # Unless the file says otherwise, the fault is in the top-level definition that the first edit touches.
-    above = re.findall(r"^(?:def|class|async def) (\w+)", reference[: edits[0].end], re.MULTILINE)
+    before = reference.sources[file][: edits[0].end]
+    above = re.findall(r"^(?:def|class|async def) (\w+)", before, re.MULTILINE)
     function = document.get("function", above[-1] if above else "")
     words = document["title"], function, document.get("symptom", ""), tuple(document.get("hints", ()))
-    return Curated(path.stem, module, tuple(edits), *words)
+    return Curated(path.stem, bound_name(file, shared), tuple(edits), *words)

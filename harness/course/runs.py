@@ -5,11 +5,13 @@ from pathlib import Path
 
 from headcheck.course.assignment import HINT_LEVELS, Assignment
 from headcheck.course.assignment_file import built_in
+from headcheck.course.implementations import entry_at
 from headcheck.course.options import Options
-from headcheck.course.snapshot import model_suite, take_suite
+from headcheck.course.snapshot import model_suite, take_solution, take_suite
 from headcheck.engine.cache import Cache
 from headcheck.engine.model import Suite
 from headcheck.properties.profiles import PROFILES
+from headcheck.support.choices import SEEDS, Range, require_choice, require_numbers
 from headcheck.support.errors import UsageError
 from headcheck.support.notes import note
 from headcheck.support.progress import Progress
@@ -28,14 +30,9 @@ def options_for(
     progress: Progress | None = None,
 ) -> Options:
     """Options from values named like the flags. Raises UsageError for one that cannot be used."""
-    if not isinstance(seed, int) or not 0 <= seed <= 2**63:
-        raise UsageError(f"seed: {seed!r} is not a whole number from 0 to {2**63}")
-    if timeout is not None and not (isinstance(timeout, int | float) and 0.5 <= timeout <= 86400):
-        raise UsageError(f"timeout: {timeout!r} is not a number from 0.5 to 86400")
-    if profile not in PROFILES:
-        raise UsageError(f"profile: {profile!r} is not one of {', '.join(PROFILES)}")
-    if hints and hints not in HINT_LEVELS:
-        raise UsageError(f"hints: {hints!r} is not one of {', '.join(HINT_LEVELS)}")
+    require_numbers({"seed": SEEDS, "timeout": Range(float, 0.5, 86400)}, {"seed": seed, "timeout": timeout})
+    require_choice("profile", profile, PROFILES)
+    require_choice("hints", hints, HINT_LEVELS)
     if hints and HINT_LEVELS.index(hints) > HINT_LEVELS.index(assignment.most_hints):
         raise UsageError(f"--hints {hints}: this assignment gives hints up to {assignment.most_hints!r}")
     return Options(
@@ -65,6 +62,15 @@ def suite_at(path: Path | None, assignment: Assignment) -> tuple[Suite | None, b
     if path.is_file() and names_properties(path.parent, assignment.properties):
         return model_suite(path, assignment.module, assignment.independent), True
     return take_suite(path, assignment.module), False
+
+
+def solution_at(path: Path, assignment: Assignment) -> tuple[Path, dict[str, bytes]]:
+    """The entry and the files of the implementation that a file, a package or its folder stands for."""
+    entry = entry_at(path, assignment.module) or path / f"{assignment.module}.py"
+    if entry.is_file() and entry.suffix != ".py":
+        raise UsageError(f"{entry}: an implementation is a .py file or a package")
+    entry = entry.parent if entry.name == "__init__.py" else entry
+    return entry, take_solution(entry, assignment.module, also=assignment.siblings)
 
 
 def suggest_assignment(work: Path, chosen: str) -> None:

@@ -1,4 +1,4 @@
-"""What can be told of a suite by reading it."""
+"""Read a suite without running it: whether it asserts, whether it reads the clock, and its docstrings."""
 
 import ast
 import re
@@ -11,14 +11,19 @@ _CHECKING_CALL = re.compile(
 )
 
 
-def _nodes(files: Mapping[str, bytes]) -> Iterator[tuple[str, ast.AST]]:
+def parsed(files: Mapping[str, bytes]) -> Iterator[tuple[str, ast.Module]]:
+    """The syntax tree of each Python file that has one."""
     for name, data in sorted(files.items()):
         try:
             tree = parse(data.decode()) if name.endswith(".py") else None
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             continue  # the run says so, with the line
         if tree is not None:
-            yield from ((name, node) for node in ast.walk(tree))
+            yield name, tree
+
+
+def _nodes(files: Mapping[str, bytes]) -> Iterator[tuple[str, ast.AST]]:
+    return ((name, node) for name, tree in parsed(files) for node in ast.walk(tree))
 
 
 def asserts_something(files: Mapping[str, bytes]) -> bool:

@@ -3,7 +3,7 @@
 import ast
 import contextlib
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from headcheck.engine.compiling import parse
@@ -42,7 +42,14 @@ def _mentions(source: str) -> Iterator[tuple[int, str]]:
                 yield from ((level, f"{stem}.py"), (level, f"{stem}/__init__.py"))
 
 
+def alias_source(module: str) -> bytes:
+    """A module that is another under a second name."""
+    return f"import sys, {module}\nsys.modules[__name__] = sys.modules[{module!r}]\n".encode()
+
+
 class _Gatherer:
+    """Collects files under a root, within the limits, and follows what their code imports and names."""
+
     def __init__(
         self, root: Path, search: list[Path], module: str | None, skip: Collection[Path], confined: bool
     ) -> None:
@@ -59,9 +66,7 @@ class _Gatherer:
         if name in self.files or escapes or path.resolve() in self._skip:
             return
         if path.name == f"{self._module}.py":  # so `from . import heads` also gets what the harness binds
-            self.files[name] = (
-                f"import sys, {self._module}\nsys.modules[__name__] = {self._module}\n".encode()
-            )
+            self.files[name] = alias_source(str(self._module))
             return
         data = read_bytes(path, MAX_BYTES)
         if data.startswith(_OUR_REPORT):
@@ -76,8 +81,8 @@ class _Gatherer:
             limit = f"{MAX_FILES} files and {MAX_BYTES // 2**20} MiB"
             raise UsageError(f"{path}: with this file the suite is past the limit of {limit}")
 
-    def add_folder(self, folder: Path) -> None:
-        for path in walk(folder):
+    def add_folder(self, folder: Path, wanted: Callable[[str], bool] = bool) -> None:
+        for path in (path for path in walk(folder) if wanted(path.relative_to(folder).as_posix())):
             if path.suffix == ".py" or path.stat().st_size <= MAX_UNMENTIONED_BYTES:
                 self.add(path)
             else:
@@ -127,7 +132,7 @@ def _root(start: Path) -> Path:
 
 
 def take_suite(target: Path, module: str, confined: bool = False, skip: Collection[Path] = ()) -> Suite:
-    """With `confined`, nothing above or outside `target` is read."""
+    """Copy the tests at `target`, and what they need. With `confined`, nothing outside it is read."""
     if not target.exists():
         raise UsageError(f"{target}: no such file or folder")
     if not target.is_dir() and target.suffix != ".py":
@@ -156,12 +161,31 @@ def take_suite(target: Path, module: str, confined: bool = False, skip: Collecti
     return Suite(gatherer.files, (name,) if present else (), options)
 
 
-def take_solution(file: Path, module: str, confined: bool = False) -> dict[str, bytes]:
-    """The file under the module's name, and the helpers beside it that it needs."""
-    source, file = read_source(file), file.absolute()
-    gatherer = _Gatherer(file.parent, [], None, {file.resolve()}, confined)
-    gatherer.follow(file, source)
-    return gatherer.files | {f"{module}.py": source.encode()}
+def take_solution(
+    file: Path, module: str, confined: bool = False, also: Collection[str] = ()
+) -> dict[str, bytes]:
+    """Copy a file or a package under the module's name, with the helpers beside it that it needs.
+
+    `also` names further modules beside it that are wanted whether or not it imports them.
+    """
+    given, file = file, Path(os.path.abspath(file))  # noqa: PTH100 (links keep their names)
+    if not file.is_dir():
+        source, gatherer = read_source(given), _Gatherer(file.parent, [], None, {file.resolve()}, confined)
+        gatherer.follow(file, source)
+        own = {f"{module}.py": source.encode()}
+    else:
+        gatherer = _Gatherer(file.parent, [], None, (), confined)
+        gatherer.add_folder(file, is_part_of_package)
+        own = {f"{module}/__init__.py": b""}
+    gatherer.follow(file, "".join(f"import {name}\n" for name in also))
+    prefix = f"{file.name}/"
+    found = {
+        f"{module}/{n.removeprefix(prefix)}" if n.startswith(prefix) else n: d
+        for n, d in gatherer.files.items()
+    }
+    if file.is_dir():
+        return own | {name: data for name, data in found.items() if name != f"{module}.py"}
+    return {name: data for name, data in found.items() if name != f"{module}/__init__.py"} | own
 
 
 def model_suite(place: Path, module: str, independent: bool, skip: Collection[Path] = ()) -> Suite:
@@ -177,4 +201,16 @@ def model_suite(place: Path, module: str, independent: bool, skip: Collection[Pa
 
 
 def is_test_file(name: str) -> bool:
+    """Whether pytest collects a file of this name."""
     return name.endswith(".py") and (name.startswith("test_") or name.endswith("_test.py"))
+
+
+def is_part_of_package(path: str) -> bool:
+    """Whether a file inside a package belongs to it, and not to tests that are kept there."""
+    *folders, name = path.split("/")
+    return not (is_test_file(name) or name == "conftest.py" or {"test", "tests"} & {*folders})
+
+
+def top_level_names(files: Iterable[str]) -> set[str]:
+    """The names that a suite's modules may be imported by, as pytest puts their folders on the path."""
+    return {part for path in files if path.endswith(".py") for part in path.removesuffix(".py").split("/")}

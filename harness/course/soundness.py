@@ -1,45 +1,82 @@
-"""Is an assignment fit to hand out?"""
+"""Check that an assignment is fit to hand out, and warn of what would make its grades weak."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from headcheck.course.assignment import Assignment
+from headcheck.course.modules import Files
 from headcheck.course.mutate import mutate
 from headcheck.course.options import Options
-from headcheck.course.stubs import stubs
-from headcheck.course.verify import verify
+from headcheck.course.parts import function_of
+from headcheck.course.stubs import stub_files
+from headcheck.course.verify import VerifyResult, verify
 from headcheck.engine.model import Executor
 from headcheck.support.reporting import Report
-from headcheck.support.reporting.blocks import Block, Case, Gap, Paragraph, Span
+from headcheck.support.reporting.blocks import Block, Case, Gap, Paragraph, Span, plural
+
+FEW_MUTANTS = 5  # with fewer, one mutant is worth more than a fifth of the tests' points
+HEAVY_SHARE = 0.25  # of the implementation's points, for one parametrised property
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One check of an assignment."""
+
     check: str
     faults: list[str]  # none, if it holds
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+
+def _encoded(files: Files) -> dict[str, bytes]:
+    return {path: source.encode() for path, source in files.items()}
+
+
+def _weak_grading_of_tests(assignment: Assignment) -> Iterator[str]:
+    if (graded := sum(mutant.graded for mutant in assignment.mutants)) < FEW_MUTANTS:
+        yield f"only {plural(graded, 'graded mutant')}, so a weak suite can score well: see `headcheck draft`"
+    if not assignment.decoys:
+        yield (
+            "no decoy: a test that pins the reference's own choices, such as its wording or rounding, "
+            "will count. Add a second correct implementation under `decoys`"
+        )
+
+
+def _lopsided_points(result: VerifyResult) -> Iterator[str]:
+    points = result.assignment.points
+    cases = Counter((p.file, function_of(p.name)) for p in result.properties if points.scores(p.file, p.name))
+    for (_, name), count in cases.items() if points.implementation and not points.parts else ():
+        if count > 1 and len(cases) > 1 and (share := count / cases.total()) > HEAVY_SHARE:
+            yield f"the {count} cases of {name} earn {share:.0%} of the points for code: set points.parts"
 
 
 def examine(assignment: Assignment, executor: Executor, options: Options) -> Iterator[Finding]:
-    """Loading the assignment has already shown that every patch applies."""
-    yield Finding(f"all {len(assignment.mutants)} patches apply", [])
-    correct = {"the reference": assignment.reference} | {
-        f"decoy {n}": s for n, s in assignment.decoys.items()
-    }
+    """Yield each check as it ends. Loading the assignment has already shown that every patch applies."""
+    if assignment.mutants:
+        yield Finding(
+            f"all {len(assignment.mutants)} patches apply", [], [*_weak_grading_of_tests(assignment)]
+        )
+    correct = {"the reference": assignment.files}
+    correct |= {f"decoy {name}": assignment.files_of_decoy(name) for name in assignment.decoys}
     sound = True
-    for name, source in correct.items():
-        result = verify(assignment, executor, options, {f"{assignment.module}.py": source.encode()}, name)
+    for name, files in correct.items():
+        result = verify(assignment, executor, options, _encoded(files), name)
         faults = [f"{found.name}: {found.reason}" for found in result.properties if not found.passed]
-        yield Finding(f"the model suite passes on {name}", [result.problem] if result.problem else faults)
+        warnings = [*_lopsided_points(result)] if files is correct["the reference"] else []
+        yield Finding(
+            f"the model suite passes on {name}", [result.problem] if result.problem else faults, warnings
+        )
         sound = sound and not result.problem
     if not sound:
         return
 
-    graded = mutate(assignment, executor, options)
-    alive = [f"{m.id} ({m.title}): {v.reason or v.status}" for m, v in graded.verdicts if not v.killed]
-    yield Finding("the model suite kills every mutant", [graded.problem] if graded.problem else alive)
+    if assignment.mutants:
+        graded = mutate(assignment, executor, options)
+        alive = [f"{m.id} ({m.title}): {v.reason or v.status}" for m, v in graded.verdicts if not v.killed]
+        yield Finding("the model suite kills every mutant", [graded.problem] if graded.problem else alive)
 
-    blank = {f"{assignment.module}.py": stubs(assignment.reference, assignment.public).encode()}
+    blank = _encoded(stub_files(assignment.files, assignment.public_modules))
     started = verify(assignment, executor, options, blank, "the stubs", student=True)
     free = [p for p in started.properties if p.passed and assignment.points.scores(p.file, p.name)]
     faults = [f"{p.name} passes: list it in points.unscored" for p in free]
@@ -56,6 +93,8 @@ class SoundnessReport(Report):
                 [Span("FAIL  ", "bad") if check["faults"] else Span("ok    ", "good"), check["check"]]
             )
             yield from (Paragraph(fault, 6) for fault in check["faults"])
+        warnings = [warning for check in self["checks"] for warning in check["warnings"]]
+        yield from (Paragraph([Span("warn  ", "warn"), warning]) for warning in warnings)
         yield from (Gap(), Paragraph(f"{self['assignment']} is {'' if self else 'not '}ready to hand out."))
 
     def cases(self) -> Iterator[Case]:

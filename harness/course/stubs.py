@@ -1,15 +1,18 @@
-"""A student's starting file, derived from the reference: its public signatures and docstrings."""
+"""A student's starting code, derived from the reference: its public signatures and docstrings."""
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
+from headcheck.course.modules import Files, module_name, public_names, source_of, stored_names
 from headcheck.engine.compiling import parse
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class _Stubber:
+    """Writes the stub of a function or class from its source."""
+
     def __init__(self, source: str) -> None:
         self._lines = source.split("\n")
 
@@ -59,13 +62,13 @@ class _Stubber:
         return "\n\n".join(parts) if parts[1:] or ast.get_docstring(node) else f"{parts[0]}\n    pass"
 
 
-def _stored(node: ast.AST) -> set[str]:
-    return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-
-
 def _import(node: ast.Import | ast.ImportFrom, wanted: set[str]) -> str | None:
     future = isinstance(node, ast.ImportFrom) and node.module == "__future__"
-    node.names = [a for a in node.names if future or (a.asname or a.name.partition(".")[0]) in wanted]
+    node.names = [
+        a
+        for a in node.names
+        if future or (a.name == "*" and "*" in wanted) or (a.asname or a.name.partition(".")[0]) in wanted
+    ]
     if not node.names:
         return None
     line = ast.unparse(node)
@@ -79,7 +82,8 @@ def _import(node: ast.Import | ast.ImportFrom, wanted: set[str]) -> str | None:
     )
 
 
-def stubs(reference: str, public: tuple[str, ...]) -> str:
+def stubs(reference: str, public: Collection[str]) -> str:
+    """One module with only these names, and with bodies that raise NotImplementedError."""
     tree, stubber = parse(reference), _Stubber(reference)
     wanted = {*public, "__all__"}
     kept: dict[int, str] = {}
@@ -89,7 +93,7 @@ def stubs(reference: str, public: tuple[str, ...]) -> str:
                 kept[index] = "\n" + stubber.function(node) + "\n"
             elif isinstance(node, ast.ClassDef) and node.name in wanted:
                 kept[index] = "\n" + stubber.cls(node) + "\n"
-            elif isinstance(node, ast.Assign | ast.AnnAssign) and _stored(node) & wanted:
+            elif isinstance(node, ast.Assign | ast.AnnAssign) and wanted.intersection(stored_names(node)):
                 kept[index] = stubber.text(node)
         body = re.sub(r"\n{4,}", "\n\n\n", "\n\n".join(kept[index] for index in sorted(kept)))
         mentioned = {n.id for n in ast.walk(parse(body)) if isinstance(n, ast.Name)}
@@ -104,3 +108,34 @@ def stubs(reference: str, public: tuple[str, ...]) -> str:
             last = node.end_lineno or node.lineno
             head += filter(None, [_import(node, wanted)])
     return ("\n".join(head).strip() + "\n\n" + body).strip() + "\n"
+
+
+def _needs(stub: str, path: str, files: Files) -> Iterator[tuple[str, Collection[str]]]:
+    """The reference's other files that a stub imports, each with the names that it takes."""
+    paths = {module_name(other): other for other in files}
+    for node in parse(stub).body:
+        if isinstance(node, ast.Import):
+            whole = [paths[alias.name] for alias in node.names if alias.name in paths]
+        elif isinstance(node, ast.ImportFrom) and (origin := source_of(node, path)) in paths:
+            names = [alias.name for alias in node.names]
+            yield paths[origin], public_names(files, paths[origin]) if names == ["*"] else names
+            whole = [paths[f"{origin}.{name}"] for name in names if f"{origin}.{name}" in paths]
+        else:
+            continue
+        yield from ((other, public_names(files, other)) for other in whole)
+
+
+def stub_files(files: Files, public: Mapping[str, Collection[str]]) -> dict[str, str]:
+    """The stubs of the public modules by path, and of the private ones that define what those hand on."""
+    wanted = {path: {*public[module_name(path)]} for path in files if module_name(path) in public}
+    while True:
+        # A package's `import *` hands on its names. In any other file it would only serve the answer.
+        found = {
+            path: stubs(files[path], names | ({"*"} if path.endswith("/__init__.py") else set()))
+            for path, names in wanted.items()
+        }
+        needs = [need for path, stub in found.items() for need in _needs(stub, path, files)]
+        if all(path in wanted and wanted[path].issuperset(names) for path, names in needs):
+            return found
+        for path, names in needs:
+            wanted.setdefault(path, set()).update(names)

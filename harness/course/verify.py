@@ -1,12 +1,15 @@
-"""Does an implementation hold every property?"""
+"""Run an assignment's properties on an implementation, and say which hold."""
 
 import dataclasses
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
 
-from headcheck.course.assignment import Assignment
+from headcheck.course import scoring
+from headcheck.course.assignment import HELD_OUT, Assignment
 from headcheck.course.options import Options, runner_for
-from headcheck.course.screening import sentences
+from headcheck.course.parts import function_of
+from headcheck.course.problems import Problem, kind_of_violation
 from headcheck.engine.caching.reuse import Reuse
 from headcheck.engine.model import SOLUTION, Executor, Outcome, Plan, Record, Role, file_of
 from headcheck.engine.parallel import thread_map
@@ -14,8 +17,21 @@ from headcheck.engine.runner import Runner
 from headcheck.support.errors import HarnessError
 
 
+class Failure(StrEnum):
+    """How a property came not to hold. Only WRONG and REFUSAL show that its own sentence is broken."""
+
+    WRONG = "wrong"  # a check of a result failed
+    REFUSAL = "refusal"  # an exception that it expects did not come
+    RAISED = "raised"
+    BANNED = "banned"  # the implementation used a name in `imports.banned`
+    IMPORT = "import"  # its file could not be loaded
+    UNFINISHED = "unfinished"  # it hung or crashed, or was not run
+
+
 @dataclass(frozen=True)
 class Property:
+    """What became of one test of the model suite. `sentence` is its docstring."""
+
     name: str
     file: str
     sentence: str
@@ -25,36 +41,65 @@ class Property:
     counterexample: str | None = None
     expected: str | None = None
     actual: str | None = None
+    failure: Failure | None = field(default=None, compare=False)
+    raised: str | None = None  # the exception, unless that was a check that failed
+    line: str | None = None  # of the implementation, which that exception came through
+
+    @property
+    def held_out(self) -> bool:
+        """Whether students are told only that it holds or fails."""
+        return self.file.startswith(f"{HELD_OUT}/")
 
 
 @dataclass(frozen=True)
 class VerifyResult:
+    """The properties' verdicts on one implementation."""
+
     assignment: Assignment
     options: Options
     implementation: str
     properties: list[Property]
     problem: str | None  # what kept the properties from being checked at all
+    problem_kind: Problem | None = None
+    solution: Mapping[str, bytes] | None = field(default=None, repr=False)
 
     @property
     def passed(self) -> bool:
+        """Whether every property holds."""
         return self.problem is None and all(result.passed for result in self.properties)
 
     @property
+    def results(self) -> list[scoring.Result]:
+        """Each property's file, name and verdict."""
+        return [(found.file, found.name, found.passed) for found in self.properties]
+
+    @property
     def score(self) -> float:
-        """The share that hold, leaving out those that hold for a file of stubs."""
-        points = self.assignment.points
-        counted = [p.passed for p in self.properties if not p.passed or points.scores(p.file, p.name)]
-        return sum(counted) / len(counted) if counted else float(self.passed)
+        """The share of the implementation's points that it earns."""
+        share = scoring.score(self.assignment.points, self.results)
+        return float(self.passed) if share is None else share
 
 
 def tidy(text: str) -> str:
-    """Without the private folder's name for the solution."""
+    """The text without the private folder's name for the solution."""
     return text.replace(f"{SOLUTION}/", "")
+
+
+def _failure(outcome: Outcome) -> Failure:
+    if outcome.status != "failed":
+        return Failure.UNFINISHED
+    if outcome.error == "BannedCallError":
+        return Failure.BANNED
+    if "::" not in outcome.id:
+        return Failure.IMPORT
+    if "refusal" in outcome.details:
+        return Failure.REFUSAL
+    return Failure.RAISED if "raised" in outcome.details else Failure.WRONG
 
 
 def _property(outcome: Outcome, said: dict[tuple[str, str], str]) -> Property:
     file, name = file_of(outcome.id), outcome.id.partition("::")[2] or outcome.id
-    sentence = said.get((file, name.partition("[")[0].rpartition("::")[2]), "")
+    sentence = said.get((file, function_of(name)), "")
     if outcome.status == "passed":
         return Property(name, file, sentence, True)
     if outcome.status == "skipped" and outcome.error == "Skipped":
@@ -62,23 +107,34 @@ def _property(outcome: Outcome, said: dict[tuple[str, str], str]) -> Property:
     reason = tidy(f"skipped: {outcome.reason}" if outcome.status == "skipped" else outcome.reason)
     if outcome.error == "NotImplementedError":
         return Property(name, file, sentence, False, True, reason)
-    details = {key: outcome.details.get(key) for key in ("counterexample", "expected", "actual")}
-    return Property(name, file, sentence, False, False, reason, **details)
+    keys = ("counterexample", "expected", "actual", "raised", "line")
+    details = {key: outcome.details.get(key) for key in keys}
+    return Property(name, file, sentence, False, False, reason, failure=_failure(outcome), **details)
 
 
-def _judge(records: list[Record], said: dict[tuple[str, str], str]) -> dict[str, Any]:
-    problem = next(filter(None, (record.violation for record in records)), None)
+def _problem(records: list[Record]) -> tuple[str | None, Problem | None]:
+    if violation := next(filter(None, (record.violation for record in records)), None):
+        return tidy(violation), kind_of_violation(violation)
     if broken := next(filter(None, (record.unimportable for record in records)), None):
-        problem = problem or f"it cannot be imported: {broken}"
+        return tidy(f"it cannot be imported: {broken}"), Problem.UNIMPORTABLE
+    return None, None
+
+
+def _judge(records: list[Record], said: dict[tuple[str, str], str], problem: str | None) -> list[Property]:
     outcomes = [dataclasses.replace(o, id=record.name(o.id)) for record in records for o in record.outcomes]
     results = [_property(outcome, said) for outcome in outcomes]
     # The run is not asked which properties exist: one that did not report has not passed.
     heard = {(result.file, part.partition("[")[0]) for result in results for part in result.name.split("::")}
-    silent = tidy(problem or "not run: an earlier property of its group did not finish")
-    results += [
-        Property(n, f, text, False, reason=silent) for (f, n), text in said.items() if (f, n) not in heard
+    unloaded = {result.file: result for result in results if result.failure == Failure.IMPORT}
+    reason = problem or "not run: an earlier property of its group did not finish"
+    silent = Property("", "", "", False, reason=reason, failure=Failure.UNFINISHED)
+    missing = [
+        dataclasses.replace(unloaded.get(file, silent), name=name, file=file, sentence=sentence)
+        for (file, name), sentence in said.items()
+        if (file, name) not in heard
     ]
-    return {"properties": [dataclasses.asdict(r) for r in results], "problem": problem and tidy(problem)}
+    explained = {result.file for result in missing}  # their properties stand for such files
+    return [result for result in results if result.name not in explained] + missing
 
 
 def verify(
@@ -89,19 +145,22 @@ def verify(
     name: str = "the reference",
     student: bool = False,
 ) -> VerifyResult:
-    """`solution` is from `take_solution`, or None for the reference. A student's has import rules."""
-    suite = assignment.suite
-    runner = runner_for(
-        assignment, executor, options, suite, solution, Role.IMPLEMENTATION if student else None
+    """Check a solution from `take_solution`, or else the reference. A student's has import rules."""
+    role = Role.IMPLEMENTATION if student else None
+    runners = (
+        runner_for(assignment, executor, options, suite, solution, role) for suite in assignment.suites
     )
-    reuse = Reuse(runner, options.cache, assignment.fingerprint, by_function=solution is not None)
-    shards = reuse.runner.shards()
+    reuses = (
+        Reuse(r, options.cache, assignment.fingerprint, by_function=solution is not None) for r in runners
+    )
+    shards = [(reuse, shard) for reuse in reuses for shard in reuse.runner.shards()]
     options.progress.stage(f"Checking the properties of {name}", len(shards))
     hopeless: list[Record] = []
 
-    def check(shard: Runner) -> Record:
+    def check(job: tuple[Reuse, Runner]) -> Record:
         if hopeless:
             return hopeless[0]
+        reuse, shard = job
         record = reuse.sweep(shard, Plan(explain=True, shrink=True), max_hangs=1)
         hopeless.extend([record] * bool(record.unimportable))
         options.progress.step()
@@ -109,9 +168,8 @@ def verify(
 
     # Later files tend to be slower, and the slowest should not start last.
     records = thread_map(check, shards[::-1], options.threads or executor.slots)[::-1]
-    found = _judge(records, sentences({target: suite.files[target] for target in suite.targets}))
-    if not found["properties"] or (solution is None and found["problem"]):
-        raise HarnessError(f"{name}: {found['problem'] or 'the assignment has no properties'}")
-    return VerifyResult(
-        assignment, options, name, [Property(**p) for p in found["properties"]], found["problem"]
-    )
+    problem, kind = _problem(records)
+    properties = _judge(records, assignment.sentences, problem)
+    if not properties or (solution is None and problem):
+        raise HarnessError(f"{name}: {problem or 'the assignment has no properties'}")
+    return VerifyResult(assignment, options, name, properties, problem, kind, solution)

@@ -5,8 +5,9 @@ from typing import Any
 
 from headcheck.course import view_mutants, view_properties
 from headcheck.course.view_properties import Document
+from headcheck.course.view_properties import score_lines as score_lines
 from headcheck.support.reporting import Report, terminal
-from headcheck.support.reporting.blocks import Block, Case, Gap, Heading, Paragraph, Span, Verdict
+from headcheck.support.reporting.blocks import Block, Case, Gap, Heading, Paragraph, Span, Verdict, plural
 
 
 class CourseReport(Report):
@@ -22,15 +23,18 @@ class CourseReport(Report):
     def blocks(self) -> Iterator[Block]:
         match self["format"]:
             case "headcheck.verify":
-                return view_properties.blocks(self)
+                yield from view_properties.blocks(self)
             case "headcheck.mutate":
-                return view_mutants.blocks(self)
-        return _check_blocks(self)
+                yield from view_mutants.blocks(self)
+            case _:
+                yield from _check_blocks(self)
+        if "server" in self:
+            yield Paragraph(Span(left_to_the_server(self["server"]), "warn"))
 
     def cases(self) -> Iterator[Case]:
         if (verified := self._part("verify")) is not None:
             yield from view_properties.cases(verified)
-        if (graded := self._part("mutate")) is not None:
+        if (graded := self._part("mutate")) is not None and graded["mutants"]:
             yield from view_mutants.cases(graded)
 
     def errors(self) -> list[str]:
@@ -50,18 +54,37 @@ def _own_code(results: list[Document]) -> Iterator[Block]:
 
 
 def _check_blocks(report: Document) -> Iterator[Block]:
-    if report["verify"]:
-        yield from (*view_properties.blocks(report["verify"]), Gap())
-    yield from view_mutants.blocks(report["mutate"])
-    if report["own_code"] is not None:
+    verified, graded = report["verify"], report["mutate"]
+    if verified:
+        yield from view_properties.blocks(verified)
+    if graded["mutants"]:
+        yield from (*[Gap()] * bool(verified), *view_mutants.blocks(graded))
+    if report["own_code"]:
         yield from (Gap(), *_own_code(report["own_code"]))
-    if report["verify"] is None:
-        said = "There is no implementation in the folder, so only the tests were checked."
-        yield Paragraph(Span(said, "faint"))
-    else:
-        parts = {"the implementation": report["verify"]["passed"], "the tests": report["mutate"]["passed"]}
+    if verified is None and graded["passed"] and not report["passed"]:
+        yield Verdict(
+            False, "there is no implementation in the folder, and this assignment gives points for one"
+        )
+    elif verified is None:
+        yield Paragraph(
+            Span("There is no implementation in the folder, so only the tests were checked.", "faint")
+        )
+    elif graded["mutants"]:
+        parts = {"the implementation": verified["passed"], "the tests": graded["passed"]}
         said = "; ".join(f"{part}: {'passed' if passed else 'fell short'}" for part, passed in parts.items())
         yield from (Gap(), Verdict(report["passed"], said))
+
+
+def left_to_the_server(server: Mapping[str, int]) -> str:
+    """What a students' kit cannot check, in a sentence."""
+    mutants, properties = server.get("mutants"), server.get("properties")
+    left = (
+        [f"which of {plural(mutants, 'mutant')} your tests kill, and whether your tests are valid"]
+        if mutants
+        else []
+    )
+    left += [f"{properties} held-out {'property' if properties == 1 else 'properties'}"] if properties else []
+    return f"Left to the server: {'; '.join(left) or 'nothing, as it runs these same properties'}."
 
 
 def as_text(report: Mapping[str, Any], width: int = 120) -> str:

@@ -37,16 +37,16 @@ def reference(assignment: Assignment, runner: Runner, own: bool) -> Target:
     """An assignment's reference, with the suite of `runner`: its `own` properties, or other tests."""
     module, path = assignment.module, assignment.reference_path.resolve()
     built_in = path.parent == package_folder("headcheck.impl").resolve()
-    decoys = {} if own else {name: {module: source} for name, source in assignment.decoys.items()}
+    files = {file: assignment.on_disk(file) for file, source in assignment.files.items() if source}
     return Target(
         path.parent.parent if built_in else path.parent,
         Config(repeats=1 if own else 3),
         runner.suite,
         runner.subject,
         runner.environment,
-        {module: f"impl/{path.name}" if built_in else path.name},
+        {module: f"impl/{path.name}"} if built_in else assignment.bound(files),
         runner.settings,
         runner.limits,
-        decoys,
+        {} if own else assignment.decoy_variants,
         {module: f"headcheck.impl.{path.stem}"} if built_in else {},
     )

@@ -11,7 +11,7 @@ import heads
 from headcheck.oracles import heads as oracle
 from headcheck.properties.case import Case, for_all
 from headcheck.properties.strategies import linear_head, linear_heads, normal
-from headcheck.properties.tolerances import probabilities
+from headcheck.properties.tolerances import POLICY
 
 HEAD = linear_head(normal(0, 2, 3) / 3, normal(1, 2) / 7, threshold=0.1 + 0.2)
 AWKWARD = linear_head(
@@ -99,6 +99,15 @@ def test_export_linear_head_takes_every_form() -> None:
             case.unchanged("head", "metrics")
 
 
+def test_export_linear_head_creates_missing_folders() -> None:
+    """`export_linear_head` creates the folders of `path` that are missing."""
+    for path in ("tmp / 'heads' / 'head.json'", "str(tmp / 'models' / 'v1' / 'head.json')"):
+        with Case(heads, head=HEAD) as case:
+            case.make_folder()
+            case.run(f"heads.export_linear_head(head, 'model', {path})")
+            case.equal(f"json.loads(Path({path}).read_bytes())", document(HEAD))
+
+
 names = st.text('aZ0/-_."\\é拒😀', min_size=1, max_size=6)
 
 
@@ -170,7 +179,7 @@ def test_load_linear_head_reads_the_file_as_it_is_now() -> None:
     with Case(heads, head=golden.head, embeddings=golden.embeddings[:3], document=document(HEAD)) as case:
         case.make_folder()
         case.run(WRITE, LOAD, EXPORT.format(""))
-        case.close(f"heads.head_probs({LOAD}, embeddings)", golden.probs[:3], probabilities(golden.head))
+        case.close(f"heads.head_probs({LOAD}, embeddings)", golden.probs[:3], POLICY)
 
 
 def test_load_linear_head_refuses_wrong_shapes() -> None:

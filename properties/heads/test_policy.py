@@ -21,7 +21,7 @@ from headcheck.properties.strategies import (
     policy_batches,
     threshold_batches,
 )
-from headcheck.properties.tolerances import NEWTON, probabilities, rounding
+from headcheck.properties.tolerances import NEWTON, POLICY
 
 WORKED = linear_head([[0, 0], [1, 2]], [0, -1])
 THREE = linear_head(normal(1, 3, 2) * 2, normal(2, 3), threshold=0.3)
@@ -45,9 +45,7 @@ def as_lists(head: dict[str, Any]) -> dict[str, Any]:
 
 def check_probs(head: dict[str, Any], rows: Any) -> None:
     with Case(heads, head=head, embeddings=rows) as case:
-        case.close(
-            "heads.head_probs(head, embeddings)", oracle.head_probs(head, as_array(rows)), probabilities(head)
-        )
+        case.close("heads.head_probs(head, embeddings)", oracle.head_probs(head, as_array(rows)), POLICY)
 
 
 def check_fit(rows: Any, labels: Any, l2: float, iters: int | None = None) -> None:
@@ -66,7 +64,7 @@ def check_metrics(head: dict[str, Any], rows: Any, labels: Any, names: tuple[str
         case.run("metrics = heads.head_metrics(head, embeddings, labels)")
         case.equal("sorted(metrics)", sorted(METRICS))
         for name in names:
-            case.close(f"metrics[{name!r}]", expected[name], rounding(torch.float64, len(labels), 10))
+            case.close(f"metrics[{name!r}]", expected[name], POLICY)
 
 
 def test_head_probs_worked_example() -> None:
@@ -74,7 +72,7 @@ def test_head_probs_worked_example() -> None:
     p = 1 / (1 + math.exp(-1.2))
     with Case(heads, head=WORKED) as case:
         for e in ([3.0, 4.0], [0.03, 0.04], [300.0, 400.0]):
-            case.close(f"heads.head_probs(head, np.array([{e}]))", [[1 - p, p]], probabilities(WORKED))
+            case.close(f"heads.head_probs(head, np.array([{e}]))", [[1 - p, p]], POLICY)
 
 
 @for_all(
@@ -105,7 +103,7 @@ def test_head_probs_of_a_zero_embedding() -> None:
     PolicyBatch(THREE, SCALED, LABELS),
 )
 def test_head_probs_depends_on_the_direction_alone(batch: PolicyBatch) -> None:
-    """`u` depends on the direction of `e` alone, for lengths from 1e-300 to 1e300."""
+    """`u` depends on the direction of `e` alone, however tiny or huge `e` is: from 1e-300 to 1e300."""
     check_probs(batch.head, batch.embeddings)
 
 
@@ -119,12 +117,22 @@ def test_head_probs_of_large_logits() -> None:
     check_probs(linear_head([[0.0], [1e300], [-1e300]], [0, 0, 0]), rows)
 
 
-def test_head_probs_matches_the_golden_file() -> None:
-    """`p = softmax(W u + b)`: the golden head gives the golden probabilities."""
+def check_golden(extreme: bool) -> None:
     golden = oracle.load_golden()
     for row, expected in zip(golden.embeddings, golden.probs, strict=True):
-        with Case(heads, head=golden.head, embeddings=row[None]) as case:
-            case.close("heads.head_probs(head, embeddings)", [expected], probabilities(golden.head))
+        if extreme == bool(row.any() and not 0.1 < np.abs(row).max() < 100):
+            with Case(heads, head=golden.head, embeddings=row[None]) as case:
+                case.close("heads.head_probs(head, embeddings)", [expected], POLICY)
+
+
+def test_head_probs_matches_the_golden_file() -> None:
+    """`p = softmax(W u + b)`: the golden head gives the golden probabilities."""
+    check_golden(extreme=False)
+
+
+def test_head_probs_matches_the_golden_file_at_any_length() -> None:
+    """`u` depends on the direction of `e` alone, however tiny or huge `e` is: from 1e-300 to 1e300."""
+    check_golden(extreme=True)
 
 
 def test_head_probs_takes_every_form() -> None:
@@ -162,6 +170,7 @@ def test_head_probs_refuses_non_finite_embeddings() -> None:
     (PolicyBatch(WORKED, ROWS[:3], LABELS[:3]), 1.0),
     (PolicyBatch(WORKED, ROWS, LABELS), 0.3),
     (PolicyBatch(WORKED, ROWS, LABELS), 0.0),
+    (PolicyBatch(WORKED, ROWS * (np.arange(12) != 1)[:, None], LABELS), 0.5),  # a zero row
     (PolicyBatch(WORKED, ROWS[:, :1], LABELS), 2.0),
     (PolicyBatch(WORKED, ROWS[:4], (ROWS[:4, 0] > 0).astype(np.int64)), 1e-5),  # many steps to converge
     share=0.6,
@@ -174,7 +183,7 @@ def test_fit_linear_head_is_the_logistic_fit_on_unit_rows(drawn: tuple[PolicyBat
 
 @for_all(policy_batches(), PolicyBatch(WORKED, SCALED, LABELS), share=0.4)
 def test_fit_linear_head_depends_on_directions_alone(batch: PolicyBatch) -> None:
-    """The fit is on unit rows: a zero row stays zero, and lengths from 1e-300 to 1e300 make no difference."""
+    """`u` depends on the direction of `e` alone, however tiny or huge `e` is: from 1e-300 to 1e300."""
     check_fit(batch.embeddings, batch.labels, 0.5)
 
 
@@ -222,7 +231,7 @@ def test_fit_linear_head_refuses_a_threshold_outside_0_and_1() -> None:
 
 # Embeddings of one dimension have only two directions, and their scores would tie up to rounding.
 @for_all(
-    policy_batches(min_dim=2),
+    policy_batches([1.0, 0.0, 3.0, 0.2], min_dim=2),
     PolicyBatch(
         WORKED | {"threshold": 0.7}, np.array([[1.0, 1.0], [1.0, 0.1], [-1.0, 0.0]]), np.array([1, 1, 0])
     ),
@@ -230,9 +239,9 @@ def test_fit_linear_head_refuses_a_threshold_outside_0_and_1() -> None:
     PolicyBatch(THREE, ROWS, LABELS),
     PolicyBatch(MANY, normal(6, 12, 9), LABELS),
     PolicyBatch(
-        linear_head([[0.0, 0.0], [1.0, 1 + 1e-9]], [0, 0]), np.eye(2), np.array([0, 1])
+        linear_head([[0.0, 0.0], [1.0, 1 + 1e-8]], [0, 0]), np.eye(2), np.array([0, 1])
     ),  # nearly tied
-    PolicyBatch(THREE | {"threshold": 0.05}, SCALED, 1 - LABELS),
+    PolicyBatch(THREE | {"threshold": 0.05}, ROWS, 1 - LABELS),
     PolicyBatch(linear_head(WORKED["W"] * 2, [0, 0.1]), normal(5, 60, 2), np.resize(LABELS, 60)),
 )
 def test_head_metrics_are_of_the_last_class_at_the_threshold(batch: PolicyBatch) -> None:
@@ -240,10 +249,15 @@ def test_head_metrics_are_of_the_last_class_at_the_threshold(batch: PolicyBatch)
     p = oracle.head_probs(batch.head, batch.embeddings)[:, -1]
     # Rounding decides the order of scores that tie, and the side of one on a bin's edge or on the threshold.
     # The tests below make those cases exact.
-    if np.diff(np.sort(p[batch.embeddings.any(axis=1)])).min(initial=1.0) < 1e-12:
+    if np.diff(np.sort(p[batch.embeddings.any(axis=1)])).min(initial=1.0) < 2 * POLICY.atol:
         return
     edges = np.append(np.arange(1, 15) / 15, [0.5, batch.head["threshold"]])
-    check_metrics(*batch, ("auc",) if np.abs(p[:, None] - edges).min() < 1e-12 else METRICS)
+    check_metrics(*batch, ("auc",) if np.abs(p[:, None] - edges).min() < POLICY.atol else METRICS)
+
+
+def test_head_metrics_depends_on_directions_alone() -> None:
+    """`u` depends on the direction of `e` alone, however tiny or huge `e` is: from 1e-300 to 1e300."""
+    check_metrics(THREE | {"threshold": 0.05}, SCALED, 1 - LABELS)
 
 
 def exact(threshold: float, axes: list[int], labels: list[int]) -> PolicyBatch:
@@ -272,7 +286,7 @@ def test_head_metrics_worked_example() -> None:
     with Case(heads, head=head, embeddings=np.eye(4)[[0, 1, 1, 2, 3]], labels=[1, 0, 1, 0, 1]) as case:
         case.run("metrics = heads.head_metrics(head, embeddings, labels)")
         values = "[metrics[name] for name in ('accuracy', 'precision', 'recall', 'auc')]"
-        case.close(values, [3 / 5, 2 / 3, 2 / 3, 3.5 / 6], rounding(torch.float64, 5))
+        case.close(values, [3 / 5, 2 / 3, 2 / 3, 3.5 / 6], POLICY)
 
 
 def test_head_metrics_undefined_precision_is_zero() -> None:

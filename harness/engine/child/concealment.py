@@ -1,6 +1,7 @@
 """Show a student's tests the behaviour of the module under test, and nothing else of it."""
 
 import sys
+from collections.abc import Mapping
 from types import FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any
 
@@ -19,20 +20,37 @@ class InspectionError(AttributeError):
     """An AttributeError, so that `getattr` with a default goes on as it would for a built-in function."""
 
 
-def conceal(module: ModuleType, public: tuple[str, ...]) -> ModuleType:
-    """A stand-in that has the public names alone. From now on the module's code objects are out of reach."""
-    namespace = vars(module)
-    _forbid_inspection(namespace)
+def conceal(
+    modules: Mapping[str, ModuleType], public: Mapping[str, tuple[str, ...]]
+) -> dict[str, ModuleType]:
+    """A stand-in for each module, with its `public` names alone. Their code objects are then out of reach."""
+    namespaces = frozenset(id(vars(module)) for module in modules.values())
+    _forbid_inspection(namespaces)
+    facades = {name: _facade(module, public.get(name, ()), namespaces) for name, module in modules.items()}
+    shown = {id(modules[name]): facade for name, facade in facades.items()}
+    for name, facade in facades.items():
+        scope = vars(facade)
+        scope.update({key: shown[id(value)] for key, value in scope.items() if id(value) in shown})
+        parent, _, last = name.rpartition(".")
+        if name in public and parent in facades:
+            vars(facades[parent]).setdefault(last, facade)
+    return facades
+
+
+def _facade(module: ModuleType, public: tuple[str, ...], namespaces: frozenset[int]) -> ModuleType:
+    namespace, current_frame, identity = vars(module), sys._getframe, id
 
     class Facade(ModuleType):
         def __getattribute__(self, name: str) -> Any:
             value = namespace.get(name)
             own_class = isinstance(value, type) and value.__module__ == module.__name__  # pickle asks by name
-            return (
-                value
-                if (name in public and name in namespace) or own_class
-                else super().__getattribute__(name)
-            )
+            shown = name in public and not isinstance(value, ModuleType)
+            # The modules under test import each other inside functions too, and must find all they define.
+            if name in namespace and (
+                shown or own_class or identity(current_frame(1).f_globals) in namespaces
+            ):
+                return value
+            return super().__getattribute__(name)
 
         def __setattr__(self, name: str, value: object) -> None:
             super().__setattr__(name, value)
@@ -40,17 +58,18 @@ def conceal(module: ModuleType, public: tuple[str, ...]) -> ModuleType:
                 namespace[name] = value
 
     facade = Facade(module.__name__)
-    vars(facade).update({name: namespace[name] for name in public if name in namespace})
+    vars(facade).update({name: namespace[name] for name in (*public, "__path__") if name in namespace})
     vars(facade).update(__all__=list(public), __file__=module.__file__, __spec__=module.__spec__)
     return facade
 
 
-def _forbid_inspection(namespace: dict[str, Any]) -> None:
+def _forbid_inspection(namespaces: frozenset[int]) -> None:
     # Held in this closure, where a test cannot replace them.
     libraries, pass_through, prying = _LIBRARIES, _PASS_THROUGH, _PRYING
     harmless_modules, harmless_functions = _HARMLESS_MODULES, _HARMLESS_FUNCTIONS
     current_frame, modules, kind, refusal = sys._getframe, sys.modules, type, InspectionError
     function_type, frame_type, traceback_type = FunctionType, FrameType, TracebackType
+    identity = id
     looking: list[bool] = []
 
     def asked_by_student(frame: FrameType | None) -> bool:
@@ -60,7 +79,7 @@ def _forbid_inspection(namespace: dict[str, Any]) -> None:
             name = scope.get("__name__", "")
             package = name.partition(".")[0]
             ours = package == "headcheck"  # hidden from sys.modules
-            if scope is namespace or ours:
+            if identity(scope) in namespaces or ours:
                 return False
             if name not in modules or modules[name].__dict__ is not scope:
                 return True
@@ -73,7 +92,7 @@ def _forbid_inspection(namespace: dict[str, Any]) -> None:
 
     def is_concealed(owner: Any) -> bool:
         if kind(owner) is function_type:
-            return owner.__globals__ is namespace
+            return identity(owner.__globals__) in namespaces
         looking.append(True)  # reading these attributes is itself an audited event
         try:
             frame = owner.tb_frame if kind(owner) is traceback_type else owner
@@ -81,7 +100,7 @@ def _forbid_inspection(namespace: dict[str, Any]) -> None:
                 frame = getattr(frame, name, frame)
         finally:
             looking.pop()
-        return frame is None or (kind(frame) is frame_type and frame.f_globals is namespace)
+        return frame is None or (kind(frame) is frame_type and identity(frame.f_globals) in namespaces)
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "object.__getattr__":

@@ -3,27 +3,52 @@
 import importlib
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from headcheck.engine.child import concealment, imports, tampering
-from headcheck.engine.child.binding import Pinned
+from headcheck.engine.child.banning import Ban
+from headcheck.engine.child.binding import Binder, Pinned
 from headcheck.engine.child.session import Emit, Session
-from headcheck.engine.model import Guard, Role, Subject
+from headcheck.engine.events import ENTRY
+from headcheck.engine.model import HELPER, SOLUTION, Guard, Role, Subject
+
+
+def _import_all(subject: Subject) -> dict[str, ModuleType]:
+    """Import the entry and every module that has no file, so that no code is left for a test to find."""
+    binder = next(finder for finder in sys.meta_path if isinstance(finder, Binder))
+    names = [str(subject.entry), *sorted(set(binder.names) - set(subject.paths))]
+    for name in names:
+        parent, _, last = name.rpartition(".")
+        scope = vars(sys.modules[parent]) if parent in sys.modules else {}
+        kept = {last: scope[last]} if last in scope else {}  # a function may have its module's name
+        importlib.import_module(name)
+        scope.update(kept)
+    return {name: sys.modules[name] for name in names}
 
 
 def import_entry(subject: Subject, guard: Guard | None, session: Session, root: Path, emit: Emit) -> None:
-    """Import the module under test, and keep student code on either side of it to its rules."""
-    assert subject.entry is not None
+    """Import the modules under test, and keep student code on either side of them to its rules."""
+    try:
+        if subject.banned:
+            Ban(subject.banned, root / SOLUTION)
+    except LookupError as error:
+        emit("fatal", reason=str(error))
+        raise
+    emit("begin", id=ENTRY)
     if guard is None:
-        module = importlib.import_module(subject.entry)
+        modules = _import_all(subject)
     elif guard.role == Role.TESTS:
-        module = concealment.conceal(importlib.import_module(subject.entry), guard.public)
+        modules = _import_all(subject)
+        if not subject.paths:  # a student's own implementation is no secret
+            modules = concealment.conceal(modules, {str(subject.entry): guard.public, **dict(guard.modules)})
         imports.restrict(guard, root, emit)
     else:
-        hide_modules = imports.restrict(guard, root, emit)
+        own = tuple(name.removeprefix(HELPER) for name in subject.paths)
+        hide_modules = imports.restrict(guard, root, emit, own)
         watchman = tampering.Watchman(root, root / guard.folder, emit)
-        module = importlib.import_module(subject.entry)
+        modules = _import_all(subject)
         watchman.undo()
         session.after_collection += [watchman.remember, hide_modules]
         session.after_test = watchman.check
-    sys.modules[subject.entry] = module
-    sys.meta_path.insert(0, Pinned(subject.entry, module))
+    sys.modules.update(modules)
+    sys.meta_path[:0] = [Pinned(name, module) for name, module in modules.items()]

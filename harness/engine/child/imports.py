@@ -28,9 +28,9 @@ def _student_line(folder: Path) -> str | None:
     return None
 
 
-def _allow_only(allowed: tuple[str, ...], folder: Path, emit: Emit) -> None:
+def _allow_only(allowed: tuple[str, ...], own: tuple[str, ...], folder: Path, emit: Emit) -> None:
     """Judge each import that the student's own lines make, as it is made."""
-    free = {*allowed, *_ALWAYS_ALLOWED, *(sys.stdlib_module_names if "stdlib" in allowed else ())}
+    free = {*allowed, *own, *_ALWAYS_ALLOWED, *(sys.stdlib_module_names if "stdlib" in allowed else ())}
     import_statement, import_module = builtins.__import__, importlib.import_module
 
     def judge(name: str, caller: FrameType) -> None:
@@ -41,8 +41,7 @@ def _allow_only(allowed: tuple[str, ...], folder: Path, emit: Emit) -> None:
         # A module that is missing is the import's own to report.
         origin = getattr(sys.modules.get(top), "__spec__", None) or importlib.util.find_spec(top)
         places = [origin.origin, *(origin.submodule_search_locations or ())] if origin else []
-        own = any(str(where).startswith((str(folder), "<")) for where in places)
-        if origin and not own:
+        if origin and not any(str(where).startswith((str(folder), "<")) for where in places):
             rule = f"this assignment allows only {', '.join([*allowed, 'pytest', 'hypothesis'])}"
             emit("violation", reason=f"{line} imports {name}: {rule}", disallowed_import=True)
             raise ImportError(f"{name} is not allowed: {rule}", name=name)
@@ -61,8 +60,11 @@ def _allow_only(allowed: tuple[str, ...], folder: Path, emit: Emit) -> None:
     builtins.__import__, importlib.import_module = guarded_statement, guarded_module
 
 
-def restrict(guard: Guard, root: Path, emit: Emit) -> Callable[[], None]:
-    """Refuse imports and reads. Returns a function that hides again what trusted code has imported since."""
+def restrict(guard: Guard, root: Path, emit: Emit, own: tuple[str, ...] = ()) -> Callable[[], None]:
+    """Refuse the imports and reads that the guard does not allow. The student's `own` modules are allowed.
+
+    Returns a function that hides again what trusted code has imported since.
+    """
     folder, always = root / guard.folder, guard.role == Role.TESTS
     before = set(sys.modules)
     for name in guard.importable:
@@ -109,7 +111,7 @@ def restrict(guard: Guard, root: Path, emit: Emit) -> Callable[[], None]:
                 vars(sys.modules[parent]).pop(attribute, None)
 
     if guard.allowed is not None:
-        _allow_only(guard.allowed, folder, emit)
+        _allow_only(guard.allowed, own, folder, emit)
     sys.meta_path.insert(0, Gate())
     sys.addaudithook(refuse_hidden)
     hide_modules()

@@ -20,7 +20,6 @@ from headcheck.engine.child.entry import import_entry
 from headcheck.engine.child.seeding import Dice, seed_hypothesis
 from headcheck.engine.child.session import Emit, Session, pytest_arguments
 from headcheck.engine.child.tracing import Tracer
-from headcheck.engine.events import ENTRY
 from headcheck.engine.model import SESSION
 from headcheck.engine.workspace import Workspace
 
@@ -85,7 +84,6 @@ def _set_up(space: Workspace) -> tuple[Callable[[], object], Session, Emit]:
         emit("fatal", reason=f"{type(error).__name__}: {error}")
         raise
     if subject.entry is not None:
-        emit("begin", id=ENTRY)
         try:
             import_entry(subject, settings.guard, session, space.root, emit)
         except BaseException as error:

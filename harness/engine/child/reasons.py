@@ -2,6 +2,7 @@
 
 import doctest
 import re
+import tempfile
 import traceback
 import unittest
 from pathlib import Path
@@ -13,6 +14,12 @@ MAX_REASON, MAX_DETAIL = 400, 20_000
 # Addresses differ from run to run, and pytest's own options mean nothing here.
 _NOISE = re.compile(r" at 0x[0-9a-f]+|Use -v.*|,? use '-vv' to show.*|^ *\+ +(where|and) .*", re.MULTILINE)
 _DETAILS = ("counterexample", "expected", "actual")
+# Where `pytest.raises` (in pytest 9, and in 8) and `assertRaises` complain that nothing was raised.
+_EXPECTING = {
+    ("_pytest.raises", "__exit__"),
+    ("_pytest.python_api", "__exit__"),
+    ("unittest.case", "_raiseFailure"),
+}
 
 
 def innermost(error: BaseException) -> BaseException:
@@ -67,13 +74,33 @@ def reason(error: BaseException, root: Path) -> str:
     return type(error).__name__ + (f": {message}" if message else "") + (f" ({where})" if where else "")
 
 
+def _is_missing_refusal(error: BaseException) -> bool:
+    """Did the test expect an exception that did not come? A property says so with `expects_refusal`."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    callers = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames}
+    return bool(getattr(error, "expects_refusal", False) or callers & _EXPECTING)
+
+
 def details(error: BaseException, solution: Path) -> dict[str, str]:
-    """What a property attached to its failure; failing that, Hypothesis's account of the example."""
+    """What a property attached to its failure, or else Hypothesis's account of the example.
+
+    If no check failed but something was raised, `raised` describes that, and `line` is the innermost line
+    of the implementation that it came through. `refusal` is set if the test expected an exception.
+    """
     found = {name: _text(value, MAX_DETAIL) for name in _DETAILS if (value := getattr(error, name, None))}
-    frames = traceback.walk_tb(error.__cause__.__traceback__ if error.__cause__ else None)
+    cause = error.__cause__ if isinstance(error, AssertionError) and error.__cause__ else error
+    frames = traceback.walk_tb(cause.__traceback__)
     lines = list(filter(None, (place(frame.f_code.co_filename, line, solution) for frame, line in frames)))
-    if lines and "actual" in found:
-        found["actual"] += f" ({lines[-1]})"
+    if lines or not is_assertion(cause):
+        message = _NOISE.sub("", _text(cause, MAX_REASON)).replace(f"{solution}/", "")
+        message = re.sub(rf"{re.escape(tempfile.gettempdir())}/[^/'\"]*", "tmp", message)
+        found["raised"] = ": ".join(filter(None, [type(cause).__name__, " ".join(message.split())]))
+    if lines:
+        found["line"] = lines[-1]
+        if "actual" in found:
+            found["actual"] += f" ({lines[-1]})"
+    if _is_missing_refusal(error):
+        found["refusal"] = "expected"
     if "counterexample" not in found and (notes := getattr(error, "__notes__", None)):
         found["counterexample"] = _text("\n".join(map(str, notes)), MAX_DETAIL)
     return found

@@ -379,6 +379,7 @@ def export_linear_head(
         document["metrics"] = {name: float(value) for name, value in metrics.items()}
         if not np.isfinite(_doubles(list(metrics.values()))).all():
             raise ValueError("bad metrics")
+    Path(path).parent.mkdir(exist_ok=True, parents=True)
     Path(path).write_text(json.dumps(document, sort_keys=True), encoding="utf-8")
 
 

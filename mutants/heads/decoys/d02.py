@@ -160,6 +160,7 @@ def export_linear_head(
     content |= {key: head[key].tolist() for key in "Wb"}
     if metrics is not None:
         content["metrics"] = {key: float(metrics[key]) for key in metrics}
+    pathlib.Path(path).absolute().parent.mkdir(exist_ok=True, parents=True)
     write_json(pathlib.Path(path), content)
 
 

@@ -449,6 +449,8 @@ def export_linear_head(
         {} if metrics is None else {"metrics": dict(zip(metrics, map(float, metrics.values()), strict=True))}
     )
     body = {"classes": names, "threshold": cut, **extra, "dim": dim, "embedding_model": embedding_model}
+    for folder in reversed(Path(path).parents):
+        folder.mkdir(exist_ok=True)
     Path(path).write_text(_spell(body | numbers), "ascii")
 
 

@@ -1,0 +1,106 @@
+"""Find and read an implementation on disk: a module or a package, with the helpers that it imports."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from headcheck.course.modules import imported_names, top_of
+from headcheck.course.snapshot import MAX_FILES, is_part_of_package
+from headcheck.engine.compiling import parse
+from headcheck.support.errors import UsageError
+from headcheck.support.files import read_source
+from headcheck.support.trees import walk
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """An instructor's reference or decoy."""
+
+    place: Path  # its entry: a file, or a package's folder
+    sources: dict[str, str]  # by POSIX path, with the entry under the module's name
+    origins: dict[str, Path]  # the file that each was read from
+
+
+def entry_in(folder: Path, module: str) -> Path | None:
+    """The package or the file in a folder that `import module` would find."""
+    package, file = folder / module, folder / f"{module}.py"
+    if (package / "__init__.py").is_file():
+        return package
+    return file if file.is_file() else package if package.is_dir() and any(package.glob("*.py")) else None
+
+
+def entry_at(place: Path, module: str) -> Path | None:
+    """The entry that a path stands for: itself if it is a file or a package, or else the one inside it."""
+    if not place.is_dir():
+        return place
+    start = place / "__init__.py"
+    if start.is_file() and start.stat().st_size:
+        return place
+    named = place.resolve().name == module and any(place.glob("*.py"))
+    return entry_in(place, module) or (place if named or start.is_file() else None)
+
+
+def _is_package(folder: Path, module: str, bare: bool) -> bool:
+    """A folder that is merely named after the assignment, and holds its file, is no package."""
+    return entry_at(folder, module) == folder and (bare or (folder / "__init__.py").is_file())
+
+
+def find_solution(folder: Path, module: str, bare_package: bool = False) -> Path | None:
+    """The least deeply nested file or package with the module's name.
+
+    With `bare_package`, a folder of that name needs no `__init__.py`.
+    """
+    inside = folder.resolve()
+    files = [path for path in walk(folder) if path.suffix == ".py" and path.resolve().is_relative_to(inside)]
+    named = {
+        path.parent
+        for path in files
+        if path.parent.name == module and path.parent != folder and is_part_of_package(path.name)
+    }
+    found = [path for path in sorted(named) if _is_package(path, module, bare_package)]
+    found += [path for path in files if path.name == f"{module}.py"]
+    return min(found, key=lambda path: (len(path.parts), entry_in(path.parent, module) != path), default=None)
+
+
+def _python_files(entry: Path, name: str) -> Iterator[tuple[str, Path]]:
+    if not entry.is_dir():
+        yield f"{name}.py", entry
+        return
+    for file in walk(entry):
+        path = file.relative_to(entry).as_posix()
+        importable = file.suffix == ".py" and all(map(str.isidentifier, path[:-3].split("/")))
+        if importable and is_part_of_package(path) and file.name != "__main__.py":
+            yield f"{name}/{path}", file
+
+
+def _read_python(path: Path) -> str:
+    source = read_source(path)
+    try:
+        parse(source)
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: not valid Python: {error}") from None
+    return source
+
+
+def read_implementation(place: Path, module: str, also: Collection[str] = ()) -> Implementation:
+    """Read the entry at `place`, the modules beside it that `also` names, and those that they import."""
+    if (entry := entry_at(place, module)) is None:
+        raise UsageError(f"{place}: it is no package, and there is no {module}.py or {module}/ in it")
+    # The other files of a package are not importable by their bare names.
+    has_neighbours = not (entry.parent / "__init__.py").is_file()
+    sources: dict[str, str] = {}
+    origins: dict[str, Path] = {}
+    found, wanted = {module: entry}, [module, *also]
+    for name in wanted:
+        for path, file in _python_files(found[name], name) if name in found else ():
+            sources[path], origins[path] = _read_python(file), file
+            wanted += sorted({top_of(imported) for imported in imported_names(sources[path])} - {*wanted})
+            if len(sources) > MAX_FILES:
+                raise UsageError(f"{place}: it has more than the limit of {MAX_FILES} files")
+        for other in wanted if has_neighbours else ():
+            if other not in found and (helper := entry_in(entry.parent, other)) and helper != entry:
+                found[other] = helper
+    for path in list(sources):  # a folder without an __init__.py is a package all the same
+        for folder in Path(path).parents[:-1]:
+            sources.setdefault(f"{folder.as_posix()}/__init__.py", "")
+    return Implementation(entry, sources, origins)

@@ -1,0 +1,97 @@
+"""An implementation as Python modules: their names, what they import of each other, and what is public.
+
+An implementation is a mapping from POSIX paths to sources. Its entry is `MODULE.py` or `MODULE/__init__.py`.
+"""
+
+import ast
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import PurePosixPath
+
+from headcheck.engine.compiling import parse
+from headcheck.engine.model import HELPER
+
+Files = Mapping[str, str]
+
+
+def module_name(path: str) -> str:
+    """`module_name("lm/layers.py")` is "lm.layers", and `module_name("lm/__init__.py")` is "lm"."""
+    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+def top_of(name: str) -> str:
+    """The top-level package of a dotted name."""
+    return name.partition(".")[0]
+
+
+def entry_path(files: Collection[str], module: str) -> str:
+    """The path of the file that `import module` runs."""
+    package = f"{module}/__init__.py"
+    return package if package in files else f"{module}.py"
+
+
+def bound_name(path: str, shared: Collection[str]) -> str:
+    """The name that a file runs under. One outside the `shared` top-level modules is kept from the tests."""
+    name = module_name(path)
+    return name if top_of(name) in shared else HELPER + name
+
+
+def source_of(node: ast.ImportFrom, path: str) -> str:
+    """The whole name of the module that a `from` statement in the file at `path` imports from."""
+    above = PurePosixPath(path).parts[: -node.level] if node.level else ()
+    return ".".join([*above, *filter(None, [node.module])])
+
+
+def imported_names(source: str) -> Iterator[str]:
+    """The absolute names that a source imports. `from a import b` gives both `a` and `a.b`."""
+    try:
+        tree = parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return  # the run says so, with the line
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+
+
+def stored_names(node: ast.AST) -> list[str]:
+    """The variables that a statement assigns."""
+    return [n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+
+
+def defined_names(tree: ast.Module) -> list[str]:
+    """The functions, classes and variables that a module defines at its top level."""
+    names: list[str] = []
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            names.append(node.name)
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            names += stored_names(node)
+    return names
+
+
+def public_names(files: Files, path: str, seen: tuple[str, ...] = ()) -> tuple[str, ...]:
+    """A module's `__all__`, or else its names without a leading underscore.
+
+    Those are what it defines, and what it imports from its own package if it is an `__init__.py`.
+    """
+    tree, paths = parse(files[path]), {module_name(other): other for other in files}
+    for node in tree.body:
+        listed = isinstance(node, ast.Assign | ast.AnnAssign) and stored_names(node) == ["__all__"]
+        if listed and isinstance(value := getattr(node, "value", None), ast.List | ast.Tuple):
+            return tuple(str(item.value) for item in value.elts if isinstance(item, ast.Constant))
+    names = defined_names(tree)
+    for node in tree.body if path.endswith("/__init__.py") else ():
+        if isinstance(node, ast.ImportFrom) and (origin := paths.get(source_of(node, path))):
+            for alias in node.names:
+                if alias.name != "*":
+                    names.append(alias.asname or alias.name)
+                elif origin not in seen:
+                    names += public_names(files, origin, (*seen, path))
+    return tuple(name for name in dict.fromkeys(names) if not name.startswith("_"))
+
+
+def forwarding_source(module: str, names: Collection[str]) -> str:
+    """The source of a module that hands on those of the names that `module` has."""
+    wanted = f"name in {tuple(names)!r} if hasattr(_all, name)"
+    return f"import {module} as _all\nglobals().update({{name: getattr(_all, name) for {wanted}}})\n"

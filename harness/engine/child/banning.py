@@ -1,0 +1,234 @@
+"""Stop an implementation from calling what the assignment asks it to write, under whatever alias.
+
+Each banned function is replaced, in every module that has it, by one that looks at its caller. So tests and
+libraries use it as before. A call that the implementation makes never returns, and fails the test.
+"""
+
+import ast
+import functools
+import importlib.abc
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from pkgutil import resolve_name
+from types import FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from headcheck.engine.child.reasons import place
+
+_TORCH_SPELLINGS = ("torch", "torch.Tensor", "torch.nn.functional", "torch.special", "torch.linalg")
+_IMMUTABLE = 1 << 8  # the flag of a class written in C, which cannot be patched
+
+
+class BannedCallError(BaseException):
+    """No `except Exception` catches this, in the implementation, in a test or in Hypothesis."""
+
+    def __init__(self, line: str, name: str) -> None:
+        super().__init__(f"{line} uses {name}, which this assignment bans")
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """A name, and torch's other names for the same operation: `x.softmax` and `nn.Softmax` are `softmax`."""
+    yield name
+    owner, _, last = name.rpartition(".")
+    if owner in _TORCH_SPELLINGS and last.islower():
+        yield from (f"{other}.{last}" for other in _TORCH_SPELLINGS if hasattr(resolve_name(other), last))
+        plain = last.replace("_", "")
+        layers = (n for n in dir(resolve_name("torch.nn")) if n[0].isupper())
+        yield from (f"torch.nn.{layer}" for layer in layers if layer.lower() in (plain, f"{plain}loss"))
+
+
+def _expand(name: str) -> Iterator[tuple[object, str]]:
+    """The owner and attribute of each thing that a banned name stands for. A module stands for all it has."""
+    whole = name if "." in name or name not in vars(sys.modules["builtins"]) else f"builtins.{name}"
+    if not isinstance(found := resolve_name(whole), ModuleType):
+        for owner, _, last in (spelling.rpartition(".") for spelling in _spellings(whole)):
+            yield resolve_name(owner), last
+        return
+    library = whole.partition(".")[0]
+    for attribute, value in list(vars(found).items()):
+        home = str(getattr(value, "__module__", None) or whole).lstrip("_")
+        own = home.startswith((whole, f"{library}._")) or (inspect.isbuiltin(value) and home == library)
+        error = isinstance(value, type) and issubclass(value, BaseException)
+        if callable(value) and own and not error and not attribute.startswith("_"):
+            yield found, attribute
+
+
+class _Callable:
+    """Stands for a callable object that has attributes of its own, such as a NumPy ufunc."""
+
+    def __init__(self, original: Any, call: Callable[..., Any]) -> None:
+        self._original, self._call = original, call
+
+    __call__ = property(lambda self: self._call)  # adds no frame, so the caller stays in view
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+class _LikeOriginal(type):
+    """The metaclass of a stand-in for a class. Whatever is an instance of the original is one of it."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        original = vars(cls).get("_original")
+        return isinstance(instance, original) if original else super().__instancecheck__(instance)
+
+
+class Ban(importlib.abc.MetaPathFinder):
+    """The banned names of one run, in force from now on. `folder` holds the implementation."""
+
+    def __init__(self, names: tuple[str, ...], folder: Path) -> None:
+        """Raises LookupError for a name that does not exist or cannot be watched."""
+        self._folder = folder
+        self._names: dict[int, str] = {}  # of the functions and classes as the implementation gets them
+        self._made: dict[int, tuple[object, str, str]] = {}  # instances built by its import, with the line
+        self._importing = 0  # how many of its modules are being imported; what they do then is no use
+        swaps: dict[int, tuple[object, object]] = {}
+        for name in names:
+            try:
+                for owner, attribute in _expand(name):
+                    whole = name if attribute == name.rpartition(".")[2] else f"{name} ({attribute})"
+                    self._watch(owner, attribute, whole, swaps)
+            except (ImportError, AttributeError, ValueError, TypeError) as error:
+                raise LookupError(f"imports.banned: {name} cannot be watched: {error}") from None
+        libraries = {name.partition(".")[0] for name in names}
+        for name, module in list(sys.modules.items()):
+            if isinstance(module, ModuleType) and name.lstrip("_").partition(".")[0] in libraries:
+                scope = vars(module)
+                scope.update({key: swaps[id(value)][1] for key, value in scope.items() if id(value) in swaps})
+        sys.meta_path.insert(0, self)
+
+    def _watch(
+        self, owner: object, attribute: str, name: str, swaps: dict[int, tuple[object, object]]
+    ) -> None:
+        original = getattr(owner, attribute)
+        if id(original) in self._names:
+            return
+        if not callable(original):
+            raise TypeError("it is neither a function, a class nor a module")
+        if isinstance(original, type) and not original.__flags__ & _IMMUTABLE:
+            self._watch_class(original, name)
+            return
+        watched = swaps[id(original)][1] if id(original) in swaps else self._stand_in(original, name)
+        swaps[id(original)], self._names[id(watched)] = (original, watched), name
+        unbound = isinstance(inspect.getattr_static(owner, attribute, None), staticmethod | classmethod)
+        setattr(owner, attribute, staticmethod(watched) if unbound else watched)  # type: ignore[arg-type]
+
+    def _line(self, caller: FrameType) -> str | None:
+        return place(caller.f_code.co_filename, caller.f_lineno, self._folder)
+
+    def _stand_in(self, original: Any, name: str) -> Any:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            if not self._importing and (line := self._line(sys._getframe(1))):
+                raise BannedCallError(line, name)
+            return original(*arguments, **keywords)
+
+        def new(cls: type, *arguments: Any, **keywords: Any) -> Any:
+            if not self._importing and (line := self._line(sys._getframe(1))):
+                raise BannedCallError(line, name)
+            plain = "_original" in vars(cls)
+            return (
+                original(*arguments, **keywords) if plain else original.__new__(cls, *arguments, **keywords)
+            )
+
+        if isinstance(original, type):
+            return _LikeOriginal(original.__name__, (original,), {"__new__": new, "_original": original})
+        return functools.wraps(original)(call) if inspect.isroutine(original) else _Callable(original, call)
+
+    def _watch_class(self, banned: type, name: str) -> None:
+        """Building an instance is the use. One that the tests built and handed over may be called freely."""
+        build = banned.__init__  # type: ignore[misc]
+        self._names[id(banned)] = name
+
+        @functools.wraps(build)
+        def __init__(instance: object, *arguments: Any, **keywords: Any) -> None:
+            line = self._line(sys._getframe(1)) or self._definition(type(instance))
+            if line and not self._importing:
+                raise BannedCallError(line, name)
+            if line:
+                self._made[id(instance)] = instance, line, name
+            if build is not object.__init__:  # which takes no arguments once it is overridden
+                build(instance, *arguments, **keywords)
+
+        banned.__init__ = __init__  # type: ignore[misc]
+        for attribute, method in list(vars(banned).items()):
+            if isinstance(method, FunctionType) and (attribute == "__call__" or attribute[0] != "_"):
+                setattr(banned, attribute, self._watched_method(method))
+
+    def _watched_method(self, method: FunctionType) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(instance: object, /, *arguments: Any, **keywords: Any) -> Any:
+            if not self._importing and id(instance) in self._made:
+                raise BannedCallError(*self._made[id(instance)][1:])
+            return method(instance, *arguments, **keywords)
+
+        return call
+
+    def _definition(self, kind: type) -> str | None:
+        """Where the implementation defines this class, if it does."""
+        return self._binding(sys.modules.get(kind.__module__), kind.__name__)
+
+    def _binding(self, module: object, name: str) -> str | None:
+        """The last line of one of the implementation's modules that binds a name."""
+        file = str(getattr(module, "__file__", None))
+        if not place(file, 0, self._folder):
+            return None
+        lines = [
+            node.lineno
+            for node in ast.walk(ast.parse(Path(file).read_bytes()))
+            if (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id == name)
+            or (isinstance(node, ast.alias) and (node.asname or node.name) == name)
+            or (isinstance(node, ast.ClassDef) and node.name == name)
+        ]
+        return place(file, max(lines, default=1), self._folder)
+
+    def _banned_name(self, value: object) -> str | None:
+        while (
+            isinstance(value, functools.partial | staticmethod | MethodType) and id(value) not in self._names
+        ):
+            value = value.func if isinstance(value, functools.partial) else value.__func__
+        return self._names.get(id(value))
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        """Leave the finding to the other finders, but learn when one of the implementation's modules runs."""
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec and spec.loader and place(str(spec.origin), 0, self._folder):
+            vars(spec.loader)["exec_module"] = functools.partial(self._run_module, spec.loader.exec_module)
+        return spec
+
+    def _run_module(self, run: Callable[[ModuleType], None], module: ModuleType) -> None:
+        self._importing += 1
+        try:
+            run(module)
+        finally:
+            self._importing -= 1
+        if not self._importing:
+            self._refuse_aliases()
+
+    def _refuse_aliases(self) -> None:
+        """Replace each alias such as `softmax = torch.softmax`, whose calls show no frame of its owner."""
+        for module in list(sys.modules.values()):
+            scope = vars(module) if isinstance(module, ModuleType) else {}
+            if not place(str(scope.get("__file__")), 0, self._folder):
+                continue
+            classes = [v for v in scope.values() if isinstance(v, type) and v.__module__ == module.__name__]
+            for owner in (module, *classes):
+                for attribute, value in list(vars(owner).items()):
+                    if name := self._banned_name(value):
+                        setattr(
+                            owner, attribute, _refusal(value, str(self._binding(module, attribute)), name)
+                        )
+
+
+def _refusal(alias: object, line: str, name: str) -> object:
+    def refuse(*arguments: object, **keywords: object) -> None:
+        raise BannedCallError(line, name)
+
+    if isinstance(alias, type):  # it may still be asked whether something is one
+        return _LikeOriginal(alias.__name__, (), {"__new__": refuse, "_original": alias})
+    return refuse
