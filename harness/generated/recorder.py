@@ -40,7 +40,7 @@ class Call:
     def to_json(self, with_numbers: bool = True) -> str:
         def rows(leaves: Mapping[Any, Leaf]) -> list[Any]:
             return [
-                [key, *leaf[:5], base64.b64encode(leaf.numbers).decode() if kept else None]
+                [key, *leaf[:5], base64.b64encode(leaf.numbers or b"").decode() if kept else None]
                 for key, leaf in leaves.items()
                 for kept in [leaf.numbers is not None and (with_numbers or len(leaf.numbers) <= 128)]
             ]

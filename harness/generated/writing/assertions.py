@@ -8,6 +8,7 @@ import ast
 import builtins
 import math
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -45,10 +46,14 @@ def draft(
 ) -> Draft:
     """A test that makes the trial's call, inside the context manager `within` if any, and then `checks`."""
     scenario = trial.scenario
-    script, call = scenario.written
+    script = scenario.written[0]
     seeds = [SEED_LINES[generator] for generator in trial.effects.generators]
-    statement = f"result = {call}" if any(re.search(r"\bresult\b", line) for line in checks) else call
-    lines = [*before, f"with {within}:\n    {statement}" if within else statement, *checks]
+    statement = scenario.statement(keep=any(re.search(r"\bresult\b", line) for line in checks))
+    lines = [
+        *before,
+        f"with {within}:\n{textwrap.indent(statement, '    ')}" if within else statement,
+        *checks,
+    ]
     code = re.sub(r"""'(\\.|[^'\\])*'|"(\\.|[^"\\])*\"""", "", "\n".join([within, *before, *checks]))
     needed = {line for word, line in _LIBRARIES.items() if re.search(rf"(?<![\w.]){re.escape(word)}", code)}
     return Draft(

@@ -15,7 +15,7 @@ import pickle
 import sys
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -133,15 +133,20 @@ class _Capture:
         member, encoder = vars(owner)[mangled], Encoder(self._births, self._tests)
         function = _function_of(member, code)
 
+        def arguments(skip: int = 0) -> Arguments:
+            managed = getattr(getattr(member, "__code__", None), "co_filename", "") == contextlib.__file__
+            entered = managed and bool(code.co_flags & inspect.CO_GENERATOR)
+            return replace(encoder.arguments(function, given, skip), entered=entered)
+
         def scenario(target: object, arguments: Value, attribute: str = "", read: bool = False) -> Scenario:
             return Scenario(code.co_qualname, attribute, read, parts=(encoder.encode(target), arguments))
 
         if not owners:
-            running.scenario = scenario(member, encoder.arguments(function, given))
+            running.scenario = scenario(member, arguments())
         elif isinstance(member, staticmethod) and name != "__new__":
-            running.scenario = scenario(owner, encoder.arguments(function, given), mangled)
+            running.scenario = scenario(owner, arguments(), mangled)
         else:
-            self._describe_method(running, mangled, member, encoder.arguments(function, given, 1), scenario)
+            self._describe_method(running, mangled, member, arguments(1), scenario)
 
     def _describe_method(
         self,
@@ -163,14 +168,15 @@ class _Capture:
             direct = name == "__call__" or (name == "forward" and is_torch_module(receiver))
             name, read = "" if direct else name, not callable(getattr(member, "__func__", member))
             if birth and not (self._stack or read) and len(birth.history) < MAX_HISTORY:
-                running.step = birth, Arguments(arguments.parameters, name, parts=arguments.parts)
+                running.step = birth, replace(arguments, method=name)
             running.scenario = scenario(receiver, arguments, name, read)
 
     def _finish(self, running: _Running) -> None:
         if self._stack:
             self._stack[-1].lines |= running.lines
         code, at = running.frame.f_code.co_code, running.frame.f_lasti
-        if running.step and dis.opname[code[at]].startswith("RETURN"):  # and did not raise
+        returned = dis.opname[code[at]].startswith("RETURN")  # and did not raise
+        if running.step and (returned or running.step[1].entered):
             running.step[0].history.append(running.step[1])
         if (scenario := running.scenario) is None or scenario.text in self._seen:
             return

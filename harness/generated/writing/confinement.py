@@ -32,7 +32,7 @@ _CLOCKS = {  # by module; the methods of `datetime` have none
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CHANGES = ("os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.chmod", "shutil.rmtree")
 _MOVES = ("os.rename", "os.link", "os.symlink")
-_REACHES_OUT = (
+_REACHES_OUT: tuple[str, ...] = (
     "subprocess.Popen",
     "os.system",
     "os.exec",

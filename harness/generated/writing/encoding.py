@@ -43,7 +43,7 @@ MAX_NODES, MAX_DEPTH, MAX_TEXT = 600, 12, 2000
 MAX_DEFINITION_LINES = 15
 _ALIASES = {"numpy": "np", "pandas": "pd"}
 _TEST_FOLDER = re.compile(r"(pytest/[^/]+|tmp\w{8})/?")  # as tmp_path and tempfile name them
-_BUILTIN_ITERATORS = tuple(type(iter(empty)) for empty in ([], (), range(0), ""))
+_BUILTIN_ITERATORS = tuple(map(type, (iter([0]), iter((0,)), iter(range(0)), iter(""))))
 
 
 class UnwritableError(Exception):
@@ -116,9 +116,7 @@ class Encoder:
         finally:
             self._open.pop()
 
-    def arguments(
-        self, function: Any, given: Mapping[str, Any], skip: int = 0, method: str = ""
-    ) -> Arguments:
+    def arguments(self, function: Any, given: Mapping[str, Any], skip: int = 0) -> Arguments:
         """A call's arguments, from its frame's variables. `skip` leaves out `self`."""
         found: list[tuple[Parameter, Value]] = []
         for declared in list(inspect.signature(function).parameters.values())[skip:]:
@@ -143,7 +141,7 @@ class Encoder:
             (n for n, (parameter, _) in enumerate(found) if parameter.passing == "position"), default=0
         )
         found[:last] = [(p, self.encode(given[p.name]) if v == Fixed("...") else v) for p, v in found[:last]]
-        return Arguments(tuple(p for p, _ in found), method, parts=tuple(v for _, v in found))
+        return Arguments(tuple(p for p, _ in found), parts=tuple(v for _, v in found))
 
     def _plain(self, value: Any) -> Value | None:
         kind = type(value)

@@ -88,5 +88,11 @@ class Scenario(Branch):
     @cached_property
     def text(self) -> str:
         """Statements that leave the call's value in `result`."""
-        script, call = self.written
-        return "\n".join([*script.lines, f"result = {call}"])
+        return "\n".join([*self.written[0].lines, self.statement()])
+
+    def statement(self, keep: bool = True) -> str:
+        """The call as a statement. With `keep`, its value is left in `result`."""
+        call, arguments = self.written[1], self.parts[1]
+        if isinstance(arguments, Arguments) and arguments.entered:
+            return f"with {call}{' as result' * keep}:\n    pass"
+        return "result = " * keep + call

@@ -78,14 +78,14 @@ def _shares(result: Any, given: Any) -> bool:
 def run_scenario(scenario: Scenario, seconds: float) -> Trial:
     """Never raises: an error is part of the trial, and running out of time sets `effects.refused`."""
     start = time.process_time()
-    script, call = scenario.written
+    script = scenario.written[0]
     with _namespace(script.uses_tmp_path) as namespace:
         trial = Trial(scenario, namespace)
         with confined(seconds) as trial.effects:
             try:
                 exec(_compiled("\n".join([*sorted(script.imports), *script.lines])), namespace)
                 trial.reached_call = True
-                exec(_compiled(f"result = {call}"), namespace)
+                exec(_compiled(scenario.statement()), namespace)
             except (Exception, SystemExit) as error:
                 trial.error = error
             else:

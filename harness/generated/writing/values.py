@@ -175,6 +175,7 @@ class Arguments(Branch):
 
     parameters: tuple[Parameter, ...] = ()
     method: str = ""  # for a call in an object's history
+    entered: bool = False  # the call gives a context manager, to be entered and left
 
     def sources(self, script: Script) -> list[str]:
         """Arrays, objects and long values get a variable, named for their parameter."""
@@ -218,7 +219,8 @@ class Instance(Branch):
         for call in self.parts[1:]:
             assert isinstance(call, Arguments)
             text = call.source(script)
-            script.lines.append(f"{variable}{'.' * bool(call.method)}{call.method}({text})")
+            text = f"{variable}{'.' * bool(call.method)}{call.method}({text})"
+            script.lines.append(f"with {text}:\n    pass" if call.entered else text)
         return variable
 
 
