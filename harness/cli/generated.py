@@ -17,7 +17,8 @@ _OUTPUTS = ("json", "junit", "stryker", "html")
 _CHOOSING = {
     "source": ("PATH", "mutate this file or folder of a project"),
     "config": ("FILE", "read [tool.headcheck] from this TOML file instead"),
-    "operators": ("NAMES", "only these of mutmut and tensor (default: both)"),
+    "operators": ("NAMES", "which of mutmut,tensor,structural to run (default: all)"),
+    "ignore_operators": ("NAMES", "leave out these operators or families, such as mutmut.string"),
     "only": ("ID", "run this mutant afresh, or all of a module or function"),
     "shard": ("K/N", "run part K of N"),
 }
@@ -28,6 +29,9 @@ _RUNNING = {
     "recheck_equivalents": (None, "run the whole suite on them, not only the tests that reach them"),
     "baseline": ("FILE", "known survivors: fail only on others"),
     "update_baseline": (None, "write this run's survivors to the baseline"),
+    "allow_import_errors": (None, "go on without the test files that cannot be imported"),
+    "quick": (None, "give a survivor only the tests that reach it, not the whole suite"),
+    "time_budget": ("TIME", "stop after 90 (seconds) or 10m, with a partial report that does not pass"),
     "no_explain": (None, "do not compare the survivors' calls with the original's"),
     "write_tests": ("DIR", "write a proven test for each survivor; runs your code on new inputs, contained"),
     "allow_uncontained": (None, "let --write-tests go on where a protection is missing"),
@@ -40,11 +44,11 @@ _SHOWING = {
     "github": (None, "also print annotations and write the step summary"),
 }
 _FLAGS = _CHOOSING | _RUNNING | _SHOWING
-_REPEATABLE = ("source", "only", "show")
+_REPEATABLE = ("source", "ignore_operators", "only", "show")
 _CLASHES = {
     "merge": [
         name
-        for name in (*_CHOOSING, *_RUNNING, "list", "show")
+        for name in (*_CHOOSING, *_RUNNING, "matrix", "list", "show")
         if name not in ("config", "fail_under", "no_explain")
     ],
     "list": ["since", "update_baseline", "write_tests", *_OUTPUTS],
@@ -83,7 +87,7 @@ def is_wanted(arguments: argparse.Namespace) -> bool:
 
 def _outputs(arguments: argparse.Namespace) -> dict[str, Path]:
     """The file for each format. Flags that cannot work together are refused before any time is spent."""
-    if given := _given(arguments, "hints", "matrix", "all_mutants"):
+    if given := _given(arguments, "hints", "all_mutants"):
         raise api.UsageError(f"{given[0]} is for curated mutants: leave it out, or leave out --generated")
     for name, others in _CLASHES.items():
         if (one := _given(arguments, name)) and (other := _given(arguments, *others)):
@@ -122,7 +126,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.merge:
         report = api.merge_shards(arguments.merge, fail_under=arguments.fail_under)
     else:
-        names = (*_RUNNING, "profile", "seed", "jobs", "scheduler", "timeout")
+        names = (*_RUNNING, "matrix", "profile", "seed", "jobs", "scheduler", "timeout")
         choices |= {name: getattr(arguments, name) for name in names}
         report = api.gate(
             arguments.suite, **choices, outputs=list(outputs.values()), progress=api.StderrProgress()

@@ -1,26 +1,24 @@
 """From verdicts to pass or fail: listed equivalents, the baseline, a threshold, and merged shards."""
 
 import copy
-import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from headcheck.generated.report import (
+    Entry,
     ListName,
     Report,
     Stale,
     TestEntry,
     is_alive,
+    is_asserted,
     is_killed,
     new_survivors,
     percent,
-    plural,
+    unloadable,
 )
 from headcheck.support.errors import UsageError
-from headcheck.support.files import read_text
-from headcheck.support.schema import require
-
-MAX_REPORT_BYTES = 256 * 2**20
+from headcheck.support.reporting.blocks import plural
 
 
 def apply_lists(
@@ -42,36 +40,43 @@ def apply_lists(
     ]
 
 
+def _share(entries: Sequence[Entry], counts: Callable[[Entry], bool]) -> float:
+    return sum(map(counts, entries)) / len(entries) if entries else 1.0
+
+
+def _lacking_evidence(report: Report) -> Iterator[str]:
+    """What keeps a run from passing, whatever its score."""
+    scope = report["scope"]
+    if scope.get("partial"):
+        yield f"the time budget ran out with {plural(scope['not_run'], 'mutant')} not run"
+    if report["tests"] and not any(test["valid"] for test in report["tests"]):
+        yield "no test passes on the unchanged code"
+    elif broken := unloadable(report):
+        yield f"{plural(len(broken), 'test file')} cannot be imported"
+    if errors := sum(entry["status"] == "error" for entry in report["mutants"]):
+        yield f"{plural(errors, 'mutant')} without a verdict"
+    if untested := report.get("untested"):
+        yield f"{plural(len(untested), 'changed line')} that no test runs"
+
+
 def judge(report: Report) -> Report:
-    """Fill in `score`, `problems` and `passed`."""
+    """The report with its scores, `problems` and `passed` filled in."""
     counted = [entry for entry in report["mutants"] if entry["status"] != "equivalent"]
-    score = sum(map(is_killed, counted)) / len(counted) if counted else 1.0
-    threshold, problems = report["gate"]["fail_under"], []
-    if report["mutants"] and not any(test["valid"] for test in report["tests"]):
-        problems.append("no test passes on the unchanged code")
+    threshold, problems = report["gate"]["fail_under"], list(_lacking_evidence(report))
+    judged = _share([entry for entry in counted if not entry.get("provisional")], is_killed)
     # One shard's score says nothing of the whole, so the threshold waits for the merge.
-    if threshold is not None and not report["scope"]["shard"] and score < threshold - 1e-12:
-        problems.append(f"the score of {percent(score)} is under {threshold * 100:g}%")
+    if threshold is not None and not report["scope"]["shard"] and judged < threshold - 1e-12:
+        problems.append(f"the score of {percent(judged)} is under {threshold * 100:g}%")
     if (threshold is None or report["gate"]["baseline"]) and (alive := new_survivors(report)):
         problems.append(plural(len(alive), "new survivor" if report["gate"]["baseline"] else "survivor"))
-    if errors := sum(entry["status"] == "error" for entry in counted):
-        problems.append(f"{plural(errors, 'mutant')} without a verdict")
     if stale := sum(entry["list"] == "equivalents" for entry in report["stale"]):
         problems.append(plural(stale, "stale equivalent"))
-    return report | {"score": score, "problems": problems, "passed": not problems}
-
-
-def read_report(path: Path) -> Report:
-    try:
-        report: Report = json.loads(read_text(path, MAX_REPORT_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path}: cut short, or not JSON: {error}") from None
-    if not isinstance(report, dict) or report.get("format") != "headcheck.generated":
-        raise UsageError(f"{path}: not a --json report of `headcheck mutate --generated`")
-    require(report, "generated", path)
-    if missing := {entry["file"] for entry in report["mutants"]} - report["sources"].keys():
-        raise UsageError(f"{path}: the source of {min(missing)} is missing from the report")
-    return report
+    return report | {
+        "score": _share(counted, is_killed),
+        "assertion_score": _share(counted, is_asserted),
+        "problems": problems,
+        "passed": not problems,
+    }
 
 
 def merge(shards: Sequence[tuple[Path, Report]]) -> Report:
@@ -114,7 +119,13 @@ def merge(shards: Sequence[tuple[Path, Report]]) -> Report:
     )
     stale = {(entry["list"], entry["id"]): entry for report in reports for entry in report["stale"]}
     return reports[0] | {
-        "scope": first["scope"] | {"shard": None},
+        "scope": first["scope"]
+        | {
+            "shard": None,
+            "partial": any(report["scope"].get("partial") for report in reports),
+            "not_run": sum(report["scope"].get("not_run", 0) for report in reports),
+        },
+        "untested": [line for report in reports for line in report.get("untested", [])],
         "reused": sum(report["reused"] for report in reports),
         "stale": list(stale.values()),
         "mutants": mutants,

@@ -1,10 +1,12 @@
 """The parts of a module that get no mutants: what never runs, and what a comment rules out."""
 
 import ast
+import bisect
 import io
+import itertools
 import re
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from headcheck.mutants.operators.source import Function, Source, last_name
 from headcheck.support.errors import UsageError
@@ -15,6 +17,20 @@ _COMMENT = re.compile(r"#\s*(?:headcheck:\s*ignore|pragma:.*?\bno mutate)\b[\s:]
 _METADATA = re.compile(r"__(all|version|version_info|author|email|license|copyright|doc|slots)__")
 _TYPE_MAKERS = ("TypeVar", "ParamSpec", "TypeVarTuple", "NewType")
 _GENERICS = ("Callable", "Literal", "NDArray", "Optional", "Union", "dict", "list", "tuple")
+
+
+class Spans:
+    """Stretches of a text, which may overlap."""
+
+    def __init__(self, spans: Iterable[Span]) -> None:
+        ordered = sorted(spans)
+        self._starts = [start for start, _ in ordered]
+        self._furthest = list(itertools.accumulate((end for _, end in ordered), max))
+
+    def hold(self, start: int, end: int) -> bool:
+        """Whether one of them holds all of this stretch."""
+        index = bisect.bisect_right(self._starts, start)
+        return bool(index) and end <= self._furthest[index - 1]
 
 
 def _is_stub(function: Function) -> bool:
@@ -58,12 +74,12 @@ def inert_spans(code: Source) -> list[Span]:
     return [code.span(part) for node in ast.walk(code.tree) for part in _inert(node) if part]
 
 
-def _rest_of_block(code: Source, line: int, own_line: bool) -> range:
+def _rest_of_block(code: Source, statements: list[ast.stmt], line: int, own_line: bool) -> range:
     """After a header, its body. On a line of its own, the statements that follow at that depth."""
-    statements = [node for node in ast.walk(code.tree) if isinstance(node, ast.stmt)]
-    following = min((s for s in statements if s.lineno > line), key=code.span, default=None)
-    if following is None:
+    index = bisect.bisect_right(statements, line, key=lambda statement: statement.lineno)
+    if index == len(statements):
         return range(line, line + 1)
+    following = statements[index]
     parent = code.parents[following]
     block = next(part for _, part in ast.iter_fields(parent) if isinstance(part, list) and following in part)
     if not own_line and (block[0] is not following or parent is code.tree):
@@ -78,7 +94,8 @@ def ignored_lines(code: Source, file: str) -> set[int]:
     """The lines under `# headcheck: ignore` or `# pragma: no mutate`, plain or with block, start or end."""
     if not _COMMENT.search(code.source):
         return set()
-    simple = [n for n in ast.walk(code.tree) if isinstance(n, ast.stmt) and not hasattr(n, "body")]
+    statements = sorted((node for node in ast.walk(code.tree) if isinstance(node, ast.stmt)), key=code.span)
+    simple = [statement for statement in statements if not hasattr(statement, "body")]
     statement_ending = {n.end_lineno: n for n in simple if type(n) is not ast.Match}
     lines: set[int] = set()
     opened = None
@@ -95,7 +112,7 @@ def ignored_lines(code: Source, file: str) -> set[int]:
             lines.update(range(opened, line + 1))
             opened = None
         elif found[1] == "block":
-            lines.update(_rest_of_block(code, line, own_line=token.line.lstrip().startswith("#")))
+            lines.update(_rest_of_block(code, statements, line, own_line=token.line.lstrip().startswith("#")))
         else:
             lines.update(range(statement_ending[line].lineno if line in statement_ending else line, line + 1))
     if opened is not None:

@@ -11,6 +11,7 @@ from headcheck.generated.request import Request
 from headcheck.generated.settings import Config
 from headcheck.generated.target import Target
 from headcheck.properties.profiles import PROFILES
+from headcheck.support.choices import require_choice
 from headcheck.support.errors import UsageError
 
 
@@ -19,8 +20,7 @@ def reference_target(request: Request, executor: Executor) -> Target:
     if request.since or request.config or len(request.suite) > 1:
         what = "--since" if request.since else "--config" if request.config else "more than one SUITE"
         raise UsageError(f"{what} is for a project: give --source")
-    if request.profile not in PROFILES:
-        raise UsageError(f"--profile must be one of {', '.join(PROFILES)}, not {request.profile!r}")
+    require_choice("profile", request.profile, PROFILES)
     assignment = load_assignment(request.assignment)
     path = request.suite[0] if request.suite else None
     own = path is None or (path.exists() and names_properties(path, assignment.properties))

@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Literal, NotRequired, TypedDict
 
+from headcheck.support.names import listed
+
 Status = Literal["killed", "timeout", "survived", "uncovered", "equivalent", "error"]
 Kind = Literal["unnoticed", "indistinct"]
 ListName = Literal["equivalents", "baseline"]
@@ -31,16 +33,22 @@ class Written(TypedDict):
 
 
 class Position(TypedDict):
+    """A place in a file."""
+
     line: int  # both from 1
     column: int
 
 
 class Location(TypedDict):
+    """A stretch of a file."""
+
     start: Position
     end: Position  # just past the last character
 
 
 class Entry(TypedDict):
+    """One mutant and its verdict."""
+
     id: str
     status: Status
     killed_by: str | None
@@ -57,62 +65,107 @@ class Entry(TypedDict):
     kind: Kind | None
     evidence: str
     written: NotRequired[Written]
+    quick: NotRequired[bool]  # a survivor that got only the tests that reach it
+    provisional: NotRequired[bool]  # its operator is newer than the baseline, so it cannot fail the gate
+    skipped_tests: NotRequired[list[str]]  # that would likely have covered it
+    killers: NotRequired[list[str]]  # under --matrix
 
 
 class TestEntry(TypedDict):
+    """One test, or a file of them, and whether it counts."""
+
     id: str
     valid: bool
     reason: str | None
+    cause: NotRequired[str]  # why it does not count: a value of the engine's `Cause`
+    kills: NotRequired[list[str]]  # these two under --matrix
+    adds_kill: NotRequired[bool]
+
+
+class Untested(TypedDict):
+    """A line that has changed since --since, and that no test runs."""
+
+    file: str
+    line: int
+    code: str
 
 
 class Stale(TypedDict):
+    """A listed id that no longer names a survivor."""
+
     id: str
     list: ListName
     reason: Literal["gone", "killed"]
 
 
 class Scope(TypedDict):
+    """Which part of the mutants a run took."""
+
     generated: int  # how many mutants the source has, whether or not this run took them
     since: str | None
     shard: list[int] | None  # K and N
     only: bool
     digest: str  # of the code, the tests and the choice of mutants: equal among the shards of one run
     folder: NotRequired[str]  # from the repository's root to the project's, with a closing slash
+    partial: NotRequired[bool]  # the time budget ran out before every verdict was known
+    not_run: NotRequired[int]  # chosen mutants that are missing from a partial report
 
 
 class Gate(TypedDict):
+    """The rule that the run is judged by."""
+
     fail_under: float | None
     baseline: bool
+    allow_import_errors: NotRequired[bool]
 
 
-class Report(TypedDict):
+class Validated(TypedDict):
+    """The part of a report that is known once the tests have run on the unchanged code."""
+
+    gate: Gate
+    tests: list[TestEntry]
+
+
+class Report(Validated):
+    """The whole document."""
+
     format: Literal["headcheck.generated"]
     version: int
     passed: bool
     score: float
+    assertion_score: NotRequired[float]  # counting only the kills by a failed check
     problems: list[str]  # why it did not pass
-    gate: Gate
     scope: Scope
     reused: int  # verdicts taken from earlier runs
     stale: list[Stale]
     mutants: list[Entry]
-    tests: list[TestEntry]
+    untested: NotRequired[list[Untested]]
     sources: dict[str, str]
 
 
 def is_killed(entry: Entry) -> bool:
+    """Whether a test failed, crashed or hung on it."""
     return entry["status"] in ("killed", "timeout")
 
 
+def is_asserted(entry: Entry) -> bool:
+    """Whether a failed check killed it. A crash or a hang shows only that the line ran."""
+    return entry["status"] == "killed" and not entry["crash"]
+
+
 def is_alive(entry: Entry) -> bool:
+    """Whether it is neither killed nor listed as equivalent."""
     return entry["status"] in ("survived", "uncovered", "error")
 
 
-def new_survivors(report: Report) -> list[Entry]:
-    return [entry for entry in report["mutants"] if is_alive(entry) and not entry["accepted"]]
+def new_survivors(report: Report, provisional: bool = False) -> list[Entry]:
+    """The living mutants that the baseline does not accept. The provisional ones only if asked for."""
+    new = (entry for entry in report["mutants"] if is_alive(entry) and not entry["accepted"])
+    return [entry for entry in new if provisional or not entry.get("provisional")]
 
 
 def place(entry: Entry) -> str:
+    """As `file:line`."""
     return f"{entry['file']}:{entry['location']['start']['line']}"
 
 
@@ -124,6 +177,7 @@ def outcome(entry: Entry) -> str:
 
 
 def tally(report: Report) -> dict[str, int]:
+    """How many mutants have each outcome."""
     counts = Counter(map(outcome, report["mutants"]))
     order = (
         "killed by an assertion",
@@ -138,12 +192,8 @@ def tally(report: Report) -> dict[str, int]:
 
 
 def percent(score: float) -> str:
-    """Rounded down, so that a score under a threshold never reads as meeting it."""
+    """A score as a percentage, rounded down so that one under a threshold never reads as meeting it."""
     return f"{int(score * 1000 + 1e-9) / 10:g}%"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def explanation(entry: Entry, tests: int = 5) -> list[str]:
@@ -154,7 +204,9 @@ def explanation(entry: Entry, tests: int = 5) -> list[str]:
 def _sentences(entry: Entry, tests: int) -> list[str]:
     if is_killed(entry):
         by = f" in {entry['killed_by']}" if entry["killed_by"] else ""
-        return [outcome(entry).capitalize() + by + (f": {entry['reason']}" if entry["reason"] else "")]
+        killed = outcome(entry).capitalize() + by + (f": {entry['reason']}" if entry["reason"] else "")
+        killers = entry.get("killers", [])
+        return [killed, *[f"All killers: {listed(killers, tests)}"] * (len(killers) > 1)]
     lines = []
     if entry["reason"]:
         label = "Listed as equivalent" if entry["status"] == "equivalent" else "No verdict"
@@ -165,15 +217,30 @@ def _sentences(entry: Entry, tests: int) -> list[str]:
         why = written["reason"]
         lines.append(f"No test written: {UNWRITTEN[why]}" if why else f"Test written: {written['test']}")
     if reached := entry["reached_by"]:
-        more = f" and {len(reached) - tests} more" if len(reached) > tests else ""
-        lines.append(f"Reached by {', '.join(reached[:tests])}{more}")
+        lines.append(f"Reached by {listed(reached, tests)}")
     elif entry["status"] in ("survived", "uncovered"):
-        lines.append(
-            "No test reaches it" if entry["status"] == "uncovered" else "The whole suite passes with it"
-        )
+        passes = "The tests that reach it pass" if entry.get("quick") else "The whole suite passes with it"
+        lines.append("No test reaches it" if entry["status"] == "uncovered" else passes)
+    if entry.get("quick"):
+        lines.append("--quick: the rest of the suite was not run on it")
+    if names := entry.get("skipped_tests"):
+        lines.append(f"Skipped, and would likely have covered it: {listed(names, tests)}")
+    if entry.get("provisional") and is_alive(entry) and not entry["accepted"]:
+        lines.append("Its operator is newer than the baseline, so it does not fail the gate")
     return lines
 
 
 def left_out(report: Report) -> list[TestEntry]:
-    """The tests that failed or were flaky on the unchanged code. Skipped ones are no news."""
-    return [t for t in report["tests"] if not t["valid"] and not (t["reason"] or "").startswith("skipped")]
+    """The tests that failed or were flaky on the unchanged code, or could not be loaded."""
+    return [test for test in report["tests"] if not test["valid"] and test.get("cause") != "skipped"]
+
+
+def skipped(report: Report) -> list[TestEntry]:
+    """The tests, and whole files, that were skipped or expected to fail on the unchanged code."""
+    return [test for test in report["tests"] if test.get("cause") == "skipped"]
+
+
+def unloadable(report: Validated) -> list[TestEntry]:
+    """The test files that cannot be imported, unless the rule allows such files."""
+    allowed = report["gate"].get("allow_import_errors")
+    return [test for test in report["tests"] if test.get("cause") == "unloadable" and not allowed]

@@ -7,15 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from headcheck.generated.settings import ORIGINS, fraction
+from headcheck.generated.settings import ORIGINS, check_operators, fraction
+from headcheck.support.choices import SEEDS, Range, flag, require_choice, require_numbers
 from headcheck.support.errors import UsageError
 
 MAX_SHARDS = 1000
-_RANGES: dict[str, tuple[type | tuple[type, ...], float, float]] = {
-    "seed": (int, 0, 2**63),
-    "jobs": (int, 1, 256),
-    "timeout": ((int, float), 0.5, 86400),
-}
+_RANGES = {"seed": SEEDS, "jobs": Range(int, 1, 256), "timeout": Range(float, 0.5, 86400)}
 
 
 @dataclass(frozen=True)
@@ -29,6 +26,7 @@ class Request:
     trusted: bool = False
     profile: str = "default"
     operators: tuple[str, ...] = ()
+    ignore_operators: tuple[str, ...] = ()
     only: tuple[str, ...] = ()
     since: str | None = None
     shard: tuple[int, int] | None = None
@@ -37,6 +35,10 @@ class Request:
     recheck_equivalents: bool = False
     baseline: Path | None = None
     update_baseline: bool = False
+    allow_import_errors: bool = False
+    quick: bool = False
+    matrix: bool = False
+    time_budget: float | None = None
     no_explain: bool = False
     write_tests: Path | None = None
     allow_uncontained: bool = False
@@ -48,12 +50,11 @@ class Request:
     outputs: tuple[Path, ...] = ()
 
     def __post_init__(self) -> None:
-        for name, (kinds, low, high) in _RANGES.items():
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, kinds) and low <= value <= high):  # type: ignore[operator]
-                raise UsageError(f"{flag(name)} must be a number from {low} to {high}, not {value!r}")
-        if unknown := [name for name in self.operators if name not in ORIGINS]:
-            raise UsageError(f"--operators has no {unknown[0]!r}: choose among {', '.join(ORIGINS)}")
+        require_numbers(_RANGES, vars(self))
+        for name in self.operators:
+            require_choice("operators", name, ORIGINS)
+        if self.ignore_operators:
+            check_operators(self.ignore_operators, "--ignore-operators")
         if self.update_baseline and self.shard:
             raise UsageError("--update-baseline cannot be used with --shard")
         if self.allow_uncontained and not self.write_tests:
@@ -70,11 +71,6 @@ class Request:
             except (TypeError, ValueError) as error:
                 raise UsageError(f"{flag(name)}: {error}") from None
         return cls(**given)
-
-
-def flag(name: str) -> str:
-    """The flag for a keyword: `flag("fail_under")` is "--fail-under"."""
-    return f"--{name.replace('_', '-')}"
 
 
 def paths(value: Any) -> tuple[Path, ...]:
@@ -95,11 +91,19 @@ def _shard(value: Any) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
+def _seconds(value: Any) -> float:
+    found = re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]*)?) ?(s|m|min|h)?", str(value).strip())
+    if not found or not float(found[1]):
+        raise ValueError(f"{value!r} is not a time such as 90 (seconds), 10m or 1.5h")
+    return min(float(found[1]) * {"m": 60, "min": 60, "h": 3600}.get(found[2], 1), 10**7)
+
+
 _READERS: dict[str, Any] = {
     **dict.fromkeys(("suite", "source", "outputs"), paths),
     **dict.fromkeys(("config", "equivalents", "baseline", "write_tests"), Path),
-    **dict.fromkeys(("operators", "only"), _names),
+    **dict.fromkeys(("operators", "ignore_operators", "only"), _names),
     "assignment": str,
     "shard": _shard,
+    "time_budget": _seconds,
     "fail_under": fraction,
 }

@@ -20,7 +20,7 @@ class Selection:
     only: tuple[str, ...] = ()  # ids, or what stands before an id's colon
     since: str | None = None
     shard: tuple[int, int] | None = None
-    explain: bool = True
+    quick: bool = False  # a survivor gets only the tests that reach it
     spared: frozenset[str] = frozenset()  # ids that get only the tests that reach them
 
     @classmethod
@@ -31,7 +31,7 @@ class Selection:
             request.only,
             request.since,
             request.shard,
-            not request.no_explain,
+            request.quick,
         )
 
 

@@ -1,8 +1,9 @@
 """A project's settings: `[tool.headcheck]` of its pyproject.toml, and what pytest's own settings add."""
 
 import dataclasses
+import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from headcheck.support.files import read_toml
 from headcheck.support.pytest_settings import find_settings
 from headcheck.support.schema import require
 
-ORIGINS = ("mutmut", "tensor")
+ORIGINS = ("mutmut", "tensor", "structural")
 
 # Options that report, spread out, repeat or cut short a run. True where a value may follow as the next word.
 _NOT_FOR_MUTANTS = {
@@ -32,9 +33,13 @@ class Config:
     exclude: tuple[str, ...] = ()
     do_not_copy: tuple[str, ...] = ()
     operators: tuple[str, ...] = ORIGINS
+    ignore_operators: tuple[str, ...] = ()
+    ignore_calls: tuple[str, ...] = ()
+    ignore_patterns: tuple[str, ...] = ()
     equivalents: str | None = None
     baseline: str | None = None
     fail_under: float | None = None
+    allow_import_errors: bool = False
     aliases: Mapping[str, str] = field(default_factory=dict)
     pytest_args: tuple[str, ...] = ()
     preload: tuple[str, ...] | None = None
@@ -57,6 +62,26 @@ def fraction(value: object) -> float:
     if not 0 <= number <= 100:
         raise ValueError(f"must be a score such as 0.8 or 80%, not {value!r}")
     return number / 100 if number > 1 or text.endswith("%") else number
+
+
+def is_named(operator: str, names: Iterable[str]) -> bool:
+    """Whether an operator such as "mutmut.string.lower" is named, itself or by its family."""
+    return f"{operator}.".startswith(tuple(f"{name}." for name in names))
+
+
+def check_operators(names: Iterable[str], where: str) -> None:
+    """Refuse a name that stands for no operator."""
+    from headcheck.generated import adapter
+    from headcheck.mutants import operators
+    from headcheck.mutants.operators import structure
+
+    tables = zip(ORIGINS, (adapter.OPERATORS, operators.OPERATORS, structure.OPERATORS), strict=True)
+    known = [f"{origin}.{name}" for origin, table in tables for name in table]
+    for name in names:
+        if not any(is_named(operator, [name]) for operator in known):
+            close = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+            advice = f"did you mean {close[0]}?" if close else "--list shows each mutant's"
+            raise UsageError(f"{where}: no operator is named {name!r}: {advice}")
 
 
 def table(path: Path, *keys: str) -> dict[str, Any]:
@@ -86,6 +111,15 @@ def read_config(root: Path, file: Path | None = None) -> Config:
     for name in values.keys() & _LISTS:
         values[name] = (values[name],) if isinstance(values[name], str) else tuple(values[name])
     values |= {name: int(values[name]) for name in values.keys() & {"repeats", "memory_mib", "examples"}}
+    for pattern in values.get("ignore_patterns", ()):
+        try:
+            re.compile(pattern)
+        except (re.error, RecursionError, OverflowError) as error:
+            raise UsageError(
+                f"{path}: [tool.headcheck] ignore-patterns: {pattern!r} is not a regular expression: {error}"
+            ) from None
+    if ignored := values.get("ignore_operators"):
+        check_operators(ignored, f"{path}: [tool.headcheck] ignore-operators")
     if "fail_under" in values:
         try:
             values["fail_under"] = fraction(values["fail_under"])

@@ -23,8 +23,20 @@ from headcheck.support.errors import UsageError
 from headcheck.support.files import decode_source
 
 
+@dataclasses.dataclass(frozen=True)
+class Lines:
+    """The numbers of one file's changed lines."""
+
+    written: set[int] = dataclasses.field(default_factory=set)  # new or altered
+    beside_deletion: set[int] = dataclasses.field(default_factory=set)
+
+    def touch(self, lines: range) -> bool:
+        """Whether any of these lines is of either kind."""
+        return not (self.written.isdisjoint(lines) and self.beside_deletion.isdisjoint(lines))
+
+
 class Changes:
-    """From where HEAD and `ref` parted to the working tree, committed or not."""
+    """The changes from where HEAD and `ref` parted to the working tree, committed or not."""
 
     def __init__(self, root: Path, ref: str) -> None:
         try:
@@ -54,18 +66,18 @@ class Changes:
         earlier = self.earlier.get(path, path)
         return git(self._root, "show", f"{self.base}:./{earlier}") if earlier in self._known else None
 
-    def lines(self, path: str, source: str) -> set[int]:
-        """The numbers of the lines that are new or changed, and of those beside a deletion."""
-        if path not in self.earlier and path in self._known:
-            return set()
-        before = decode_source(self.old(path) or b"").split("\n")
-        changed: set[int] = set()
-        for kind, _, _, start, end in difflib.SequenceMatcher(
-            None, before, source.split("\n"), False
-        ).get_opcodes():
-            if kind != "equal":
-                changed.update((start, start + 1) if kind == "delete" else range(start + 1, end + 1))
-        return changed
+    def lines(self, path: str, source: str) -> Lines:
+        """What has changed in this file, whose text is now `source`."""
+        lines = Lines()
+        if path in self.earlier or path not in self._known:
+            before = decode_source(self.old(path) or b"").split("\n")
+            matcher = difflib.SequenceMatcher(None, before, source.split("\n"), False)
+            for kind, _, _, start, end in matcher.get_opcodes():
+                if kind == "delete":
+                    lines.beside_deletion.update((start, start + 1))
+                elif kind != "equal":
+                    lines.written.update(range(start + 1, end + 1))
+        return lines
 
 
 def _statements(body: list[ast.stmt], within: str) -> Iterator[tuple[str, str]]:
@@ -92,7 +104,7 @@ def changed_tests(path: str, old: bytes, new: bytes | None) -> set[str]:
         before, after = (
             set(_statements(parse(decode_source(data)).body, path)) for data in (old, new or b"")
         )
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         return {path}
     owners = {owner for owner, _ in before} | {path}
     changed = {path if owner == "import" else owner for owner, _ in before - after}

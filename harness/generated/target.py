@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from headcheck.engine.compiling import quiet_compile
 from headcheck.engine.model import TEXT_TABLES, Environment, Limits, Settings, Subject, Suite
 from headcheck.engine.runner import Variant
+from headcheck.generated.depth import refuse_as_too_deep
 from headcheck.generated.git import git_ignored
 from headcheck.generated.layout import Layout, find_root, relative
 from headcheck.generated.settings import Config, pytest_setting, read_config, scored_options
@@ -47,13 +48,16 @@ def _source(root: Path, path: str, data: bytes) -> str:
     source = decode_source(data)
     try:
         quiet_compile(source, path)
-    except (SyntaxError, ValueError, RecursionError) as error:
+    except (RecursionError, MemoryError):
+        refuse_as_too_deep(str(root / path))
+    except (SyntaxError, ValueError) as error:
         advice = "Mend it, or list it under exclude in [tool.headcheck]"
         raise UsageError(f"{root / path}: not valid Python: {error}. {advice}") from None
     return source
 
 
 def test_patterns(root: Path) -> Sequence[str]:
+    """The patterns of the names of the project's test files."""
     return pytest_setting(root, "python_files") or ("test_*.py", "*_test.py")
 
 

@@ -50,6 +50,7 @@ class Verdicts:
             hints=reuse.killers(mutants),
             learn=True,
             spared=selection.spared.__contains__,
+            quick=selection.quick,
         )
 
         def done(verdict: Verdict) -> None:
@@ -63,7 +64,7 @@ class Verdicts:
             mutants,
             done,
             announce=lambda count: self._progress.stage("Running the tests on mutants", count),
-            terms=lambda mutant, killer: killer is None and mutant.id in selection.spared,
+            terms=lambda mutant, killer: killer is None and [mutant.id in selection.spared, selection.quick],
             afresh=bool(selection.only),
         )
 

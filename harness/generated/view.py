@@ -1,11 +1,13 @@
 """What the gate's report shows: as text and Markdown, as a page with the source, and as JUnit cases."""
 
+import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self, cast
 
 from headcheck.generated import github, stryker, summary
+from headcheck.generated.ranking import ranked
 from headcheck.generated.report import (
     VERSION,
     Entry,
@@ -17,13 +19,13 @@ from headcheck.generated.report import (
     new_survivors,
     percent,
     place,
-    tally,
 )
 from headcheck.support import reporting
-from headcheck.support.reporting.blocks import Block, Case, Code, Gap, Paragraph, Span
+from headcheck.support.reporting.blocks import Block, Case, Code, Gap, Heading, Paragraph, Span
 from headcheck.support.reporting.markup import printable, without_commands
 
-MAX_SHOWN = 50
+MAX_SHOWN, MAX_PER_GROUP = 50, 5
+UNWRAPPED = 100_000  # columns, so that a sentence stays on one line of a log
 MAX_DIFF = 2000  # characters; GitHub drops a summary of more than 1 MiB
 
 
@@ -52,6 +54,8 @@ def _mutant_case(entry: Entry) -> Case:
     if entry["accepted"] or not is_alive(entry):
         why = "in the baseline" if entry["accepted"] else f"equivalent: {entry['reason']}"
         return Case(file, entry["id"], "skipped", why, body, where)
+    if entry.get("provisional") and entry["status"] != "error":
+        return Case(file, entry["id"], "skipped", "newer than the baseline", body, where)
     return Case(
         file, entry["id"], "error" if entry["status"] == "error" else "failure", entry["status"], body, where
     )
@@ -98,33 +102,48 @@ class GateReport(reporting.Report):
     def blocks(self) -> Iterator[Block]:
         report = self._report
         only = report["scope"]["only"]
-        shown = report["mutants"] if only else new_survivors(report)
+        shown = report["mutants"] if only else new_survivors(report, provisional=True)
         if not any(test["valid"] for test in report["tests"]):
             shown = []
-        for entry in shown[:MAX_SHOWN]:
-            yield from _mutant_blocks(entry, 100 if only else 3)
-        if len(shown) > MAX_SHOWN:
-            yield Paragraph(f"... and {len(shown) - MAX_SHOWN:,} more: --html and --json have them all")
+        # In a long report, one function that no test calls must not crowd out the others.
+        room, per_group = MAX_SHOWN, MAX_SHOWN if only or len(shown) <= MAX_SHOWN else MAX_PER_GROUP
+        for group, entries in ranked(shown).items():
+            if taken := entries[: min(room, per_group)]:
+                room -= len(taken)
+                part = f" ({len(taken)} of {len(entries):,})" * (len(taken) < len(entries))
+                yield Heading(group.title() + part)
+                for entry in taken:
+                    yield from _mutant_blocks(entry, 100 if only else 3)
+        if more := len(shown) - (MAX_SHOWN - room):
+            yield Paragraph(f"... and {more:,} more: --html and --json have them all")
             yield Gap()
         yield from self._closing_blocks()
 
     def _closing_blocks(self) -> Iterator[Block]:
         report = self._report
-        remarks = [("LEFT OUT", f"{test['id']}: {test['reason']}") for test in left_out(report)]
-        remarks += [("STALE", line) for line in summary.stale_equivalents(report)]
-        for word, text in remarks[:MAX_SHOWN]:
-            yield Paragraph([Span(word, "warn"), "  ", text.replace("\n", " ")])
-        if len(remarks) > MAX_SHOWN:
-            yield Paragraph(f"... and {len(remarks) - MAX_SHOWN:,} more: --json has them all")
-        if remarks:
-            yield Gap()
-        counts = ", ".join(f"{count:,} {name}" for name, count in tally(report).items())
-        yield from map(Paragraph, filter(None, [counts, *summary.notes(report)]))
+        remarks = {
+            "UNTESTED": [
+                f"{file}:{first}{f'-{last}' * (last > first)}: no test runs this change: {code}"
+                for file, first, last, code in summary.untested_ranges(report)
+            ],
+            "LEFT OUT": [line for line, _ in summary.left_out_lines(report)],
+            "STALE": summary.stale_equivalents(report),
+        }
+        for word, lines in remarks.items():
+            yield from (Paragraph([Span(word, "warn"), "  ", line]) for line in lines[:MAX_SHOWN])
+            if len(lines) > MAX_SHOWN:
+                yield Paragraph(f"... and {len(lines) - MAX_SHOWN:,} more: --json has them all")
+            if lines:
+                yield Gap()
+        yield from map(Paragraph, filter(None, [summary.counts(report), *summary.notes(report)]))
         yield Paragraph(Span(summary.verdict(report), "good" if self else "bad"))
 
     def cases(self) -> Iterator[Case]:
         report = self._report
         yield from map(_mutant_case, report["mutants"])
+        for file, line, _, code in summary.untested_ranges(report):
+            where = {"file": file, "line": str(line)}
+            yield Case(file, f"line {line}", "failure", "no test runs this change", code, where)
         yield from (Case("gate", test["id"], "skipped", test["reason"] or "") for test in left_out(report))
         if self:
             yield Case("gate", "mutation score", "passed")
@@ -132,8 +151,18 @@ class GateReport(reporting.Report):
             body = "\n".join(map(summary.stale_line, report["stale"]))
             yield Case("gate", "mutation score", "failure", summary.verdict(report), body)
 
+    def show(self) -> None:
+        if sys.stdout.isatty():
+            super().show()
+        else:
+            sys.stdout.write(str(self))
+
     def render(self, format: str) -> str:
         match format:
+            case "text":
+                from headcheck.support.reporting import terminal
+
+                return terminal.as_text(self.blocks(), UNWRAPPED)
             case "stryker":
                 return stryker.render(self._report)
             case "github":

@@ -40,6 +40,8 @@ def _is_log(call: ast.Call) -> bool:
 
 
 class _Module:
+    """One module's names and calls, with the nodes so far `marked` as wording."""
+
     def __init__(self, code: Source) -> None:
         self.code = code
         self.marked: set[ast.AST] = set()
@@ -110,6 +112,7 @@ class _Module:
         )
 
     def only_wording(self, scope: ast.AST, name: str) -> bool:
+        """Whether every use of the name lies within wording."""
         uses = self.uses.get((scope, name), [])
         return bool(uses) and all(
             not self.marked.isdisjoint((use, *self.code.ancestors(use))) for use in uses

@@ -1,7 +1,7 @@
 """Mutation operators for the mistakes that people make in torch and NumPy code.
 
 An operator is a function from one syntax node to the rewrites that it suggests. It reads only the source:
-nothing here imports torch or runs the code.
+nothing here imports torch or runs the code. The operators that suit any Python are in `structure`.
 """
 
 import ast

@@ -51,6 +51,7 @@ def keepdim(code: Code, node: ast.AST) -> Iterator[Rewrite]:
 
 
 def negated(code: Code, flag: ast.expr) -> str:
+    """The text of a flag's opposite."""
     return str(not flag.value) if isinstance(flag, ast.Constant) else f"not {code.operand(flag)}"
 
 

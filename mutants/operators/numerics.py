@@ -119,6 +119,7 @@ def epsilon(code: Code, node: ast.AST) -> Iterator[Rewrite]:
 
 
 def subtracts_own_max(code: Code, node: ast.AST) -> bool:
+    """Whether this is `x - x.max()` or `x -= x.max()`, in any spelling."""
     match node:
         case ast.BinOp(op=ast.Sub(), left=x, right=top) | ast.AugAssign(op=ast.Sub(), target=x, value=top):
             core = code.core(top)

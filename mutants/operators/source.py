@@ -1,9 +1,11 @@
 """A syntax tree tied to its text, so that a change to a node is a small change to the text."""
 
 import ast
+import bisect
 import itertools
 import warnings
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -27,6 +29,11 @@ def parse(text: str) -> ast.Module:
         return ast.parse(text)
 
 
+def line_starts(text: str) -> list[int]:
+    """The offset at which each line begins, and last the one at which a further line would."""
+    return [0, *itertools.accumulate(len(line) + 1 for line in text.split("\n"))]
+
+
 def last_name(node: ast.AST) -> str:
     """`c` for `c`, `a.b.c` and `a.b.c(x)`; otherwise empty."""
     if isinstance(node, ast.Call):
@@ -47,10 +54,12 @@ def number(node: ast.AST | None) -> int | float | None:
 
 
 def keyword(call: ast.Call, *names: str) -> ast.keyword | None:
+    """The call's keyword argument with one of these names."""
     return next((given for given in call.keywords if given.arg in names), None)
 
 
 def parameters(function: Function) -> list[ast.arg]:
+    """The named parameters, without `*args` and `**kwargs`."""
     return [*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs]
 
 
@@ -69,23 +78,43 @@ class Source:
         self.source = text
         self.tree = parse(text)
         self.lines = text.split("\n")
-        self.line_starts = [0, *itertools.accumulate(len(line) + 1 for line in self.lines)]
+        self.line_starts = line_starts(text)
         self.parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        self._byte_offsets: dict[int, list[int]] = {}  # of each character, for lines that are not ASCII
 
     def _offset(self, line: int, column: int) -> int:
         text = self.lines[line - 1]
-        characters = column if text.isascii() else len(text.encode()[:column].decode(errors="ignore"))
-        return self.line_starts[line - 1] + characters
+        if not text.isascii():
+            if line not in self._byte_offsets:
+                self._byte_offsets[line] = list(itertools.accumulate(len(char.encode()) for char in text))
+            column = bisect.bisect_right(self._byte_offsets[line], column)
+        return self.line_starts[line - 1] + column
+
+    @cached_property
+    def nodes(self) -> list[ast.AST]:
+        """Every node outside f-strings, where positions are unreliable before Python 3.12."""
+        found: list[ast.AST] = [self.tree]
+        for node in found:
+            if not isinstance(node, ast.JoinedStr):
+                found.extend(ast.iter_child_nodes(node))
+        return found
+
+    def line_of(self, offset: int) -> int:
+        """The number of the line that holds this offset, from 1."""
+        return bisect.bisect_right(self.line_starts, offset)
 
     def span(self, node: Located) -> tuple[int, int]:
+        """The offsets of the node's first character, and of the one past its last."""
         assert node.end_lineno is not None and node.end_col_offset is not None
         return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
 
     def text(self, node: Located) -> str:
+        """The node as it is written."""
         start, end = self.span(node)
         return self.source[start:end]
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The nodes that hold this one, innermost first."""
         while node in self.parents:
             node = self.parents[node]
             yield node
@@ -118,10 +147,12 @@ class Source:
         return self.replace(node, self.text(part))
 
     def rename(self, node: ast.Attribute, name: str) -> Rewrite:
+        """Change the name after the dot."""
         _, end = self.span(node)
         return Rewrite(end - len(node.attr), end, name)
 
     def add_argument(self, call: ast.Call, text: str) -> Rewrite:
+        """Give the call one more argument, at the end."""
         _, close = self.span(call)
         given: list[Located] = [*call.args, *call.keywords]
         if not given:

@@ -4,15 +4,18 @@ Python gives no types, so these are guesses. A wrong guess costs one useless mut
 """
 
 import ast
+import bisect
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache
 
 from headcheck.mutants.operators.source import Function, Source, keyword, last_name, number, parameters
 
 
 def words(text: str) -> frozenset[str]:
+    """A set of names, from one string."""
     return frozenset(text.split())
 
 
@@ -75,15 +78,10 @@ class Code(Source):
         self.functions = {node.name: node for node in self.tree.body if isinstance(node, Function)}
         self._tensor_scopes: dict[ast.AST, bool] = {}
         self._tensors: dict[ast.AST, bool] = {}
-
-    @cached_property
-    def nodes(self) -> list[ast.AST]:
-        """Every node outside f-strings, where positions are unreliable before Python 3.12."""
-        found: list[ast.AST] = [self.tree]
-        for node in found:
-            if not isinstance(node, ast.JoinedStr):
-                found.extend(ast.iter_child_nodes(node))
-        return found
+        self._assignments = cache(self._in_order)
+        self._ever_used_as_tensor = cache(
+            lambda key: any(map(self._used_as_tensor, self._loads.get(key, ())))
+        )
 
     # Libraries
 
@@ -95,6 +93,7 @@ class Code(Source):
         return self.imports.get(node.id, "") if isinstance(node, ast.Name) else ""
 
     def alias(self, module: str) -> str | None:
+        """The name under which the module imports a library, such as `np`."""
         return next((name for name, full in self.imports.items() if full == module), None)
 
     def operation(self, node: ast.AST, names: frozenset[str]) -> tuple[ast.expr, list[ast.expr]] | None:
@@ -110,7 +109,7 @@ class Code(Source):
         return None
 
     def library(self, node: ast.expr) -> str | None:
-        """ "torch" or "numpy", where the expression or the module leaves no doubt."""
+        """Whether it is of "torch" or of "numpy", where the expression or the module leaves no doubt."""
         for part in self.history(node):
             if isinstance(part, ast.Call):
                 if full := self.dotted(part.func):
@@ -136,17 +135,24 @@ class Code(Source):
     # Local data flow
 
     def rebound(self, name: ast.Name) -> bool:
+        """Whether the function assigns to this name anywhere."""
         return bool(self._bindings.get((self.scope(name), name.id)))
+
+    def _in_order(
+        self, scope: ast.AST, name: str
+    ) -> tuple[list[int], list[ast.Assign | ast.AnnAssign | None]]:
+        """A name's bindings, each with the first offset from which it, or a later one, has taken effect."""
+        targets = sorted(self._bindings.get((scope, name), ()), key=self.span)
+        parents = [self.parents[target] for target in targets]
+        plain = [parent if isinstance(parent, ast.Assign | ast.AnnAssign) else None for parent in parents]
+        ends = [self.span(statement or target)[1] for statement, target in zip(plain, targets, strict=True)]
+        return list(itertools.accumulate(reversed(ends), min))[::-1], plain
 
     def assignment(self, name: ast.Name) -> ast.Assign | ast.AnnAssign | None:
         """The last statement before this use that gives the name a value of its own."""
-        found = None
-        for target in sorted(self._bindings.get((self.scope(name), name.id), ()), key=self.span):
-            statement = self.parents[target]
-            plain = isinstance(statement, ast.Assign | ast.AnnAssign)
-            if self.span(statement if plain else target)[1] <= self.span(name)[0]:  # type: ignore[arg-type]
-                found = statement if isinstance(statement, ast.Assign | ast.AnnAssign) else None
-        return found
+        ends, statements = self._assignments(self.scope(name), name.id)
+        index = bisect.bisect_right(ends, self.span(name)[0])
+        return statements[index - 1] if index else None
 
     def value(self, node: ast.expr) -> ast.expr:
         """What a name was last assigned; any other expression is its own value."""
@@ -213,6 +219,7 @@ class Code(Source):
         return False
 
     def is_tensor(self, node: ast.expr) -> bool:
+        """Whether the expression is likely a tensor or an array."""
         if node not in self._tensors:
             self._tensors[node] = False
             self._tensors[node] = not self.dotted(node) and self._is_tensor(node)
@@ -229,7 +236,7 @@ class Code(Source):
                 statement = self.assignment(node)
                 if statement and statement.value and self.is_tensor(statement.value):
                     return True
-                return any(map(self._used_as_tensor, self._loads.get((self.scope(node), name), ())))
+                return self._ever_used_as_tensor((self.scope(node), name))
             case ast.BinOp(left=left, right=right) | ast.Compare(left=left, comparators=[right]):
                 identity = isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot)
                 return not identity and (self.is_tensor(left) or self.is_tensor(right))
@@ -255,6 +262,7 @@ class Code(Source):
         return self._tensor_scopes[scope]
 
     def is_mask(self, node: ast.expr) -> bool:
+        """Whether the expression is likely a mask, by its name or by what made it."""
         if isinstance(node, ast.Name | ast.Attribute) and _MASK_NAME.search(last_name(node)):
             scalar = _PLAIN_TYPE.match(self._annotation(node)) or number(self.value(node)) is not None
             setting = re.search(r"^[A-Z_]+$|_(id|token|value|prob|ratio|rate)$", last_name(node))

@@ -13,6 +13,7 @@ from headcheck.engine.local import LocalExecutor
 from headcheck.support.schema import require
 
 DATA = Path(__file__).parent / "data"
+RELEASED_OPERATORS = 'operators = ["mutmut", "tensor"]\n'
 
 
 class Project:
@@ -105,7 +106,7 @@ def calc(project):
     """Two functions of one mutant each, and a test file for each."""
     return project.write(
         {
-            "pyproject.toml": '[tool.headcheck]\nsource = "calc.py"\nrepeats = 1\n',
+            "pyproject.toml": '[tool.headcheck]\nsource = "calc.py"\nrepeats = 1\n' + RELEASED_OPERATORS,
             "calc.py": "def add(a, b):\n    return a + b\n\n\ndef times(a, b):\n    return a * b\n",
             "test_add.py": "import calc\n\n\ndef test_add():\n    assert calc.add(2, 3) == 5\n",
             "test_times.py": "import calc\n\n\ndef test_times():\n    assert calc.times(2, 3) == 6\n",

@@ -39,7 +39,8 @@ def test_threshold_equivalents_and_baseline(weak):
         assert weak.code == 1 and f"STALE  {stale}" in weak.out
 
     assert weak.command(QUICK, "--baseline", "known.txt", "--update-baseline") == 0
-    assert (weak.root / "known.txt").read_text().splitlines()[1:] == [f"{alive}  # return a / b"]
+    (line,) = (weak.root / "known.txt").read_text().splitlines()[1:]
+    assert line.startswith(f"{alive}  # return a / b  ~")
     weak.edit("calc.py", "def add", "# Lines move.\n\ndef add")
     assert weak.command(QUICK, "--baseline", "known.txt") == 0
     assert weak.command(QUICK, "--baseline", "known.txt", "--fail-under", "0.9") == 1
@@ -130,7 +131,7 @@ def test_a_second_gate_has_its_settings_in_another_file(calc):
             "gates/empty.toml": "",
         }
     )
-    found = calc.statuses(QUICK, "--config", "gates/add.toml")
+    found = calc.statuses(QUICK, "--config", "gates/add.toml", "--operators", "mutmut")
     assert found == {"return a - b": "killed", "return a / b": "uncovered"}
     assert calc.command("--config", "gates/empty.toml") == 2 and "no [tool.headcheck]" in calc.err
     assert calc.command("--config", "gates/none.toml") == 2 and "none.toml: no such file" in calc.err

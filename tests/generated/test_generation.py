@@ -39,7 +39,9 @@ class Größe:
 def listed(project, source, *arguments):
     """The mutated lines that --list prints."""
     project.write({"m.py": source, "pytest.ini": ""})
-    assert project.command("--source", "m.py", "--list", *arguments) == 0, project.err
+    assert project.command("--source", "m.py", "--list", "--operators", "mutmut,tensor", *arguments) == 0, (
+        project.err
+    )
     return [line.partition("  # ")[2] for line in project.out.splitlines()]
 
 
@@ -164,7 +166,7 @@ def test_ids_outlast_other_edits_moves_and_formatting():
 
 def test_repeated_statements_get_ids_of_their_own():
     found = candidates("m", Source("def f(a):\n    a += 1\n    a += 1\n"))
-    assert len({candidate.id for candidate in found}) == len(found) == 6
+    assert len({candidate.id for candidate in found}) == len(found) == 8
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def tree(root):
 
 def test_a_src_project_from_end_to_end(project):
     before = tree(project.copy("shop").root)
-    found = project.mutants("--source", "src")
+    found = project.mutants("--source", "src", "--operators", "mutmut")
     assert tree(project.root) == before
     assert project.code == 1 and "9 of 14 mutants killed (64.2%)" in project.out
     assert {line: (e["status"], e["kind"]) for line, e in found.items() if e["status"] != "killed"} == {
@@ -86,7 +86,9 @@ def test_module_names(project, layout):
     "layout", [pytest.param(n, marks=() if n == "mapped" else pytest.mark.full) for n in LAYOUTS]
 )
 def test_each_layout_runs(project, layout):
-    assert project.statuses("--source", lay_out(project, layout)[0]) == {"return a - b": "killed"}
+    assert project.statuses("--source", lay_out(project, layout)[0]) == dict.fromkeys(
+        ("return a - b", "return None"), "killed"
+    )
 
 
 @pytest.mark.full
@@ -98,7 +100,7 @@ def test_an_installed_project_is_mutated_all_the_same(project, installed):
     variables = os.environ | {"PYTHONPATH": str(project.root / installed)}
     command = [sys.executable, "-m", "headcheck", "mutate", "--generated", "--source", "src"]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
-    assert done.returncode == 0 and "1 of 1 mutant killed" in done.stdout
+    assert done.returncode == 0 and "2 of 2 mutants killed" in done.stdout
 
 
 @pytest.mark.full
@@ -186,7 +188,13 @@ def test_what_git_ignores_is_copied_only_within_the_code_and_not_mutated(project
         ({}, ["--only", "calc.sub"], "no mutant is named calc.sub"),
         ({}, ["--since", "main"], "not in a repository"),
         ({}, ["--html", "calc.py"], "--html needs the name of a file"),
-        ({}, ["--matrix"], "for curated mutants"),
+        ({}, ["--all-mutants"], "for curated mutants"),
+        ({}, ["--operators", "mutmut,other"], "'other' is not one of"),
+        ({}, ["--ignore-operators", "mutmut.strnig"], "did you mean mutmut.string"),
+        ({"pyproject.toml": "[tool.headcheck]\nignore-patterns = ['(']"}, [], "not a regular expression"),
+        ({"pyproject.toml": "[tool.headcheck]\nrepeats = 0"}, [], "repeats: must be a positive integer"),
+        ({"pyproject.toml": "a = " + "[" * 5000 + "]" * 5000}, [], "pyproject.toml"),
+        ({}, ["--time-budget", "soon"], "is not a time"),
         ({}, ["--update-baseline"], "needs a file"),
         ({}, ["--baseline", "known.txt"], "no baseline yet"),
         ({"known.txt": "<<<<<<< HEAD"}, ["--baseline", "known.txt"], "known.txt:1:"),

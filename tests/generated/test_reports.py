@@ -57,7 +57,7 @@ def test_json_and_text(report):
     jsonschema.validate(report, schema("generated"))
     shown = str(GateReport(report))
     assert "1 killed by an assertion, 1 killed by a crash, 1 timed out, 1 survived" in shown
-    assert shown.endswith("Failed: 1 new survivor. 3 of 5 mutants killed (60%)\n")
+    assert shown.endswith("Failed: 1 new survivor. 3 of 5 mutants killed (60%), 1 by an assertion (20%)\n")
     assert "\x1b" not in shown and "\n::" not in shown
 
 
@@ -125,3 +125,33 @@ def test_a_kill_by_a_test_that_another_shard_found_flaky_does_not_count(report):
     second = report | {"scope": report["scope"] | {"shard": [2, 2]}, "mutants": [], "tests": flaky}
     merged = gate.judge(gate.merge([(Path("1"), first), (Path("2"), second)]))
     assert "2 mutants without a verdict" in merged["problems"]
+
+
+@pytest.fixture
+def crowded(report):
+    """Twelve doubtful survivors and twelve uncovered ones, then a proven one in each of two functions."""
+
+    def survivor(line, function, **fields):
+        place = {"line": line, "column": 1}
+        own = {
+            "id": f"a.{function}:{line:08}",
+            "function": function,
+            "location": {"start": place, "end": place},
+        }
+        return report["mutants"][3] | own | fields
+
+    mutants = [survivor(line, "doubtful", kind="indistinct") for line in range(1, 13)]
+    mutants += [survivor(line, "unused", kind=None, status="uncovered") for line in range(13, 25)]
+    return GateReport(
+        report | {"mutants": [*mutants, survivor(30, "g"), survivor(30, "g"), survivor(40, "h")]}
+    )
+
+
+def test_proven_differences_come_first_grouped_by_function(crowded):
+    headings = [line.partition(" in ")[0] for line in str(crowded).splitlines() if f" in {FILE}: " in line]
+    assert headings == ["g", "h", "unused", "doubtful"]
+
+
+def test_ten_annotations_go_to_what_matters_most(crowded):
+    errors = [line for line in crowded.render("github").splitlines() if line.startswith("::error")]
+    assert [int(line.split(",line=")[1].split(",")[0]) for line in errors] == [30, 40, *range(13, 21)]

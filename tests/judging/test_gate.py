@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from headcheck.generated import gate
+from headcheck.generated.stored import read_report
 from headcheck.support.errors import UsageError
 
 
@@ -34,6 +35,13 @@ def report(*statuses, fail_under=None, baseline=False, shard=None, valid=True, *
     } | fields
 
 
+PASSING = {"id": "t", "valid": True, "reason": None}
+BROKEN = {"id": "t.py", "valid": False, "reason": "", "cause": "unloadable"}
+ALLOWING = {"fail_under": None, "baseline": False, "allow_import_errors": True}
+LINE = {"file": "m.py", "line": 1, "code": "pass"}
+CUT_SHORT = {"partial": True, "not_run": 3}
+
+
 def stale(*lists):
     return [{"id": "x", "list": name, "reason": "gone"} for name in lists]
 
@@ -41,7 +49,12 @@ def stale(*lists):
 @pytest.mark.parametrize(
     ("given", "score", "problems"),
     [
-        (report(valid=False), 1, []),
+        (report(valid=False), 1, ["no test passes on the unchanged code"]),
+        (report(tests=[]), 1, []),
+        (report(tests=[PASSING, BROKEN], fail_under=0), 1, ["1 test file cannot be imported"]),
+        (report(tests=[PASSING, BROKEN], gate=ALLOWING), 1, []),
+        (report(untested=[LINE], fail_under=0), 1, ["1 changed line that no test runs"]),
+        (report(scope=report()["scope"] | CUT_SHORT), 1, ["the time budget ran out with 3 mutants not run"]),
         (report("killed", "timeout", "equivalent"), 1, []),
         (report("killed", "uncovered"), 0.5, ["1 survivor"]),
         (report("killed", "survived", fail_under=0.5), 0.5, []),
@@ -55,7 +68,22 @@ def stale(*lists):
     ],
 )
 def test_the_gate(given, score, problems):
-    assert gate.judge(given) == given | {"score": score, "problems": problems, "passed": not problems}
+    judged = gate.judge(given)
+    del judged["assertion_score"]
+    assert judged == given | {"score": score, "problems": problems, "passed": not problems}
+
+
+def test_only_failed_checks_count_in_the_assertion_score():
+    found = report("killed", "killed", "timeout", "survived", "equivalent")
+    found["mutants"][0]["crash"] = True
+    assert gate.judge(found)["assertion_score"] == 0.25
+
+
+@pytest.mark.parametrize("threshold", [None, 1])
+def test_provisional_mutants_lower_the_score_and_fail_nothing(threshold):
+    mutants = [entry("a", "killed"), entry("b", "survived", provisional=True)]
+    judged = gate.judge(report(fail_under=threshold, baseline=True, mutants=mutants))
+    assert judged["passed"] and judged["score"] == 0.5
 
 
 def test_the_lists_excuse_survivors_and_go_stale():
@@ -85,7 +113,15 @@ def test_shards_merge_in_the_order_of_the_source():
     first = report(shard=[2, 2], mutants=[d, a], stale=stale("baseline"), sources={"a.py": "a"})
     second = report(shard=[1, 2], mutants=[c, b], stale=stale("baseline", "equivalents"), score=1.0)
     sources, both = {"a.py": "a", "m.py": ""}, stale("baseline", "equivalents")
-    assert merged(first, second) == report(mutants=[a, b, c, d], reused=2, stale=both, sources=sources)
+    whole = report(mutants=[a, b, c, d], reused=2, stale=both, sources=sources, untested=[])
+    whole["scope"] |= {"partial": False, "not_run": 0}
+    assert merged(first, second) == whole
+
+
+def test_a_merge_keeps_what_any_shard_left_undone():
+    cut = [report(scope=report(shard=[k, 3])["scope"] | CUT_SHORT, untested=[LINE] * (k - 2)) for k in (2, 3)]
+    whole = merged(report(shard=[1, 3]), *cut)
+    assert (whole["scope"]["partial"], whole["scope"]["not_run"], whole["untested"]) == (True, 6, [LINE])
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -124,20 +160,25 @@ def test_a_merge_refuses_missing_repeated_and_foreign_shards(shards, message):
         ("{", "cut short"),
         ("[]", "not a --json report"),
         ('{"format": "other"}', "not a --json report"),
+        ("[" * 100_000, "nested too deeply"),
+        (json.dumps(report(extra=json.loads("[" * 600 + "]" * 600))), "nested too deeply"),
+        (json.dumps(report(shard=[3, 2])), "no shard 3/2"),
+        (json.dumps(report("killed", tests=[])), "the tests are missing"),
         (json.dumps(report(reused="many")), "reused"),
         (json.dumps(report("killed", sources={})), "the source of m.py is missing"),
     ],
+    ids=lambda value: value[:20],
 )
 def test_a_damaged_report_is_refused(tmp_path, text, message):
     (tmp_path / "r.json").write_text(text)
     with pytest.raises(UsageError, match=rf"r\.json.*{message}"):
-        gate.read_report(tmp_path / "r.json")
+        read_report(tmp_path / "r.json")
 
 
 def test_a_report_reads_back_up_to_the_limit(tmp_path):
     (path := tmp_path / "r.json").write_text(json.dumps(report("killed")))
-    assert gate.read_report(path) == report("killed")
+    assert read_report(path) == report("killed")
     with path.open("ab") as file:
         file.truncate(256 * 2**20 + 1)
     with pytest.raises(UsageError, match="256 MiB"):
-        gate.read_report(path)
+        read_report(path)
