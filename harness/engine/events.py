@@ -8,6 +8,7 @@ from headcheck.engine.model import SESSION, DisallowedImport, Outcome, Record, S
 from headcheck.support.errors import HarnessError
 
 ENTRY = "(import)"  # what is running while the entry module is imported
+NO_SPACE_EXIT = 74  # the exit code of a run that cannot write its events, for want of disk space
 _REPORTED: dict[str, Status] = {"passed": "passed", "skipped": "skipped", "failed": "failed"}
 
 
@@ -72,6 +73,10 @@ class Transcript:
                 kind = DisallowedImport if event.get("disallowed_import") else str
                 if not record.violation or (kind is str and isinstance(record.violation, DisallowedImport)):
                     record.violation = kind(event["reason"])
+            case "no-space":
+                record.out_of_space = True
+            case "declined" if self.running is None:
+                record.declined = True
             case "abandoned":
                 self._abandoned = "ended the pytest session" + (
                     f": {event['reason']}" if event["reason"] else ""
@@ -84,6 +89,8 @@ class Transcript:
     def close(self, status: Status, reason: str, seconds: float) -> Record:
         """The record, once the process has ended. What was running when it did takes the blame."""
         record = self.record
+        if record.declined:
+            return record
         if self.running is None:
             raise HarnessError(f"a run could not be set up: it {reason}")
         if self.running == ENTRY:

@@ -6,25 +6,26 @@ after the whole suite has passed on it, so that selection changes no verdict.
 """
 
 import dataclasses
-import random
+import itertools
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from headcheck.engine.model import SESSION, Mutant, Outcome, Plan, Record, Trait, file_of, is_within
+from headcheck.engine.forks import Forks
+from headcheck.engine.model import UNPROBED, Fork, Mutant, Plan, Trait, file_of, is_within
 from headcheck.engine.parallel import thread_map
+from headcheck.engine.proof import Failure, ForkError, Prover, UnimportableError
 from headcheck.engine.reach import Site
-from headcheck.engine.runner import REFERENCE, Runner, Variant
-from headcheck.engine.validity import FLAKY, GRACE_SECONDS, SLOWDOWN, Validation
+from headcheck.engine.runner import Runner, Variant
+from headcheck.engine.validity import Validation
 from headcheck.support.errors import HarnessError
 
 VerdictStatus = Literal["killed", "timeout", "survived", "uncovered", "error"]
-# Once any result has failed to repeat, every kill must repeat this often, among as many controls.
-STRICT_ROUNDS = 6
-# The traits of a test that can use the code where no probe sees it: in another process, or as text.
-UNPROBED = {Trait.SPAWNS, Trait.READS_SOURCE}
+# When the tests that reach a mutant take this share of the whole-suite run that a survivor needs anyway,
+# the search ends after the likeliest, which may take the second share.
+MOST_OF_THE_SUITE, SEARCH_SHARE = 0.25, 0.08
 NEARBY_TESTS = 8  # how many killers of its neighbours are tried on a mutant that they were not seen to reach
 _BYPASSED = "starts a Python that ignores PYTHONPATH, and so imports the installed code and not the mutant"
 _UNSETTLED = "the suite gives another result in every run, so no verdict can be had"
@@ -70,12 +71,11 @@ class Hunter:
         self._hints, self._learn, self._spared, self._quick = hints or {}, learn, spared, quick
         self._kills: defaultdict[object, Counter[str]] = defaultdict(Counter)
         self._import_error_kills = import_error_kills
-        # Tests that may be out to cheat get a fresh control for every kill, in an order they cannot predict.
-        self._untrusted = runner.settings.guard is not None
-        self._limits = validation.limits(runner.limits)
-        self._controls: dict[Plan, Record] = {}  # the first control of each plan
-        self._rounds = STRICT_ROUNDS if strict else 1
-        self._shuffler = random.SystemRandom()
+        self._prover = Prover(runner, validation, strict)
+        self._forks = Forks(validation, validation.excluded)
+        ran = [*validation.tests.values(), *validation.skipped.values()]
+        self._traits = {trait for outcome in ran for trait in outcome.traits}
+        self._reach = validation.import_reach.union(*(outcome.reach for outcome in ran))
         self._lock = threading.Lock()
         # Each retry follows the drop of a test or file, and there are no more of those than this.
         self._max_retries = len(validation.order) + len(runner.suite.files) + 1
@@ -87,65 +87,64 @@ class Hunter:
         threads: int | None = None,
     ) -> list[Verdict]:
         """A verdict for each. `done` hears a mutant again if its kill had to be reconsidered."""
-        verdicts: dict[str, tuple[Verdict, int]] = {}
+        prover, threads = self._prover, threads or self.runner.executor.slots
+        verdicts: dict[str, Verdict] = {}
+        terms: dict[str, tuple[int, bool]] = {}  # how often each kill was repeated, and if forks were trusted
 
         def judge(mutant: Mutant) -> None:
-            rounds = self._rounds
-            verdicts[mutant.id] = self.hunt(mutant), rounds
-            done(verdicts[mutant.id][0])
+            terms[mutant.id] = prover.rounds, prover.trusts_forks
+            verdicts[mutant.id] = self.hunt(mutant)
+            done(verdicts[mutant.id])
 
         def in_doubt(mutant: Mutant) -> bool:
-            verdict, rounds = verdicts[mutant.id]
-            lax = self._untrusted and rounds < self._rounds
-            return verdict.killed_by is not None and (lax or is_within(verdict.killed_by, excluded))
+            killer, (rounds, forks) = verdicts[mutant.id].killed_by, terms[mutant.id]
+            lax = prover.untrusted and rounds < prover.rounds
+            return forks != prover.trusts_forks or (
+                killer is not None and (lax or is_within(killer, excluded))
+            )
 
-        pending = self._shuffler.sample(mutants, len(mutants)) if self._untrusted else list(mutants)
-        for _ in range(self._max_retries + 1):
-            thread_map(judge, pending, threads or self.runner.executor.slots)
+        pending = prover.shuffler.sample(mutants, len(mutants)) if prover.untrusted else list(mutants)
+        for _ in range(self._max_retries + 2):
+            thread_map(judge, pending, threads)
+            prover.recheck_forks(threads)
             excluded = self.validation.excluded
             if not (pending := [mutant for mutant in mutants if in_doubt(mutant)]):
-                return [verdicts[mutant.id][0] for mutant in mutants]
+                return [verdicts[mutant.id] for mutant in mutants]
         raise HarnessError(_UNSETTLED)
 
     def hunt(self, mutant: Mutant, whole: bool = True) -> Verdict:
         """The verdict on one mutant. Without `whole`, only the tests seen to reach it are tried."""
-        validation, site = self.validation, self.runner.probes.site(mutant)
+        validation, site, traits = self.validation, self.runner.probes.site(mutant), self._traits
         reached = self._likeliest_first(mutant, site)
-        ran = [*validation.tests.values(), *validation.skipped.values()]
-        traits = {trait for outcome in ran for trait in outcome.traits}
         wanted = site.probes if site.certain else {site.imported}
-        at_import = not validation.import_reach.isdisjoint(wanted)
-        at_all = at_import or any(not outcome.reach.isdisjoint(wanted) for outcome in ran)
+        at_import, at_all = not validation.import_reach.isdisjoint(wanted), not self._reach.isdisjoint(wanted)
         alive = Verdict(mutant.id, "uncovered", reached_by=tuple(reached))
-        if not (reached or validation.valid) or not (at_all or traits & UNPROBED):
+        if not (at_all or traits & UNPROBED) or not (reached or validation.valid):
             return alive
         if reached or at_import or (at_all and not site.certain) or Trait.SPAWNS in traits:
             alive = dataclasses.replace(alive, status="survived")
         # Any test may depend on what an import has computed, so there all of them reach the mutant.
-        quick = self._quick and site.certain and not at_import and bool(reached or traits & UNPROBED)
+        in_calls = site.in_functions and site.probes.isdisjoint(validation.import_reach)
+        quick = self._quick and in_calls and not self._reached_by_skipped(site)
         whole = whole and not quick and not (site.certain and self._spared(mutant.id))
 
         variant = self.runner.variant(mutant)
-        home = [test for test in reached if file_of(test) == file_of(reached[0])]
-        away = [test for test in reached if file_of(test) != file_of(reached[0])]
+        tests = reached + [test for test in self._with(UNPROBED if quick else ()) if test not in reached]
         try:
-            killer = self._search(variant, home) or self._search(variant, away)
-            if killer is None and at_import:
-                killer = self._search(variant, self._killers_nearby(site, tried=reached))
-            if killer is None and quick:
-                killer = self._search(variant, [test for test in self._with(UNPROBED) if test not in reached])
-            if killer is None and whole:
-                killer = self._whole_suite(variant)
-        except _UnimportableError as error:
+            try:
+                killer = self._find_killer(variant, site, tests, at_import, whole)
+            except ForkError:  # forks are no longer trusted, so this cannot happen twice
+                killer = self._find_killer(variant, site, tests, at_import, whole)
+        except UnimportableError as error:
             status: VerdictStatus = "killed" if self._import_error_kills else "error"
             reason = f"cannot be imported: {error}"
             return dataclasses.replace(alive, status=status, crash=True, reason=reason)
         if killer is not None:
             return self._killed(alive, site, killer)
-        if Trait.BYPASSES in traits and (blind := self._with({Trait.BYPASSES})):
+        if blind := self._with({Trait.BYPASSES}):
             reason = f"cannot be judged: {validation.name(blind[0])} {_BYPASSED}"
             return dataclasses.replace(alive, status="error", reason=reason)
-        return dataclasses.replace(alive, quick=quick)
+        return dataclasses.replace(alive, quick=quick and alive.status == "survived")
 
     def killers(self, mutant: Mutant) -> set[str]:
         """Every valid test that fails on the mutant, twice, when the whole suite runs."""
@@ -153,10 +152,13 @@ class Hunter:
         failed = set(self.validation.valid)
         for _ in range(2):
             if failed:
-                failed &= {o.id for o in self.runner.sweep(variant, plan, self._limits).outcomes if o.bad}
+                failed &= {
+                    o.id for o in self.runner.sweep(variant, plan, self._prover.limits).outcomes if o.bad
+                }
         return failed
 
-    def _killed(self, alive: Verdict, site: Site, killer: Outcome) -> Verdict:
+    def _killed(self, alive: Verdict, site: Site, failure: Failure) -> Verdict:
+        killer = failure.outcome
         if self._learn:
             with self._lock:
                 for place in (site.probes, site.names):
@@ -165,8 +167,11 @@ class Hunter:
         crash = status == "killed" and not killer.assertion
         return Verdict(alive.id, status, killer.id, crash, killer.reason or killer.error, alive.reached_by)
 
-    def _with(self, traits: set[Trait]) -> list[str]:
-        return [test for test in self.validation.valid if traits & self.validation.tests[test].traits]
+    def _with(self, traits: Collection[Trait]) -> list[str]:
+        """The valid tests that have one of these traits."""
+        if self._traits.isdisjoint(traits):
+            return []
+        return [t for t in self.validation.valid if not self.validation.tests[t].traits.isdisjoint(traits)]
 
     def _likeliest_first(self, mutant: Mutant, site: Site) -> list[str]:
         hint, tests = self._hints.get(mutant.id), self._by_kills(site, self.validation.reaching(site))
@@ -182,119 +187,77 @@ class Hunter:
             tests = [t for t in self._kills[site.names] if t in self.validation.tests and t not in tried]
         return self._by_kills(site, tests)[:NEARBY_TESTS]
 
-    def _doubt(self, flaky: str | None = None) -> None:
-        """A result has failed to repeat: ask more of every kill, and drop the test that is to blame."""
-        with self._lock:
-            self._rounds = STRICT_ROUNDS if self._untrusted or flaky else self._rounds
-            if flaky and flaky not in self.validation.excluded:
-                self.validation.drop(flaky, FLAKY)
+    def _reached_by_skipped(self, site: Site) -> bool:
+        return any(not site.probes.isdisjoint(outcome.reach) for outcome in self.validation.skipped.values())
 
-    def _failure_of(self, record: Record) -> Outcome | None:
-        failure = record.failure
-        return failure and dataclasses.replace(failure, id=self.validation.place(failure.id))
+    def _current_forks(self) -> Forks:
+        if (excluded := self.validation.excluded) != self._forks.excluded:
+            self._forks = Forks(self.validation, excluded)
+        return self._forks
 
-    def _fail(self, variant: Variant, plan: Plan) -> Outcome | None:
-        """The first failure of a plan on a mutant, if there is one."""
-        try:
-            record = self.runner.run(variant, plan, self._limits)
-        except SyntaxError as error:
-            raise _UnimportableError(f"SyntaxError: {error.msg}") from None
-        if record.unimportable:
-            raise _UnimportableError(record.unimportable)
-        return self._failure_of(record)
+    def _fork(self, variant: Variant, site: Site) -> Fork | None:
+        """Where the runs of this mutant may begin, if not with a fresh import."""
+        if not (self.runner.can_fork and self._prover.trusts_forks and site.in_functions):
+            return None
+        reference = self.runner.subject.modules
+        moves_lines = any(
+            source.count("\n") != reference[name].count("\n") for name, source in variant.items()
+        )
+        return self._current_forks().after_collection(site, moves_lines)
 
-    def _search(self, variant: Variant, tests: list[str]) -> Outcome | None:
+    def _find_killer(
+        self, variant: Variant, site: Site, tests: list[str], at_import: bool, whole: bool
+    ) -> Failure | None:
+        fork = self._fork(variant, site)
+        tests = self._worth_searching(tests, site if fork else None) if whole and self._learn else tests
+        # A fresh run collects only the files that it needs, so the likeliest file goes alone.
+        home = [test for test in tests if fork or file_of(test) == file_of(tests[0])]
+        away = [test for test in tests if not fork and file_of(test) != file_of(tests[0])]
+        killer = self._search(variant, home, fork) or self._search(variant, away, fork)
+        if killer is None and at_import:
+            killer = self._search(variant, self._killers_nearby(site, tried=tests), fork)
+        return killer or (self._whole_suite(variant, site) if whole else None)
+
+    def _worth_searching(self, tests: list[str], site: Site | None) -> list[str]:
+        """All of the tests, or only the first few if the rest would be most of the whole suite's time."""
+        suite = self._forks.seconds_from(site)
+        elapsed = list(itertools.accumulate(self.validation.tests[test].seconds for test in tests))
+        if not tests or elapsed[-1] <= MOST_OF_THE_SUITE * suite:
+            return tests
+        return tests[: max(NEARBY_TESTS // 2, sum(seconds <= SEARCH_SHARE * suite for seconds in elapsed))]
+
+    def _search(self, variant: Variant, tests: list[str], fork: Fork | None) -> Failure | None:
         """Run the tests in this order, and prove the first failure that also happens alone."""
+        prover = self._prover
         while tests := [test for test in tests if not is_within(test, self.validation.dropped)]:
-            failure = self._fail(variant, Plan(select=tuple(tests)))
+            failure = prover.failure(variant, Plan(select=tuple(tests), fork=fork))
             if failure is None:
                 break
             if failure.id not in tests:  # a file failed to load
-                return self._prove(variant, Plan(select=(tests[0],)), failure, repeat=True)
-            alone = Plan(select=(failure.id,))
-            if killer := self._prove(variant, alone, failure, repeat=failure.id != tests[0]):
+                return prover.prove(variant, Plan(select=(tests[0],), fork=fork), failure, repeat=True)
+            alone = Plan(select=(failure.id,), fork=fork)
+            if killer := prover.prove(variant, alone, failure, repeat=failure.id != tests[0]):
                 return killer
             tests = tests[tests.index(failure.id) + 1 :]
         return None
 
-    def _whole_suite(self, variant: Variant) -> Outcome | None:
+    def _whole_suite(self, variant: Variant, site: Site) -> Failure | None:
         """Run the suite in its own order, and again whenever that shows a test to be flaky."""
+        prover = self._prover
         for _ in range(self._max_retries):
-            plan = Plan(exclude=self.validation.excluded)
-            failure = self._fail(variant, plan) if self.validation.valid else None
+            excluded, fork = self.validation.excluded, self._fork(variant, site)
+            plan = Plan(exclude=excluded, fork=fork)
+            shortened = Plan(exclude=excluded, fork=fork and self._forks.before_first_use(site))
+            failure = prover.failure(variant, shortened) if self.validation.valid else None
             if failure is None:
                 return None
-            killer = self._prove(variant, plan, failure, repeat=False)
-            if killer or plan.exclude == self.validation.excluded:  # otherwise it was merely slow
+            # One test is a cheaper proof than the whole suite, and a cache can keep it for longer.
+            alone = [failure.id] if self._learn and failure.id in self.validation.tests else []
+            if killer := self._search(variant, alone, fork):
+                return killer
+            if shortened != plan and (failure := prover.failure(variant, plan)) is None:
+                return None
+            killer = prover.prove(variant, plan, failure, repeat=False)
+            if killer or excluded == self.validation.excluded:  # otherwise it was merely slow
                 return killer
         raise HarnessError(_UNSETTLED)
-
-    def _prove(self, variant: Variant, plan: Plan, failure: Outcome, repeat: bool) -> Outcome | None:
-        """The failure, if this plan fails so on the variant and passes on the reference, every time."""
-        rounds = self._rounds
-        repeats = rounds if repeat or self._untrusted or rounds > 1 else 0
-        steps = [REFERENCE] * rounds + [variant] * repeats
-        if self._untrusted and failure.status != "timeout":  # a timeout needs its control's time first
-            steps = self._shuffler.sample(steps, len(steps))
-        certain = not repeat  # this very plan has been seen to fail
-        for step in steps:
-            if step is REFERENCE:
-                control = self._control(plan, fresh=self._untrusted or rounds > 1)
-                if control is None:
-                    return None
-                if failure.status == "timeout" and self._extend(control, failure.id):
-                    slow = self._fail(variant, plan)
-                    return slow and self._prove(variant, plan, slow, repeat=False)
-                continue
-            again = self._fail(variant, plan)
-            if again is None or again.id != failure.id:
-                odd = again.id if again and plan.select is None else failure.id
-                self._doubt(odd if certain and self._untrusted else None)
-                # A generated mutant may itself be the source of chance, so the reference is asked.
-                for _ in range(0 if odd in self.validation.excluded else STRICT_ROUNDS):
-                    if self._control(plan, fresh=True) is None:
-                        break
-                return None
-            certain = True
-        return failure
-
-    def _control(self, plan: Plan, fresh: bool) -> Record | None:
-        """The plan's record on the reference, or None if it fails there."""
-        record = self._controls.get(plan)
-        if record is None or (fresh and record.failure is None):
-            known, record = record, self.runner.run(REFERENCE, plan)
-            if known is None and record.failure is None and (flaky := self._deferred_failure(plan)):
-                self._doubt(flaky.id)
-                return None
-        first = self._controls.setdefault(plan, record)  # another thread may have been quicker
-        failure = self._failure_of(record) or self._failure_of(first)
-        if failure is None:
-            return record
-        # Failing alone, always, is leaning on other tests. Anything else is chance.
-        leans = plan.select is not None and first.failure and record.failure
-        self._doubt(None if leans or (failure.id == SESSION and plan.select) else failure.id)
-        return None
-
-    def _deferred_failure(self, plan: Plan) -> Outcome | None:
-        """Run the repeats that validation left for later, and return the first failure among them."""
-        validation = self.validation
-        plans = [dataclasses.replace(plan, salt=salt) for salt in validation.deferred_salts]
-        if not validation.random_tests.isdisjoint(plan.select or validation.valid):
-            plans += [dataclasses.replace(plan, salt=salt) for salt in validation.deferred_random_salts]
-        failures = (self._failure_of(self.runner.run(REFERENCE, salted)) for salted in plans)
-        return next(filter(None, failures), None)
-
-    def _extend(self, control: Record, test: str) -> bool:
-        """Lengthen a test's limit if the control shows it too tight, as when alone it pays for a fixture."""
-        limits = self._limits
-        took = next((o.seconds for o in control.outcomes if o.id == test), control.import_seconds)
-        if 3 * took <= limits.per_test.get(test, limits.test_seconds):
-            return False
-        with self._lock:
-            per_test = {**self._limits.per_test, test: GRACE_SECONDS + SLOWDOWN * took}
-            self._limits = dataclasses.replace(limits, per_test=per_test)
-        return True
-
-
-class _UnimportableError(Exception):
-    """The mutant does not compile, or fails when it is imported."""

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -15,6 +16,7 @@ import psutil
 
 from headcheck.engine.cache import Cache
 from headcheck.engine.model import Environment
+from headcheck.engine.orders import KILL, NEW_PARENT, RUN
 from headcheck.engine.workspace import remove_tree
 from headcheck.support.errors import HarnessError
 
@@ -32,6 +34,7 @@ _NEVER = ("PYTHONOPTIMIZE", "PYTHONDONTWRITEBYTECODE", "PYTEST_ADDOPTS", "PYTEST
 
 
 def variables(environment: Environment) -> dict[str, str]:
+    """The environment variables that every run begins with."""
     if environment.native:
         kept = {name: value for name, value in os.environ.items() if name not in _NEVER}
     else:
@@ -45,6 +48,8 @@ def variables(environment: Environment) -> dict[str, str]:
 
 
 class Process(Protocol):
+    """A run that has been started."""
+
     pid: int | None
 
     def wait(self, seconds: float) -> int | None:
@@ -53,45 +58,95 @@ class Process(Protocol):
     def kill(self) -> None: ...
 
 
-class _Forked:
-    def __init__(self, channel: socket.socket, launcher: "ForkLauncher") -> None:
-        self.pid: int | None = None
-        self._channel, self._launcher, self._unread = channel, launcher, b""
-        self._send(b"R")
+class ParentLostError(HarnessError):
+    """The process that was to fork a run has ended."""
 
-    def _send(self, order: bytes) -> None:
-        with contextlib.suppress(OSError):  # `wait` reports a parent that has gone
-            self._channel.sendall(order)
+
+class Channel:
+    """The judge's end of the line to a process that forks on order."""
+
+    def __init__(self, line: socket.socket, last_words: Callable[[], str]) -> None:
+        self._line, self._last_words, self._unread = line, last_words, b""
+
+    def run(self) -> Process:
+        """Have it fork a child that carries out the slot's orders."""
+        self.send(RUN)
+        return _Forked(self)
+
+    def new_parent(self) -> "tuple[Channel, NewParent]":
+        """Have it fork a child that begins the slot's orders and then waits on a channel of its own."""
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(OSError):  # the new channel then ends at once
+            socket.send_fds(self._line, [NEW_PARENT], [theirs.fileno()])
+        channel = Channel(ours, self._last_words)
+        return channel, NewParent(channel)
+
+    def send(self, order: bytes) -> None:
+        with contextlib.suppress(OSError):  # `receive` reports a process that has gone
+            self._line.sendall(order)
+
+    def receive(self, seconds: float) -> dict[bytes, int]:
+        """What it says within this time: a child's b"pid", and its b"exit" code. Raises ParentLostError."""
+        try:
+            self._line.settimeout(seconds)
+            data = self._line.recv(256)
+        except TimeoutError:
+            return {}
+        except OSError:
+            data = b""
+        if not data:
+            raise ParentLostError(f"the process that runs the tests has ended: {self._last_words()}")
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        return {word: int(number) for word, number in map(bytes.split, lines)}
+
+    def close(self) -> None:
+        self._line.close()
+
+
+class _Forked:
+    def __init__(self, channel: Channel) -> None:
+        self.pid: int | None = None
+        self._channel = channel
 
     def wait(self, seconds: float) -> int | None:
-        while True:
-            try:
-                self._channel.settimeout(seconds)
-                data = self._channel.recv(256)
-            except TimeoutError:
-                return None
-            except OSError:
-                data = b""
-            if not data:
-                raise HarnessError(
-                    f"the process that runs the tests has ended: {self._launcher.last_words()}"
-                )
-            *lines, self._unread = (self._unread + data).split(b"\n")
-            for word, number in map(bytes.split, lines):
-                if word == b"exit":
-                    return int(number)
-                self.pid = int(number)
+        while said := self._channel.receive(seconds):
+            self.pid = said.get(b"pid", self.pid)
+            if b"exit" in said:
+                return said[b"exit"]
+        return None
 
     def kill(self) -> None:
-        self._send(b"K")
+        self._channel.send(KILL)
+
+
+class NewParent(_Forked):
+    """A process on its way to where it will wait. `wait` returns once it is there, or has ended."""
+
+    is_ready = False
+
+    def wait(self, seconds: float) -> int | None:
+        try:
+            code = super().wait(seconds)
+        except ParentLostError:
+            return 1
+        self.is_ready = code is not None
+        return code
+
+    def kill(self) -> None:
+        if self.pid is not None:
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self._channel.close()
 
 
 class ForkLauncher:
+    """Starts a zygote, whose workers fork the runs."""
+
     def __init__(self, environment: Environment, slots: int) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="headcheck-")).resolve()
         (self.folder / "environment").write_bytes(pickle.dumps(environment))
         pairs = [socket.socketpair() for _ in range(slots)]
-        self._channels = [ours for ours, _ in pairs]
+        self._channels = [Channel(ours, self._last_words) for ours, _ in pairs]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
         fds = [theirs.fileno() for _, theirs in pairs]
         self._zygote = subprocess.Popen(
@@ -108,9 +163,15 @@ class ForkLauncher:
             theirs.close()
 
     def start(self, slot: int) -> Process:
-        return _Forked(self._channels[slot], self)
+        return self._channels[slot].run()
 
-    def last_words(self) -> str:
+    def worker(self, slot: int) -> Channel | None:
+        """The channel to a slot's worker, from which further parents can be forked."""
+        return self._channels[slot]
+
+    def _last_words(self) -> str:
+        if self._log.closed:
+            return "it was closed"
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         return lines[-1] if lines else "it was killed"
@@ -160,6 +221,8 @@ class _Spawned:
 
 
 class SpawnLauncher:
+    """Starts a new interpreter for each run."""
+
     def __init__(self, environment: Environment, slots: int) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="headcheck-")).resolve()
         (self.folder / "environment").write_bytes(pickle.dumps(environment))
@@ -177,6 +240,9 @@ class SpawnLauncher:
                 start_new_session=True,
             )
         )
+
+    def worker(self, slot: int) -> Channel | None:
+        return None
 
     def close(self) -> None:
         remove_tree(self.folder)

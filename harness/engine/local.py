@@ -1,10 +1,8 @@
 """The executor for this machine: a fixed number of slots over warm parents that start on first use."""
 
-import dataclasses
 import os
-import pickle
 import queue
-import secrets
+import shutil
 import threading
 from pathlib import Path
 from types import TracebackType
@@ -12,12 +10,15 @@ from typing import Self
 
 from headcheck.engine.launch import Launcher, launch
 from headcheck.engine.model import Environment, Job, Record
-from headcheck.engine.watch import watch
-from headcheck.engine.workspace import Workspace, remove_tree
+from headcheck.engine.parents import Slot
 from headcheck.support.errors import HarnessError
+
+# A disk with less room than the first is full. With less than the second, a run that says so is believed.
+FULL_BYTES, AMPLE_BYTES = 2**16, 2**30
 
 
 def available_cores() -> int:
+    """How many cores this process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:  # a container may be allowed far less than it can see
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -26,45 +27,39 @@ def available_cores() -> int:
         return cores
 
 
-def _orders(job: Job, token: str) -> bytes:
-    """The job without any source, and without the limits, which differ between variants."""
-    suite = dataclasses.replace(job.suite, files={})
-    subject = dataclasses.replace(job.subject, modules={})
-    afresh = job.plan.explain or job.suite.configures_pytest
-    compiled = dict(job.compiled)
-    return pickle.dumps((token, job.environment, suite, subject, job.settings, job.plan, compiled, afresh))
-
-
-def _priming(job: Job) -> bytes:
-    """What a primer is started with. Runs with equal terms share one. The survey always starts afresh."""
-    plan, subject = job.plan, job.subject
-    surveys = plan.trace and plan.select is None
-    if not job.environment.native or plan.explain or surveys or job.suite.hooks_the_start:
-        return b""
-    own = sorted({name.partition(".")[0] for name in (*subject.modules, *subject.aliases)})
-    return pickle.dumps((job.suite.digest, dataclasses.replace(job.suite, files={}), own))
+def _require_room(record: Record, folder: Path) -> None:
+    """Raise HarnessError if a run's failure may be the disk's, so that it never becomes a verdict."""
+    if record.out_of_space or record.failure:
+        free = shutil.disk_usage(folder).free
+        if free < (AMPLE_BYTES if record.out_of_space else FULL_BYTES):
+            raise HarnessError(
+                f"a test failed while the disk of {folder.parent} had {free / 2**20:.1f} MiB free, which "
+                "may be the cause: make room there, or set TMPDIR to a larger disk"
+            )
 
 
 class LocalExecutor:
+    """Runs jobs on this machine, `slots` at a time (default: every core). Close it, or use it in `with`."""
+
     def __init__(self, slots: int | None = None) -> None:
         self.slots = slots or available_cores()
         self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
         for slot in range(self.slots):
             self._free.put(slot)
-        self._parents: dict[Environment, tuple[Launcher, list[Workspace]]] = {}
-        self._lost: list[Launcher] = []
+        self._parents: dict[Environment, tuple[Launcher, list[Slot]]] = {}
+        self._lost: list[tuple[Launcher, list[Slot]]] = []
         self._lock = threading.Lock()
         self._closing = threading.Event()
 
-    def _parent(self, environment: Environment) -> tuple[Launcher, list[Workspace]]:
+    def _parent(self, environment: Environment) -> tuple[Launcher, list[Slot]]:
         with self._lock:
             if self._closing.is_set():
                 raise HarnessError("the run was interrupted")
             environment = next((known for known in self._parents if known.serves(environment)), environment)
             if environment not in self._parents:
                 launcher = launch(environment, self.slots)
-                spaces = [Workspace(launcher.folder / f"{slot:04}") for slot in range(self.slots)]
-                self._parents[environment] = launcher, spaces
+                slots = [Slot(launcher, number, self._closing) for number in range(self.slots)]
+                self._parents[environment] = launcher, slots
             return self._parents[environment]
 
     def prepare(self, environment: Environment) -> None:
@@ -72,34 +67,31 @@ class LocalExecutor:
         self._parent(environment)
 
     def run(self, job: Job) -> Record:
-        slot, launcher = self._free.get(), None
+        number, launcher = self._free.get(), None
         try:
-            launcher, spaces = self._parent(job.environment)
-            space, token = spaces[slot], secrets.token_hex(8)
-            space.lay_out(job.suite, job.overlay, reuse=job.environment.native)
-            space.orders.write_bytes(_orders(job, token))
-            space.priming.write_bytes(_priming(job))
-            space.events.unlink(missing_ok=True)
-            space.events.touch()
-            process = launcher.start(slot)
-            remove_tree(space.trash)  # waits on the disk, so it is done while the run starts
-            return watch(process, space.events, token, job.limits, self._closing)
-        except (HarnessError, OSError) as error:
-            with self._lock:  # the next job gets a new parent
-                for environment in [
-                    known for known, parent in self._parents.items() if parent[0] is launcher
-                ]:
-                    self._lost.append(self._parents.pop(environment)[0])
-            raise HarnessError(str(error)) from error
+            try:
+                launcher, slots = self._parent(job.environment)
+                record = slots[number].run(job)
+            except (HarnessError, OSError) as error:
+                with self._lock:  # the next job gets a new parent
+                    for environment in [
+                        known for known, parent in self._parents.items() if parent[0] is launcher
+                    ]:
+                        self._lost.append(self._parents.pop(environment))
+                raise HarnessError(str(error)) from error
+            _require_room(record, launcher.folder)
+            return record
         finally:
-            self._free.put(slot)
+            self._free.put(number)
 
     def close(self) -> None:
         """End every run, and remove every process and file."""
         self._closing.set()
         slots = [self._free.get() for _ in range(self.slots)]
         try:
-            for launcher in [*self._lost, *(launcher for launcher, _ in self._parents.values())]:
+            for launcher, its_slots in [*self._lost, *self._parents.values()]:
+                for each in its_slots:
+                    each.close()
                 launcher.close()
             self._parents, self._lost = {}, []
         finally:

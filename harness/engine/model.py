@@ -14,6 +14,8 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from headcheck.support.pytest_settings import INI_FILES
+
 if TYPE_CHECKING:
     from headcheck.sandbox import Policy
 
@@ -24,15 +26,6 @@ Probing = Literal["statements", "functions"]
 SESSION = "(suite)"
 # The id of a failure after the last test: a hook that raises, or that sets pytest's exit status.
 SESSION_END = "(end of the session)"
-INI_FILES = (
-    "pytest.toml",
-    ".pytest.toml",
-    "pytest.ini",
-    ".pytest.ini",
-    "pyproject.toml",
-    "tox.ini",
-    "setup.cfg",
-)
 SOLUTION = ".solution"  # where an implementation and its helpers go in a suite's tree
 # Begins the name of an implementation's helper module, where the tests may have one of the same name.
 HELPER = "_own_"
@@ -52,6 +45,10 @@ class Trait(enum.StrEnum):
     READS_SOURCE = "reads-source"  # it opens a file of the code under test
     RANDOM = "random"  # it draws random numbers that it has not seeded
     UNSTEADY = "unsteady"  # it uses what no seed fixes, or leaves files outside its folder
+
+
+# The traits of a test that can use the code where no probe sees it: in another process, or as text.
+UNPROBED = frozenset({Trait.SPAWNS, Trait.READS_SOURCE})
 
 
 class Flags:
@@ -218,6 +215,24 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Fork:
+    """A point in the reference's run of the whole suite, up to which a variant is known to do the same."""
+
+    exclude: frozenset[str]  # what that run leaves out
+    prefix: tuple[str, ...] = ()  # the tests that have run, after the import and the collection
+
+
+@dataclass(frozen=True)
+class Swap:
+    """New code for one function of an imported module."""
+
+    module: str
+    line: int  # where the function begins, with its decorators
+    code: bytes  # marshalled
+    defaults: Mapping[int | str, object]  # those that change, by place in __defaults__ or __kwdefaults__
+
+
+@dataclass(frozen=True)
 class Plan:
     """Which tests to run, and how."""
 
@@ -231,6 +246,7 @@ class Plan:
     explain: bool = False  # give failures their full reason
     shrink: bool = False  # let Hypothesis shrink a failing example, and report it
     collect_only: bool = False  # name the tests, and run none
+    fork: Fork | None = None  # where the run may begin. Its record then says `forked`
     attachments: bool = False  # keep what the code sends through `child.attachments.attach`
 
 
@@ -246,6 +262,7 @@ class Job:
     limits: Limits
     compiled: Mapping[str, bytes]  # module name to marshalled code
     overlay: Mapping[str, bytes]  # files that replace the suite's for this run
+    swap: Swap | None = None  # with a plan that forks, `compiled` is the reference and this is the change
 
 
 @dataclass(frozen=True)
@@ -284,6 +301,9 @@ class Record:
     names: dict[str, str] = field(default_factory=dict)  # pytest's ids, where they differ from ours
     # What the code sent, in order, each with the id of what was running. A crash or timeout loses none.
     attachments: list[tuple[str, str]] = field(default_factory=list)
+    forked: bool = False  # it began at its plan's fork, with the whole suite collected
+    declined: bool = False  # it could not begin there, and nothing was run
+    out_of_space: bool = False  # a failure may be the disk's fault
 
     def name(self, test: str) -> str:
         """pytest's id of a test in this run. It may quote what the variant returned."""

@@ -27,6 +27,7 @@ class Site:
     certain: bool
     imported: int  # the probe that says that the module was imported
     names: tuple[str, ...]  # of the functions and classes changed
+    in_functions: bool = False  # every edit lies within a function's definition
 
 
 def _blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
@@ -107,7 +108,7 @@ def _header(statement: ast.stmt) -> str:
     return repr([part for part in parts if part != ""])
 
 
-def _same(one: object, other: object) -> bool:
+def same_syntax(one: object, other: object) -> bool:
     """Are two syntax trees equal, wherever they stand in the file?"""
     pending = [(one, other)]
     while pending:
@@ -128,7 +129,9 @@ def _gates(before: list[ast.stmt], after: list[ast.stmt]) -> Iterator[ast.stmt]:
     pending = [(before, after)]
     while pending:
         old, new = pending.pop()
-        changed = [index for index, pair in enumerate(itertools.zip_longest(old, new)) if not _same(*pair)]
+        changed = [
+            index for index, pair in enumerate(itertools.zip_longest(old, new)) if not same_syntax(*pair)
+        ]
         if not changed:
             continue
         first = changed[0]
@@ -147,13 +150,14 @@ def _scopes(code: CodeType) -> Iterator[tuple[str, frozenset[str], int]]:
             yield from _scopes(constant)
 
 
-class _Module:
+class ProbedModule:
     """One module of the reference, with a probe number for each statement inside a function."""
 
-    def __init__(self, source: str, numbers: Iterator[int]) -> None:
+    def __init__(self, name: str, source: str, numbers: Iterator[int]) -> None:
         self.source, self.tree = source, parse(source)
         self.offsets = [0, *itertools.accumulate(len(line) + 1 for line in source.split("\n"))]
         self.functions = list(outer_functions(self.tree))
+        self.unit_names = {node: unit for unit, node in units(name, self.tree)}
         self.imported = next(numbers)
         self.numbers = {
             (statement.lineno, statement.col_offset): next(numbers)
@@ -228,8 +232,8 @@ class Probes:
 
     def __init__(self, modules: Mapping[str, str]) -> None:
         numbers = itertools.count()
-        self._modules = {name: _Module(source, numbers) for name, source in modules.items()}
-        found = (unit for name, module in self._modules.items() for unit, _ in units(name, module.tree))
+        self.modules = {name: ProbedModule(name, source, numbers) for name, source in modules.items()}
+        found = (unit for module in self.modules.values() for unit in module.unit_names.values())
         self.units = dict(zip(numbers, found, strict=False))  # the function or module of each entry probe
         self._entries = {unit: number for number, unit in self.units.items()}
         self.at_statements = functools.cache(self._at_statements)
@@ -238,7 +242,7 @@ class Probes:
 
     def _at_statements(self, opaque: bool) -> dict[str, bytes]:
         """The marshalled code of each module of the reference, with a probe before each statement."""
-        return {name: marshal_tree(name, m.instrumented(), opaque) for name, m in self._modules.items()}
+        return {name: marshal_tree(name, m.instrumented(), opaque) for name, m in self.modules.items()}
 
     def _at_entries(self, module: str, source: str, opaque: bool) -> bytes:
         """The marshalled code of any version of a module, with a probe where each of `units` begins."""
@@ -248,7 +252,11 @@ class Probes:
                 insert_probe(node.body, self._entries[unit], getattr(node, "lineno", 1))
         return marshal_tree(module, tree, opaque)
 
-    def _callers(self, module: _Module, name: str) -> set[int]:
+    def entry_of(self, module: str, function: Function) -> int:
+        """The number of the probe at the entry of one of the reference's functions."""
+        return self._entries[self.modules[module].unit_names[function]]
+
+    def _callers(self, module: ProbedModule, name: str) -> set[int]:
         """The probes that begin the functions that mention a jitted function, or a jitted user of it."""
         names = [name]
         for known in names:
@@ -256,13 +264,13 @@ class Probes:
                 text = module.source[slice(*module.span(function))]
                 if is_jitted(function) and function.name not in names and re.search(rf"\b{known}\b", text):
                     names.append(function.name)
-        return {number for other in self._modules.values() for number in other.users(names)}
+        return {number for other in self.modules.values() for number in other.users(names)}
 
     def _site(self, mutant: Mutant) -> Site:
-        module = self._modules[mutant.module]
+        module = self.modules[mutant.module]
         probes: set[int] = set()
         names: list[str] = []
-        certain, loose = True, list(mutant.edits)
+        certain, jitted, loose = True, False, list(mutant.edits)
         for function, owner in module.functions:
             start, end = module.span(function)
             if edits := [edit for edit in loose if start <= edit.start < end and edit.end <= end]:
@@ -271,12 +279,15 @@ class Probes:
                 certain = certain and found is not None
                 probes |= module.entries([function]) if found is None else found
                 if is_jitted(function):  # it has no probes, so the tests of its callers go first
+                    jitted = True
                     probes |= self._callers(module, function.name)
                 names += filter(None, (function.name, owner))
         for edit in loose:
             defined = module.defined(edit)
             probes |= module.users(defined) or {
-                number for other in self._modules.values() if defined for number in other.users(defined)
+                number for other in self.modules.values() if defined for number in other.users(defined)
             }
             names += defined
-        return Site(frozenset(probes), certain and not loose, module.imported, tuple(names))
+        return Site(
+            frozenset(probes), certain and not loose, module.imported, tuple(names), not (loose or jitted)
+        )

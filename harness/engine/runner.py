@@ -28,6 +28,7 @@ from headcheck.engine.model import (
     Suite,
 )
 from headcheck.engine.reach import Probes
+from headcheck.engine.swaps import Swaps
 
 Variant: TypeAlias = Mapping[str, str]  # the sources that differ from the reference's
 REFERENCE: Variant = {}
@@ -98,21 +99,48 @@ class Runner:
 
     def run(self, variant: Variant, plan: Plan, limits: Limits | None = None) -> Record:
         """Carry out a plan on a variant, in one process. Raises SyntaxError if it does not compile."""
-        subject, compiled = self.subject, self.code_of(variant, plan.probes)
-        overlay = self._bytecode | {
-            subject.paths[name]: source.encode() for name, source in variant.items() if name in subject.paths
-        }
-        job = Job(
-            self.environment,
-            self.suite,
-            subject,
-            self.settings,
-            plan,
-            limits or self.limits,
-            compiled,
-            overlay,
-        )
-        return self.executor.run(job)
+        limits = limits or self.limits
+        if plan.fork is not None:
+            if (record := self._run_forked(variant, plan, limits)) and not record.declined:
+                return record
+            plan = dataclasses.replace(plan, fork=None)
+        return self.executor.run(self._job(variant, plan, limits, self.code_of(variant, plan.probes)))
+
+    @property
+    def can_fork(self) -> bool:
+        """Only a project's runs may share an import. A student's must never have held the reference."""
+        in_files = self.subject.entry is None and self.subject.modules.keys() <= self.subject.paths.keys()
+        return self.environment.native and in_files and not (self.settings.guard or self.settings.policy)
+
+    def _run_forked(self, variant: Variant, plan: Plan, limits: Limits) -> Record | None:
+        special = plan.explain or plan.shrink or plan.attachments or plan.probes == "statements"
+        if special or not self.can_fork or len(variant) > 1:
+            return None
+        swaps = [self._swaps.of(module, source, bool(plan.probes)) for module, source in variant.items()]
+        if None in swaps:
+            return None
+        reference = self._probed_reference if plan.probes else self._plain_reference
+        job = self._job(variant, plan, limits, reference)
+        return self.executor.run(dataclasses.replace(job, swap=next(iter(swaps), None)))
+
+    @cached_property
+    def _swaps(self) -> Swaps:
+        return Swaps(self.probes)
+
+    @cached_property
+    def _plain_reference(self) -> dict[str, bytes]:
+        """Compiled here, so that a parent can tell its own import from anything else that opens the files."""
+        return {name: marshalled(name, source, False) for name, source in self.subject.modules.items()}
+
+    @cached_property
+    def _probed_reference(self) -> dict[str, bytes]:
+        return self.code_of(REFERENCE, "functions")
+
+    def _job(self, variant: Variant, plan: Plan, limits: Limits, compiled: dict[str, bytes]) -> Job:
+        paths = self.subject.paths
+        edited = {paths[name]: source.encode() for name, source in variant.items() if name in paths}
+        overlay = self._bytecode | edited
+        return Job(self.environment, self.suite, self.subject, self.settings, plan, limits, compiled, overlay)
 
     def sweep(self, variant: Variant, plan: Plan, limits: Limits | None = None, max_hangs: int = 0) -> Record:
         """Give every test an outcome, going on in a new process after one that hangs or dies.
@@ -147,6 +175,7 @@ class Runner:
             latest = self.run(variant, plan, limits)
             whole.outcomes += latest.outcomes
             whole.collected = whole.collected or latest.collected
+            whole.attachments += latest.attachments
             whole.names = latest.names | whole.names
             whole.violation = whole.violation or latest.violation
             whole.import_reach |= latest.import_reach

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from headcheck.engine.events import Transcript, describe_exit
+from headcheck.engine.events import NO_SPACE_EXIT, Transcript, describe_exit
 from headcheck.engine.launch import Process
 from headcheck.engine.model import Limits, Record, Status
 from headcheck.support.errors import HarnessError
@@ -67,7 +67,10 @@ class Meter:
         self.seconds, self.memory = self._cpu + self._asleep, memory
 
 
-def watch(process: Process, events: Path, token: str, limits: Limits, stop: threading.Event) -> Record:
+def watch(
+    process: Process, events: Path, token: str, limits: Limits, stop: threading.Event, parent: bool = False
+) -> Record:
+    """The record of a run, once it has ended. A `parent` is only held to the limits until it is ready."""
     transcript, meter = Transcript(token), Meter()
     step, step_start, wall_start, run_start = 0, 0.0, time.monotonic(), 0.0
     breach: tuple[Status, str] | None = None
@@ -101,7 +104,10 @@ def watch(process: Process, events: Path, token: str, limits: Limits, stop: thre
             if code is None:
                 process.kill()
                 process.wait(TICK if stop.is_set() else WALL_GRACE)  # closing the executor does the rest
+        if parent:
+            return transcript.record
         if breach is None:
             transcript.feed(lines.read(MAX_EVENT_BYTES))
+    transcript.record.out_of_space |= code == NO_SPACE_EXIT
     status, reason = breach or ("crashed", describe_exit(code or 0))
     return transcript.close(status, reason, meter.seconds - step_start)

@@ -24,7 +24,7 @@ def test_pytest_is_configured_once_for_many_runs(calc, tmp_path):
     calc.report("--no-explain")
     starts = log.read_text().splitlines()
     assert len(starts) > 10
-    assert len(set(starts)) <= 3  # the survey, and one for each slot
+    assert len(set(starts)) <= 5  # the survey, and two parents for each slot
 
 
 def test_a_conftest_imports_the_mutant(calc):
@@ -98,7 +98,7 @@ def test_a_doctest_kills_by_assertion_or_by_crash(calc):
 def test_a_kill_by_the_whole_suite_names_its_error(calc):
     calc.write({"calc.py": "TOTAL = 5\n", "test_times.py": ""})
     calc.edit("test_add.py", "calc.add(2, 3)", "calc.TOTAL")
-    assert calc.mutants()["TOTAL = 6"]["reason"] == "AssertionError"
+    assert calc.mutants()["TOTAL = 6"]["reason"].startswith("AssertionError")
 
 
 def test_tests_that_pytest_does_not_look_for_can_be_named(calc):

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from headcheck.engine.hunt import Verdict
+from headcheck.engine.hunt import Hunter, Verdict
 from headcheck.engine.validation import FLAKY
 
 REF, VAR = "ref", "variant"
@@ -110,9 +110,9 @@ def test_a_module_first_imported_by_a_test_counts_as_reached(world):
     test = validation.tests["t.py::weak"]
     validation.tests[test.id] = type(test)(test.id, "passed", reach=validation.import_reach)
     validation.import_reach = frozenset()
-    assert hunter.hunt(w.mutant("limit")).status == "survived"
+    assert Hunter(w.runner, validation).hunt(w.mutant("limit")).status == "survived"
     validation.tests[test.id] = test
-    assert hunter.hunt(w.mutant("limit")).status == "uncovered"
+    assert Hunter(w.runner, validation).hunt(w.mutant("limit")).status == "uncovered"
 
 
 def test_code_reached_only_by_a_dropped_test_is_tried_and_stays_uncovered(world):
@@ -290,7 +290,7 @@ def test_code_run_at_import_is_tried_against_its_neighbours_killers(world):
     hunter.hunt(w.mutant("base"))
     w.log.clear()
     assert hunter.hunt(w.mutant("base2")).killed_by == "t.py::offset"
-    assert w.log == [(VAR, "offset"), (REF, "offset")]
+    assert (VAR, "*") not in w.log
 
 
 def test_the_matrix_lists_valid_tests_that_fail_twice(world):

@@ -7,5 +7,5 @@ from pathlib import Path
 from headcheck.engine.child import main, warm
 
 folder = Path(sys.argv[1])
-warm.preload(pickle.loads((folder.parent / "environment").read_bytes()))
-main.run(folder)
+environment = pickle.loads((folder.parent / "environment").read_bytes())
+main.run(folder, prepare=lambda: warm.preload(environment))

@@ -8,7 +8,8 @@ import unittest
 from pathlib import Path
 
 import pytest
-from _pytest.doctest import MultipleDoctestFailures
+
+from headcheck.engine.child.pytest_internals import first_doctest_failure
 
 MAX_REASON, MAX_DETAIL = 400, 20_000
 # Addresses differ from run to run, and pytest's own options mean nothing here.
@@ -27,8 +28,8 @@ def innermost(error: BaseException) -> BaseException:
     while True:
         if isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        elif isinstance(error, MultipleDoctestFailures):
-            error = error.failures[0]
+        elif (first := first_doctest_failure(error)) is not None:
+            error = first
         elif isinstance(error, doctest.UnexpectedException):
             error = error.exc_info[1]
         elif type(error).__name__ in ("CollectError", "ConftestImportFailure") and error.__cause__:

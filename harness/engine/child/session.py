@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable, Generator
 from pathlib import Path
@@ -10,79 +9,93 @@ from typing import Any
 
 import pytest
 
-from headcheck.engine.child import attachments, reasons
-from headcheck.engine.child.seeding import Dice
+from headcheck.engine.child import reasons, storage
+from headcheck.engine.child.emitting import Emit
+from headcheck.engine.child.seeding import Generators
+from headcheck.engine.child.stopwatch import Stopwatch
 from headcheck.engine.child.tracing import Tracer
-from headcheck.engine.model import SESSION, SOLUTION, Plan, Suite, Trait, file_of, is_within
+from headcheck.engine.model import SESSION, SESSION_END, SOLUTION, Plan, Trait, is_within
 
-Emit = Callable[..., None]
-_UNUSED = ("stepwise", "faulthandler", "pastebin", "junitxml", "setuponly", "setupplan", "doctest")
-_ONLY_HYPOTHESIS = (
-    "-p",
-    "_hypothesis_pytestplugin",
-    "-o",
-    "required_plugins=",
-    *(f"-pno:{p}" for p in _UNUSED),
-)
-
-
-def pytest_targets(suite: Suite, plan: Plan, root: Path) -> list[str]:
-    targets = suite.targets if plan.select is None else dict.fromkeys(map(file_of, plan.select))
-    return [str(root / target) for target in targets if not is_within(target, plan.exclude)]
-
-
-def pytest_arguments(suite: Suite, plan: Plan, root: Path, temp: Path, native: bool) -> list[str]:
-    return [
-        *("--rootdir", str(root), "--confcutdir", str(root), "--basetemp", str(temp / "pytest")),
-        *("-o", "addopts=", "-o", f"cache_dir={temp / 'cache'}"),
-        *(("-pno:headcheck",) if native else _ONLY_HYPOTHESIS),
-        *suite.options,
-        *("--capture=no", "--tb=no", "-qq", "--no-header", "--no-summary", "--maxfail=0"),
-        f"--assert={'rewrite' if plan.explain else 'plain'}",
-        *pytest_targets(suite, plan, root),
-    ]
+__all__ = ["Emit", "Session"]
 
 
 class Session:
-    def __init__(self, plan: Plan, root: Path, emit: Emit, dice: Dice, tracer: Tracer) -> None:
-        self._plan, self._root, self._emit, self._dice, self._tracer = plan, root, emit, dice, tracer
+    """Collects what the plan asks for, runs it, and emits an event for each step."""
+
+    def __init__(
+        self, plan: Plan, root: Path, emit: Emit, generators: Generators, tracer: Tracer, native: bool
+    ) -> None:
+        self._plan, self._root, self._emit, self._native = plan, root, emit, native
+        self._generators, self._tracer = generators, tracer
         self._wanted = {part.partition("[")[0] for test in plan.select or () for part in test.split("::")[1:]}
-        attachments.connect(emit if plan.attachments else None)
-        self._clock = _Stopwatch()
-        self._result: dict[str, Any] = {}
-        self._load_failed = False
+        self._clock = Stopwatch()
+        self._result: dict[str, Any] = {}  # of the test that is running
+        self._uncollected: list[dict[str, Any]] = []  # the outcomes of files that failed or were skipped
         self._ids: dict[pytest.Item, str] = {}
         self._cases: Counter[str] = Counter()  # how many each function has had
+        self._reach_before: set[int] = set()  # the probes passed before this run's first test
+        self._awaiting_end = False
         self.completed = False
         self.after_collection: list[Callable[[], None]] = []
         self.after_test: Callable[[], None] = lambda: None
+        # Set in a process that is to be a parent: see ImportedParent.wait.
+        self.wait_as_parent: Callable[[bool, bool], bool] | None = None
 
-    def _failure(self, error: BaseException) -> dict[str, Any]:
+    def take_over(self, plan: Plan) -> None:
+        """Go on with another plan, in a process that has just been forked."""
+        self._plan = plan
+        self._clock.restart()
+        self._tracer.restart()
+
+    def note_disk(self, error: BaseException) -> None:
+        """Tell the judge if this error may be the disk's fault."""
+        if storage.may_be_a_full_disk(error, self._root):
+            self._emit("no-space")
+
+    def close(self, ending: int | BaseException) -> None:
+        """Report how pytest itself ended, by its exit status or with an exception, if that counts."""
+        if not self._awaiting_end:
+            return
+        self._awaiting_end = False
+        if isinstance(ending, BaseException):
+            self._emit("outcome", id=SESSION_END, **self._failure(ending, explain=True))
+        elif ending not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+            reason = f"pytest ended with exit status {int(ending)}"
+            self._emit("outcome", id=SESSION_END, status="failed", reason=reason, assertion=True)
+        self._finish()
+
+    def _failure(self, error: BaseException, explain: bool = False) -> dict[str, Any]:
         error = reasons.innermost(error)
+        self.note_disk(error)
         found = {"status": "failed", "error": type(error).__name__, "assertion": reasons.is_assertion(error)}
-        if self._plan.explain or self._plan.trace:
+        if explain or self._native or self._plan.explain or self._plan.trace:
             found["reason"] = reasons.reason(error, self._root)
         if self._plan.shrink:
             found["details"] = reasons.details(error, self._root / SOLUTION)
         return found
 
-    def fail(self, where: str, error: BaseException) -> None:
-        self._load_failed = True
-        reason = reasons.reason(reasons.innermost(error), self._root)
-        self._emit("outcome", id=where, **self._failure(error) | {"reason": reason})
+    def _report_uncollected(self, **outcome: Any) -> None:
+        self._uncollected.append(outcome)
+        self._emit("outcome", **outcome)
+
+    @property
+    def _load_failed(self) -> bool:
+        return any(outcome["status"] == "failed" for outcome in self._uncollected)
+
+    def _finish(self) -> None:
+        self.completed = True
+        self._emit("done", dependencies=self._tracer.dependencies(), reach=self._tracer.reach())
+        if not self._native:  # only a project's teardown may have anything to undo outside its folder
+            os._exit(0)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_load_initial_conftests(self) -> Generator[None, None, None]:
         try:
             return (yield)
         except Exception as error:
-            self.fail(SESSION, error)
+            self._report_uncollected(id=SESSION, **self._failure(error, explain=True))
             self._finish()
             raise
-
-    def _finish(self) -> None:
-        self.completed = True
-        self._emit("done", dependencies=self._tracer.dependencies())
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -104,19 +117,19 @@ class Session:
         where = collector.nodeid if collector.nodeid not in ("", ".") else SESSION
         if isinstance(collector, pytest.File):
             self._emit("begin", id=where)
-            self._dice.seed("")
+            self._generators.seed(self._plan.salt, "")
         report = yield
         if isinstance(collector, pytest.File):
             self._emit("begin", id=SESSION)
+            self._tracer.forget_sources()
         if where in self._plan.exclude:
             return report
         call = getattr(report, "call", None)
         if report.failed:
-            self.fail(
-                where, call.excinfo.value if call and call.excinfo else RuntimeError(report.longreprtext)
-            )
+            error = call.excinfo.value if call and call.excinfo else RuntimeError(report.longreprtext)
+            self._report_uncollected(id=where, **self._failure(error, explain=True))
         elif report.skipped:
-            self._emit("outcome", id=where, status="skipped", reason=_skip_reason(report))
+            self._report_uncollected(id=where, status="skipped", reason=_skip_reason(report))
         return report
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -132,26 +145,67 @@ class Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        items = [item for item in session.items if not is_within(self._id(item), self._plan.exclude)]
-        if self._plan.select is not None:
-            by_id = {self._id(item): item for item in items}
-            items = [by_id[test] for test in self._plan.select if test in by_id]
         for step in self.after_collection:
             step()
+        self._reach_before.update(self._tracer.reach())
+        seconds, by_id = self._clock.lap(), {self._id(item): item for item in session.items}
+        done = self._serve_as_parent(session) if self.wait_as_parent else 0
+        plan = self._plan
+        if plan.select is None:
+            items = self._whole_suite(session)
+        else:
+            items = [
+                by_id[test] for test in plan.select if test in by_id and not is_within(test, plan.exclude)
+            ]
         ids, root = [self._id(item) for item in items], f"{self._root}{os.sep}"
         names = {self._ids[item]: item.nodeid.replace(root, "") for item in items if item in self._ids}
-        self._emit("collected", ids=ids, names=names, reach=self._tracer.reach(), seconds=self._clock.lap())
-        if not (self._plan.collect_only or (self._load_failed and self._plan.stop)):
-            for item, following in zip(items, [*items[1:], None], strict=False):
-                if self._run(item, following) == "failed" and self._plan.stop:
-                    break
-        self._finish()
+        self._emit("collected", ids=ids, names=names, reach=sorted(self._reach_before), seconds=seconds)
+
+        clean = not (self._load_failed or plan.collect_only)
+        if clean or not (plan.stop or plan.collect_only):
+            clean = self._run_all(items, done, len(items)) and clean
+        # A hook may yet fail the session, as it would under plain pytest.
+        whole = plan.select is None and SESSION_END not in plan.exclude
+        self._awaiting_end = self._native and whole and clean and not session.testsfailed
+        if self._awaiting_end:
+            session.config.option.no_summary = False
+            self._emit("begin", id=SESSION_END)
+        else:
+            self._finish()
         return True
 
-    def _run(self, item: pytest.Item, following: pytest.Item | None) -> str:
+    def _whole_suite(self, session: pytest.Session) -> list[pytest.Item]:
+        return [item for item in session.items if not is_within(self._id(item), self._plan.exclude)]
+
+    def _serve_as_parent(self, session: pytest.Session) -> int:
+        """Wait at each point that the judge asks for. Returns in a run, with how many tests it is spared."""
+        done, items = 0, self._whole_suite(session)
+        while self.wait_as_parent and self._plan.fork:
+            prefix = self._plan.fork.prefix
+            as_surveyed = not self._load_failed and tuple(map(self._id, items[: len(prefix)])) == prefix
+            clean = as_surveyed and self._run_all(items, done, len(prefix))
+            done = len(prefix)
+            if not self.wait_as_parent(clean, done > 0):
+                self.wait_as_parent = None
+        for outcome in self._uncollected if self._plan.select is None else ():
+            self._emit("outcome", **outcome)
+        return done
+
+    def _run_all(self, items: list[pytest.Item], start: int, end: int) -> bool:
+        """Run a stretch of the items, and say whether none failed."""
+        clean = True
+        for position in range(start, end):
+            following = items[position + 1] if position + 1 < len(items) else None
+            clean = self._run(items[position], following) and clean
+            if self._plan.stop and not clean:
+                break
+        return clean
+
+    def _run(self, item: pytest.Item, following: pytest.Item | None) -> bool:
+        """Run one test and report it. False if it failed."""
         self._emit("begin", id=self._id(item))
         self._result = {}
-        self._dice.seed(self._id(item).partition("::")[2])
+        self._generators.seed(self._plan.salt, self._id(item).partition("::")[2])
         self._clock.lap()
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         unrun: dict[str, Any] = (
@@ -161,24 +215,25 @@ class Session:
         if "details" in result and (case := getattr(item, "callspec", None)):
             given = "\n".join(f"{name} = {value!r}" for name, value in case.params.items())
             result["details"] = {"counterexample": given[: reasons.MAX_DETAIL]} | result["details"]
-        traits = self._tracer.traits() + [Trait.RANDOM] * bool(result.pop("chance", False))
+        traits = self._tracer.traits() + [Trait.RANDOM] * bool(result.pop("random", False))
         seconds = self._clock.lap()
         self.after_test()
-        self._emit(
-            "outcome", id=self._id(item), seconds=seconds, reach=self._tracer.reach(), traits=traits, **result
-        )
-        return str(result["status"])
+        reach = self._tracer.reach()
+        if self.wait_as_parent:
+            self._reach_before.update(reach)
+        self._emit("outcome", id=self._id(item), seconds=seconds, reach=reach, traits=traits, **result)
+        return bool(result["status"] != "failed")
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         # Hypothesis draws on the generators for its own ends, and is seeded apart.
         if self._plan.probes != "statements" or hasattr(getattr(item, "obj", None), "hypothesis"):
             return (yield)
-        self._dice.mark()
+        self._generators.mark()
         try:
             return (yield)
         finally:
-            self._result["chance"] = self._dice.rolled()
+            self._result["random"] = self._generators.drawn_since_mark()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -206,26 +261,3 @@ class Session:
 def _skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
     said = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
     return said.removeprefix("Skipped: ")[: reasons.MAX_REASON] or "no reason given"
-
-
-class _Stopwatch:
-    """CPU time plus time asleep: the wall clock less the time spent waiting for a core."""
-
-    def __init__(self) -> None:
-        self._clock = time.perf_counter  # taken before any test can replace it
-        try:
-            self._statistics: int | None = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-        except OSError:
-            self._statistics = None
-        self._last = self._now()
-
-    def _now(self) -> float:
-        try:
-            queued = 0 if self._statistics is None else int(os.pread(self._statistics, 128, 0).split()[1])
-        except (OSError, ValueError, IndexError):
-            queued = 0
-        return self._clock() - queued / 1e9
-
-    def lap(self) -> float:
-        last, self._last = self._last, self._now()
-        return max(0.0, self._last - last)

@@ -1,18 +1,28 @@
 """What the survey learns of each test: the statements it ran, and what it did that probes cannot see."""
 
 import builtins
+import linecache
 import os
 import site
 import sys
 import sysconfig
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from headcheck.engine.child.observing import Observer
-from headcheck.engine.model import FLAGS, Flags, Plan, Subject
+from headcheck.engine.child.surroundings import may_bypass
+from headcheck.engine.child.swapping import is_finding_doctests
+from headcheck.engine.model import FLAGS, Flags, Plan, Subject, Trait
 
 _SPAWNS = frozenset({"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.spawn"})
+# The command and the environment, from the arguments of each event that has them.
+_COMMANDS: dict[str, Callable[..., tuple[Any, Any]]] = {
+    "subprocess.Popen": lambda program, command, folder, environment: (command, environment),
+    "os.posix_spawn": lambda program, command, environment: (command, environment),
+    "os.system": lambda command: (command, None),
+}
 _ENTROPY = ("/dev/random", "/dev/urandom")
 _ASK_THE_SYSTEM = tuple(str(Path(os.__file__).parent / name) for name in ("platform.py", "ctypes/util.py"))
 
@@ -24,7 +34,7 @@ class Tracer:
         self._sources = {str(root / path) for path in subject.paths.values()}
         libraries = (*sysconfig.get_paths().values(), site.getusersitepackages())
         self._known = (
-            str(root.parent),
+            str(root.parent.parent),
             "/proc/",
             "/sys/",
             "/dev/",
@@ -42,15 +52,18 @@ class Tracer:
         if event == "open" and isinstance(arguments[0], str | Path):
             path = os.path.abspath(arguments[0])  # noqa: PTH100 (no system call, and no ".." left)
             if path in self._sources:
-                self._traits.add("reads-source")
+                if not is_finding_doctests():
+                    self._traits.add(Trait.READS_SOURCE)
             elif path in _ENTROPY:
-                self._traits.add("unsteady")
+                self._traits.add(Trait.UNSTEADY)
             elif path.startswith(self._known):
                 return
             elif arguments[2] & os.O_ACCMODE != os.O_RDONLY and "/__pycache__/" not in path:
-                self._traits.add("unsteady")  # what it writes there outlives the run
+                self._traits.add(Trait.UNSTEADY)  # what it writes there outlives the run
         elif event in _SPAWNS and self._sources and self._for_the_suite():
-            self._traits.add("spawns")
+            self._traits.add(Trait.SPAWNS)
+            if event in _COMMANDS and may_bypass(*_COMMANDS[event](*arguments)):
+                self._traits.add(Trait.BYPASSES)
 
     def _for_the_suite(self) -> bool:
         """A plugin that asks git or `file` a question while pytest starts runs none of the code."""
@@ -58,6 +71,15 @@ class Tracer:
         if any(file.endswith(_ASK_THE_SYSTEM) for file in files):
             return False
         return "PYTEST_CURRENT_TEST" in os.environ or any(file.startswith(self._root) for file in files)
+
+    def restart(self) -> None:
+        """Go on in a process that has just been forked, and so has had no children."""
+        self._children = 0.0
+
+    def forget_sources(self) -> None:
+        """Make the next reader of the code under test open its file, where it can be seen."""
+        for path in self._sources.intersection(linecache.cache):
+            del linecache.cache[path]
 
     def reach(self) -> list[int]:
         """The probes passed since the last call."""
@@ -70,10 +92,12 @@ class Tracer:
         return self._observer.dependencies() if self._observer else []
 
     def traits(self) -> list[str]:
+        """What has been done since the last call."""
         if self._observer:
             self._observer.after_test()
+        self.forget_sources()
         children, self._children = self._children, os.times().children_user
         if self._sources and children != self._children:
-            self._traits.add("spawns")
+            self._traits.add(Trait.SPAWNS)
         found, self._traits = sorted(self._traits), set()
         return found

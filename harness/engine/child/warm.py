@@ -1,17 +1,16 @@
 """Pay once, in the parent, for what every run would otherwise pay for."""
 
 import contextlib
-import ctypes
 import gc
-import importlib
 import os
+import pkgutil
 import sys
 from pathlib import Path
 
 import pytest
 
-from headcheck.engine.child import headstart, observing, seeding, shortcuts
-from headcheck.engine.child.session import pytest_arguments
+from headcheck.engine.child import forking, hypothesis_internals, observing, pytest_internals
+from headcheck.engine.child.arguments import pytest_arguments
 from headcheck.engine.model import Environment, Plan, Suite
 from headcheck.engine.workspace import remove_tree
 
@@ -37,16 +36,17 @@ class TestCase(unittest.TestCase):
 
 
 def preload(environment: Environment) -> None:
+    """Import the heavy libraries, patch pytest and Hypothesis, and prepare containment."""
     with observing.preloading():
         for name in environment.preload:
             # Only speed depends on it: a test that needs the module will meet the error.
             with contextlib.suppress(Exception):
-                importlib.import_module(name)
+                pkgutil.resolve_name(name)  # a module, or a name in one that loads on first use
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     os.environ.pop("HYPOTHESIS_STORAGE_DIRECTORY", None)
-    seeding.tame_hypothesis()
-    shortcuts.install(environment.native)
+    hypothesis_internals.patch()
+    pytest_internals.patch(environment.native)
     if environment.policies:
         from headcheck import sandbox
 
@@ -54,18 +54,11 @@ def preload(environment: Environment) -> None:
             sandbox.prepare(policy)
 
 
-def _use_huge_pages() -> None:
-    """A fork copies an entry for each page, and an exit frees them. Linux 6.1 and later can merge them."""
-    size, collapse = 2**21, 25  # MADV_COLLAPSE; where it is unknown, the call fails and nothing changes
-    for fields in map(str.split, Path("/proc/self/maps").read_text().splitlines()):
-        if fields[1] == "rw-p" and fields[5:] in ([], ["[heap]"]):
-            start, end = (int(address, 16) for address in fields[0].split("-"))
-            start, end = start + -start % size, end - end % size
-            if start < end:
-                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), collapse)
+def warm(environment: Environment, folder: Path) -> pytest_internals.EarlySession | None:
+    """Preload, and rehearse a run so that its late imports are done.
 
-
-def warm(environment: Environment, folder: Path) -> None:
+    Unless the runs are a project's, pytest is also started, for the suites that do not configure it.
+    """
     gc.disable()  # importing makes a great many objects, and little garbage
     preload(environment)
     (folder / "tmp").mkdir(parents=True)
@@ -74,9 +67,9 @@ def warm(environment: Environment, folder: Path) -> None:
     path, variables = list(sys.path), dict(os.environ)
     os.chdir(folder)
     suite = Suite({}, ("test_rehearsal.py",))
-    pytest.main(pytest_arguments(suite, Plan(), folder, folder / "tmp", environment.native))
-    if not environment.native:
-        headstart.start(folder)
+    arguments = pytest_arguments(suite, Plan(), folder, folder / "tmp", environment.native)
+    pytest.main(arguments)
+    early = None if environment.native else pytest_internals.EarlySession(arguments)
     os.chdir(folder.parent)
     sys.path[:] = path
     os.environ.clear()
@@ -85,4 +78,5 @@ def warm(environment: Environment, folder: Path) -> None:
     remove_tree(folder)
     gc.freeze()  # a collection in a child would touch, and so copy, every page
     gc.enable()
-    _use_huge_pages()
+    forking.use_huge_pages()
+    return early

@@ -1,0 +1,87 @@
+"""Every use that the engine makes of Hypothesis's private names.
+
+The reference and each mutant must get the same examples, so `patch` checks each name that this rests on.
+"""
+
+import dis
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import hypothesis
+import hypothesis.core
+import hypothesis.strategies._internal.core as strategies
+from hypothesis import HealthCheck, Phase, Verbosity, settings
+from hypothesis.internal.conjecture import engine, providers
+
+from headcheck.engine.child.internals import Internals
+
+HYPOTHESIS = Internals("hypothesis")
+SHRINK_SECONDS = 2  # shrinking only makes a counterexample easier to read, so it may be cut short
+_phases = {Phase.explicit, Phase.generate, Phase.target}
+
+
+def patch() -> None:
+    """Make Hypothesis repeatable, and spare it the work that it does for a reader. Raises HarnessError."""
+    HYPOTHESIS.require(hypothesis.core, "global_force_seed")
+    # Hypothesis draws on constants in local source files, which would give each variant other examples.
+    HYPOTHESIS.require(providers, "_local_constants")
+    constants = vars(providers)["_local_constants"]
+    HYPOTHESIS.replace(providers, "_get_local_constants", lambda: constants)
+    HYPOTHESIS.replace(engine, "MAX_SHRINKING_SECONDS", SHRINK_SECONDS)
+    _override_settings()
+
+    HYPOTHESIS.speed_up(hypothesis.core, "format_exception", lambda *_: "")
+    name = "is_first_param_referenced_in_function"
+    HYPOTHESIS.speed_up(strategies, name, _uses_draw(vars(strategies).get(name)))
+    # With libcst installed, each failure would be turned into a patch that adds an @example.
+    sys.modules["hypothesis.extra._patching"] = None  # type: ignore[assignment]
+
+
+def seed(number: int, examples: int | None, shrink: bool) -> None:
+    """Fix this run's examples, how many a test gets by default, and whether failures are shrunk."""
+    if shrink:
+        _phases.add(Phase.shrink)
+    HYPOTHESIS.replace(hypothesis.core, "global_force_seed", number)
+    default = settings.get_profile("default").max_examples
+    settings.register_profile("default", settings(max_examples=examples or default, phases=list(Phase)))
+    settings.load_profile("default")
+
+
+def _override_settings() -> None:
+    """Whatever a suite asks for: no database, no deadline, no shrinking and no explaining."""
+    construct = settings.__init__
+
+    def construct_overridden(self: settings, parent: settings | None = None, **asked: Any) -> None:
+        construct(self, parent, **asked)
+        overrides: dict[str, Any] = {
+            "database": None,
+            "deadline": None,
+            "derandomize": False,
+            "print_blob": False,
+            "report_multiple_bugs": False,
+            "verbosity": min(self.verbosity, Verbosity.normal, key=list(Verbosity).index),
+            "phases": [phase for phase in self.phases if phase in _phases],
+            "suppress_health_check": list({*self.suppress_health_check, HealthCheck.too_slow}),
+        }
+        construct(self, parent, **asked | overrides)
+
+    HYPOTHESIS.replace(settings, "__init__", construct_overridden)
+    for name in ("default", "ci"):
+        settings.register_profile(name, settings.get_profile(name))
+    settings.load_profile("default")
+
+
+def _uses_draw(by_source: Any) -> Callable[[Any], Any]:
+    """Answer from bytecode whether a composite strategy uses `draw`. Hypothesis would parse its source."""
+
+    def by_bytecode(function: Any) -> Any:
+        code = getattr(function, "__code__", None)
+        if code and code.co_argcount and not hasattr(function, "__wrapped__"):
+            steps = dis.get_instructions(code)
+            loads = (step.argval for step in steps if step.opname.startswith("LOAD_FAST"))
+            if code.co_varnames[0] in code.co_cellvars or code.co_varnames[0] in loads:
+                return True
+        return by_source(function)
+
+    return by_bytecode

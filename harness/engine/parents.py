@@ -1,0 +1,148 @@
+"""Start each job of one slot from the latest point that is sound for it.
+
+The points, latest first: in the middle of the suite; with the reference imported and the suite collected;
+with pytest started; and the slot's worker. Only a project's runs use any but the last.
+"""
+
+import dataclasses
+import os
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+
+from headcheck.engine.launch import Channel, Launcher, ParentLostError, Process
+from headcheck.engine.model import Fork, Job, Plan, Record
+from headcheck.engine.orders import Orders
+from headcheck.engine.watch import watch
+from headcheck.engine.workspace import Workspace, remove_tree
+
+MAX_PARENTS = 16
+
+
+@dataclass(frozen=True)
+class _Parent:
+    channel: Channel
+    temp: Path | None = None  # a copy of the temporary files that it had made when it stopped
+
+
+class Slot:
+    """A private folder, and the parents that wait in it. One thread uses it at a time."""
+
+    def __init__(self, launcher: Launcher, number: int, stop: threading.Event) -> None:
+        self._launcher, self._number, self._stop = launcher, number, stop
+        self.space = Workspace(launcher.folder / f"{number:04}")
+        self._terms: object = None  # the suite, subject and settings that the parents are for
+        self._parents: OrderedDict[Plan, _Parent] = OrderedDict()  # by the plan that each has begun
+        self._declined: set[Plan] = set()
+        self._imports_afresh = os.environ.get("HEADCHECK_START_METHOD") == "fresh"
+
+    def run(self, job: Job) -> Record:
+        """The job's record. One whose plan has a `fork` is declined unless a parent can serve it."""
+        orders, worker = Orders.of(job), self._launcher.worker(self._number)
+        if worker is not None and job.environment.native:
+            terms = job.suite.digest, tuple(job.subject.modules.items()), orders.subject, job.settings
+            if terms != self._terms:
+                self.close()
+                self._terms = terms
+            for plan in self._starting_points(job, orders, _Parent(worker)):
+                if (record := self._fork_from(plan, job, orders)) and not record.declined:
+                    return record
+        if job.plan.fork is not None:
+            return Record(declined=True)
+        self._lay_out(job, orders)
+        return self._watch(self._launcher.start(self._number), job, orders)
+
+    def close(self) -> None:
+        for plan in list(self._parents):
+            self._release(plan)
+        self._declined = set()
+
+    def _starting_points(self, job: Job, orders: Orders, worker: _Parent) -> list[Plan]:
+        """The parents to try, latest first. Those that do not exist yet are made."""
+        plan, fork = job.plan, job.plan.fork
+        if fork is None:
+            # The survey notes what pytest reads as it starts, so it does its own starting.
+            usable = orders.may_start_early and plan.probes != "statements"
+            return [Plan()] if usable and self._make(Plan(), worker, job) else []
+        collected = Plan(
+            exclude=fork.exclude,
+            probes=plan.probes,
+            trace=plan.trace,
+            observe=plan.observe,
+            fork=Fork(fork.exclude),
+        )
+        if self._imports_afresh or not self._make(collected, worker, job):
+            return []
+        wanted = dataclasses.replace(collected, fork=fork)
+
+        def leads_there(other: Plan) -> bool:
+            begun = other.fork.prefix if other.fork else ()
+            alike = dataclasses.replace(other, fork=collected.fork) == collected and other.fork is not None
+            return alike and fork.prefix[: len(begun)] == begun
+
+        def latest() -> Plan:
+            return max(filter(leads_there, self._parents), key=lambda p: len(p.fork.prefix) if p.fork else 0)
+
+        if not fork.prefix:
+            return [collected]
+        # What keeps a parent from waiting, such as a fixture's thread, tends to last to the suite's end.
+        if not any(map(leads_there, self._declined)):
+            self._make(wanted, self._parents[latest()], job)
+        return list(dict.fromkeys([latest(), collected]))
+
+    def _make(self, plan: Plan, ancestor: _Parent, job: Job) -> bool:
+        """Have a parent begin this plan on the reference, unless one has. False if none can."""
+        if plan in self._parents:
+            self._parents.move_to_end(plan)
+        if plan in self._parents or plan in self._declined:
+            return plan in self._parents
+        compiled = job.compiled if plan.fork else {}
+        job = dataclasses.replace(job, plan=plan, compiled=compiled, overlay={}, swap=None)
+        self._lay_out(job, orders := Orders.of(job), ancestor)
+        channel, process = ancestor.channel.new_parent()
+        try:
+            watch(process, self.space.events, orders.token, job.limits, self._stop, parent=True)
+            if process.is_ready and self.space.is_intact(job.suite) and self.space.is_temp_small():
+                self._parents[plan] = _Parent(channel, self.space.save_temp())
+        finally:
+            if plan not in self._parents:
+                self._declined.add(plan)
+                channel.close()
+        while len(self._parents) > MAX_PARENTS:
+            self._release(next(other for other in self._parents if other.fork is None or other != plan))
+        return plan in self._parents
+
+    def _fork_from(self, plan: Plan, job: Job, orders: Orders) -> Record | None:
+        """The record of a run forked from a parent, or None if a test has killed that parent."""
+        if (parent := self._parents.get(plan)) is None:
+            return None
+        self._parents.move_to_end(plan)
+        if plan.fork is not None:  # the parent has the code, and knows how far it has come
+            orders = dataclasses.replace(orders, compiled={}, plan=dataclasses.replace(job.plan, fork=None))
+        self._lay_out(job, orders, parent)
+        try:
+            record = self._watch(parent.channel.run(), job, orders)
+        except ParentLostError:
+            self._release(plan)
+            self._declined.add(plan)
+            return None
+        record.forked = plan.fork is not None
+        return record
+
+    def _lay_out(self, job: Job, orders: Orders, parent: _Parent | None = None) -> None:
+        space = self.space
+        space.lay_out(job.suite, job.overlay, job.environment.native, parent and parent.temp)
+        orders.write(space.orders)
+        space.events.unlink(missing_ok=True)
+        space.events.touch()
+
+    def _watch(self, process: Process, job: Job, orders: Orders) -> Record:
+        remove_tree(self.space.trash)  # waits on the disk, so it is done while the run starts
+        return watch(process, self.space.events, orders.token, job.limits, self._stop)
+
+    def _release(self, plan: Plan) -> None:
+        parent = self._parents.pop(plan)
+        parent.channel.close()
+        if parent.temp:
+            remove_tree(parent.temp)

@@ -1,0 +1,178 @@
+"""Prove that a failure on a mutant is the mutant's doing: it repeats, and its control passes.
+
+A control is the same plan, started the same way, on the reference.
+"""
+
+import dataclasses
+import random
+import threading
+from dataclasses import dataclass
+
+from headcheck.engine.model import SESSION, Outcome, Plan, Record
+from headcheck.engine.parallel import thread_map
+from headcheck.engine.runner import REFERENCE, Runner, Variant
+from headcheck.engine.validity import FLAKY, GRACE_SECONDS, SLOWDOWN, Validation
+
+# Once any result has failed to repeat, every kill must repeat this often, among as many controls.
+STRICT_ROUNDS = 6
+
+
+class UnimportableError(Exception):
+    """The mutant does not compile, or fails when it is imported."""
+
+
+class ForkError(Exception):
+    """A run that was forked after the import behaved unlike a fresh one, so nothing rests on such runs."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A run's first failure, under the id by which the validation knows its place."""
+
+    outcome: Outcome
+    forked: bool
+
+    @property
+    def id(self) -> str:
+        return self.outcome.id
+
+
+class Prover:
+    """Runs plans on mutants, and their controls. Thread-safe. It drops the tests that it finds flaky."""
+
+    def __init__(self, runner: Runner, validation: Validation, strict: bool) -> None:
+        self._runner, self._validation = runner, validation
+        # Tests that may be out to cheat get a fresh control for every kill, in an order they cannot predict.
+        self.untrusted = runner.settings.guard is not None
+        self.shuffler = random.SystemRandom()
+        self.rounds = STRICT_ROUNDS if strict else 1
+        self.limits = validation.limits(runner.limits)
+        self.trusts_forks = True
+        self._controls: dict[Plan, Record] = {}  # the first control of each plan
+        self._aged: set[Plan] = set()  # forked plans whose control is older than a kill that rests on it
+        self._lock = threading.Lock()
+
+    def failure(self, variant: Variant, plan: Plan) -> Failure | None:
+        """Run a plan on a mutant."""
+        try:
+            record = self._runner.run(variant, plan, self.limits)
+        except SyntaxError as error:
+            raise UnimportableError(f"SyntaxError: {error.msg}") from None
+        if record.unimportable:
+            raise UnimportableError(record.unimportable)
+        return self._failure_of(record)
+
+    def prove(self, variant: Variant, plan: Plan, failure: Failure, repeat: bool) -> Failure | None:
+        """The failure, if this plan fails so on the variant and passes on the reference, every time.
+
+        `repeat` says that the failure was seen under another plan.
+        """
+        plan = plan if failure.forked else dataclasses.replace(plan, fork=None)
+        rounds, timed_out = self.rounds, failure.outcome.status == "timeout"
+        repeats = rounds if repeat or self.untrusted or rounds > 1 else 0
+        steps = [REFERENCE] * rounds + [variant] * repeats
+        if self.untrusted and not timed_out:  # a timeout needs its control's time first
+            steps = self.shuffler.sample(steps, len(steps))
+        certain = not repeat  # this very plan has been seen to fail
+        for step in steps:
+            if step is REFERENCE:
+                control = self._control(plan, fresh=self.untrusted or rounds > 1)
+                if control is None:
+                    return None
+                if timed_out and self._extend(control, failure.id):
+                    slow = self.failure(variant, plan)
+                    return slow and self.prove(variant, plan, slow, repeat=False)
+                continue
+            again = self.failure(variant, plan)
+            if again and again.forked != failure.forked:
+                raise self._distrust_forks()
+            if again is None or again.id != failure.id:
+                odd = again.id if again and plan.select is None else failure.id
+                self._doubt(odd if certain and self.untrusted else None)
+                # A generated mutant may itself be the source of chance, so the reference is asked.
+                for _ in range(0 if odd in self._validation.excluded else STRICT_ROUNDS):
+                    if self._control(plan, fresh=True) is None:
+                        break
+                return None
+            certain = True
+        return failure
+
+    def recheck_forks(self, threads: int) -> None:
+        """Run again each forked control that later kills relied on.
+
+        A parent ages: a test may compare the clock with what it read when it was imported.
+        """
+        with self._lock:
+            aged, self._aged = self._aged, set()
+        if any(thread_map(lambda plan: self._runner.run(REFERENCE, plan).failure, aged, threads)):
+            self._distrust_forks()
+
+    def _distrust_forks(self) -> ForkError:
+        self.trusts_forks = False
+        return ForkError()
+
+    def _doubt(self, flaky: str | None = None) -> None:
+        """A result has failed to repeat: ask more of every kill, and drop the test that is to blame."""
+        with self._lock:
+            self.rounds = STRICT_ROUNDS if self.untrusted or flaky else self.rounds
+            if flaky and flaky not in self._validation.excluded:
+                self._validation.drop(flaky, FLAKY)
+
+    def _failure_of(self, record: Record) -> Failure | None:
+        if (outcome := record.failure) is None:
+            return None
+        return Failure(dataclasses.replace(outcome, id=self._validation.place(outcome.id)), record.forked)
+
+    def _on_reference(self, plan: Plan) -> Record:
+        """Raises ForkError if the plan fails only when it is forked, or can no longer be forked."""
+        record = self._runner.run(REFERENCE, plan)
+        fresh = dataclasses.replace(plan, fork=None)
+        if plan.fork and (
+            not record.forked or (record.failure and not self._runner.run(REFERENCE, fresh).failure)
+        ):
+            raise self._distrust_forks()
+        return record
+
+    def _control(self, plan: Plan, fresh: bool) -> Record | None:
+        """The plan's record on the reference, or None if it fails there."""
+        record = self._controls.get(plan)
+        if record is None or (fresh and record.failure is None):
+            known, record = record, self._on_reference(plan)
+            if known is None and record.failure is None and (flaky := self._deferred_failure(plan)):
+                self._doubt(flaky.id)
+                return None
+        elif plan.fork and record.failure is None:
+            with self._lock:
+                self._aged.add(plan)
+        first = self._controls.setdefault(plan, record)  # another thread may have been quicker
+        failure = self._failure_of(record) or self._failure_of(first)
+        if failure is None:
+            return record
+        # Failing alone, always, is leaning on other tests. Anything else is chance.
+        leans = plan.select is not None and first.failure and record.failure
+        self._doubt(None if leans or (failure.id == SESSION and plan.select) else failure.id)
+        return None
+
+    def _deferred_failure(self, plan: Plan) -> Failure | None:
+        """Run the repeats that validation left for later, and return the first failure among them."""
+        validation = self._validation
+        salts = validation.deferred_salts
+        plans = [dataclasses.replace(plan, salt=salt) for salt in salts]
+        if drawing := tuple(
+            test for test in plan.select or validation.valid if test in validation.random_tests
+        ):
+            alone = dataclasses.replace(plan, select=drawing)
+            if validation.deferred_random_salts and (alone == plan or not self._on_reference(alone).failure):
+                plans += [dataclasses.replace(alone, salt=salt) for salt in validation.deferred_random_salts]
+        return next(filter(None, (self._failure_of(self._on_reference(salted)) for salted in plans)), None)
+
+    def _extend(self, control: Record, test: str) -> bool:
+        """Lengthen a test's limit if the control shows it too tight, as when alone it pays for a fixture."""
+        limits = self.limits
+        took = next((o.seconds for o in control.outcomes if o.id == test), control.import_seconds)
+        if 3 * took <= limits.per_test.get(test, limits.test_seconds):
+            return False
+        with self._lock:
+            per_test = {**self.limits.per_test, test: GRACE_SECONDS + SLOWDOWN * took}
+            self.limits = dataclasses.replace(limits, per_test=per_test)
+        return True
