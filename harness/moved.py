@@ -54,6 +54,7 @@ MOVED: dict[str, str | None] = {
     "report.documents": "course.documents",
     "report.markup": "support.reporting.markup",
     "report.terminal": "course.view",
+    "sandbox.probe": "sandbox.trial",
     "schema": "support.schema",
     "screening": "course.screening",
     "snapshot": "course.snapshot",

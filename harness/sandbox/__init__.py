@@ -1,34 +1,45 @@
 """Containment for student code, entered by a forked child before it runs any of that code.
 
 `policy` says what a run may do, `paths` what it may read, and `syscalls` what it may ask of the kernel.
-`linux` applies the three, `warden` watches what the kernel cannot count, and `probe` finds what works here.
+`linux` applies the three, `warden` watches what the kernel cannot count, and `trial` finds what works here.
 """
 
 import functools
 import json
+import platform
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from headcheck.sandbox import refusals
+from headcheck.sandbox.advice import advice
 from headcheck.sandbox.policy import PROTECTIONS, Policy, Protection
 from headcheck.support.errors import HarnessError
 
-__all__ = ["PROTECTIONS", "Policy", "Protection", "available", "enter", "prepare", "warden_pid"]
+__all__ = ["PROTECTIONS", "Policy", "Protection", "available", "cure", "enter", "prepare", "warden_pid"]
 
 
 def available() -> list[Protection]:
     """Each protection, and whether it held when a throwaway process tried it."""
     if sys.platform != "linux":
-        return [Protection(name, False, "needs Linux") for name in PROTECTIONS]
-    return list(_probe())
+        return [
+            Protection(name, False, "needs Linux", "grade on Linux 5.13 or newer") for name in PROTECTIONS
+        ]
+    return list(_try_each())
+
+
+def cure(missing: Iterable[Protection]) -> str:
+    """What would give this machine the protections that it lacks, as one sentence."""
+    steps = "; ".join(dict.fromkeys(each.advice for each in missing if each.advice)) or "grade on Linux"
+    return f"{steps[0].upper()}{steps[1:]}."
 
 
 def prepare(policy: Policy) -> None:
     """Do the slow part of `enter` in the parent. Cheap to repeat, and it replaces a warden that has died."""
     if policy.protections:
-        with _no_weaker():
+        with _all_or_nothing():
             from headcheck.sandbox import linux
 
             linux.prepare(policy)
@@ -37,10 +48,11 @@ def prepare(policy: Policy) -> None:
 def enter(policy: Policy, private_dir: Path) -> None:
     """Contain this single-threaded process for good. If this raises, the process must run nothing more."""
     if policy.protections:
-        with _no_weaker():
+        with _all_or_nothing():
             from headcheck.sandbox import linux
 
             linux.enter(policy, private_dir)
+        refusals.record_entry(policy)
 
 
 def warden_pid() -> int | None:
@@ -50,7 +62,8 @@ def warden_pid() -> int | None:
 
 
 @contextmanager
-def _no_weaker() -> Iterator[None]:
+def _all_or_nothing() -> Iterator[None]:
+    """Turn any failure to apply a protection into a HarnessError, so that no run goes on without it."""
     if sys.platform != "linux":
         raise HarnessError("cannot contain the run: needs Linux")
     try:
@@ -60,13 +73,16 @@ def _no_weaker() -> Iterator[None]:
 
 
 @functools.cache
-def _probe() -> tuple[Protection, ...]:
-    command = [sys.executable, "-P", "-m", "headcheck.sandbox.probe"]
+def _try_each() -> tuple[Protection, ...]:
+    command = [sys.executable, "-P", "-m", "headcheck.sandbox.trial"]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120, check=True)
         faults = json.loads(done.stdout.splitlines()[-1])
     except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
-        faults = dict.fromkeys(PROTECTIONS, f"the trial could not be run: {error}")
+        faults = dict.fromkeys(PROTECTIONS, (f"the trial could not be run: {error}", None))
+    release = platform.release()
     return tuple(
-        Protection(name, not faults[name], faults[name] or gives) for name, gives in PROTECTIONS.items()
+        Protection(name, False, why, advice(name, number, release)) if why else Protection(name, True, gives)
+        for name, gives in PROTECTIONS.items()
+        for why, number in [faults[name]]
     )

@@ -1,4 +1,4 @@
-"""Applying a policy with Landlock, seccomp and resource limits.
+"""Apply a policy with Landlock, seccomp and resource limits.
 
 None needs a privilege or a namespace, so root in a container and a plain user take the same path.
 """
@@ -20,7 +20,7 @@ from pathlib import Path
 import py_landlock as landlock
 from py_landlock import AccessFs
 
-from headcheck.sandbox import paths
+from headcheck.sandbox import paths, renaming
 from headcheck.sandbox.policy import Policy
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -93,12 +93,14 @@ WARDEN = _Warden()
 
 
 def prepare(policy: Policy) -> None:
+    """Compile the policy, and start the warden if the policy needs one."""
     _plan(policy.hidden, policy.readable, policy.protections)
     if "processes" in policy.protections:
         WARDEN.ensure()
 
 
 def enter(policy: Policy, private_dir: Path) -> None:
+    """Apply the policy to this process, which may then write only in `private_dir`."""
     plan = _plan(policy.hidden, policy.readable, policy.protections)
     private = str(private_dir.resolve(strict=True))
     if Path("/proc/self/task").stat().st_nlink > 3:
@@ -111,6 +113,8 @@ def enter(policy: Policy, private_dir: Path) -> None:
     _check(_LIBC.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))), "no_new_privs")
     if plan.ruleset:
         _restrict_files(plan.ruleset, plan.grants, private)
+        if not plan.ruleset.handled_access_fs & AccessFs.REFER:
+            renaming.rename_by_copying()
     if "system" in policy.protections:
         _drop_capabilities(private)
     if "processes" not in policy.protections:
@@ -215,5 +219,6 @@ def _load(call: int, program: bytes, flags: int) -> int:
 
 def _check(result: int, name: str) -> int:
     if result < 0:
-        raise OSError(f"{name} was refused: {os.strerror(ctypes.get_errno())}")
+        number = ctypes.get_errno()
+        raise OSError(number, f"{name} was refused: {os.strerror(number)}")
     return result

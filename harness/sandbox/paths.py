@@ -26,12 +26,15 @@ _PACKAGES = ("headcheck", "headcheck.impl", "headcheck.mutants", "headcheck.orac
 
 @dataclass(frozen=True)
 class Readable:
+    """The paths that Landlock is told to allow."""
+
     trees: tuple[str, ...]
     files: tuple[str, ...]
     listings: tuple[str, ...]  # folders around a hole: imports must still list them
 
 
 def readable(policy: Policy) -> Readable:
+    """The system, Python, headcheck and the policy's own paths, less what the policy hides."""
     hidden = {form for name in policy.hidden for form in _forms(Path(name).absolute())}
     # A hidden folder may hold the installation itself, as when a class is graded beside its venv.
     needed = _real([*_SYSTEM.split(), *_interpreter(), *_headcheck(), *policy.readable]) - hidden

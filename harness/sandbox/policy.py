@@ -15,13 +15,18 @@ PROTECTIONS = {
 
 @dataclass(frozen=True)
 class Protection:
+    """One protection, and whether it holds on this machine."""
+
     name: str
     on: bool
     detail: str  # what it gives, or why it is missing
+    advice: str = ""  # what would cure that
 
 
 @dataclass(frozen=True)
 class Policy:
+    """What a contained run may read, and how much it may use."""
+
     hidden: tuple[str, ...] = ()  # unreadable, even inside the Python installation
     readable: tuple[str, ...] = ()
     memory_mib: int = 2048  # beyond what the process maps when it enters

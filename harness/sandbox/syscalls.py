@@ -1,5 +1,6 @@
 """The seccomp filters, compiled by libseccomp once so that a child only has to load them."""
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -66,7 +67,8 @@ def numbers(names: str) -> list[int]:
 class _Filter:
     def __init__(self, default: int) -> None:
         self.rules = seccomp.SyscallFilter(default)
-        self.rules.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
+        with contextlib.suppress(OSError):  # gVisor refuses this, and then only the calling thread is killed
+            self.rules.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
 
     def add(self, action: int, names: str, *conditions: object) -> None:
         for number in numbers(names):

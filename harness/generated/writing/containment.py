@@ -17,7 +17,7 @@ def search_policy(memory_mib: int, allow_uncontained: bool) -> sandbox.Policy | 
         if not allow_uncontained:
             raise UsageError(
                 f"--write-tests runs your code on new inputs, and these protections are missing: {names} "
-                f"({missing[0].detail}). Use Linux 5.13 or newer, or add --allow-uncontained"
+                f"({missing[0].detail}). {sandbox.cure(missing)} Or add --allow-uncontained"
             )
         note(f"The search for tests runs without these protections: {names}")
     working = frozenset(protection.name for protection in protections if protection.on)

@@ -11,6 +11,8 @@ from pathlib import Path
 from headcheck import sandbox
 from headcheck.support.errors import HarnessError
 
+Fault = tuple[str, int | None]
+
 # For each protection, something harmless that works without it and must fail with it.
 _FORBIDDEN: dict[str, Callable[[Path], object]] = {
     "files": lambda outside: outside.read_bytes(),
@@ -33,29 +35,36 @@ def _attempt(policy: sandbox.Policy, name: str, folder: Path) -> str:
     return "the kernel accepted it but does not enforce it"
 
 
-def fault(name: str, folder: Path) -> str:
-    """Why the protection does not hold here; empty if it does."""
+def _described(error: Exception) -> Fault:
+    cause = error.__cause__ or error
+    return str(cause), getattr(cause, "errno", None)
+
+
+def fault(name: str, folder: Path) -> Fault:
+    """Why the protection does not hold here, with the error's number. The text is empty if it holds."""
     policy = sandbox.Policy(memory_mib=64, protections=frozenset({name}))
     try:
         sandbox.prepare(policy)
     except HarnessError as error:
-        return str(error.__cause__)
+        return _described(error)
     reader, writer = os.pipe()
     if not (child := os.fork()):
         try:
             try:
-                found = _attempt(policy, name, folder)
+                found: Fault = _attempt(policy, name, folder), None
             except Exception as error:
-                found = str(error.__cause__ or error)
-            os.write(writer, found.encode(errors="replace"))
+                found = _described(error)
+            os.write(writer, json.dumps(found).encode())
             os._exit(0)
         finally:
             os._exit(1)
     os.close(writer)
     with os.fdopen(reader) as pipe:
-        found = pipe.read()
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    return f"the process that tried it ended with status {status}" if status else found
+        said = pipe.read()
+    if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+        return f"the process that tried it ended with status {status}", None
+    why, number = json.loads(said)
+    return why, number
 
 
 if __name__ == "__main__":
