@@ -45,10 +45,10 @@ def import_entry(subject: Subject, guard: Guard | None, session: Session, root: 
     else:
         own = tuple(name.removeprefix(HELPER) for name in subject.paths)
         hide_modules = imports.restrict(guard, root, emit, own)
-        watchman = tampering.Watchman(root, root / guard.folder, emit)
+        detector = tampering.PatchDetector(root, root / guard.folder, emit)
         modules = _import_all(subject)
-        watchman.undo()
-        session.after_collection += [watchman.remember, hide_modules]
-        session.after_test = watchman.check
+        detector.undo()
+        session.after_collection += [detector.remember, hide_modules]
+        session.after_test = detector.check
     sys.modules.update(modules)
     sys.meta_path[:0] = [Pinned(name, module) for name, module in modules.items()]

@@ -21,8 +21,11 @@ def _unwrapped(value: object) -> object:
     return value.__func__ if isinstance(value, classmethod | staticmethod) else value
 
 
-class Watchman:
-    """A library may replace its own functions with others. In headcheck and the model suite, nothing does."""
+class PatchDetector:
+    """Reports a solution that replaces a function of pytest, Hypothesis, headcheck or the properties.
+
+    A library may replace its own functions with others. In headcheck and the properties, nothing does.
+    """
 
     def __init__(self, root: Path, folder: Path, emit: Emit) -> None:
         self._root, self._folder, self._emit = root, folder, emit
@@ -78,6 +81,7 @@ class Watchman:
         )
 
     def check(self) -> None:
+        """Report each function or class that has been replaced since it was remembered."""
         for owner, name, before, value, ours in self._changes():
             inherited = any(hasattr(base, name) for base in getattr(owner, "__bases__", ()))
             old, new = _unwrapped(before), _unwrapped(value)
