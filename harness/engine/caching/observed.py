@@ -1,6 +1,10 @@
 """A runner that has each run observed, and keeps a log of what the runs depended on."""
 
 import dataclasses
+import functools
+import operator
+import sys
+import threading
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -38,39 +42,33 @@ def _identity(variant: Variant) -> int:
 
 
 class Log:
-    """Evidence by variant. For the reference it is by test, since many mutants share a control."""
+    """Evidence by variant, and for the reference by test, since many mutants share a control. Thread-safe."""
 
     def __init__(self) -> None:
-        self._variants: defaultdict[int, list[Evidence]] = defaultdict(list)
-        self._controls: defaultdict[str | None, set[Evidence]] = defaultdict(set)
+        self.understood: frozenset[str] = frozenset()  # dependencies of every run, which need no keeping
+        self._evidence: defaultdict[int | str | None, Evidence] = defaultdict(Evidence)
+        self._lock = threading.Lock()
 
     def add(self, variant: Variant, plan: Plan, evidence: Evidence) -> None:
-        if variant:
-            self._variants[_identity(variant)].append(evidence)
-        else:
-            for test in plan.select or (None,):
-                self._controls[test].add(evidence)
+        own = frozenset(map(sys.intern, evidence.dependencies - self.understood))
+        with self._lock:
+            for key in (_identity(variant),) if variant else plan.select or (None,):
+                self._evidence[key] |= dataclasses.replace(evidence, dependencies=own)
 
     def of(self, variant: Variant, killer: str | None = None) -> Evidence:
         """Of all runs on a variant, and of the controls that may have proved its killer."""
-        found = sum_of(self._variants.get(_identity(variant), ()))
-        for test in [] if killer is None else [killer] if found.by_test else [killer, None]:
-            found |= sum_of(self._controls.get(test, ()))
-        return found
+        with self._lock:
+            found = self._evidence[_identity(variant)]
+            if killer is None:
+                return found
+            return found | self._evidence[killer] | (Evidence() if found.by_test else self._evidence[None])
 
     def take_all(self) -> Evidence:
         """Of every run so far. The log is then empty."""
-        groups = [*self._variants.values(), *self._controls.values()]
-        self._variants.clear()
-        self._controls.clear()
-        return sum_of({evidence for group in groups for evidence in group})
-
-
-def sum_of(evidence: Iterable[Evidence]) -> Evidence:
-    total = Evidence()
-    for each in tuple(evidence):  # another thread may be adding to it
-        total |= each
-    return total
+        with self._lock:
+            found = functools.reduce(operator.or_, self._evidence.values(), Evidence())
+            self._evidence.clear()
+        return found
 
 
 @dataclass(frozen=True)

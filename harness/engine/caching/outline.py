@@ -22,8 +22,6 @@ _BUILDS_A_VALUE = re.compile(
     r"|builtins\.(range|list|tuple|dict|set|frozenset|int|float|str|bytes|len|object|\w+method|property)"
 )
 _NO_FIXTURES = sys.stdlib_module_names | {"pytest", "hypothesis", "numpy", "torch"}
-# With these, code can reach a function without naming it.
-_REFLECTION = {"globals", "locals", "vars", "eval", "exec", "__dict__", "modules", "getmembers", "test_"}
 
 
 def mentions(node: ast.AST) -> set[str]:
@@ -39,6 +37,19 @@ def mentions(node: ast.AST) -> set[str]:
             case ast.Constant(value=str(text)) | ast.alias(name=text) | ast.ImportFrom(module=str(text)):
                 found.update(re.findall(r"\w+", text) if part not in prose else ())
     return found
+
+
+def _reflects(tree: ast.Module) -> bool:
+    """Might the code reach one of its functions without naming it?"""
+    for node in ast.walk(tree):
+        match node:
+            case (
+                ast.Name(id="globals" | "locals" | "vars" | "eval" | "exec" | "getmembers")
+                | ast.Attribute(attr="__dict__" | "__globals__" | "getmembers")
+                | ast.Attribute(attr="modules", value=ast.Name(id="sys"))
+            ):
+                return True
+    return "test_" in mentions(tree)  # the start of a name that is computed
 
 
 def _evaluated(node: ast.AST) -> Iterator[ast.AST]:
@@ -62,7 +73,7 @@ class Outline:
     """Digests of the parts of one test file. `own` names the packages under test that define no fixture."""
 
     def __init__(self, tree: ast.Module, own: Collection[str]) -> None:
-        self.reflects = not _REFLECTION.isdisjoint(mentions(tree))
+        self.reflects = _reflects(tree)
         self._own = own
         self._origins = dict(self._callables(tree))
         self._named: defaultdict[str, list[_Part]] = defaultdict(list)  # by the name that each binds

@@ -141,6 +141,7 @@ class Reuse:
             self._validated = dataclasses.replace(evidence, dependencies=frozenset(read))
             self._store_validation()
         self._test_stamps = Stamps(self.runner, set(map(file_of, self._validation.order)), self._stamps.since)
+        self._observed.log.understood = self._of_every_test
         self._suite_keys: dict[int, object] = {}
         return self._validation
 
@@ -250,9 +251,8 @@ class Reuse:
         self, name: str, mutant: Mutant, terms: object, value: object, evidence: Evidence, by_test: bool
     ) -> None:
         """What is in the key need not be listed among the dependencies as well."""
-        if by_test:
-            found = evidence.dependencies - self._of_every_test
-        else:
+        found = evidence.dependencies
+        if not by_test:
             own = {d for d in whole_files(evidence.dependencies) if split(d)[0] is not Kind.FUNCTION}
             if not evidence.finished:  # it may have read any file, and whatever the reference did
                 own |= {Kind.TREE.of(), *whole_files(self._validated.dependencies)}

@@ -6,12 +6,15 @@ Python's audit events tell most of it. `os.stat` and `os.environ` raise none, so
 import contextlib
 import functools
 import os
+import pkgutil
 import site
 import stat
 import sys
 import sysconfig
 import urllib.parse
 from collections.abc import Callable, Iterator
+from os import fsdecode, getcwd, sep  # bound now, so that a test's mocks of `os` are never called from here
+from os.path import isabs, normpath
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -44,7 +47,7 @@ _UNAUDITED = (
 )
 # What is installed is known by its version, and the system's own files say nothing that lasts.
 _NOT_RECORDED = tuple(
-    f"{folder}{os.sep}"
+    f"{folder}{sep}"
     for folder in (
         *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
         *(*site.getsitepackages(), site.getusersitepackages()),
@@ -60,9 +63,14 @@ def _watch_variables(read: Callable[[str], None]) -> Callable[[], None]:
     get, walk = environ.__getitem__, environ.__iter__
 
     def get_watched(variables: object, name: Any) -> Any:
-        if name and isinstance(name, str | bytes):
-            read(os.fsdecode(name))
+        # `copy` and `items` look up every name, which `walk_watched` has already told.
+        if name and isinstance(name, str | bytes) and not is_copying(sys._getframe(1)):
+            read(fsdecode(name))
         return get(variables, name)
+
+    def is_copying(frame: FrameType) -> bool:
+        in_python = frame.f_globals.get("__name__") in ("os", "collections.abc")
+        return in_python and frame.f_code.co_name in ("copy", "__iter__")
 
     def walk_watched(variables: object) -> Any:
         read("")
@@ -107,7 +115,7 @@ class _Watched:
         return answer
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (os, self._function.__name__)
+        return pkgutil.resolve_name, (f"os:{self._function.__name__}",)
 
 
 def _callers() -> Iterator[tuple[str, FrameType]]:
@@ -127,7 +135,7 @@ class Observer:
 
     def __init__(self, root: Path, native_reads: bool) -> None:
         self._root = str(root)
-        self._ignored = (*_NOT_RECORDED, f"{root.parent}{os.sep}")  # with the run's temporary files
+        self._ignored = (*_NOT_RECORDED, f"{root.parent}{sep}")  # with the run's temporary files
         self._found: set[str] = set()
         self._opened: set[str] = set()  # by Python, since the last test
         self._watch: OpenedPaths | None = None
@@ -189,14 +197,15 @@ class Observer:
     def _name(self, path: object) -> str | None:
         """What to record a path as, or None if it is not worth recording."""
         try:
-            full = os.path.abspath(os.fsdecode(path))  # type: ignore[arg-type]  # noqa: PTH100 (no os.stat)
+            full = fsdecode(path)  # type: ignore[arg-type]
+            full = normpath(full if isabs(full) else f"{getcwd()}{sep}{full}")  # noqa: PTH109, PTH117
         except (TypeError, OSError):  # a file descriptor, or the working directory is gone
             return None
-        folder = f"{full}{os.sep}"
-        if f"{os.sep}__pycache__{os.sep}" in folder:
+        folder = f"{full}{sep}"
+        if f"{sep}__pycache__{sep}" in folder:
             return None
-        if folder.startswith(f"{self._root}{os.sep}"):
-            return full[len(self._root) + 1 :].replace(os.sep, "/") or "."
+        if folder.startswith(f"{self._root}{sep}"):
+            return full[len(self._root) + 1 :].replace(sep, "/") or "."
         return None if folder.startswith(self._ignored) or self._root.startswith(folder) else full
 
     def _is_in_tree(self, frame: FrameType) -> bool:
@@ -249,12 +258,12 @@ class Observer:
 
     def _loaded(self, file: object, kind: Kind) -> None:
         # Code that is made up has a name such as "<string>", and a system's library has no folder.
-        if isinstance(file, str | Path) and os.sep in str(file) and (name := self._name(file)):
+        if isinstance(file, str | Path) and sep in str(file) and (name := self._name(file)):
             self._opened.add(name)
             self._found.add(kind.of(name))
 
     def _connect(self, database: Any) -> None:
-        path = os.fsdecode(database)
+        path = fsdecode(database)
         if path.startswith("file:"):
             path = urllib.parse.unquote(urllib.parse.urlsplit(path).path)
         if path not in ("", ":memory:"):
