@@ -8,17 +8,22 @@ import ast
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import pytest
 
 from headcheck.properties.profiles import PROFILES
 from headcheck.support.errors import UsageError
+
+if TYPE_CHECKING:
+    from headcheck.engine.model import Subject
 
 MIN_DEFINED = 3  # of an assignment's names, by a file that is taken for a solution to it
 _IMPORT_MACHINERY = ("importlib", "_pytest", "pluggy")
@@ -51,25 +56,55 @@ class _Source(importlib.abc.SourceLoader):
         supply_blocks(module, self._blocks)
         super().exec_module(module)
 
+    def spec(self, name: str) -> ModuleSpec | None:
+        """What to import for the assignment's module."""
+        return importlib.util.spec_from_file_location(name, self._filename, loader=self)
 
-def _choose(name_or_toml: str, choice: str, folder: Path) -> tuple[str, _Source]:
+
+class _Modules:
+    """An implementation of several modules, served as in a run of headcheck's own."""
+
+    def __init__(self, label: str, sources: Mapping[str, str], subject: "Subject") -> None:
+        from headcheck.engine.child.binding import Binder
+        from headcheck.engine.compiling import marshalled
+
+        compiled = {name: marshalled(name, source, False) for name, source in sources.items()}
+        self.label, self._binder = label, Binder(subject, compiled, Path(os.devnull))
+        self._installed = False
+
+    def spec(self, name: str) -> ModuleSpec | None:
+        """What to import for the assignment's module, or one beside it."""
+        if not self._installed:
+            self._installed = True
+            self._binder.install()
+        return self._binder.find_spec(name)
+
+
+def _choose(name_or_toml: str, choice: str, folder: Path) -> tuple[tuple[str, ...], _Source | _Modules]:
+    """The top-level modules that tests import, the assignment's own first, and the implementation of them."""
     from headcheck.course.assignment import load_assignment
+    from headcheck.course.implementations import read_implementation
     from headcheck.support.files import read_source
 
     assignment = load_assignment(name_or_toml)
-    module, blocks = assignment.module, assignment.blocks
-    variants = {m.id: m.apply(assignment.reference) for m in assignment.mutants} | assignment.decoys
+    module, subject, file = assignment.module, assignment.subject, folder / choice
+    names, reference = (module, *assignment.siblings), subject.modules
+    mutants = {m.id: {**reference, m.module: m.apply(reference[m.module])} for m in assignment.mutants}
+    label, filename = choice, f"<{module} {choice}>"
     if choice == "reference":
-        return module, _Source(
-            "the reference", assignment.reference, str(assignment.reference_path.resolve()), blocks
-        )
-    if choice in variants:
-        return module, _Source(choice, variants[choice], f"<{module} {choice}>", blocks)
-    file = folder / choice
-    if not file.is_file():
+        sources, label, filename = reference, "the reference", str(assignment.reference_path.resolve())
+    elif choice in (variants := mutants | assignment.decoy_variants):
+        sources = variants[choice]
+    elif file.is_dir():
+        sources = assignment.bound(read_implementation(file, module, assignment.siblings).sources)
+    elif file.is_file():
+        sys.path.append(str(file.parent))  # its helpers
+        return names[:1], _Source(choice, read_source(file), str(file), subject.blocks)
+    else:
         raise UsageError(f"{choice}: no such file, mutant or decoy")
-    sys.path.append(str(file.parent))  # its helpers
-    return module, _Source(choice, read_source(file), str(file), blocks)
+    if len(sources) > 1:
+        return names, _Modules(label, sources, subject)
+    return names, _Source(label, sources[module], filename, subject.blocks)
 
 
 def _tree(file: str) -> ast.Module:
@@ -118,20 +153,20 @@ class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self, config: pytest.Config) -> None:
         from headcheck import mutants
 
-        self.used: dict[str, _Source] = {}
+        self.used: dict[str, _Source | _Modules] = {}
         self._here = config.invocation_params.dir
         folder = Path(mutants.__path__[0])
         self._built_in = {path.parent.name for path in folder.glob("*/assignment.toml")}
         self._named: dict[str, str] = {}  # the module of --headcheck-assignment
         options = config.known_args_namespace
-        self._chosen: dict[str, _Source] = {}
+        self._chosen: dict[str, _Source | _Modules] = {}
         if options.headcheck_impl:
-            module, source = _choose(
+            names, source = _choose(
                 options.headcheck_assignment or "heads", options.headcheck_impl, self._here
             )
-            self._chosen[module] = source
+            self._chosen = dict.fromkeys(names, source)
         elif options.headcheck_assignment:
-            self._named[_choose(options.headcheck_assignment, "reference", self._here)[0]] = (
+            self._named[_choose(options.headcheck_assignment, "reference", self._here)[0][0]] = (
                 options.headcheck_assignment
             )
 
@@ -154,7 +189,7 @@ class _Finder(importlib.abc.MetaPathFinder):
         if name not in self._chosen:
             return None
         source = self.used[name] = self._chosen[name]
-        return importlib.util.spec_from_file_location(name, source.get_filename(name), loader=source)
+        return source.spec(name)
 
 
 _FINDER = pytest.StashKey[_Finder]()

@@ -1,7 +1,18 @@
 """The Python interface: one function for each question, which returns the report."""
 
 from headcheck.api.auditing import audit
-from headcheck.api.course import PROFILES, assignment, check, check_outputs, diff, mutate, start, verify
+from headcheck.api.course import (
+    PROFILES,
+    assignment,
+    check,
+    check_outputs,
+    diff,
+    draft,
+    kit,
+    mutate,
+    start,
+    verify,
+)
 from headcheck.api.generated import gate, list_mutants, merge_shards
 from headcheck.api.recipes import compare, finetune, policy_conform, policy_fit, policy_score, predict
 from headcheck.support.decoding import using_encoding
@@ -25,8 +36,10 @@ __all__ = [
     "check_outputs",
     "compare",
     "diff",
+    "draft",
     "finetune",
     "gate",
+    "kit",
     "list_mutants",
     "merge_shards",
     "mutate",

@@ -1,4 +1,4 @@
-"""The questions asked of an assignment: verify, mutate, check, start, diff and assignment.
+"""The questions asked of an assignment: verify, mutate, check, start, diff, assignment, draft and kit.
 
 These keywords mean the same everywhere, and are named like the command line's flags:
 
@@ -28,28 +28,41 @@ from headcheck.support.progress import Progress
 if TYPE_CHECKING:
     from headcheck.course.assignment import Assignment
     from headcheck.course.diff import DiffReport
+    from headcheck.course.kit import KitReport
     from headcheck.course.options import Options
     from headcheck.course.soundness import SoundnessReport
     from headcheck.course.start import StartReport
     from headcheck.course.view import CourseReport
     from headcheck.engine.model import Executor
+    from headcheck.generated.drafting.view import DraftReport
 
-__all__ = ["PROFILES", "assignment", "check", "check_outputs", "diff", "mutate", "start", "verify"]
+__all__ = [
+    "PROFILES",
+    "assignment",
+    "check",
+    "check_outputs",
+    "diff",
+    "draft",
+    "kit",
+    "mutate",
+    "start",
+    "verify",
+]
 
 Place = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
 def _running(
-    named: Place, jobs: int | None, scheduler: str | None, encoding: str | None, **choices: Any
+    named: Place | Assignment, jobs: int | None, scheduler: str | None, encoding: str | None, **choices: Any
 ) -> Iterator[tuple[Assignment, Executor, Options]]:
     """The assignment, an executor and the options, for as long as the block runs."""
-    from headcheck.course.assignment import load_assignment
+    from headcheck.course.assignment import Assignment, load_assignment
     from headcheck.course.runs import options_for
     from headcheck.engine import executors
 
     with using_encoding(encoding):
-        loaded = load_assignment(os.fspath(named))
+        loaded = named if isinstance(named, Assignment) else load_assignment(os.fspath(named))
         options = options_for(loaded, **choices)
         try:
             with executors.open_executor(jobs, scheduler) as executor:
@@ -237,3 +250,43 @@ def assignment(
     }
     with _running(assignment, jobs, scheduler, encoding, **choices) as run:
         return soundness_report(*run)
+
+
+def draft(
+    reference: Place,
+    tests: Place,
+    *,
+    out: Place = ".",
+    module: str | None = None,
+    mutants: int = 12,
+    seed: int = 0,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    timeout: float | None = None,
+    no_cache: bool = False,
+    encoding: str | None = None,
+    progress: Progress | None = None,
+) -> DraftReport:
+    """Write an assignment.toml and up to `mutants` mutants into `out`, from a reference and its tests.
+
+    `module` is the name that the tests import, where they leave that unclear. No file is overwritten.
+    The report's `holes` are the generated mutants that the tests do not notice.
+    """
+    from headcheck.generated.drafting import draft as drafting
+    from headcheck.support.choices import Range, require_numbers
+
+    require_numbers({"mutants": Range(int, 1, 99)}, {"mutants": mutants})
+    with using_encoding(encoding):
+        bare = drafting.bare_assignment(Path(reference), Path(tests), Path(out), module)
+    choices = {"seed": seed, "timeout": timeout, "no_cache": no_cache, "progress": progress}
+    with _running(bare, jobs, scheduler, encoding, **choices) as (_, executor, options):
+        return drafting.draft(bare, mutants, executor, options)
+
+
+def kit(folder: Place, *, assignment: Place = "heads", encoding: str | None = None) -> KitReport:
+    """Write a students' kit into a new folder: the stubs and the public properties, and no answers."""
+    from headcheck.course.assignment import load_assignment
+    from headcheck.course.kit import write_kit
+
+    with using_encoding(encoding):
+        return write_kit(Path(folder), load_assignment(os.fspath(assignment)))

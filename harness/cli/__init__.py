@@ -26,6 +26,8 @@ COMMANDS = {
     "finetune": "train a text classifier on a pretrained backbone, and predict with it",
     "compare": "train the tabular heads under one protocol, and report on them with plots",
     "policy": "fit and apply a linear head on embeddings; check a scorer in any language",
+    "draft": "draft an assignment from your solution and its tests",
+    "kit": "write a kit with which students check their code, without the answers",
     "assignment": "check an assignment before it is handed out",
 }
 EPILOG = """example:

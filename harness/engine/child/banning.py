@@ -221,14 +221,15 @@ class Ban(importlib.abc.MetaPathFinder):
                 for attribute, value in list(vars(owner).items()):
                     if name := self._banned_name(value):
                         setattr(
-                            owner, attribute, _refusal(value, str(self._binding(module, attribute)), name)
+                            owner,
+                            attribute,
+                            self._refusal(value, str(self._binding(module, attribute)), name),
                         )
 
+    def _refusal(self, alias: object, bound_at: str, name: str) -> object:
+        def refuse(*arguments: object, **keywords: object) -> None:
+            raise BannedCallError(self._line(sys._getframe(1)) or bound_at, name)
 
-def _refusal(alias: object, line: str, name: str) -> object:
-    def refuse(*arguments: object, **keywords: object) -> None:
-        raise BannedCallError(line, name)
-
-    if isinstance(alias, type):  # it may still be asked whether something is one
-        return _LikeOriginal(alias.__name__, (), {"__new__": refuse, "_original": alias})
-    return refuse
+        if isinstance(alias, type):  # it may still be asked whether something is one
+            return _LikeOriginal(alias.__name__, (), {"__new__": refuse, "_original": alias})
+        return refuse
