@@ -40,6 +40,8 @@ MOVED: dict[str, str | None] = {
     "generated.reports.stryker": "generated.stryker",
     "generated.reports.text": "generated.view",
     "finetuning.wording": "recipes.finetuning.view",
+    "grading.arrange": "course.handin.names",
+    "grading.page_template": "grading.page",
     "hub": "support.hub",
     "mutate": "course.mutate",
     "names": "support.names",

@@ -14,6 +14,7 @@ from headcheck.api.course import (
     verify,
 )
 from headcheck.api.generated import gate, list_mutants, merge_shards
+from headcheck.api.grading import PLATFORMS, bundle, grade
 from headcheck.api.recipes import compare, finetune, policy_conform, policy_fit, policy_score, predict
 from headcheck.support.decoding import using_encoding
 from headcheck.support.errors import HarnessError, HeadcheckError, UsageError
@@ -23,6 +24,7 @@ from headcheck.support.reporting import Report
 from headcheck.support.reporting.markup import printable, without_commands
 
 __all__ = [
+    "PLATFORMS",
     "PROFILES",
     "HarnessError",
     "HeadcheckError",
@@ -32,6 +34,7 @@ __all__ = [
     "UsageError",
     "assignment",
     "audit",
+    "bundle",
     "check",
     "check_outputs",
     "compare",
@@ -39,6 +42,7 @@ __all__ = [
     "draft",
     "finetune",
     "gate",
+    "grade",
     "kit",
     "list_mutants",
     "merge_shards",

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from headcheck import sandbox
+from headcheck.bundles.platforms import PLATFORMS
 from headcheck.bundles.results import WRITERS, Grade, Part, failure
 from headcheck.course.assignment import Assignment, load_assignment
 from headcheck.course.options import Options
@@ -16,33 +17,50 @@ from headcheck.course.view import as_text
 from headcheck.engine.local import LocalExecutor, available_cores
 from headcheck.grading.feedback import check_text, notes_lines, points_lines
 from headcheck.grading.grader import class_policy, grader_for
-from headcheck.grading.intake import Person, Submission
+from headcheck.grading.people import Person, Submission
 from headcheck.grading.points import Report, mark, maximum
+from headcheck.grading.rows import notes_on, withheld
 from headcheck.grading.run import examine
 from headcheck.grading.tree import disk_folder
 from headcheck.support.errors import HarnessError
 from headcheck.support.files import write_atomic
+from headcheck.support.reporting.markup import printable, without_commands
 
 
 def _graded(record: Report, assignment: Assignment) -> Grade:
     check, weights = record["check"], assignment.points
-    marks = mark(check, weights)
+    marks, text = mark(check, weights), check_text(check)
+    account = [*points_lines(check, marks, weights, assignment.module), *notes_lines(notes_on(record))]
+    if causes := withheld(record):
+        headline = "Not graded: part of your work could not be marked. Mend it and hand in again."
+        return Grade("\n".join([headline, *causes, "So far:", *account, "", text]))
     verify = as_text(check["verify"]) if check["verify"] else ""
-    tests = check_text(check).removeprefix(verify).lstrip("\n")
-    parts = [Part("Your tests", marks.tests, weights.tests, check["mutate"]["passed"], tests)]
+    parts = [
+        Part(
+            "Your tests",
+            marks.tests,
+            weights.tests,
+            check["mutate"]["passed"],
+            text.replace(verify, "", 1).lstrip("\n"),
+        )
+    ]
+    parts *= bool(check["mutate"]["mutants"])
     if verify or weights.implementation:
         name, passed = f"{assignment.module}.py", bool(verify) and check["verify"]["passed"]
-        text = verify or f"No {name} was handed in."
-        parts.append(Part(f"Your {name}", marks.implementation, weights.implementation, passed, text))
-    lines = [
-        f"{marks.points:g} of {maximum(weights):g} points. {'Passed' if marks.passed else 'Not passed'}.",
-        *points_lines(marks, weights, assignment.module),
-        *notes_lines(record["notes"]),
-    ]
-    return Grade("\n".join(lines), tuple(parts), marks.passed)
+        said = verify or f"No {name} was handed in."
+        parts.append(Part(f"Your {name}", marks.implementation, weights.implementation, passed, said))
+    headline = (
+        f"{marks.points:g} of {maximum(weights):g} points. {'Passed' if marks.passed else 'Not passed'}."
+    )
+    return Grade("\n".join([headline, *account]), tuple(parts), marks.passed)
+
+
+def _for_a_log(text: str) -> str:
+    return without_commands(printable(text))
 
 
 def grade(settings: Report, bundle: Path, folder: Path, results: Path) -> Grade:
+    """Grade the work in `folder` as `headcheck grade` would, with the protections that the platform has."""
     assignment = load_assignment(settings["built_in"] or bundle / "assignment")
     protections = sandbox.available()
     on = [each.name for each in protections if each.on]
@@ -67,14 +85,18 @@ def grade(settings: Report, bundle: Path, folder: Path, results: Path) -> Grade:
 
 
 def main(settings_file: Path, folder: Path, results: Path) -> None:
+    """Grade, and write the platform's result file. A failure of ours is written as no grade."""
     settings, started = json.loads(settings_file.read_bytes()), time.monotonic()
     try:
         result = grade(settings, settings_file.parent, folder, results)
     except Exception:  # it may quote the assignment's files, so it goes to the instructor's log alone
-        traceback.print_exc()
+        print(_for_a_log(traceback.format_exc()), file=sys.stderr)
         result = failure("the grader failed")
+    if PLATFORMS[settings["platform"]].prints:
+        print(_for_a_log(result.text), flush=True)
     write_atomic(results, WRITERS[settings["platform"]](replace(result, seconds=time.monotonic() - started)))
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     main(*(Path(argument).resolve() for argument in sys.argv[1:]))

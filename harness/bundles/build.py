@@ -1,82 +1,28 @@
 """Lay out a platform's bundle, and write it without replacing anything that is not an earlier bundle."""
 
+import io
 import json
 import shutil
 import sys
 import uuid
 import zipfile
-from dataclasses import dataclass
 from pathlib import Path
 
+from headcheck import __version__
 from headcheck.bundles import scripts, wheel
 from headcheck.bundles.packing import pack
+from headcheck.bundles.platforms import INSTALL_MINUTES, PLATFORMS, SETTINGS, Platform
 from headcheck.bundles.results import WRITERS, failure, out_of_time
+from headcheck.bundles.view import BundleReport
 from headcheck.course.assignment import Assignment
 from headcheck.course.assignment_file import built_in
 from headcheck.support.errors import UsageError
 from headcheck.support.files import write_atomic
 
-SETTINGS = "bundle.json"
 RESERVE_SECONDS = 6  # of the platform's limit, to start up, stop and write the result
+MAX_CLASSROOM50_BYTES = 10 * 2**20  # its runner fetches no larger bundle
 _EXECUTABLE = ("setup.sh", "run_autograder")
 _INSTRUCTORS = ("question/info.json", "question/question.html")  # theirs to edit once written
-
-
-@dataclass(frozen=True)
-class Platform:
-    seconds: int  # the time limit, unless another is chosen
-    jobs: int  # the most runs at a time that its memory has room for
-    private: bool  # whether students are kept from the bundle's files
-    programs: str  # where the scripts and the wheel go in the bundle
-    data: str  # where the settings and the assignment go
-    shell: dict[str, str]  # where things are on the platform, as the scripts say it
-
-
-PLATFORMS = {
-    "gradescope": Platform(
-        seconds=600,
-        jobs=1,
-        private=True,
-        programs="",
-        data="",
-        shell={
-            "HOME": "/opt/headcheck",
-            # Gradescope runs a copy of run_autograder, from the folder above.
-            "HERE": "$root/autograder/source",
-            "SETTINGS": f'"$here/{SETTINGS}"',
-            "SUBMISSION": '"$root/autograder/submission"',
-            "RESULTS": "$root/autograder/results/results.json",
-        },
-    ),
-    "classroom": Platform(
-        seconds=600,
-        jobs=2,
-        private=False,
-        programs=".github/headcheck/",
-        data=".github/headcheck/",
-        shell={
-            "HOME": "${RUNNER_TEMP:-/tmp}/headcheck",
-            "HERE": scripts.BESIDE,
-            "SETTINGS": f'"$here/{SETTINGS}"',
-            "SUBMISSION": '"$here/../.."',
-            "RESULTS": "${GITHUB_OUTPUT:?}",
-        },
-    ),
-    "prairielearn": Platform(
-        seconds=120,
-        jobs=2,
-        private=True,
-        programs="image/",
-        data="question/tests/",
-        shell={
-            "HOME": "/opt/headcheck",
-            "HERE": scripts.BESIDE,
-            "SETTINGS": f'"$root/grade/tests/{SETTINGS}"',
-            "SUBMISSION": '"$root/grade/student"',
-            "RESULTS": "$root/grade/results/results.json",
-        },
-    ),
-}
 
 
 def _json(document: object) -> bytes:
@@ -94,6 +40,7 @@ def _question(assignment: Assignment, image: str, seconds: int) -> bytes:
 def lay_out(
     name: str, assignment: Assignment, seed: int, seconds: int | None, packages: list[str], image: str
 ) -> dict[str, bytes]:
+    """The bundle's files, by their paths in it."""
     platform, pins = PLATFORMS[name], wheel.pins()
     seconds = seconds or platform.seconds
     torch = next((pin.removeprefix("torch==") for pin in pins if pin.startswith("torch==")), None)
@@ -104,7 +51,7 @@ def lay_out(
         "TORCH": torch,
         "WHEEL": wheel.NAME,
         "SECONDS": str(seconds - RESERVE_SECONDS),
-        "MINUTES": str(seconds // 60 + 10),  # the job installs, too
+        "MINUTES": str(seconds // 60 + INSTALL_MINUTES),
         "MODULE": assignment.module,
     }
     constraints = [f"{pin}+cpu" if pin.startswith("torch==") else pin for pin in pins]
@@ -128,11 +75,21 @@ def lay_out(
     files |= {platform.data + path: content for path, content in data.items()}
     if name == "classroom":
         files[".github/workflows/classroom.yml"] = scripts.fill(scripts.WORKFLOW, values)
+    elif name == "classroom50":
+        files["autograder.py"] = scripts.fill(scripts.AUTOGRADER, values)
     elif name == "prairielearn":
         files["image/Dockerfile"] = scripts.fill(scripts.DOCKERFILE, values)
         files["question/info.json"] = _question(assignment, image, seconds)
         files["question/question.html"] = scripts.fill(scripts.QUESTION, values)
     return files
+
+
+def _zipped(files: dict[str, bytes]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, data in files.items():
+            archive.writestr(wheel.undated(name, executable=name.endswith(_EXECUTABLE)), data)
+    return buffer.getvalue()
 
 
 def _write_zip(files: dict[str, bytes], out: Path, mark: str) -> None:
@@ -142,7 +99,7 @@ def _write_zip(files: dict[str, bytes], out: Path, mark: str) -> None:
                 earlier.getinfo(mark)
         except (OSError, KeyError, zipfile.BadZipFile):
             raise UsageError(f"{out}: exists, and is not an earlier bundle; choose another --out") from None
-    write_atomic(out, wheel.zipped(files, {path for path in files if path.endswith(_EXECUTABLE)}))
+    write_atomic(out, _zipped(files))
 
 
 def _write_folder(files: dict[str, bytes], out: Path, platform: Platform, assignment: Assignment) -> None:
@@ -167,7 +124,7 @@ def _write_folder(files: dict[str, bytes], out: Path, platform: Platform, assign
 
 
 def write(name: str, files: dict[str, bytes], out: Path, assignment: Assignment) -> Path:
-    """Gradescope takes a zip. The others take a folder, unless `out` names a zip."""
+    """Write the bundle, and return where: as a zip for Gradescope or if `out` names one, else as a folder."""
     platform = PLATFORMS[name]
     if name == "gradescope" and out.is_dir():
         out /= "autograder.zip"
@@ -176,3 +133,57 @@ def write(name: str, files: dict[str, bytes], out: Path, assignment: Assignment)
     else:
         _write_folder(files, out, platform, assignment)
     return out
+
+
+def _require_allowed(name: str, assignment: Assignment, seconds: int | None, packages: list[str]) -> None:
+    """Refuse what the platform would reject, or change in silence."""
+    if name not in PLATFORMS:
+        raise UsageError(f"{name!r} is not a platform; choose from {', '.join(PLATFORMS)}")
+    platform, least = PLATFORMS[name], RESERVE_SECONDS + 2
+    if seconds is not None and not (isinstance(seconds, int) and least <= seconds <= platform.most_seconds):
+        raise UsageError(
+            f"--time-limit {seconds}: {platform.title} allows at most {platform.most_seconds} seconds, "
+            f"and grading needs at least {least}"
+        )
+    for text in packages:
+        if not text.isprintable() or not text[:1].isalnum():
+            raise UsageError(f"--with {text!r}: not a requirement, such as pandas==2.3.0")
+    if name == "classroom50" and (assignment.points.tests % 1 or assignment.points.implementation % 1):
+        raise UsageError(f"{assignment.path}: Classroom 50 takes whole points only; change [points]")
+
+
+def make_bundle(
+    name: str,
+    out: Path,
+    assignment: Assignment,
+    seed: int,
+    seconds: int | None,
+    packages: list[str],
+    image: str,
+) -> BundleReport:
+    """Write the bundle for the platform `name`."""
+    _require_allowed(name, assignment, seconds, packages)
+    platform, files = PLATFORMS[name], lay_out(name, assignment, seed, seconds, packages, image)
+    if name == "classroom50" and len(_zipped(files)) > MAX_CLASSROOM50_BYTES:
+        raise UsageError(f"{assignment.path}: its bundle is past Classroom 50's limit of 10 MiB")
+    held_out = {
+        "mutants": sum(mutant.held_out for mutant in assignment.mutants),
+        "decoys": len(assignment.held_out_decoys),
+        "files of properties": len(assignment.held_out_suite.targets) if assignment.held_out_suite else 0,
+    }
+    return BundleReport(
+        {
+            "format": "headcheck.bundle",
+            "version": 1,
+            "headcheck": __version__,
+            "assignment": assignment.name,
+            "passed": True,
+            "platform": name,
+            "out": str(write(name, files, out, assignment)),
+            "files": sorted(files),
+            "time_limit": seconds or platform.seconds,
+            "held_out": held_out,
+            "includes_held_out": platform.private,
+            "next_step": platform.next_step.format(image=image),
+        }
+    )

@@ -1,56 +1,117 @@
-"""An assignment as one folder that stands alone, wherever its files were and whatever it extends."""
+"""Copy an assignment into one folder that stands alone, wherever its files were and whatever it extends."""
 
 import glob
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from headcheck.course.assignment import Assignment, load_assignment
+import tomli_w
+
+from headcheck.course.assignment import HELD_OUT, Assignment, load_assignment
 from headcheck.course.assignment_file import FILENAME, settings_of
-from headcheck.support.errors import HarnessError
-from headcheck.support.files import read_bytes, write_atomic
+from headcheck.course.parts import matches
+from headcheck.support.errors import HarnessError, UsageError
+from headcheck.support.files import read_toml, write_atomic
+
+Files = dict[str, bytes]
+Settings = dict[str, Any]
 
 
-def _toml(settings: dict[str, Any]) -> str:
-    """The values are strings, numbers, booleans and lists, which JSON spells as TOML does."""
-
-    def lines(table: dict[str, Any]) -> list[str]:
-        plain = {key: value for key, value in table.items() if not isinstance(value, dict)}
-        return [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in plain.items()]
-
-    tables = [["", f"[{key}]", *lines(value)] for key, value in settings.items() if isinstance(value, dict)]
-    return "\n".join([*lines(settings), *(line for table in tables for line in table), ""])
+def _reference(assignment: Assignment) -> tuple[str, Files]:
+    """The path that names the reference, and its files."""
+    if not assignment.reference_files:
+        return "reference.py", {"reference.py": assignment.reference.encode()}
+    entry = f"solution/{assignment.module}{'' if assignment.is_package else '.py'}"
+    return entry, {f"solution/{path}": text.encode() for path, text in assignment.files.items()}
 
 
-def pack(assignment: Assignment, held_out: bool) -> dict[str, bytes]:
-    """The folder's files. Without `held_out`, not even the names of the held-out parts are in them."""
-    settings = settings_of(assignment.path)
-    for key in ("extends", "files", "contract", "example"):
-        settings.pop(key, None)
-    files = {f"properties/{name}": data for name, data in assignment.suite.files.items()}
-    files["reference.py"] = assignment.reference.encode()
-    place = "properties" if assignment.properties.is_dir() else f"properties/{assignment.properties.name}"
-    settings |= {"reference": "reference.py", "properties": place, "held_out": {}}
-    for kind in ("mutants", "decoys"):
-        public, secret = settings[kind], settings.pop(f"held_out.{kind}")
-        files |= {f"{kind}/{path.name}": read_bytes(path) for path in public + secret * held_out}
-        settings[kind] = [f"{kind}/{path.name}" for path in public]
-        if held_out and secret:
-            settings["held_out"][kind] = [f"{kind}/{path.name}" for path in secret]
-    if not held_out:
-        kept = [mutant for mutant in assignment.mutants if not mutant.held_out]
-        settings["rule"] = settings.get("rule", {}) | {
-            "graded": [glob.escape(mutant.id) for mutant in kept if mutant.graded],
-            "required": [glob.escape(mutant.id) for mutant in kept if mutant.required],
+def _decoy(assignment: Assignment, name: str) -> tuple[str, Files]:
+    """The path that names a decoy, and its files. A folder is read as a list of decoys, so it holds one."""
+    if name not in assignment.decoy_files:
+        return f"decoys/{name}.py", {f"decoys/{name}.py": assignment.decoys[name].encode()}
+    files = assignment.decoy_files[name]
+    return f"decoys/{name}", {f"decoys/{name}/{name}/{path}": text.encode() for path, text in files.items()}
+
+
+def _mutant(assignment: Assignment, original: Path) -> tuple[str, Files]:
+    """The path of a mutant, and its file, in which each edit names its target as the copy has it."""
+    document = read_toml(original)
+    module = next(mutant.module for mutant in assignment.mutants if mutant.id == original.stem)
+    target = assignment.bound({path: path for path in assignment.files})[module]
+    document["edits"] = [edit | {"file": target} for edit in document["edits"]]
+    return f"mutants/{original.name}", {f"mutants/{original.name}": tomli_w.dumps(document).encode()}
+
+
+def _without_held_out(assignment: Assignment, settings: Settings) -> None:
+    """Spell out each pattern as the public things that it matches, so that none names a held-out one."""
+    kept = [mutant for mutant in assignment.mutants if not mutant.held_out]
+    settings["rule"] = settings.get("rule", {}) | {
+        "graded": [glob.escape(mutant.id) for mutant in kept if mutant.graded],
+        "required": [glob.escape(mutant.id) for mutant in kept if mutant.required],
+    }
+    if assignment.held_out_suite is None:
+        return
+    public = [(file, name) for file, name in assignment.sentences if file in assignment.suite.targets]
+
+    def fitting(patterns: list[str]) -> list[str]:
+        return [pattern for pattern in patterns if any(matches([pattern], *each) for each in public)]
+
+    points = settings["points"] = dict(settings.get("points", {}))
+    points["unscored"] = fitting(points.get("unscored", []))
+    settings["feedback"] = settings.get("feedback", {}) | {"first": fitting(list(assignment.first))}
+    owners = {assignment.points.part_of(*each) for each in public if assignment.points.scores(*each)}
+    if parts := [part for part in assignment.points.parts if part in owners]:
+        points["parts"] = {
+            part.name: {"points": part.points, "properties": fitting(list(part.properties))} for part in parts
         }
-    files[FILENAME] = _toml({key: value for key, value in settings.items() if value not in ({}, [])}).encode()
+        points["implementation"] = sum(part.points for part in parts)
+
+
+def _require_alike(files: Files, assignment: Assignment, held_out: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
             write_atomic(Path(folder, name), data)
-        copy = load_assignment(folder)
+        try:
+            copy = load_assignment(folder)
+        except UsageError as error:
+            cause = str(error).replace(f"{Path(folder, FILENAME)}: ", "")
+            which = "its copy in the bundle" if held_out else "without its held-out parts, it"
+            raise UsageError(f"{assignment.path}: {which} cannot be used: {cause}") from None
         if copy.suite.files != assignment.suite.files or (
             held_out and copy.fingerprint != assignment.fingerprint
         ):
             raise HarnessError(f"{assignment.path}: its copy in the bundle would not grade as it does")
+
+
+def pack(assignment: Assignment, held_out: bool) -> Files:
+    """The folder's files. Without `held_out`, not even the names of the held-out parts are in them."""
+    original = settings_of(assignment.path)
+    dropped = ("extends", "files", "contract", "example", "held_out")
+    settings = {key: value for key, value in original.items() if key.partition(".")[0] not in dropped}
+    settings["reference"], files = _reference(assignment)
+    files |= {f"properties/{name}": data for name, data in assignment.suite.files.items()}
+    whole = assignment.properties.is_dir()
+    settings["properties"] = "properties" if whole else f"properties/{assignment.properties.name}"
+    settings |= {"mutants": [], "decoys": []}
+    secret: Settings = {"mutants": [], "decoys": []}
+    parts = [
+        ("mutants", path in original["held_out.mutants"], _mutant(assignment, path))
+        for path in original["mutants"] + original["held_out.mutants"]
+    ]
+    parts += [
+        ("decoys", name in assignment.held_out_decoys, _decoy(assignment, name)) for name in assignment.decoys
+    ]
+    for kind, is_secret, (path, content) in parts:
+        if held_out or not is_secret:
+            (secret if is_secret else settings)[kind].append(path)
+            files |= content
+    if held_out and assignment.held_out_suite and (place := assignment.held_out_properties):
+        theirs = assignment.held_out_suite.files
+        files |= {name: data for name, data in theirs.items() if name.startswith(f"{HELD_OUT}/")}
+        secret["properties"] = HELD_OUT if place.is_dir() else f"{HELD_OUT}/{place.name}"
+    if not held_out:
+        _without_held_out(assignment, settings)
+    settings["held_out"] = {key: value for key, value in secret.items() if value}
+    files[FILENAME] = tomli_w.dumps({k: v for k, v in settings.items() if v not in ({}, [])}).encode()
+    _require_alike(files, assignment, held_out)
     return files

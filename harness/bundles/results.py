@@ -1,11 +1,13 @@
-"""One grade in each platform's result format. All text is sent as plain text."""
+"""Write one grade in each platform's result format. All text is sent as plain text."""
 
 import json
+import math
 from base64 import b64encode
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from headcheck.grading.points import Report, rounded
+from headcheck.support.reporting.markup import fenced, printable, without_commands
 
 MAX_TEXT = 40_000  # characters; a step's output reaches the next step in a variable of at most 128 KiB
 MAX_CLASSROOM_BYTES = 100_000
@@ -14,6 +16,8 @@ NOT_A_ZERO = "That is no fault of yours, and it is not a zero. Tell your instruc
 
 @dataclass(frozen=True)
 class Part:
+    """The tests or the implementation, with its feedback."""
+
     name: str
     points: float
     max_points: float
@@ -23,7 +27,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Grade:
-    """With no parts there is no grade, and `summary` says why."""
+    """A submission's grade. With no parts there is no grade, and `summary` says why."""
 
     summary: str
     parts: tuple[Part, ...] = ()
@@ -33,18 +37,27 @@ class Grade:
 
     @property
     def points(self) -> float:
+        """What the parts earned together."""
         return rounded(sum(part.points for part in self.parts))
 
     @property
     def max_points(self) -> float:
+        """What the parts could earn together."""
         return rounded(sum(part.max_points for part in self.parts))
+
+    @property
+    def text(self) -> str:
+        """All of the feedback."""
+        return _cut("\n\n".join([self.summary, *(part.text for part in self.parts)]))
 
 
 def failure(what: str) -> Grade:
+    """The result where the fault is ours or the platform's."""
     return Grade(f"Not graded: {what}. {NOT_A_ZERO}")
 
 
 def out_of_time(seconds: int) -> Grade:
+    """The result where grading was stopped at the time limit."""
     return Grade(
         f"Not graded: grading did not finish in {seconds} s. This is not a zero. "
         "If your tests are slow, make them quicker and hand in again; if not, tell your instructor."
@@ -57,6 +70,7 @@ def _cut(text: str, limit: int = MAX_TEXT) -> str:
 
 
 def gradescope(grade: Grade) -> Report:
+    """Gradescope's results.json."""
     tests = [
         {
             "name": part.name,
@@ -83,6 +97,8 @@ def gradescope(grade: Grade) -> Report:
 
 
 def classroom(grade: Grade, limit: int = MAX_TEXT) -> Report:
+    """What GitHub Classroom's reporter reads from a step."""
+
     def test(name: str, status: str, points: float, message: str) -> Report:
         # The reporter prints messages to the log, where a line that starts with `::` is a command.
         inert = _cut(message, limit).replace("::", ":\u200b:").replace("##[", "#\u200b#[")
@@ -99,7 +115,28 @@ def classroom(grade: Grade, limit: int = MAX_TEXT) -> Report:
     return {"version": 1, "status": status, "max_score": grade.max_points, "tests": tests}
 
 
+def classroom50(grade: Grade) -> Report:
+    """What the bundle's autograder.py writes for Classroom 50, which takes whole points only."""
+    left, tests = math.floor(grade.points + 0.5), []
+    for part in grade.parts:  # the total is rounded once, halves up, and the last part takes up the rest
+        score = min(
+            int(part.max_points), left if part is grade.parts[-1] else math.floor(part.points + 0.5), left
+        )
+        tests.append(
+            {"test-name": part.name, "passed": part.passed, "score": score, "max-score": int(part.max_points)}
+        )
+        left -= score
+    total = math.floor(grade.points + 0.5) - left
+    result = {"score": total, "max-score": int(grade.max_points), "tests": tests}
+    return {
+        "headline": without_commands(printable(_cut(grade.summary).partition("\n")[0])),
+        "result": result if grade.parts else None,
+        "body": f"### {total} of {grade.max_points:g} points\n\n{fenced(grade.text, 'text')}\n",
+    }
+
+
 def prairielearn(grade: Grade) -> Report:
+    """PrairieLearn's results.json."""
     if not grade.parts:
         return {"gradable": False, "message": _cut(grade.summary), "tests": []}
     tests = [
@@ -126,6 +163,7 @@ def _step_output(grade: Grade) -> str:
 # The text of each platform's result file.
 WRITERS: dict[str, Callable[[Grade], str]] = {
     "gradescope": lambda grade: json.dumps(gradescope(grade), indent=2) + "\n",
+    "classroom50": lambda grade: json.dumps(classroom50(grade)),
     "classroom": _step_output,
     "prairielearn": lambda grade: json.dumps(prairielearn(grade), indent=2) + "\n",
 }

@@ -2,8 +2,6 @@
 
 import re
 
-BESIDE = '$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)'
-
 SETUP = r"""#!/usr/bin/env bash
 # Installs Python @PYTHON@, a CPU build of torch, and headcheck. pip's own settings are honoured.
 set -euo pipefail
@@ -55,7 +53,7 @@ main() {
     results=@RESULTS@
     mkdir -p "$(dirname "$results")"
     cat "$here/not-graded.txt" >"$results"
-    timeout --kill-after=1 @SECONDS@ "$python" -P -m headcheck.bundles.autograde \
+    timeout --kill-after=1 "${HEADCHECK_SECONDS:-@SECONDS@}" "$python" -P -m headcheck.bundles.autograde \
         @SETTINGS@ @SUBMISSION@ "$results"
     case $? in
         0) ;;
@@ -79,10 +77,10 @@ jobs:
     timeout-minutes: @MINUTES@
     if: github.actor != 'github-classroom[bot]'
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         continue-on-error: true
         with:
           python-version: "@PYTHON@"
@@ -99,6 +97,49 @@ jobs:
         with:
           runners: headcheck
 """
+
+# Classroom 50 runs this with its own Python, in the student's checkout, so it needs no package.
+AUTOGRADER = '''\
+"""Install headcheck, grade the checkout, and write result.json and release-body.md for Classroom 50."""
+
+import datetime
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+JOB_SECONDS = 14 * 60  # of the job's 15 minutes, one is left for its other steps
+here, began, given = Path(__file__).resolve().parent, time.monotonic(), os.environ
+
+if "HEADCHECK_PYTHON" not in given:
+    subprocess.run(["bash", here / "setup.sh"], cwd=here, check=False)
+seconds = max(1, min(@SECONDS@, int(JOB_SECONDS - (time.monotonic() - began))))
+with tempfile.TemporaryDirectory() as folder:
+    file = Path(folder, "grade.json")
+    ours = {"HEADCHECK_RESULTS": str(file), "HEADCHECK_SECONDS": str(seconds)}
+    subprocess.run(["bash", here / "run_autograder"], env={**given, **ours}, check=True)
+    grade = json.loads(file.read_bytes())
+
+if grade["result"] is None:  # the platform then posts an error, and records no score
+    sys.exit(grade["headline"])
+result = {
+    "schema": "classroom50/result/v1",
+    "classroom": given["CLASSROOM"],
+    "assignment": given["ASSIGNMENT"],
+    "submission": given["SUBMISSION_TAG"],
+    "commit": given["COMMIT_URL"],
+    "release": given["RELEASE_URL"],
+    "review": given.get("REVIEW_URL") or given["COMMIT_URL"],
+    "datetime": datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
+    **grade["result"],
+}
+for name, text in {"result.json": json.dumps(result, indent=2), "release-body.md": grade["body"]}.items():
+    Path(name).unlink(missing_ok=True)  # never through a link of the student's
+    Path(name).write_text(text, encoding="utf-8")
+'''
 
 DOCKERFILE = """\
 FROM python:@PYTHON@-slim
@@ -120,4 +161,5 @@ QUESTION = """\
 
 
 def fill(template: str, values: dict[str, str]) -> bytes:
+    """A script with its marks replaced."""
     return re.sub(r"@([A-Z]+)@", lambda mark: values[mark[1]], template).encode()

@@ -1,14 +1,15 @@
-"""A wheel of the headcheck that is running, made from its own files, with no network or build tool."""
+"""Make a wheel of the headcheck that is running from its own files, with no network or build tool."""
 
-import hashlib
-import io
 import re
 import stat
+import tempfile
 import zipfile
-from base64 import urlsafe_b64encode
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import Any
+
+from wheel.wheelfile import WheelFile
 
 from headcheck import __version__
 from headcheck.engine.cache import package_folder
@@ -20,16 +21,18 @@ _INFO = f"headcheck-{__version__}.dist-info"
 _PACKAGES = ("headcheck", "headcheck.impl", "headcheck.mutants", "headcheck.oracles", "headcheck.properties")
 
 
-def zipped(files: Mapping[str, bytes], executable: Container[str] = ()) -> bytes:
-    """The same files always give the same bytes."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, data in files.items():
-            entry = zipfile.ZipInfo(name)
-            entry.create_system = 3  # Unix, or the modes are ignored when the zip was made on Windows
-            entry.external_attr = (stat.S_IFREG | (0o755 if name in executable else 0o644)) << 16
-            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()
+def undated(name: str, executable: bool = False) -> zipfile.ZipInfo:
+    """An entry for a zip that has no time in it, so that the same files always give the same bytes."""
+    entry = zipfile.ZipInfo(name)
+    entry.compress_type = zipfile.ZIP_DEFLATED
+    entry.create_system = 3  # Unix, or the modes are ignored when the zip was made on Windows
+    entry.external_attr = (stat.S_IFREG | (0o755 if executable else 0o644)) << 16
+    return entry
+
+
+class _UndatedWheel(WheelFile):
+    def writestr(self, name: Any, data: Any, *_: Any) -> None:  # type: ignore[override]
+        super().writestr(undated(name), data)
 
 
 def _project() -> tuple[list[str], str]:
@@ -74,6 +77,7 @@ def _sources() -> Iterator[tuple[str, Path]]:
 
 
 def wheel() -> bytes:
+    """The content of the wheel called NAME."""
     requirements, licence = _project()
     header = [
         "Metadata-Version: 2.1",
@@ -89,8 +93,8 @@ def wheel() -> bytes:
     }
     files = {name: path.read_bytes() for name, path in sorted(dict(_sources()).items())}
     files |= {f"{_INFO}/{name}": text.encode() for name, text in about.items()}
-    record = [
-        f"{name},sha256={urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip('=')},{len(data)}\n"
-        for name, data in files.items()
-    ]
-    return zipped({**files, f"{_INFO}/RECORD": "".join([*record, f"{_INFO}/RECORD,,\n"]).encode()})
+    with tempfile.TemporaryDirectory() as folder:
+        with _UndatedWheel(Path(folder, NAME), "w") as archive:
+            for name, data in files.items():
+                archive.writestr(name, data)
+        return Path(folder, NAME).read_bytes()

@@ -107,18 +107,3 @@ def finish(report: Report, arguments: argparse.Namespace, errors: Sequence[str] 
     if errors:
         raise HarnessError(errors[0])
     return 0 if report else 1
-
-
-def options_from(arguments: argparse.Namespace, assignment: Any) -> Any:
-    from headcheck.course.runs import options_for
-
-    flags = {
-        name: getattr(arguments, name, None) for name in ("seed", "profile", "hints", "timeout", "no_cache")
-    }
-    return options_for(assignment, progress=StderrProgress(), **flags)
-
-
-def executor_from(arguments: argparse.Namespace) -> Any:
-    from headcheck.engine.executors import open_executor
-
-    return open_executor(arguments.jobs, arguments.scheduler)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headcheck.course.assignment import Assignment
+from headcheck.course.handin.obstacles import Obstacle, find_obstacles
+from headcheck.course.handin.prepare import prepared
 from headcheck.course.implementations import find_solution as find_solution
 from headcheck.course.mutate import MutateResult, mutate
 from headcheck.course.options import Options, runner_for
@@ -21,6 +23,8 @@ class CheckResult:
     verify: VerifyResult | None  # None when the folder has no implementation
     mutate: MutateResult
     own_code: list[Outcome] | None  # the folder's valid tests on its own implementation
+    notes: tuple[str, ...] = ()  # on what was repaired or left out
+    obstacles: tuple[Obstacle, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -49,21 +53,22 @@ def check_folder(folder: Path, assignment: Assignment, executor: Executor, optio
     """Check a student's folder. Thread-safe. Raises UsageError past a limit, and HarnessError if we fail."""
     if not folder.is_dir():
         raise UsageError(f"{folder}: {'not a folder' if folder.exists() else 'no such folder'}")
-    suite = take_suite(folder, assignment.module, confined=True)
-    file = find_solution(folder, assignment.module, assignment.is_package)
     verified = solution = own_code = None
+    with prepared(folder, assignment) as work:
+        suite = take_suite(work.folder, assignment.module, confined=True)
+        if file := find_solution(work.folder, assignment.module, assignment.is_package):
+            solution = take_solution(file, assignment.module, confined=True, also=assignment.siblings)
     if file is not None:
-        solution = take_solution(file, assignment.module, confined=True, also=assignment.siblings)
-        verified = verify(
-            assignment, executor, options, solution, file.relative_to(folder).as_posix(), student=True
-        )
+        name = file.relative_to(work.folder).as_posix()
+        verified = verify(assignment, executor, options, solution, name, student=True)
     graded = mutate(assignment, executor, options, suite, "your tests")
     if graded.errors:
         raise HarnessError(graded.errors[0])
     tested = bool(assignment.mutants) or assignment.server is not None
     if tested and suite.targets and solution and verified and not (verified.problem or graded.problem):
         own_code = _on_own_code(assignment, executor, options, suite, solution, graded)
-    return CheckResult(verified, graded, own_code)
+    obstacles = find_obstacles(work, verified, graded)
+    return CheckResult(verified, graded, own_code, tuple(work.draft.told()), tuple(obstacles))
 
 
 def check_assignment(assignment: Assignment, executor: Executor, options: Options) -> CheckResult:

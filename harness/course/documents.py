@@ -160,4 +160,6 @@ def check_report(result: CheckResult, hint_level: str | None = None) -> Report:
         "verify": result.verify and verify_report(result.verify),
         "mutate": mutate_report(result.mutate, hint_level),
         "own_code": None if result.own_code is None else own_code,
+        "notes": list(result.notes),
+        "obstacles": list(map(dataclasses.asdict, result.obstacles)),
     }

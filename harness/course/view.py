@@ -53,6 +53,14 @@ def _own_code(results: list[Document]) -> Iterator[Block]:
         )
 
 
+def _handed_in(report: Document) -> Iterator[Block]:
+    if notes := report.get("notes"):
+        yield from (Gap(), Heading("About your files"), *(Paragraph(note, 2) for note in notes))
+    if obstacles := [each for each in report.get("obstacles", ()) if each["kind"] != "absent"]:
+        yield from (Gap(), Heading("Mend this before you hand in", "warn"))
+        yield from (Paragraph(f"{each['cause']} {each['advice']}", 2) for each in obstacles)
+
+
 def _check_blocks(report: Document) -> Iterator[Block]:
     verified, graded = report["verify"], report["mutate"]
     if verified:
@@ -61,6 +69,7 @@ def _check_blocks(report: Document) -> Iterator[Block]:
         yield from (*[Gap()] * bool(verified), *view_mutants.blocks(graded))
     if report["own_code"]:
         yield from (Gap(), *_own_code(report["own_code"]))
+    yield from _handed_in(report)
     if verified is None and graded["passed"] and not report["passed"]:
         yield Verdict(
             False, "there is no implementation in the folder, and this assignment gives points for one"

@@ -1,1 +1,1 @@
-"""From a class's download to its gradebook files. docs/guides/grading.md maps the modules."""
+"""Grade a class, from its download to its gradebook files. docs/guides/grading.md maps the modules."""

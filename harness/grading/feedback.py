@@ -1,52 +1,100 @@
-"""What one student is told. Everything about mutants comes from a report already cut to the hint level."""
+"""Write what one student is told. All about mutants comes from a report already cut to the hint level."""
 
 from collections.abc import Sequence
 
 from headcheck.course.assignment import Points
 from headcheck.course.view import as_text
-from headcheck.grading.points import CAUGHT, Marks, Report, maximum
+from headcheck.grading.points import CAUGHT, Marks, Report, graded_mutants, maximum, rounded
 from headcheck.grading.rows import Row
 
 
 def check_text(check: Report) -> str:
-    """The check report for its student. Of a held-out mutant it says only whether it was killed."""
+    """The check report for its student, less the notes. It says of a held-out mutant only if it died."""
     mutants = [
         {**m, "killed_by": None, "status": "killed" if m["status"] in CAUGHT else "survived"}
         if m["held_out"]
         else m
         for m in check["mutate"]["mutants"]
     ]
-    return as_text({**check, "mutate": {**check["mutate"], "mutants": mutants}})
+    return as_text({**check, "notes": [], "mutate": {**check["mutate"], "mutants": mutants}})
 
 
-def points_lines(marks: Marks, weights: Points, module: str) -> list[str]:
-    """How the points came about, a line for each part."""
-    lines = [f"Tests: {marks.tests:g} of {weights.tests:g}, for a mutation score of {marks.score:.0%}."]
+def _tests_lines(check: Report, marks: Marks, weights: Points) -> list[str]:
+    mutants, most = graded_mutants(check), weights.tests
+    killed = sum(mutant["status"] in CAUGHT for mutant in mutants)
+    if not mutants:
+        return []
+    lines = [
+        f"Tests: {marks.tests:g} of {most:g}.",
+        f"  They killed {killed} of the {len(mutants)} graded mutants: "
+        f"{most:g} × {killed}/{len(mutants)} = {rounded(most * marks.score):g}.",
+    ]
     if marks.capped:
         missed = ", ".join(marks.required_missed)
         lines.append(
-            f"  At most {weights.cap:.0%} of these points count while a required mutant survives: {missed}."
+            f"  While a required mutant survives ({missed}), "
+            f"the most is {most:g} × {weights.cap:g} = {marks.tests:g}."
         )
+    return lines
+
+
+def _implementation_lines(verify: Report | None, marks: Marks, weights: Points, module: str) -> list[str]:
+    earned, most = marks.implementation, weights.implementation
+    heading = f"{module}.py: {earned:g} of {most:g}."
+    if verify is None or verify.get("problem"):
+        return [heading, "  No property could be checked." if verify else "  None was found."]
+    held, counted = verify.get("held"), verify.get("counted")
+    if parts := [part for part in verify.get("parts", ()) if part["counted"]]:
+        shares = [f"{part['weight']:g} × {part['held']:.6g}/{part['counted']}" for part in parts]
+        total = sum(part["weight"] for part in verify["parts"])
+        sum_ = " + ".join(shares) if total == most else f"{most:g} × ({' + '.join(shares)}) / {total:g}"
+        why = f"By the properties that hold in {', '.join(part['name'] for part in parts)}: {sum_}"
+    elif counted:
+        why = f"It holds {held:g} of the {counted} scored properties: {most:g} × {held:g}/{counted}"
+    else:
+        why = f"Its score is {verify['score']:.6g}: {most:g} × {verify['score']:.6g}"
+    return [heading, f"  {why} = {earned:g}."]
+
+
+def points_lines(check: Report, marks: Marks, weights: Points, module: str) -> list[str]:
+    """How the points came about, in sums that can be checked by hand."""
+    lines = _tests_lines(check, marks, weights)
     if weights.implementation:
-        share = marks.implementation_score
-        why = "as none was handed in" if share is None else f"for holding {share:.0%} of the properties"
-        lines.append(f"{module}.py: {marks.implementation:g} of {weights.implementation:g}, {why}.")
+        both = bool(lines)
+        lines += _implementation_lines(check["verify"], marks, weights, module)
+        lines += [f"Together: {marks.tests:g} + {marks.implementation:g} = {marks.points:g}."] * both
     return lines
 
 
 def notes_lines(notes: Sequence[str]) -> list[str]:
+    """The notes on a student's files, under a heading."""
     return ["About your files:", *(f"  {note}" for note in notes)] if notes else []
 
 
-def feedback(row: Row, details: str, weights: Points, title: str, module: str) -> str:
+def _override_line(row: Row) -> str:
+    assert row.override
+    adjust, reason = row.override.adjust, row.override.reason
+    how = "set the grade" if adjust is None else f"changed the points by {adjust:+g}"
+    if adjust is not None and row.marks and row.points is not None:
+        floor = ", and a grade stops at 0" if row.marks.points + adjust < 0 else ""
+        how += f", from {row.marks.points:g} to {row.points:g}{floor}"
+    return f"Your instructor {how}{': ' + reason if reason else '.'}"
+
+
+def feedback(row: Row, check: Report | None, details: str, weights: Points, title: str, module: str) -> str:
     """The student's text file. `details` is the rendering of their check report."""
     if row.points is None:
         result = ["Not graded yet."]
     else:
         verdict = {True: " Passed.", False: " Not passed.", None: ""}[row.passed]
         result = [f"{row.points:g} of {maximum(weights):g} points.{verdict}"]
-    if row.status == "graded" and row.marks:
-        result += points_lines(row.marks, weights, module)
+    if check and row.marks:
+        if row.status == "review":
+            result += [
+                f"Part of your work could not be marked, so your instructor decides. {row.problem}",
+                "So far:",
+            ]
+        result += points_lines(check, row.marks, weights, module)
     elif row.status == "missing":
         result.append("No submission was found under your name.")
     elif row.status == "refused":
@@ -55,14 +103,8 @@ def feedback(row: Row, details: str, weights: Points, title: str, module: str) -
         result.append(
             "The grader failed on this submission. That is no fault of yours, and it is not a zero."
         )
-    if row.override:
-        how = (
-            "set the grade"
-            if row.override.adjust is None
-            else f"changed the points by {row.override.adjust:+g}"
-        )
-        result.append(f"Your instructor {how}{': ' + row.override.reason if row.override.reason else '.'}")
-    if row.student.late:
-        result.append("Handed in late.")
+    result += [_override_line(row)] if row.override else []
+    result += [f"This is the work of {row.student.group}."] * bool(row.student.group)
+    result += ["Handed in late."] * row.student.late
     parts = [[f"{title}: {row.student.person.name}"], result, notes_lines(row.notes), [details.strip("\n")]]
     return "\n\n".join(filter(None, ("\n".join(part) for part in parts))) + "\n"

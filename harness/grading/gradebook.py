@@ -1,19 +1,22 @@
-"""grades.csv, and the files that Canvas and Moodle import."""
+"""Write grades.csv, and the files that Canvas and Moodle import."""
 
+from headcheck.grading.people import Worksheet
 from headcheck.grading.points import Marks
 from headcheck.grading.rows import Row
-from headcheck.grading.tables import to_csv
+from headcheck.support.reporting.spreadsheet import to_csv
 
 Cell = str | float | bool | None
 
 
 def grades_csv(rows: list[Row], max_points: float) -> str:
+    """The instructor's table, with a row for each student."""
     table = [_columns(row, max_points) for row in rows]
     return to_csv([list(table[0]), *(list(line.values()) for line in table)])
 
 
 def _columns(row: Row, max_points: float) -> dict[str, Cell]:
     marks, who = row.marks, row.student.person
+    absent = [f"No {part} found." for part in row.absent if part != "tests"]
     return {
         "submission": row.student.name,
         "score": marks.score if marks else None,
@@ -26,17 +29,21 @@ def _columns(row: Row, max_points: float) -> dict[str, Cell]:
         "implementation_points": marks.implementation if marks else None,
         "implementation_score": marks.implementation_score if marks else None,
         "required_missed": " ".join((marks or Marks()).required_missed),
-        "valid_tests": row.valid_tests if row.status == "graded" else None,
-        "dropped_tests": row.tests - row.valid_tests if row.status == "graded" else None,
+        "valid_tests": row.valid_tests if row.status in ("graded", "review") else None,
+        "dropped_tests": row.tests - row.valid_tests if row.status in ("graded", "review") else None,
         "override": (row.override.reason or "yes") if row.override else "",
         "name": who.name,
         "id": who.student_id or who.canvas_id or who.moodle_id,
         "email": who.email,
-        "notes": " ".join(dict.fromkeys(filter(None, (row.problem, *row.notes, row.void)))),
+        "notes": " ".join(
+            dict.fromkeys(filter(None, (row.problem, *row.notes, row.void, row.unchecked, *absent)))
+        ),
+        "group": row.student.group,
     }
 
 
 def canvas_csv(rows: list[Row], column: str) -> str:
+    """A gradebook for Canvas to import, with the points under the heading `column`."""
     table: list[list[Cell]] = [["Student", "ID", "SIS User ID", "SIS Login ID", "Section", column]]
     for row in rows:
         who = row.student.person
@@ -45,10 +52,17 @@ def canvas_csv(rows: list[Row], column: str) -> str:
     return to_csv(table)
 
 
+def worksheet_of(rows: list[Row]) -> Worksheet:
+    """The words of the roster's Moodle worksheet, or else the English ones."""
+    return next(filter(None, (row.student.worksheet for row in rows)), Worksheet())
+
+
 def moodle_csv(rows: list[Row]) -> str:
-    table: list[list[Cell]] = [["Identifier", "Full name", "Email address", "Grade", "Last modified (grade)"]]
+    """A grading worksheet for Moodle to import, in the language of the one that was given as the roster."""
+    words = worksheet_of(rows)
+    table: list[list[Cell]] = [[words.identifier, words.name, words.email, words.grade, words.modified]]
     for row in rows:
         who = row.student.person
-        identifier = f"Participant {who.moodle_id}" if who.moodle_id else ""
+        identifier = f"{words.participant}{who.moodle_id}" if who.moodle_id else ""
         table.append([identifier, who.name, who.email, row.points, row.student.grade_modified])
     return to_csv(table)

@@ -1,10 +1,11 @@
-"""Setting the engine up for a class: containment, what a grade depends on, and the check of one folder."""
+"""Set the engine up for a class: containment, what a grade depends on, and the check of one folder."""
 
 import dataclasses
 import platform
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from headcheck import __version__, sandbox
@@ -18,8 +19,24 @@ from headcheck.grading.feedback import check_text
 from headcheck.grading.page import Pitfall
 from headcheck.grading.points import Report
 from headcheck.grading.run import Grader
+from headcheck.support.decoding import named_encoding
 from headcheck.support.errors import HarnessError, UsageError
 from headcheck.support.progress import Progress
+
+
+def protections_here(tell: Callable[[str], object], allow_missing: bool) -> list[str]:
+    """The names of the protections that this machine has. Unless allowed, one that is missing is refused."""
+    found = sandbox.available()
+    on, missing = [each.name for each in found if each.on], [each for each in found if not each.on]
+    tell(f"Protections on: {', '.join(on) or 'none'}")
+    for protection in missing:
+        tell(f"Protection MISSING: {protection.name}: {protection.detail}")
+    if missing and not allow_missing:
+        raise UsageError(
+            f"student code would run without these protections: {', '.join(p.name for p in missing)}. "
+            "Grade on Linux 5.13 or newer, or add --allow-uncontained if you trust the code."
+        )
+    return on
 
 
 def class_policy(
@@ -48,7 +65,7 @@ def class_policy(
 
 
 def versions() -> dict[str, str]:
-    """Of everything installed, since a student's tests may import any of it."""
+    """The version of every installed package, since a student's tests may import any of it."""
     found = (
         name.removesuffix(".dist-info").rpartition("-") for name in installed() if name.endswith(".dist-info")
     )
@@ -58,7 +75,7 @@ def versions() -> dict[str, str]:
 
 
 class Checker:
-    """`check_folder` as a report, with a control.
+    """Checks one folder after another, and makes sure that a failure is the student's.
 
     A machine on which nothing imports looks like a class whose work is all broken. So before a whole suite
     or implementation earns nothing, a trivial one must be seen to run. Otherwise the failure is ours.
@@ -98,6 +115,7 @@ class Checker:
 
 
 def grader_for(assignment: Assignment, executor: Executor, options: Options) -> Grader:
+    """The grader of this assignment, which runs on `executor`."""
     graded = [mutant for mutant in assignment.mutants if mutant.graded]
     wording = [(m.id, m.held_out, m.title, m.function, m.symptom, m.hints) for m in graded]
     return Grader(
@@ -113,6 +131,7 @@ def grader_for(assignment: Assignment, executor: Executor, options: Options) -> 
             "wording": digest(wording, sorted(assignment.held_out_decoys)),
             "protections": sorted(options.policy.protections) if options.policy else [],
             "versions": versions(),
+            **({"encoding": encoding} if (encoding := named_encoding()) else {}),
         },
         check=Checker(assignment, executor, options),
         render=check_text,

@@ -1,4 +1,4 @@
-"""Who submitted what and when, from the `submission_metadata.yml` of a Gradescope export."""
+"""Read who submitted what and when, from the `submission_metadata.yml` of a Gradescope export."""
 
 import re
 from collections import defaultdict
@@ -9,14 +9,20 @@ from typing import IO, Any
 
 import yaml
 
-from headcheck.grading.tree import Damaged, File, reading
+from headcheck.grading.people import Person, Submission
+from headcheck.grading.tree import Damaged, File, Folder, Node, Unusable, folder_of, reading
+from headcheck.support.names import printable
 
 METADATA = "submission_metadata.yml"
 MAX_METADATA_BYTES = 512 * 2**20
 
+_FOLDER = re.compile(r"submission_\d+")
+
 
 @dataclass
 class Entry:
+    """What the metadata says of one folder."""
+
     submitters: list[dict[str, str]] = field(default_factory=list)
     created: datetime | None = None
 
@@ -39,6 +45,34 @@ def read_metadata(file: File) -> dict[str, Entry]:
     except yaml.YAMLError as error:
         raise Damaged(f"{METADATA} is not valid YAML: {' '.join(str(error).split())}") from None
     return dict(entries)
+
+
+def submissions(nodes: list[Node]) -> tuple[list[Submission], list[Node]]:
+    """The submissions among `nodes`, and the nodes that are in none."""
+    metadata = next(node for node in nodes if node.name == METADATA)
+    if not isinstance(metadata, File):
+        raise Damaged(f"{metadata.name} is not a regular file")
+    entries = read_metadata(metadata)
+    found: list[Submission] = []
+    rest = []
+    for node in nodes:
+        if isinstance(node, Folder) and _FOLDER.fullmatch(node.name) and node.name in entries:
+            entry = entries.pop(node.name)
+            found += _submitters(entry, node)
+        elif node is not metadata:
+            rest.append(node)
+    for name, entry in entries.items():
+        absent = Unusable(name, f"{METADATA} lists it, but the export has no such folder")
+        found += _submitters(entry, folder_of(name, [absent]))
+    return found, rest
+
+
+def _submitters(entry: Entry, folder: Folder) -> Iterator[Submission]:
+    """A submission for each member of a group, all with the group's work."""
+    for fields in entry.submitters or [{}]:
+        name, sid, email = (printable(fields.get(key, "")).strip() for key in ("name", "sid", "email"))
+        person = Person(name or email or folder.name, student_id=sid, email=email)
+        yield Submission(person.name, person, folder, submitted=entry.created)
 
 
 def _moment(text: str, folder: str) -> datetime:

@@ -1,67 +1,45 @@
-"""Who handed in what: a class's folder or zip, in any platform's shape, as a list of unopened submissions."""
+"""List the submissions in a class's folder or zip, in any platform's shape, without opening them."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from datetime import datetime
 from pathlib import Path
+from typing import Literal
 
-from headcheck.grading import gradescope, tree
-from headcheck.grading.arrange import split_version
+from headcheck.course.handin.names import split_version
+from headcheck.grading import canvas, gradescope, moodle, tree
+from headcheck.grading.people import Person, Submission
 from headcheck.grading.tree import Damaged, File, Folder, Node, Unusable
 from headcheck.support.errors import UsageError
-from headcheck.support.names import listed, printable, same_key
+from headcheck.support.names import listed, same_key
 
 MAX_SUBMISSIONS = 20_000
 MAX_WRAPPERS = 4
 
-_CANVAS = re.compile(
-    r"(?P<name>.+?)(?P<late>_LATE|_late)?_(?P<user>\d+)_(?:(?P<upload>\d+)_(?P<file>.+)|(?:text|link)\.html)"
-)
-_MOODLE = re.compile(r"(?P<name>.+?)_(?P<user>\d+)_assignsubmission_(?:file|onlinetext)_?(?P<file>.*)")
-_GRADESCOPE = re.compile(r"submission_\d+")
+Shape = Literal["plain", "canvas", "moodle", "gradescope"]
+
 _PROJECT_FOLDERS = {"test", "tests", "src", "python"}
-
-
-@dataclass(frozen=True, slots=True)
-class Person:
-    """What a platform or a roster says of a student. Any of it may be empty."""
-
-    name: str = ""
-    canvas_id: str = ""
-    moodle_id: str = ""
-    student_id: str = ""
-    login: str = ""
-    email: str = ""
-    section: str = ""
-
-    @property
-    def tag(self) -> str:
-        """What tells two people of one name apart."""
-        return self.canvas_id or self.moodle_id or self.student_id or self.login or self.email
-
-
-@dataclass(frozen=True, slots=True)
-class Submission:
-    name: str  # unique in its class
-    person: Person
-    folder: Folder
-    late: bool = False  # as the platform marked it
-    submitted: datetime | None = None
 
 
 @dataclass(frozen=True)
 class Class:
-    shape: str
+    """A class's download."""
+
+    shape: Shape
     submissions: list[Submission]
     notes: list[str]  # on what belongs to no submission
 
 
 @contextmanager
-def open_class(path: Path, module: str, skip: frozenset[Path] = frozenset()) -> Iterator[Class]:
-    """The class at `path`, without the resolved paths in `skip`. It can be read until the block ends."""
+def open_class(
+    path: Path, module: str, skip: frozenset[Path] = frozenset(), canvas_ids: Collection[str] = ()
+) -> Iterator[Class]:
+    """The class at `path`, without the resolved paths in `skip`. It can be read until the block ends.
+
+    `canvas_ids` are those on the roster, which settle a file name that can be read in two ways.
+    """
     with ExitStack() as stack:
         try:
             if path.is_dir():
@@ -70,14 +48,14 @@ def open_class(path: Path, module: str, skip: frozenset[Path] = frozenset()) -> 
                 root = tree.open_zip(path.stem, stack.enter_context(path.open("rb")), stack)
             else:
                 raise UsageError(f"{path}: no such folder or zip")
-            found = _read_class(root, module, stack, packed=path.is_file())
+            found = _read_class(root, module, stack, path.is_file(), canvas_ids)
         except Damaged as why:
             raise UsageError(f"{path}: {why}") from None
         except OSError as error:
             raise UsageError(f"{error.filename or path}: {error.strerror}") from None
         if not found.submissions:
             raise UsageError(
-                f"{path}: no submissions found. A class has a folder, a zip or a .py file for each student; "
+                f"{path}: no submissions found. A class has a folder, a zip or one file for each student; "
                 "for one student's folder, use `headcheck check`."
             )
         if len(found.submissions) > MAX_SUBMISSIONS:
@@ -85,7 +63,9 @@ def open_class(path: Path, module: str, skip: frozenset[Path] = frozenset()) -> 
         yield found
 
 
-def _read_class(root: Folder, module: str, stack: ExitStack, packed: bool) -> Class:
+def _read_class(
+    root: Folder, module: str, stack: ExitStack, packed: bool, canvas_ids: Collection[str]
+) -> Class:
     notes = []
     for _ in range(MAX_WRAPPERS + 1):
         nodes, clutter = tree.without_clutter(root.children())
@@ -97,8 +77,7 @@ def _read_class(root: Folder, module: str, stack: ExitStack, packed: bool) -> Cl
             break
         notes += [_stray(node) for node in nodes if not _may_be_work(node, module)]
         root = inner
-    reader = {"canvas": _canvas, "moodle": _moodle, "gradescope": _gradescope}.get(shape)
-    submissions, rest = reader(nodes) if reader else ([], nodes)
+    submissions, rest = _by_platform(shape, nodes, canvas_ids)
     if any(_is_project_file(node, module) for node in rest) and _is_one_project(nodes, module):
         return Class(shape, [], notes)
     for node in rest:
@@ -115,15 +94,26 @@ def _stray(node: Node) -> str:
     )
 
 
-def _shape(nodes: list[Node]) -> str:
-    if any(_MOODLE.fullmatch(node.name) for node in nodes):
+def _shape(nodes: list[Node]) -> Shape:
+    if moodle.is_download(nodes):
         return "moodle"
     if any(node.name == gradescope.METADATA for node in nodes):
         return "gradescope"
-    marks = [_CANVAS.fullmatch(node.name) for node in nodes if not isinstance(node, Folder)]
-    people = {(mark["name"], mark["user"]) for mark in marks if mark}
-    # Plain names can look the same (`name_2026_01_31.zip`), but there one number has many names.
-    return "canvas" if people and len(people) == len({user for _, user in people}) else "plain"
+    return "canvas" if canvas.is_download(nodes) else "plain"
+
+
+def _by_platform(
+    shape: Shape, nodes: list[Node], canvas_ids: Collection[str]
+) -> tuple[list[Submission], list[Node]]:
+    """The submissions that are named as the platform names them, and the other nodes."""
+    match shape:
+        case "canvas":
+            return canvas.submissions(nodes, canvas_ids)
+        case "moodle":
+            return moodle.submissions(nodes)
+        case "gradescope":
+            return gradescope.submissions(nodes)
+    return [], nodes
 
 
 def _is_project_file(node: Node, module: str) -> bool:
@@ -134,7 +124,9 @@ def _is_one_project(nodes: list[Node], module: str) -> bool:
     """Whether these are one student's files, with nothing among them that could be another's."""
     return (
         not any(
-            node.name not in _PROJECT_FOLDERS if isinstance(node, Folder) else tree.ARCHIVE.search(node.name)
+            node.name not in (module, *_PROJECT_FOLDERS)
+            if isinstance(node, Folder)
+            else tree.ARCHIVE.search(node.name)
             for node in nodes
         )
         and _shape(nodes) == "plain"
@@ -170,10 +162,11 @@ def _wrapped_class(
     inside, _ = tree.without_clutter(only.children())
     if _shape(inside) != "plain":
         return only
-    work = [node for node in inside if _may_be_work(node, module) and node.name not in _PROJECT_FOLDERS]
-    loose = [node for node in work if node.name.lower().endswith(".py")]
+    ours = (module, *_PROJECT_FOLDERS)
+    work = [node for node in inside if _may_be_work(node, module) and node.name not in ours]
+    loose = [node for node in work if node.name.lower().endswith((".py", ".ipynb"))]
     bundles = len(work) - len(loose)
-    if any(_is_project_file(node, module) or node.name in _PROJECT_FOLDERS for node in inside):
+    if any(_is_project_file(node, module) or node.name in ours for node in inside):
         return only if bundles > 2 else None
     named_as_class = re.search(r"(?i)submissions|class|export|download", only.name)
     named_as_tests = any("test" in node.name.lower() for node in loose)
@@ -183,86 +176,12 @@ def _wrapped_class(
     return only if bundles == 1 and _wrapped_class(inside, module, stack, packed, depth + 1) else None
 
 
-def _holding(name: str, nodes: list[Node]) -> Folder:
-    return Folder(name, lambda: nodes)
-
-
 def _plain(node: Node) -> Submission:
     if isinstance(node, Folder):
         return Submission(node.name, Person(node.name), node)
     name = tree.FOREIGN_ARCHIVE.sub("", tree.ARCHIVE.sub("", node.name))
     name = re.sub(r"(?i)\.(py(\.txt)?|ipynb)$", "", name)
-    return Submission(name, Person(name), _holding(node.name, [node]))
-
-
-def _canvas(nodes: list[Node]) -> tuple[list[Submission], list[Node]]:
-    uploads: dict[str, list[tuple[re.Match[str], Node]]] = defaultdict(list)
-    rest = []
-    for node in nodes:
-        if not isinstance(node, Folder) and (mark := _CANVAS.fullmatch(node.name)):
-            uploads[mark["user"]].append((mark, node))
-        else:
-            rest.append(node)
-    submissions = []
-    for user, files in uploads.items():
-        files.sort(key=lambda upload: int(upload[0]["upload"] or 0))  # of two with one name, the later counts
-        name = files[0][0]["name"]
-        folder = _holding(name, [replace(node, name=mark["file"] or node.name) for mark, node in files])
-        late = any(mark["late"] for mark, _ in files)
-        submissions.append(Submission(name, Person(name, canvas_id=user), folder, late))
-    return submissions, rest
-
-
-def _moodle(nodes: list[Node]) -> tuple[list[Submission], list[Node]]:
-    parts: dict[Person, list[Node]] = defaultdict(list)
-    rest = []
-    for node in nodes:
-        if mark := _MOODLE.fullmatch(node.name):
-            part = replace(node, name=mark["file"]) if mark["file"] else node
-            parts[Person(mark["name"], moodle_id=mark["user"])].append(part)
-        else:
-            rest.append(node)
-
-    def merged(name: str, nodes: list[Node]) -> Folder:
-        def children() -> list[Node]:
-            return [
-                child
-                for node in nodes
-                for child in (
-                    node.children() if isinstance(node, Folder) and _MOODLE.fullmatch(node.name) else [node]
-                )
-            ]
-
-        return Folder(name, children)
-
-    return [Submission(who.name, who, merged(who.name, found)) for who, found in parts.items()], rest
-
-
-def _gradescope(nodes: list[Node]) -> tuple[list[Submission], list[Node]]:
-    metadata = next(node for node in nodes if node.name == gradescope.METADATA)
-    if not isinstance(metadata, File):
-        raise Damaged(f"{metadata.name} is not a regular file")
-    entries = gradescope.read_metadata(metadata)
-    submissions: list[Submission] = []
-    rest = []
-    for node in nodes:
-        if isinstance(node, Folder) and _GRADESCOPE.fullmatch(node.name) and node.name in entries:
-            entry = entries.pop(node.name)
-            submissions += _submitters(entry, node)
-        elif node is not metadata:
-            rest.append(node)
-    for name, entry in entries.items():
-        absent = Unusable(name, f"{gradescope.METADATA} lists it, but the export has no such folder")
-        submissions += _submitters(entry, _holding(name, [absent]))
-    return submissions, rest
-
-
-def _submitters(entry: gradescope.Entry, folder: Folder) -> Iterator[Submission]:
-    """Each member of a group has the group's work as a submission."""
-    for fields in entry.submitters or [{}]:
-        name, sid, email = (printable(fields.get(key, "")).strip() for key in ("name", "sid", "email"))
-        person = Person(name or email or folder.name, student_id=sid, email=email)
-        yield Submission(person.name, person, folder, submitted=entry.created)
+    return Submission(name, Person(name), tree.folder_of(node.name, [node]))
 
 
 def _named_apart(submissions: list[Submission]) -> list[Submission]:

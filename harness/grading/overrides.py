@@ -1,14 +1,13 @@
-"""The instructor's own decisions. headcheck reads them on every run and never rewrites them."""
+"""Read the instructor's own decisions, which count on every run and are never rewritten."""
 
 import difflib
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from headcheck.grading.roster import Student
-from headcheck.grading.tables import read_table
+from headcheck.grading.people import Student
+from headcheck.grading.tables import Sheet
 from headcheck.support.errors import UsageError
-from headcheck.support.files import read_text
 from headcheck.support.names import listed, same_key
 
 TEMPLATE = "submission,points,adjust,passed,reason\n"
@@ -24,6 +23,8 @@ _COLUMNS = {
 
 @dataclass(frozen=True, slots=True)
 class Override:
+    """The instructor's decision on one student."""
+
     points: float | None = None  # replaces the points earned
     adjust: float | None = None  # is added to them
     passed: bool | None = None
@@ -51,7 +52,16 @@ class Directory:
             for key in set(map(same_key, handles)) - {""}:
                 self._others[key].append(student)
 
+    def members(self, name: str) -> list[Student]:
+        """Those who share the submission of this name. Nobody, if it is a student's own name."""
+        key = same_key(name)
+        shared = (
+            student for student in self._exact.values() if student.group and same_key(student.group) == key
+        )
+        return [] if key in self._exact else list(shared)
+
     def find(self, name: str, where: str) -> Student:
+        """The one student whom `name` means. `where` starts the message if there is none."""
         key = same_key(name)
         found = [self._exact[key]] if key in self._exact else self._others.get(key, [])
         if len(found) == 1:
@@ -66,15 +76,19 @@ class Directory:
 
 
 def read_overrides(path: Path, students: list[Student]) -> dict[str, Override]:
-    """The overrides by student's name. One that cannot be applied is an error, never dropped."""
-    if not read_text(path).strip():
-        return {}
-    directory = Directory(students)
-    overrides: dict[str, Override] = {}
-    for line in read_table(path, _COLUMNS, ["submission"]):
+    """The overrides by student's name. One that cannot be applied is an error, never dropped.
+
+    One for a group's submission counts for each member who has none of their own.
+    """
+    sheet, directory = Sheet(path), Directory(students)
+    own: dict[str, Override] = {}
+    shared: dict[str, Override] = {}
+    for line in sheet.lines(_COLUMNS, ["submission"]) if sheet.text.strip() else ():
         override = Override(line.number("points"), line.number("adjust"), line.flag("passed"), line["reason"])
-        name = directory.find(line["submission"], line.where).name
-        if name in overrides:
+        members = directory.members(line["submission"])
+        names = [student.name for student in members or [directory.find(line["submission"], line.where)]]
+        name, overrides = (members[0].group, shared) if members else (names[0], own)
+        if names[0] in overrides:
             raise UsageError(f"{line.where}: a second override for {name}; keep one")
         if override.points is not None and override.points < 0:
             raise line.error("points", "it cannot be negative; to take points off, use the adjust column")
@@ -82,5 +96,5 @@ def read_overrides(path: Path, students: list[Student]) -> dict[str, Override]:
             raise UsageError(f"{line.where}: give points or adjust for {name}, not both")
         if override == Override(reason=override.reason):
             raise UsageError(f"{line.where}: nothing to change for {name}; fill in points, adjust or passed")
-        overrides[name] = override
-    return overrides
+        overrides.update(dict.fromkeys(names, override))
+    return shared | own

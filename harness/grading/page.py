@@ -1,56 +1,58 @@
-"""The instructor's page: one HTML file with no scripts and nothing to fetch."""
+"""Fill the instructor's page: one HTML file with no scripts and nothing to fetch."""
 
 from collections import Counter
 from dataclasses import dataclass
 from statistics import median
 from urllib.parse import quote
 
-import jinja2
-
-from headcheck.grading.page_template import TEMPLATE
+from headcheck.course.assignment import Points
+from headcheck.grading.points import maximum, rounded
 from headcheck.grading.rows import Row
 from headcheck.support.names import file_stem
+from headcheck.support.reporting.html import page
 
-MOST_MISSED = 8
+MOST_MISSED, BINS = 8, 10
 
 
 @dataclass(frozen=True)
 class Pitfall:
+    """A graded mutant, as the page names it."""
+
     id: str
     title: str
     required: bool
 
 
 def class_page(
-    title: str, rows: list[Row], pitfalls: list[Pitfall], max_points: float, notes: list[str], footer: str
+    title: str, rows: list[Row], pitfalls: list[Pitfall], weights: Points, notes: list[str], footer: str
 ) -> str:
-    graded = [row.marks for row in rows if row.status == "graded" and row.marks]
-    suites = [row for row in rows if row.caught]
+    """The text of index.html."""
+    most, suites = maximum(weights), [row for row in rows if row.caught]
     missed = Counter(id for row in suites for id, caught in row.caught.items() if not caught)
     points = [row.points for row in rows if row.points is not None and row.status != "missing"]
-    bins = Counter(min(9, int(marks.score * 10 + 1e-9)) for marks in graded)
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["number"] = lambda value: "" if value is None else f"{value:g}"
-    environment.filters["percent"] = lambda share: f"{share:.0%}"
-    environment.filters["feedback"] = lambda row: f"feedback/{quote(file_stem(row.student.name))}.txt"
-    return environment.from_string(TEMPLATE).render(
+    bins = Counter(min(BINS - 1, int(BINS * earned / (most or 1) + 1e-9)) for earned in points)
+    scores = ((row, row.marks and row.marks.implementation_score) for row in rows)
+    checked = [row for row, score in scores if score or row.broken or not (score is None or row.unchecked)]
+    return page(
+        "class.html",
         title=title,
         footer=footer,
         notes=notes,
-        max_points=max_points,
+        weights=weights,
+        max_points=most,
         rows=rows,
-        problems=[row for row in rows if row.problem],
+        feedback={row.student.name: f"feedback/{quote(file_stem(row.student.name))}.txt" for row in rows},
         counts=Counter(row.status for row in rows),
+        blank=sum(row.points is None for row in rows),
         passed=sum(row.passed is True for row in rows),
         late=sum(row.student.late for row in rows),
-        median=round(median(points), 2) if points else None,
-        bins=[bins[index] for index in range(10)],
+        median=rounded(median(points)) if points else None,
+        bins=[bins[index] for index in range(BINS)],
+        edges=[rounded(most * index / BINS) for index in range(BINS + 1)],
         pitfalls=sorted(pitfalls, key=lambda pitfall: not pitfall.required),
         suites=len(suites),
         missed=missed,
         most_missed=sorted((p for p in pitfalls if missed[p.id]), key=lambda p: -missed[p.id])[:MOST_MISSED],
-        implementations=sum(marks.implementation_score is not None for marks in graded),
-        most_broken=Counter(name for row in rows for name in row.broken).most_common(MOST_MISSED),
+        implementations=len(checked),
+        most_broken=Counter(name for row in checked for name in row.broken).most_common(MOST_MISSED),
     )

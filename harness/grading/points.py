@@ -1,4 +1,4 @@
-"""From a check report to points."""
+"""Work out the points that a check report earns."""
 
 from dataclasses import dataclass
 from decimal import ROUND_HALF_UP, Decimal
@@ -13,6 +13,8 @@ CAUGHT = ("killed", "timeout")
 
 @dataclass(frozen=True, slots=True)
 class Marks:
+    """What a submission earned, before any override."""
+
     score: float = 0.0  # the tests' mutation score
     implementation_score: float | None = None  # None where no implementation was handed in
     passed: bool = False
@@ -23,23 +25,27 @@ class Marks:
 
     @property
     def points(self) -> float:
+        """The sum of both parts."""
         return rounded(self.tests + self.implementation)
 
 
 def rounded(points: float) -> float:
-    """To hundredths, with halves going to the student."""
+    """Round to hundredths, with halves going to the student."""
     return float(Decimal(f"{points:.9f}").quantize(Decimal("0.01"), ROUND_HALF_UP))
 
 
 def maximum(weights: Points) -> float:
+    """The most that can be earned."""
     return rounded(weights.tests + weights.implementation)
 
 
 def graded_mutants(check: Report) -> list[Report]:
+    """The mutants that count towards the score."""
     return [m for m in check["mutate"]["mutants"] if m["graded"] and m["status"] != "equivalent"]
 
 
 def mark(check: Report, weights: Points) -> Marks:
+    """The marks for a check report."""
     score, verify = check["mutate"]["score"], check["verify"]
     missed = tuple(m["id"] for m in graded_mutants(check) if m["required"] and m["status"] not in CAUGHT)
     share = min(score, weights.cap) if missed else score

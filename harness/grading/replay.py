@@ -1,4 +1,4 @@
-"""Comparing a grade made again with the one on record."""
+"""Compare a grade that was made again with the one on record."""
 
 from headcheck.grading.points import Report
 from headcheck.grading.run import changed_inputs

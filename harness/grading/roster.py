@@ -1,14 +1,14 @@
-"""The class list, and which submission is whose."""
+"""Read the class list, and join it to the submissions."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 
-from headcheck.grading.intake import Person, Submission
-from headcheck.grading.tables import Line, read_table
+from headcheck.grading import moodle
+from headcheck.grading.matching import is_under_own_name, match
+from headcheck.grading.people import Enrolled, Person, Student, Submission, Worksheet, is_group_name
+from headcheck.grading.tables import Line, Sheet
 from headcheck.support.errors import UsageError
 from headcheck.support.names import fold, listed, same_key
 
@@ -25,9 +25,10 @@ _COLUMNS = {
     "login": ["login", "sis login id", "login id", "username", "netid", "user id"],
     "email": ["email", "email address"],
     "section": ["section"],
+    "group": ["group", "group name", "team", "Gruppe", "groupe", "grupo"],
     "late": ["late"],
-    "status": ["status"],
-    "submitted": ["submitted", "submitted at", "submission time"],
+    "status": ["status", "statut"],
+    "submitted": ["submitted", "submitted at", "submission time", "last modified (submission)"],
     "due": ["due", "due date", "deadline"],
     "modified": ["last modified (grade)"],
 }
@@ -43,36 +44,47 @@ _KEYS = [
     "login",
     "email",
 ]
+_UNMATCHED = (
+    "Not matched to the roster: {}. One may belong to a student shown as missing, so missing work is left "
+    "blank. Name each in the roster's `submission` column."
+)
+_PERHAPS_GROUPS = (
+    "Not under their sender's name, and so perhaps a group's: {}. A student shown as missing may be a "
+    "teammate, so missing work is left blank. Give the roster a `group` column."
+)
+_UNNUMBERED = (
+    "Left without an identifier in moodle.csv, as the number may be a group's: {}. Give the assignment's "
+    "grading worksheet as --roster."
+)
+_UNDATED = "No time of submission to compare with the due date: {}."
+_LATE = re.compile(r"(?i)\b(late|zu spät|en retard)\b")  # in the status of a Moodle worksheet
 
 
-@dataclass(frozen=True, slots=True)
-class Enrolled:
-    person: Person
-    submission: str = ""
-    late: bool | None = None
-    submitted: datetime | None = None
-    due: datetime | None = None
-    grade_modified: str = ""  # Moodle's own text, which its import wants back
-
-
-@dataclass(frozen=True, slots=True)
-class Student:
-    """One row of the gradebook: a submission, a roster entry, or the two matched."""
-
-    name: str
-    person: Person
-    submission: Submission | None
-    late: bool = False
-    enrolled: bool | None = None  # None where there is no roster
-    grade_modified: str = ""
+def _students_of_canvas(lines: list[Line]) -> list[Line] | None:
+    """A Canvas gradebook's rows without those about its columns and its test student. None for others."""
+    names = [fold(line["student"] or line["last"] + line["first"]) for line in lines]
+    columns = lines[0].cells.keys() if lines else set()
+    if "id" not in columns or not ({"student", "section"} <= columns or "pointspossible" in names):
+        return None
+    start = next((index for index, line in enumerate(lines) if line["id"]), 0)
+    others = ("pointspossible", "studenttest")
+    return [line for line, name in zip(lines[start:], names[start:], strict=True) if name not in others]
 
 
 def read_roster(path: Path) -> list[Enrolled]:
+    """The students in a Canvas gradebook, a Moodle grading worksheet, or a CSV of the instructor's own."""
+    sheet, columns, worksheet = Sheet(path), dict(_COLUMNS), None
+    if found := moodle.worksheet_columns(*sheet.as_it_stands()):
+        worksheet, headings = found
+        columns |= {column: [*columns[column], heading] for column, heading in headings.items()}
+        del columns["id"]  # in German, the heading of the identifier
+    lines = sheet.lines(columns, _KEYS)
+    canvas = _students_of_canvas(lines)
     roster: dict[tuple[Person, str], Enrolled] = {}
-    for line in read_table(path, _COLUMNS, _KEYS):
+    for line in lines if canvas is None else canvas:
         if fold(line["student"]) in ("pointspossible", "studenttest") or not any(line[key] for key in _KEYS):
-            continue  # Canvas's rows about the columns, and its Test Student
-        entry = _enrolled(line)
+            continue
+        entry = _enrolled(line, canvas is not None, worksheet)
         if roster.setdefault((entry.person, entry.submission), entry) is not entry:
             raise UsageError(
                 f"{line.where}: {entry.person.name} is listed twice; remove one, or give each an id"
@@ -82,158 +94,120 @@ def read_roster(path: Path) -> list[Enrolled]:
     return list(roster.values())
 
 
-def _enrolled(line: Line) -> Enrolled:
-    for column in ("id", "canvas id", "student id"):
-        if re.fullmatch(r"\d[.,]\d+E\+\d+", line[column], re.IGNORECASE):
-            raise line.error(column, "a spreadsheet has rounded it; save the column as text")
-    number, canvas_id, student_id = (
-        re.sub(r"^(\d+)\.0+$", r"\1", line[c]) for c in ("id", "canvas id", "student id")
-    )
-    if {"student", "id", "section"} <= line.cells.keys():  # Canvas's gradebook
-        canvas_id = number
-    participant = re.fullmatch(r"\D+ ?(\d+)", line["identifier"]) if " " in line["identifier"] else None
-    student_id = (
-        student_id or (number if number != canvas_id else "") or ("" if participant else line["identifier"])
-    )
+def _id(line: Line, column: str) -> str:
+    if re.fullmatch(r"\d[.,]\d+E\+\d+", line[column], re.IGNORECASE):
+        raise line.error(column, "a spreadsheet has rounded it; save the column as text")
+    return re.sub(r"^(\d+)\.0+$", r"\1", line[column])
+
+
+def _enrolled(line: Line, from_canvas: bool, worksheet: Worksheet | None) -> Enrolled:
+    number, identifier = _id(line, "id"), line["identifier"]
+    canvas_id = number if from_canvas else _id(line, "canvas id")
+    participant = re.fullmatch(r"\D+ ?(\d+)", identifier) if worksheet or " " in identifier else None
+    student_id = _id(line, "student id") or (number if number != canvas_id else "")
+    student_id = student_id or ("" if participant else identifier)
     name = line["name"] or line["student"] or f"{line['first']} {line['last']}".strip()
+    handle = line["submission"] or line["login"] or line["email"] or student_id or canvas_id or identifier
+    moodle_id = participant[1] if participant else ""
     person = Person(
-        name=name
-        or line["submission"]
-        or line["login"]
-        or line["email"]
-        or student_id
-        or canvas_id
-        or line["identifier"],
-        canvas_id=canvas_id,
-        moodle_id=participant[1] if participant else "",
-        student_id=student_id,
-        login=line["login"],
-        email=line["email"],
-        section=line["section"],
+        name or handle, canvas_id, moodle_id, student_id, line["login"], line["email"], line["section"]
     )
     late = line.flag("late")
-    if late is None and re.search(r"(?i)\blate\b", line["status"]):
+    if late is None and _LATE.search(line["status"]):
         late = True
-    due = line.moment("due", day_ends=True)
+    # Moodle's own dates are in the user's language and calendar, and its status already says who was late.
+    due, submitted = (
+        line.moment(column, day_ends=column == "due", or_skip=bool(participant))
+        for column in ("due", "submitted")
+    )
+    modified = line["modified"].strip("-")
     return Enrolled(
-        person, line["submission"], late, line.moment("submitted"), due, line["modified"].strip("-")
+        person, line["submission"], late, submitted, due, modified, line["group"], bool(name), worksheet
     )
 
 
-def _spellings(name: str) -> set[str]:
-    """The name run together as Canvas writes it, from each of its words on, accented letters kept or not."""
-    words = re.split(r"[\s,_]+", name.strip())
-    orders = [" ".join(words[start:] + words[:start]) for start in range(len(words))]
-    return {fold(order) for order in orders} | {
-        fold(order.encode("ascii", "ignore").decode()) for order in orders if fold(order).isascii()
-    }
+def _lateness(submission: Submission, entry: Enrolled, due: datetime | None) -> bool | None:
+    """Whether the work was late. None if there is a deadline, but no time to compare it with."""
+    deadline, submitted = entry.due or due, entry.submitted or submission.submitted
+    if entry.late is not None:
+        return entry.late
+    if deadline and submitted:
+        return submitted > deadline
+    return None if deadline else submission.late
 
 
-def _handles(person: Person) -> set[str]:
-    ids = (person.login, person.email, person.email.partition("@")[0], person.student_id, person.canvas_id)
-    return set(map(same_key, ids))
+def _free_name(name: str, who: Person, taken: set[str]) -> str:
+    while same_key(name) in taken:
+        name += f"_{who.tag or 'roster'}"
+    taken.add(same_key(name))
+    return name
 
 
-def _tagged(person: Person) -> set[str]:
-    ids = {
-        "canvas": person.canvas_id,
-        "moodle": person.moodle_id,
-        "id": person.student_id,
-        "email": person.email,
-    }
-    return {f"{kind} {same_key(value).lstrip('0')}" for kind, value in ids.items() if value}
-
-
-# The ways to match, surest first: what a submission and a roster entry must have in common.
-_RULES: list[tuple[Callable[[Submission], set[str]], Callable[[Enrolled], set[str]]]] = [
-    (lambda s: {same_key(s.name)}, lambda e: {same_key(e.submission)}),
-    (lambda s: _tagged(s.person), lambda e: _tagged(e.person)),
-    (lambda s: {same_key(s.name)}, lambda e: _handles(e.person)),
-    (
-        lambda s: {f"{fold(s.person.name)} {s.person.canvas_id or s.person.moodle_id}"},
-        lambda e: {
-            f"{name} {e.person.student_id}" for name in _spellings(e.person.name) if e.person.student_id
-        },
-    ),
-    (lambda s: {same_key(s.person.name)}, lambda e: {same_key(e.person.name)}),
-    (lambda s: {fold(s.person.name)}, lambda e: _spellings(e.person.name)),
-    (lambda s: {s.person.canvas_id}, lambda e: {e.person.student_id}),
-]
-
-
-def _contradict(one: Person, other: Person) -> bool:
-    """Whether their ids prove two people of one name to be different people."""
-    pairs = (
-        (one.canvas_id, other.canvas_id),
-        (one.moodle_id, other.moodle_id),
-        (one.student_id, other.student_id),
+def _doubtful_moodle_ids(strangers: list[Submission], roster: list[Enrolled]) -> set[str]:
+    """The unmatched submissions whose number may be a group's, and so must not be imported as a person's."""
+    numbered = [each for each in strangers if each.person.moodle_id]
+    participants = {entry.person.moodle_id for entry in roster}
+    groups = any(is_group_name(each.person.name) for each in numbered) or any(
+        is_group_name(entry.group) for entry in roster
     )
-    return any(a and b and a != b for a, b in pairs) and not _tagged(one) & _tagged(other)
-
-
-def _match(submissions: list[Submission], roster: list[Enrolled]) -> dict[str, int]:
-    """The roster index for each submission's name. A pair is made only where neither has a rival."""
-    matched: dict[str, int] = {}
-    for number, (of_submission, of_entry) in enumerate(_RULES):
-        taken = set(matched.values())
-        entries: dict[str, set[int]] = defaultdict(set)
-        for index, entry in enumerate(roster):
-            if index not in taken:
-                for key in of_entry(entry) - {""}:
-                    entries[key].add(index)
-        candidates = {
-            submission.name: {
-                index
-                for key in of_submission(submission)
-                for index in entries.get(key, ())
-                if number == 0 or not _contradict(submission.person, roster[index].person)
-            }
-            for submission in submissions
-            if submission.name not in matched
-        }
-        claims = Counter(index for found in candidates.values() for index in found)
-        for name, found in candidates.items():
-            if len(found) == 1 and claims[min(found)] == 1:
-                matched[name] = min(found)
-    return matched
+    return {each.name for each in numbered if groups or each.person.moodle_id in participants}
 
 
 def enrol(
     submissions: list[Submission], roster: list[Enrolled] | None, due: datetime | None = None
 ) -> tuple[list[Student], list[str]]:
-    """Everyone who handed in or should have, sorted by name; and notes for the instructor."""
-    matched = _match(submissions, roster or [])
-    students, undated = [], []
+    """Everyone who handed in or should have, sorted by name; and notes for the instructor.
+
+    Each known member of a group gets a row of their own, with the group's work.
+    """
+    entries = roster or []
+    owners, whole = match(submissions, entries)
+    strangers = [each for each in submissions if each.name not in owners]
+    unnumbered = _doubtful_moodle_ids(strangers, entries)
+    shared = {name for name in whole if name in owners and not entries[owners[name][0]].submission}
+    shared |= {name for name, found in owners.items() if len(found) > 1}
+    taken = {same_key(each.name) for each in submissions if each.name not in shared}
+    students, undated, partly_known = [], [], []
     for submission in submissions:
-        known = roster[matched[submission.name]] if roster and submission.name in matched else None
-        entry = known or Enrolled(Person())
-        person = replace(submission.person, **{k: v for k, v in asdict(entry.person).items() if v})
-        deadline, submitted = entry.due or due, entry.submitted or submission.submitted
-        if entry.late is not None:
-            late = entry.late
-        elif deadline and submitted:
-            late = submitted > deadline
-        else:
-            late = submission.late
-            undated += [submission.name] if deadline else []
-        enrolled = None if roster is None else known is not None
-        students.append(Student(submission.name, person, submission, late, enrolled, entry.grade_modified))
-    taken = {same_key(student.name) for student in students}
-    present = set(matched.values())
-    for index, entry in enumerate(roster or []):
-        if index not in present:
-            who = entry.person
-            name = entry.submission or who.name
-            while same_key(name) in taken:
-                name += f"_{who.tag or 'roster'}"
-            taken.add(same_key(name))
-            students.append(Student(name, who, None, enrolled=True, grade_modified=entry.grade_modified))
-    notes = []
-    if strangers := [student.name for student in students if student.enrolled is False]:
-        notes.append(
-            f"Not matched to the roster: {listed(strangers, 20)}. One may belong to a student shown as "
-            "missing, so missing work is left blank. Name each in the roster's `submission` column."
+        for entry in [entries[index] for index in owners.get(submission.name, ())] or [Enrolled(Person())]:
+            name, group, person = submission.name, "", submission.person
+            if name in shared:
+                name, group, person = _free_name(entry.person.name, entry.person, taken), name, Person()
+            elif name in unnumbered:
+                person = replace(person, moodle_id="")
+            elif person.canvas_id and name in owners and name not in whole:
+                partly_known += [] if is_under_own_name(submission, entry) else [name]
+            person = replace(person, **{key: value for key, value in asdict(entry.person).items() if value})
+            late = _lateness(submission, entry, due)
+            undated += [name] if late is None else []
+            enrolled = None if roster is None else submission.name in owners
+            students.append(
+                Student(
+                    name,
+                    person,
+                    submission,
+                    submission.late if late is None else late,
+                    enrolled,
+                    entry.grade_modified,
+                    group,
+                    worksheet=entry.worksheet,
+                )
+            )
+    present = {index for found in owners.values() for index in found}
+    absent = [entry for index, entry in enumerate(entries) if index not in present]
+    for entry in absent:
+        name = _free_name(entry.submission or entry.person.name, entry.person, taken)
+        unaccounted = bool(strangers or partly_known)
+        students.append(
+            Student(
+                name, entry.person, None, False, True, entry.grade_modified, "", unaccounted, entry.worksheet
+            )
         )
-    if undated:
-        notes.append(f"No time of submission to compare with the due date: {listed(undated)}.")
+    lists = {
+        _UNMATCHED: [each.name for each in strangers if roster is not None],
+        _PERHAPS_GROUPS: partly_known if absent else [],
+        _UNNUMBERED: sorted(unnumbered),
+        _UNDATED: undated,
+    }
+    notes = [text.format(listed(names, 20)) for text, names in lists.items() if names]
     return sorted(students, key=lambda student: same_key(student.name)), notes

@@ -1,62 +1,104 @@
-"""What is kept in memory of each student: one small row, from which every class-wide file is made."""
+"""Keep one small row for each student, from which every file about the whole class is made."""
 
 import sys
 from dataclasses import dataclass, field
 from typing import Literal
 
 from headcheck.grading.overrides import Override
+from headcheck.grading.people import Student
 from headcheck.grading.points import CAUGHT, Marks, Report, graded_mutants, rounded
-from headcheck.grading.roster import Student
 from headcheck.support.names import printable
 
-Status = Literal["graded", "missing", "refused", "error"]
+Status = Literal["graded", "review", "missing", "refused", "error"]
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One student's result."""
+
     student: Student
     status: Status
-    marks: Marks | None  # None is no grade, which is never written as a zero
+    marks: Marks | None  # what was measured, which under review is not yet a grade
     override: Override | None = None
     notes: tuple[str, ...] = ()
     problem: str = ""  # why the instructor should look
     caught: dict[str, bool] = field(default_factory=dict)  # by mutant; empty where no test counted
-    broken: tuple[str, ...] = ()  # the properties that their implementation fails
+    broken: tuple[str, ...] = ()  # the properties that ran on their implementation, and failed
     void: str = ""  # why none of their tests counts
     tests: int = 0
     valid_tests: int = 0
+    unchecked: str = ""  # why some or all of the properties could not import their implementation
+    absent: tuple[str, ...] = ()  # the parts that earn points and were not handed in
+
+    @property
+    def _earned(self) -> Marks | None:
+        return None if self.status == "review" else self.marks
 
     @property
     def points(self) -> float | None:
+        """The grade, after any override. None is no grade, which is never written as a zero."""
         override = self.override or Override()
         if override.points is not None:
             return override.points
-        return max(0.0, rounded(self.marks.points + (override.adjust or 0))) if self.marks else None
+        return max(0.0, rounded(self._earned.points + (override.adjust or 0))) if self._earned else None
 
     @property
     def passed(self) -> bool | None:
+        """Whether they passed, after any override. None where that is not decided."""
         if self.override and self.override.passed is not None:
             return self.override.passed
-        return self.marks.passed if self.marks else None
+        return self._earned.passed if self._earned else None
+
+
+def withheld(record: Report) -> list[str]:
+    """The causes for which a checked submission gets no grade until the instructor has looked."""
+    obstacles = record["check"].get("obstacles", [])
+    causes = [obstacle["cause"] for obstacle in obstacles if obstacle["blocks_grade"]]
+    if record["incomplete"]:  # what could not be unpacked may be the part that seems absent
+        causes += [f"{each['cause']} {record['notes'][0]}" for each in obstacles if each["kind"] == "absent"]
+    return list(dict.fromkeys(causes))
+
+
+def notes_on(record: Report) -> tuple[str, ...]:
+    """What was done to a submission's files, in unpacking them and in checking them."""
+    return tuple(dict.fromkeys([*record["notes"], *(record["check"] or {}).get("notes", ())]))
+
+
+def _one_line(text: str | None) -> str:
+    return printable(" ".join((text or "").split()))
 
 
 def row_of(student: Student, record: Report, override: Override | None, marks: Marks | None) -> Row:
-    check, notes = record["check"], tuple(record["notes"])
+    """The row for a submission's record."""
+    check, notes = record["check"], notes_on(record)
     if check is None:
         return Row(student, record["status"], None, override, notes, record["error"])
-    tests, void = check["mutate"]["tests"], check["mutate"].get("problem")
-    valid = sum(test["valid"] for test in tests)
-    properties = check["verify"]["properties"] if check["verify"] else []
+    tests, verify = check["mutate"]["tests"], check["verify"] or {"properties": []}
+    valid, obstacles = sum(test["valid"] for test in tests), check.get("obstacles", [])
+    ran = [] if verify.get("problem") else verify["properties"]
+    failed = [found for found in ran if found["status"] == "failed" and not found.get("unwritten")]
+    unloaded = [
+        each["cause"]
+        for each in obstacles
+        if (each["part"], each["kind"]) == ("implementation", "not-imported")
+    ]
+    unchecked = _one_line(verify.get("problem") or " ".join(unloaded))
+    doubts = [
+        *notes[: record["incomplete"]],
+        *(each["cause"] for each in obstacles if each["kind"] != "absent"),
+    ]
     return Row(
         student,
-        "graded",
+        record["status"],
         marks,
         override,
         notes,
-        problem=notes[0] if record["incomplete"] else "",
+        problem=" ".join(withheld(record) or doubts),
         caught={sys.intern(m["id"]): m["status"] in CAUGHT for m in graded_mutants(check)} if valid else {},
-        broken=tuple(sys.intern(p["name"]) for p in properties if p["status"] == "failed"),
-        void=printable(" ".join((void or "").split())),
+        broken=tuple(sys.intern(found["name"]) for found in failed if found.get("failure") != "import"),
+        void=_one_line(check["mutate"].get("problem")),
         tests=len(tests),
         valid_tests=valid,
+        unchecked=unchecked,
+        absent=tuple(each["part"] for each in obstacles if each["kind"] == "absent"),
     )

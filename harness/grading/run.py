@@ -1,5 +1,6 @@
-"""Grading a class: each submission on its own, recorded as soon as it ends, and never graded twice."""
+"""Grade each submission on its own, record it as soon as it ends, and never grade it twice."""
 
+import contextvars
 import json
 import tempfile
 import threading
@@ -13,12 +14,11 @@ from pathlib import Path
 from headcheck.course.assignment import Points
 from headcheck.grading.feedback import feedback
 from headcheck.grading.gradebook import canvas_csv, grades_csv, moodle_csv
-from headcheck.grading.intake import Submission
 from headcheck.grading.overrides import Override
 from headcheck.grading.page import Pitfall, class_page
+from headcheck.grading.people import Student, Submission
 from headcheck.grading.points import Marks, Report, mark, maximum
-from headcheck.grading.roster import Student
-from headcheck.grading.rows import Row, row_of
+from headcheck.grading.rows import Row, row_of, withheld
 from headcheck.grading.store import CLASS_FILES, REPORT_VERSION, Store, update
 from headcheck.grading.unpack import Refused, unpack
 from headcheck.support.errors import HarnessError, UsageError
@@ -35,18 +35,23 @@ class Grader:
     module: str
     weights: Points
     pitfalls: list[Pitfall]
-    inputs: (
-        Report  # all but the files that a check report depends on: a recorded one is reused if they are equal
-    )
+    inputs: Report  # all but the files that a check depends on; a recorded one is reused if they are equal
     check: Callable[[Path], Report]
     render: Callable[[Report], str]
 
 
 @dataclass(frozen=True)
 class Finished:
+    """One student's row, and whether their tests had to run."""
+
     row: Row
     reused: bool = False
     changed: tuple[str, ...] = ()  # the inputs that made an earlier grade stale
+
+
+def _with_check(record: Report, check: Report) -> Report:
+    record = record | {"check": check}
+    return record | {"status": "review"} if withheld(record) else record
 
 
 def examine(submission: Submission, grader: Grader, scratch: Path, earlier: Report | None = None) -> Report:
@@ -69,14 +74,14 @@ def examine(submission: Submission, grader: Grader, scratch: Path, earlier: Repo
         record.update(notes=work.notes, incomplete=work.incomplete, files=sorted(map(str, work.files)))
         record["inputs"]["files"] = work.digest
         if earlier and earlier["check"] and earlier["inputs"] == record["inputs"]:
-            return {**record, "check": earlier["check"], "graded_at": earlier["graded_at"]}
+            return _with_check(record | {"graded_at": earlier["graded_at"]}, earlier["check"])
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             work.write(Path(folder))
             del work
             check = grader.check(Path(folder))
         if failed := [m["id"] for m in check["mutate"]["mutants"] if m["graded"] and m["status"] == "error"]:
             raise HarnessError(f"no verdict on {', '.join(failed)}")
-        return {**record, "check": check}
+        return _with_check(record, check)
     except (Refused, UsageError) as error:
         return {**record, "status": "refused", "error": printable(str(error))}
     except Exception as error:  # whatever went wrong here, the rest of the class is still graded
@@ -101,7 +106,39 @@ def settle(student: Student, record: Report, grader: Grader, override: Override 
 
 
 def changed_inputs(old: Report, new: Report) -> tuple[str, ...]:
+    """The names of the inputs that differ between two records."""
     return tuple(key for key in new["inputs"] if old["inputs"].get(key) != new["inputs"][key])
+
+
+def feedback_for(row: Row, check: Report | None, grader: Grader) -> str:
+    """The student's text file."""
+    details = grader.render(check) if check else ""
+    return feedback(row, check, details, grader.weights, grader.title, grader.module)
+
+
+def _grade_one(
+    student: Student, override: Override | None, grader: Grader, store: Store, reuse: bool = True
+) -> tuple[Finished, dict[Path, str]]:
+    """A student's result, and the files that record it."""
+    if student.submission is None:
+        row = Row(student, "missing", None if student.unaccounted else Marks(), override)
+        return Finished(row), {store.feedback(student.name): feedback_for(row, None, grader)}
+    earlier = store.recorded(student.name) if reuse else None
+    record = examine(student.submission, grader, store.scratch, earlier)
+    reused = bool(earlier and record["check"] and record["check"] is earlier["check"])
+    try:
+        row, record = settle(student, record, grader, override)
+        text = feedback_for(row, record["check"], grader)
+    except (LookupError, TypeError, AttributeError):
+        if not reused:
+            raise
+        return _grade_one(student, override, grader, store, reuse=False)  # the stored report is damaged
+    changed = changed_inputs(earlier, record) if earlier and earlier["check"] and record["check"] else ()
+    stored = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
+    return Finished(row, reused, changed), {
+        store.report(student.name): stored,
+        store.feedback(student.name): text,
+    }
 
 
 def grade_class(
@@ -113,25 +150,9 @@ def grade_class(
     that the engine's shutdown cuts short is never recorded.
     """
     closed, writing = threading.Event(), threading.Lock()
-    all_matched = all(student.enrolled is not False for student in students)
 
     def grade(student: Student) -> Finished:
-        override, texts, details = overrides.get(student.name), {}, ""
-        if student.submission is None:
-            done = Finished(Row(student, "missing", Marks() if all_matched else None, override))
-        else:
-            earlier = store.recorded(student.name)
-            record = examine(student.submission, grader, store.scratch, earlier)
-            row, record = settle(student, record, grader, override)
-            done = Finished(row)
-            if record["check"]:
-                details = grader.render(record["check"])
-                if earlier and earlier["check"]:
-                    done = Finished(row, record["check"] is earlier["check"], changed_inputs(earlier, record))
-            texts[store.report(student.name)] = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
-        texts[store.feedback(student.name)] = feedback(
-            done.row, details, grader.weights, grader.title, grader.module
-        )
+        done, texts = _grade_one(student, overrides.get(student.name), grader, store)
         with writing:
             if not closed.is_set():
                 for path, text in texts.items():
@@ -141,8 +162,12 @@ def grade_class(
     waiting = iter(students)
     running: set[Future[Finished]] = set()
     pool = ThreadPoolExecutor(jobs, thread_name_prefix="grade")
+
+    def submit(student: Student) -> Future[Finished]:
+        return pool.submit(contextvars.copy_context().run, grade, student)  # with the user's --encoding
+
     try:
-        while running := running | {pool.submit(grade, s) for s in islice(waiting, jobs - len(running))}:
+        while running := running | {submit(s) for s in islice(waiting, jobs - len(running))}:
             finished, running = wait(running, return_when=FIRST_COMPLETED)
             for future in finished:
                 yield future.result()
@@ -159,7 +184,7 @@ def publish(rows: list[Row], grader: Grader, store: Store, column: str, notes: l
         f"{name} {version}" for name, version in inputs["versions"].items() if name in MAIN_VERSIONS
     )
     footer = f"Seed {inputs['seed']}. {versions}. Protections: {', '.join(inputs['protections']) or 'none'}."
-    page = class_page(grader.title, rows, grader.pitfalls, most, notes, footer)
+    page = class_page(grader.title, rows, grader.pitfalls, grader.weights, notes, footer)
     texts = grades_csv(rows, most), canvas_csv(rows, column), moodle_csv(rows), page
     for name, text in zip(CLASS_FILES, texts, strict=True):
         update(store.folder / name, text)

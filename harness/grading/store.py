@@ -1,4 +1,4 @@
-"""The output folder: its lock, and the report that records each submission's grade."""
+"""Keep the output folder: its lock, and the report that records each submission's grade."""
 
 import json
 import shutil
@@ -23,14 +23,18 @@ CLASS_FILES = ("grades.csv", "canvas.csv", "moodle.csv", "index.html")
 
 @dataclass(frozen=True)
 class Store:
+    """The output folder, and where each thing is kept in it."""
+
     folder: Path
 
     @property
     def scratch(self) -> Path:
+        """Where submissions are unpacked while they are graded."""
         return self.folder / ".unpacked"
 
     @property
     def overrides(self) -> Path:
+        """The sheet of overrides that is read unless another is named."""
         return self.folder / "overrides.csv"
 
     def offer_overrides(self) -> None:
@@ -49,12 +53,15 @@ class Store:
                 )
 
     def report(self, name: str) -> Path:
+        """The record of a submission's grade."""
         return self.folder / "reports" / f"{file_stem(name)}.json"
 
     def feedback(self, name: str) -> Path:
+        """The text for a student."""
         return self.folder / "feedback" / f"{file_stem(name)}.txt"
 
     def replay(self, name: str) -> Path:
+        """The record of a submission's last replay."""
         return self.folder / "replays" / f"{file_stem(name)}.json"
 
     def recorded(self, name: str) -> Report | None:
@@ -62,7 +69,7 @@ class Store:
         path = self.report(name)
         try:
             record = json.loads(path.read_bytes())
-        except (OSError, ValueError):
+        except (OSError, ValueError, RecursionError):
             return None
         version = record.get("version") if isinstance(record, dict) else None
         if isinstance(version, int) and version > REPORT_VERSION:
@@ -86,7 +93,7 @@ def update(path: Path, text: str) -> None:
 
 @contextmanager
 def open_store(folder: Path) -> Iterator[Store]:
-    """`folder`, for this process alone. The lock ends with the process, however that ends."""
+    """Lock `folder` for this process alone. The lock ends with the process, however that ends."""
     store = Store(folder)
     if not (folder / "reports").is_dir():
         for name in (*CLASS_FILES, "feedback"):

@@ -1,30 +1,29 @@
-"""CSV: read as spreadsheets save it, and written so that no cell runs as a formula."""
+"""Read the instructor's sheets as spreadsheets save them: their cells, numbers and times."""
 
-import csv
-import io
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime, time
+from datetime import datetime, time, timedelta, timezone
 from pathlib import Path
 
 from headcheck.support.errors import UsageError
 from headcheck.support.files import MAX_TEXT_BYTES
 from headcheck.support.names import printable
-from headcheck.support.records import read_sheet, table_records
+from headcheck.support.notes import note
+from headcheck.support.records import first_row, read_sheet, split_rows, table_records
 
+_MONTH = re.compile(r"(?i)\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)")
+_DEFAULTS = (datetime(2000, 1, 1), datetime(2004, 3, 20, 1))
 _YES, _NO = (
     ("yes", "y", "true", "1", "x", "late", "pass", "passed"),
     ("no", "n", "false", "0", "fail", "failed"),
 )
-# A spreadsheet set to another separator also starts a cell after a semicolon.
-_FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+\-@＝＋－＠])")
 
 
 @dataclass(frozen=True)
 class Line:
-    """One row, by the names that `read_table` was given for its columns."""
+    """One row, by the names that `Sheet.lines` was given for its columns."""
 
     where: str
     cells: dict[str, str]
@@ -33,9 +32,11 @@ class Line:
         return self.cells.get(column, "")
 
     def error(self, column: str, problem: str) -> UsageError:
+        """The error to raise for a cell that cannot be used."""
         return UsageError(f"{self.where}: {column} is {self[column]!r}: {problem}")
 
     def number(self, column: str) -> float | None:
+        """The number in a cell, with a decimal point or comma; None if it is empty."""
         text = unicodedata.normalize("NFKC", self[column]).replace("−", "-")
         if not text:
             return None
@@ -46,64 +47,97 @@ class Line:
         return float(text.replace(",", "."))
 
     def flag(self, column: str) -> bool | None:
+        """The yes or no in a cell; None if it is empty."""
         text = self[column].casefold()
         if text and text not in _YES + _NO:
             raise self.error(column, "write yes or no")
         return text in _YES if text else None
 
-    def moment(self, column: str, day_ends: bool = False) -> datetime | None:
+    def moment(self, column: str, day_ends: bool = False, or_skip: bool = False) -> datetime | None:
+        """The time in a cell; None if it is empty or a dash. With `or_skip`, also if it cannot be read."""
         try:
-            return parse_moment(self[column], day_ends) if self[column] else None
+            return parse_moment(self[column], day_ends) if self[column].strip("-") else None
         except ValueError as problem:
-            raise self.error(column, str(problem)) from None
+            if not or_skip:
+                raise self.error(column, str(problem)) from None
+        note(f"{self.where}: {column} is {self[column]!r}, which was not read as a time")
+        return None
+
+
+def _in_words(text: str) -> tuple[datetime, bool]:
+    """A date that names its month in English, and whether it gives a time of day."""
+    import dateutil.parser
+
+    def zone(name: str | None, offset: int | None) -> timezone | None:
+        if name and offset is None:
+            raise ValueError  # "CST" is one of several
+        return None if offset is None else timezone(timedelta(seconds=offset))
+
+    if not (_MONTH.search(text) and re.search(r"\b\d{4}\b", text)):
+        raise ValueError
+    # What the text leaves out comes from the default, and so differs between the two.
+    one, other = (dateutil.parser.parse(text, default=default, tzinfos=zone) for default in _DEFAULTS)
+    if one.date() != other.date():
+        raise ValueError
+    return one, one.hour == other.hour
 
 
 def parse_moment(text: str, day_ends: bool = False) -> datetime:
-    """A time with its year first, local unless it has an offset. With `day_ends`, a date lasts all day."""
-    day = re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ] *(\d\d?)(:.*))?", text.strip())
-    try:
-        if not day:
-            raise ValueError
-        rest = re.sub(r" (?=Z$|[+-]\d)", "", (day[5] or ":00").replace("UTC", "Z"))
-        moment = datetime.fromisoformat(f"{day[1]}-{day[2]:0>2}-{day[3]:0>2}T{day[4] or 0:0>2}{rest}")
-        return (datetime.combine(moment, time.max) if day_ends and not day[4] else moment).astimezone()
-    except (ValueError, OverflowError):
-        raise ValueError("write the year first, like 2026-03-01 23:59 or 2026-03-01T23:59-05:00") from None
+    """A time with its year first or its month in words, local unless it has an offset.
 
-
-def read_table(path: Path, columns: Mapping[str, Sequence[str]], keys: Sequence[str]) -> list[Line]:
-    """The rows under the header, which is the row that has most of `columns` and at least one of `keys`.
-
-    `columns` gives the headings that each column goes by, best first. Case and punctuation do not count.
+    With `day_ends`, a date alone lasts all day.
     """
-    text, _ = read_sheet(path, MAX_TEXT_BYTES)
-    found = table_records(text, path, columns, lambda has: not has.isdisjoint(keys))
-    if found is None:
-        wanted = ", ".join(columns[key][0] for key in keys)
-        raise UsageError(f"{path}: no header row found; it needs one of these columns: {wanted}")
-    return [
-        Line(f"{path}, {place}", {column: _clean(cell) for column, cell in cells.items()})
-        for place, cells in found.rows
-    ]
+    try:
+        if day := re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ] *(\d\d?)(:.*))?", text.strip()):
+            rest = re.sub(r" (?=Z$|[+-]\d)", "", (day[5] or ":00").replace("UTC", "Z"))
+            moment = datetime.fromisoformat(f"{day[1]}-{day[2]:0>2}-{day[3]:0>2}T{day[4] or 0:0>2}{rest}")
+            timed = bool(day[4])
+        else:
+            moment, timed = _in_words(text[:100])
+        return (datetime.combine(moment, time.max) if day_ends and not timed else moment).astimezone()
+    except (ValueError, OverflowError):
+        raise ValueError(
+            "write the year first, like 2026-03-01 23:59 or 2026-03-01T23:59-05:00, or name the month"
+        ) from None
+
+
+class Sheet:
+    """A CSV file of the instructor's. Whatever is assumed or skipped in reading it is told in a note."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.text, notes = read_sheet(path, MAX_TEXT_BYTES)
+        self._tell(notes)
+
+    def _tell(self, notes: list[str]) -> None:
+        for text in notes:
+            note(f"{self._path}: {text}")
+
+    def as_it_stands(self) -> tuple[list[str], list[list[str]]]:
+        """The first row and the rest, for a file whose headings are not known. Nothing, if it is no CSV."""
+        try:
+            rows = [cells for _, cells in split_rows(self.text, first_row(self.text)[0], self._path)]
+        except UsageError:
+            rows = []
+        return (rows[0], rows[1:]) if rows else ([], [])
+
+    def lines(self, columns: Mapping[str, Sequence[str]], keys: Sequence[str]) -> list[Line]:
+        """The rows under the header, which is the row that has most of `columns` and one of `keys`.
+
+        `columns` gives the headings that each column goes by, best first. Case and punctuation do not count.
+        """
+        found = table_records(self.text, self._path, columns, lambda has: not has.isdisjoint(keys))
+        if found is None:
+            wanted = ", ".join(columns[key][0] for key in keys if key in columns)
+            raise UsageError(f"{self._path}: no header row found; it needs one of these columns: {wanted}")
+        self._tell(found.notes)
+        return [
+            Line(f"{self._path}, {place}", {column: _clean(cell) for column, cell in cells.items()})
+            for place, cells in found.rows
+        ]
 
 
 def _clean(cell: str) -> str:
     """The cell's text on one line, without what a spreadsheet, or `to_csv`, adds to keep it text."""
     text = printable(" ".join(cell.replace("\u200b", "").split()))
     return re.sub(r'^="(.*)"$', r"\1", re.sub(r"(^|;)'(?=[\s\"]*[=+\-@＝＋－＠\d])", r"\1", text))
-
-
-def to_csv(rows: Iterable[Sequence[str | float | bool | None]]) -> str:
-    out = io.StringIO()
-    csv.writer(out, lineterminator="\n").writerows(map(_cell, row) for row in rows)
-    return out.getvalue()
-
-
-def _cell(value: str | float | bool | None) -> str:
-    if value is None:
-        return ""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, str):
-        return _FORMULA.sub(r"\1'", printable(value))
-    return f"{value:.10g}"

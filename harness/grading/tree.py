@@ -1,4 +1,4 @@
-"""Folders and archives as one lazy, read-only tree.
+"""Present folders and archives as one lazy, read-only tree.
 
 Nothing is extracted by its stored path and no link is followed, so an archive cannot reach outside itself.
 """
@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
 
+from headcheck.support.errors import HeadcheckError
 from headcheck.support.names import decode_name, printable
 from headcheck.support.trees import ENVIRONMENT_MARKS
 
@@ -45,12 +46,14 @@ _CLUTTER = re.compile(
 _ENVIRONMENT = ENVIRONMENT_MARKS | {"bin", "etc", "include", "lib", "lib64", "library", "scripts", "share"}
 
 
-class Damaged(Exception):
+class Damaged(HeadcheckError):
     """An archive, or a file in one, cannot be read. The message says why."""
 
 
 @dataclass(frozen=True, slots=True)
 class File:
+    """A regular file, which is read only when it is opened."""
+
     name: str
     size: int
     open: Callable[[], IO[bytes]]
@@ -58,17 +61,26 @@ class File:
 
 @dataclass(frozen=True, slots=True)
 class Folder:
+    """A folder, which is listed only when its children are asked for."""
+
     name: str
     children: Callable[[], list["Node"]]
 
 
 @dataclass(frozen=True, slots=True)
 class Unusable:
+    """Something that is never opened, such as a link."""
+
     name: str
     why: str
 
 
 Node = File | Folder | Unusable
+
+
+def folder_of(name: str, nodes: list[Node]) -> Folder:
+    """A folder that holds these nodes."""
+    return Folder(name, lambda: nodes)
 
 
 def without_clutter(nodes: list[Node]) -> tuple[list[Node], list[str]]:
@@ -100,6 +112,7 @@ def reading(file: File) -> Iterator[IO[bytes]]:
 
 
 def disk_folder(path: Path, skip: frozenset[Path] = frozenset()) -> Folder:
+    """A folder on disk, without the paths in `skip`."""
     return Folder(_disk_name(path), partial(_disk_children, path, skip))
 
 
@@ -128,6 +141,7 @@ def _disk_children(folder: Path, skip: frozenset[Path]) -> list[Node]:
 
 
 def open_zip(name: str, stream: IO[bytes], stack: ExitStack) -> Folder:
+    """A zip as a folder, readable until `stack` closes."""
     try:
         archive = stack.enter_context(zipfile.ZipFile(stream))
     except _DAMAGE:

@@ -1,4 +1,4 @@
-"""One submission, read within limits and laid out as the student meant it."""
+"""Read one submission within limits, out of its archives and the folders around it."""
 
 import hashlib
 import re
@@ -7,10 +7,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from headcheck.course.handin.draft import Draft, Files, write_files
+from headcheck.course.handin.names import remove_wrapping, restore_names, split_version
 from headcheck.grading import tree
-from headcheck.grading.arrange import Files, arrange, split_version
 from headcheck.grading.tree import Damaged, File, Folder, Node, Unusable
-from headcheck.support.errors import HarnessError
+from headcheck.support.errors import HarnessError, HeadcheckError
 from headcheck.support.names import listed
 
 MAX_FILE_BYTES = 8 * 2**20
@@ -22,13 +23,12 @@ MAX_ARCHIVE_DEPTH = 3
 MAX_ARCHIVES = 20
 MAX_NAME_BYTES = 200
 MAX_PATH_BYTES = 700
-MAX_NOTES = 30
 
 _READING = threading.Lock()  # a class's submissions share its archive, and its position in the file
 _DOCUMENT = re.compile(r"(?i)\.(pdf|docx?|pptx?|odt|pages|rtf|mp4|mov)$")
 
 
-class Refused(Exception):
+class Refused(HeadcheckError):
     """The submission cannot be graded as it is. It gets no grade, and the message says why."""
 
 
@@ -38,23 +38,19 @@ class Work:
 
     files: Files
     notes: list[str]
-    incomplete: bool = (
-        False  # whether what was left out may be part of the work; the first note then says what
-    )
+    incomplete: bool = False  # what was left out may be part of the work; the first note says what
 
     @property
     def digest(self) -> str:
+        """SHA-256 of the files' names and contents."""
         digest = hashlib.sha256()
         for path, data in sorted(self.files.items()):
             digest.update(f"{path}\0{len(data)}\0".encode() + data)
         return digest.hexdigest()
 
     def write(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        for path, data in self.files.items():
-            target = folder.joinpath(*path.parts)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(data)
+        """Write the files under a folder of ours."""
+        write_files(self.files, folder)
 
 
 def unpack(submission: Folder, module: str) -> Work:
@@ -68,16 +64,15 @@ def unpack(submission: Folder, module: str) -> Work:
             reader.read(submission.children(), PurePosixPath(), archives=0)
     except OSError as error:
         raise HarnessError(f"cannot read {error.filename or 'the submission'}: {error.strerror}") from None
-    files, changes, doubts = arrange(reader.files, module)
-    if reader.unread_code and not any(path.suffix == ".py" for path in files):
-        raise Refused(" ".join(reader.unread_code[:3]))
-    doubts += reader.unread_code
-    notes = sorted(reader.notes + changes, key=set(doubts).__contains__, reverse=True)
-    if len(notes) > MAX_NOTES:
-        notes[MAX_NOTES:] = [f"There are {len(notes) - MAX_NOTES} more notes like these."]
+    draft = Draft(reader.files, module, notes=reader.notes, doubts=reader.unread_code)
+    restore_names(draft)
+    remove_wrapping(draft)
+    if draft.doubts and not any(path.suffix.lower() in (".py", ".ipynb") for path in draft.files):
+        raise Refused(" ".join(draft.doubts[:3]))
+    notes = draft.told()
     if reader.clutter:
         notes.append(f"Ignored: {listed(reader.clutter)}.")
-    return Work(files, notes, bool(doubts))
+    return Work(draft.files, notes, bool(draft.doubts))
 
 
 @dataclass
@@ -112,8 +107,6 @@ class _Reader:
                 self._read_archive(node, where, taken, archives)
             elif tree.FOREIGN_ARCHIVE.search(node.name):
                 self._leave_out(path, "only zip, tar and tar.gz archives are opened")
-            elif path.suffix.lower() == ".ipynb":
-                self._leave_out(path, "notebooks are not run")
             elif _DOCUMENT.search(node.name):
                 self.clutter.append(str(path))
             elif node.size > MAX_FILE_BYTES:

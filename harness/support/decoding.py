@@ -33,6 +33,11 @@ def using_encoding(encoding: str | None) -> Iterator[None]:
         _CODE_PAGE.reset(token)
 
 
+def named_encoding() -> str | None:
+    """The encoding that `using_encoding` has put in force, if any."""
+    return _CODE_PAGE.get()
+
+
 def decode(data: bytes, fallback: str | None = None, tell: Callable[[str], object] = str) -> str:
     """Text with LF line ends, from UTF-8, UTF-16 or UTF-32, or else from the user's code page.
 

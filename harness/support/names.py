@@ -1,22 +1,31 @@
 """Names of people and files: decoding them, comparing them, and making them safe to show and to write."""
 
+import contextlib
 import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable
 
+from headcheck.support.decoding import named_encoding
+
 _RESERVED = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
 
 
 def decode_name(raw: bytes) -> str:
-    """A file name of unstated encoding: UTF-8, or else the code page in which it reads most like a name."""
-    try:
+    """A file name of unstated encoding: UTF-8, or else the code page that the user named.
+
+    Where none was named it is DOS's, which Windows writes in a zip, unless Windows-1252 gives more letters.
+    """
+    with contextlib.suppress(UnicodeDecodeError):
         return raw.decode()
-    except UnicodeDecodeError:
-        return max((raw.decode(page, "replace") for page in ("cp437", "cp850", "cp1252")), key=_plausibility)
+    if named := named_encoding():
+        return raw.decode(named, "replace")
+    dos, windows = raw.decode("cp850"), raw.decode("cp1252", "replace")
+    return windows if _latin_letters(windows) > _latin_letters(dos) else dos
 
 
-def _plausibility(name: str) -> int:
+def _latin_letters(name: str) -> int:
+    """How many accented letters a name has, not counting a capital that follows a small letter."""
     return sum(
         unicodedata.name(letter, "").startswith("LATIN") - (letter.isupper() and before.islower())
         for before, letter in zip(" " + name, name, strict=False)

@@ -37,12 +37,17 @@ class StandIn:
         elif platform == "classroom":
             self.programs, self.work, self.results = out / ".github/headcheck", out, root / "step-output"
             self.script = self.programs / "run_autograder"
+        elif platform == "classroom50":
+            self.programs, self.work = out, root / "checkout"
+            self.script, self.results = out / "autograder.py", self.work / "result.json"
         else:
             shutil.copytree(out / "question/tests", root / "grade/tests")
             self.programs, self.work = out / "image", root / "grade/student"
             self.script, self.results = self.programs / "run_autograder", root / "grade/results/results.json"
         self.work.mkdir(exist_ok=True)
         self.variables = os.environ | {"HEADCHECK_ROOT": str(root), "GITHUB_OUTPUT": str(self.results)}
+        self.variables |= dict.fromkeys(("CLASSROOM", "ASSIGNMENT", "COMMIT_URL", "RELEASE_URL"), "x")
+        self.variables |= {"SUBMISSION_TAG": "submit/1", "RUNNER_TEMP": str(root / "temp")}
 
     def hand_in(self, files):
         for name, text in files.items():
@@ -58,8 +63,14 @@ class StandIn:
         return self
 
     def run(self, *prefix):
-        done = subprocess.run([*prefix, self.script], env=self.variables, cwd=self.root, capture_output=True)
-        self.log = done.stderr.decode()
+        in_checkout = self.platform == "classroom50"
+        command = [*prefix, *[sys.executable] * in_checkout, self.script]
+        folder = self.work if in_checkout else self.root
+        done = subprocess.run(command, env=self.variables, cwd=folder, capture_output=True)
+        self.log, self.printed = done.stderr.decode(), done.stdout.decode()
+        if in_checkout and done.returncode:
+            assert not self.results.exists()
+            return {"error": self.log}
         assert done.returncode == 0, self.log
         text = self.results.read_text()
         if self.platform == "classroom":

@@ -11,6 +11,7 @@ import zipfile
 
 import pytest
 
+from headcheck import api
 from headcheck.bundles import results, wheel
 from headcheck.bundles.results import Grade, Part
 from headcheck.cli import main
@@ -23,10 +24,14 @@ def bundle(platform, out, *options):
 
 def test_the_wheel_is_whole_and_can_be_made_again_from_itself(tmp_path):
     archive = zipfile.ZipFile(io.BytesIO(wheel.wheel()))
+    assert {entry.date_time[0] for entry in archive.infolist()} == {1980}
     names = archive.namelist()
     assert {
         "headcheck/cli/__init__.py",
         "headcheck/impl/heads.py",
+        "headcheck/templates/class.html",
+        "headcheck/schemas/grade.json",
+        "headcheck/docs/contracts/heads.md",
         "headcheck/mutants/heads/assignment.toml",
     } < {*names}
     assert not any(name.endswith(".pyc") for name in names)
@@ -54,7 +59,8 @@ def test_classroom_gets_no_trace_of_what_is_held_out(tmp_path, course, capsys):
     with (course / "assignment.toml").open("a") as file:
         file.write('\n[rule]\nrequired = ["secret", "touching"]  # a secret comment\n')
     assert bundle("classroom", tmp_path / "repo", "--assignment", course) == 0
-    assert "Left out, as students can read the repository" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "Left out, as students can read the repository" in said and "GitHub Classroom is retired" in said
     files = [path for path in (tmp_path / "repo").rglob("*") if path.is_file() and path.suffix != ".whl"]
     assert not any("secret" in path.name + path.read_text() for path in files)
     packed = load_assignment(tmp_path / "repo/.github/headcheck/assignment")
@@ -102,7 +108,7 @@ def test_other_files_are_never_replaced(tmp_path, capsys, platform, out, theirs)
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
-@pytest.mark.parametrize("platform", ["gradescope", "classroom", "prairielearn"])
+@pytest.mark.parametrize("platform", ["gradescope", "classroom50", "classroom", "prairielearn"])
 def test_the_setup_script_parses(tmp_path, platform):
     assert bundle(platform, tmp_path / "b.zip") == 0
     with zipfile.ZipFile(tmp_path / "b.zip") as archive:
@@ -120,3 +126,25 @@ def test_a_students_text_stays_text_and_fits():
     page = results.gradescope(grade)
     assert {page["output_format"], *(test["output_format"] for test in page["tests"])} == {"text"}
     assert (page["score"], results.prairielearn(grade)["score"]) == (3, 0.75)
+
+
+@pytest.mark.parametrize(
+    ("platform", "most"), [("gradescope", 2400), ("classroom50", 900), ("prairielearn", 600)]
+)
+def test_a_time_limit_that_the_platform_does_not_allow_is_refused(tmp_path, course, platform, most):
+    with pytest.raises(api.UsageError, match=f"allows at most {most} seconds"):
+        api.bundle(platform, tmp_path / "out", assignment=course, time_limit=most + 1)
+    assert not (tmp_path / "out").exists()
+    assert api.bundle(platform, tmp_path / "out", assignment=course, time_limit=most).time_limit == most
+
+
+@pytest.mark.parametrize(
+    ("tests", "implementation", "scores"),
+    [(5.14, 4, [5, 4]), (5.5, 3.5, [6, 3]), (5.4, 0.1, [5, 1]), (0, 0, [0, 0])],
+)
+def test_classroom_50_gets_whole_points_that_add_up(tests, implementation, scores):
+    grade = Grade("```", (Part("a", tests, 6, False, ""), Part("b", implementation, 4, False, "")))
+    written = results.classroom50(grade)
+    assert [test["score"] for test in written["result"]["tests"]] == scores
+    assert (written["result"]["score"], written["result"]["max-score"]) == (sum(scores), 10)
+    assert written["body"].endswith("\n````\n")

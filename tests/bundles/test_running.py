@@ -12,9 +12,10 @@ import pytest
 from headcheck import sandbox
 from headcheck.engine.cache import package_folder
 
-PLATFORMS = ["gradescope", "classroom", "prairielearn"]
+PLATFORMS = ["gradescope", "classroom50", "classroom", "prairielearn"]
 # 6 points for tests and 4 for the implementation. The held-out mutant, one of 7, survives.
-EARNED = {"gradescope": 9.14, "classroom": 10, "prairielearn": 9.14}
+EARNED = {"gradescope": 9.14, "classroom50": 10, "classroom": 10, "prairielearn": 9.14}
+SKIPPING = "import pytest\ndef test_a(): pytest.skip('why\\n::error::from the student')"
 FORBID = """import errno, os, pyseccomp, sys
 host = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
 for call in ("seccomp", 444):  # 444 is landlock_create_ruleset
@@ -42,13 +43,20 @@ def test_a_submission_is_graded(stand_in, course, good_work, platform):
     shutil.rmtree(course)
     result = tree.run()
     assert points(platform, result) == EARNED[platform], tree.log
-    assert [test["name"] for test in result["tests"]] == ["Your tests", "Your intervals.py"]
+    names = [test.get("name") or test["test-name"] for test in result["tests"]]
+    assert names == ["Your tests", "Your intervals.py"]
+    assert ("10 of 10 points. Passed." in tree.printed) == platform.startswith("classroom")
+    if platform == "classroom50":
+        assert (result["schema"], result["submission"]) == ("classroom50/result/v1", "submit/1")
+        assert "6 × 6/6 = 6." in (tree.work / "release-body.md").read_text("utf-8")
     assert "secret fault" not in json.dumps(result) and "secret symptom" not in json.dumps(result)
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_a_failed_install_is_not_a_zero(stand_in, course, good_work, platform):
-    result = stand_in(platform, "--assignment", course).hand_in(good_work).run()
+    tree = stand_in(platform, "--assignment", course).hand_in(good_work)
+    (tree.programs / "setup.sh").write_text("exit 1")
+    result = tree.run()
     assert points(platform, result) is None and "not a zero" in json.dumps(result)
 
 
@@ -75,9 +83,12 @@ def test_the_time_limit_leaves_a_result(stand_in, course):
     assert not result["gradable"] and "did not finish in 2 s" in result["message"]
 
 
-@pytest.mark.full
-def test_an_empty_submission_is_a_real_zero(stand_in, course):
-    assert stand_in("gradescope", "--assignment", course).borrow_python().run()["score"] == 0
+def test_work_that_cannot_be_imported_has_no_score_and_commands_no_log(stand_in, course):
+    work = {"intervals.py": "raise ValueError('a\\n::error::b')", "test_a.py": SKIPPING}
+    tree = stand_in("classroom", "--assignment", course).borrow_python().hand_in(work)
+    assert points("classroom", tree.run()) is None
+    assert "intervals.py:1" in tree.printed and "from the student" in tree.printed
+    assert not [line for line in (tree.printed + tree.log).splitlines() if line.lstrip().startswith("::")]
 
 
 @pytest.mark.full

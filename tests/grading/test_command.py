@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -16,7 +17,7 @@ from types import SimpleNamespace
 import jsonschema
 import pytest
 
-from headcheck import sandbox
+from headcheck import api, sandbox
 from headcheck.cli import main
 from headcheck.course.assignment import load_assignment
 from headcheck.course.options import Options
@@ -101,17 +102,20 @@ def graded(first_run, tmp_path):
 
 def test_a_canvas_download_as_students_hand_it_in(first_run):
     root, code, text = first_run
-    assert code == 0, text
+    assert code == 1, text
     assert grades(root / "out") == {
         "studenta": ("1", "true", "10"),
         "studentb": ("0.16", "false", "1"),
-        "studentc": ("0", "false", "0"),
+        "studentc": ("0", "", ""),
         "studentd": ("0", "false", "0"),
-        "studente": ("0", "false", "0"),
+        "studente": ("0", "", ""),
         "Student F": ("0", "false", "0"),
     }
     assert "Protections on: " in text
-    assert "5 graded, 1 passed, 1 missing." in text
+    assert "3 graded, 1 passed, 2 to review, 1 missing." in text
+    assert "Look at: studentc: test_intervals.py: cannot be loaded: SyntaxError" in text
+    assert "Look at: No intervals.py was handed in, so that part earned 0: studentb, studentd." in text
+    assert "Look at: No test counts, so that part earned 0: studentd." in text
     assert "Student B,2,,,,1" in (root / "out" / "canvas.csv").read_text().splitlines()
     assert "SyntaxError" in (root / "out" / "feedback" / "studentc.txt").read_text()
     for path in (root / "out" / "reports").iterdir():
@@ -123,17 +127,40 @@ def test_new_points_and_overrides_run_nothing(graded, monkeypatch):
     settings = graded.root / "assignment" / "assignment.toml"
     settings.write_text(settings.read_text().replace("tests = 6", "tests = 12"))
     with (graded.out / "overrides.csv").open("a") as file:
-        file.write("Student F,9,,yes,handed in by email\n")
+        file.write("Student F,9,,yes,handed in by email\nstudentc,1,,,\nstudente,0,,,\n")
     for _ in range(2):
         code, text = graded.again("--seed", 7)
         assert (code, "5 kept from an earlier run." in text) == (0, True)
         assert grades(graded.out)["studenta"] == ("1", "true", "16")
+        assert grades(graded.out)["studentc"] == ("0", "", "1")
         assert grades(graded.out)["Student F"] == ("0", "true", "9")
 
 
-def test_a_failure_of_ours_is_blank_and_exits_3(graded, monkeypatch):
+def test_the_python_interface_returns_the_class_and_prints_nothing(graded, capsys):
+    keywords = {"assignment": graded.root / "assignment", "roster": graded.root / "roster.csv", "seed": 7}
+    report = api.grade(graded.root / "class.zip", graded.out, allow_uncontained=True, **keywords)
+    assert capsys.readouterr() == ("", "")
+    jsonschema.validate(report.to_dict(), schema("class"))
+    assert (bool(report), report.reused) == (False, 5)
+    assert [student["points"] for student in report.students] == [0, 10, 1, None, 0, None]
+    assert 'errors="2"' in report.render("junit") and "Pitfalls most missed" in report.render("html")
+    with pytest.raises(api.UsageError, match="write the year first"):
+        api.grade(graded.root / "class.zip", graded.out, due="1/2/2026", **keywords)
+
+
+def test_a_damaged_record_is_graded_again(graded):
+    path = graded.out / "reports" / "studentb.json"
+    record = json.loads(path.read_text("utf-8"))
+    del record["check"]["mutate"]["mutants"][0]["held_out"]
+    path.write_text(json.dumps(record))
+    assert "4 kept from an earlier run." in graded.again("--seed", 7)[1]
+    assert grades(graded.out)["studentb"][2] == "1"
+
+
+@pytest.mark.parametrize("error", [HarnessError("the worker died"), OSError(28, "the worker died")])
+def test_a_failure_of_ours_is_blank_and_exits_3(graded, monkeypatch, error):
     def fail(*_):
-        raise HarnessError("the worker died")
+        raise error
 
     monkeypatch.setattr(grader, "check_folder", fail)
     (graded.out / "reports" / "studentb.json").unlink()
@@ -143,7 +170,7 @@ def test_a_failure_of_ours_is_blank_and_exits_3(graded, monkeypatch):
         ("", "", ""),
         "10",
     )
-    assert "Look at: studentb: the worker died" in text
+    assert re.search("Look at: studentb: .*the worker died", text)
 
 
 def test_a_broken_setup_is_not_a_class_of_zeros(lay_out, tmp_path):
@@ -227,7 +254,7 @@ def test_student_code_reads_neither_the_class_nor_the_results(lay_out, tmp_path,
         f"def test_{number}():\n    assert open({str(tmp_path / name)!r}).read()\n"
         for number, name in enumerate(["public.txt", *secrets])
     )
-    root = lay_out({"a/test_a.py": tests, "b/notes.txt": "mine"})
+    root = lay_out({"a/test_a.py": tests, "b/notes.txt": "mine", "b/test_b.py": WEAK})
     assert grade(root, tmp_path / "out", "--roster", tmp_path / "roster.csv", assignment=assignment)[0] == 0
     results = json.loads((tmp_path / "out/reports/a.json").read_text("utf-8"))["check"]["mutate"]["tests"]
     assert [test["valid"] for test in results] == [True, False, False, False, False]

@@ -7,8 +7,10 @@ from datetime import UTC, datetime
 import pytest
 
 from headcheck.grading import tree
-from headcheck.grading.intake import Person, open_class
+from headcheck.grading.intake import open_class
+from headcheck.grading.people import Person
 from headcheck.grading.unpack import Refused, unpack
+from headcheck.support.decoding import using_encoding
 from headcheck.support.errors import HarnessError, UsageError
 from headcheck.support.names import file_stem
 
@@ -39,7 +41,7 @@ def test_plain_folders_zips_and_files(lay_out, zipped, container, wrapper):
     assert work == {
         "student-01": {"test_heads.py": A},
         "student-02": {"test_heads.py": B},
-        "student-03": {"test_student_03.py": A},
+        "student-03": {"student-03.py": A},
         "student-04": {"essay.txt": "no tests"},
     }
     assert found.notes == ["README.md was left out: it is in no submission."]
@@ -47,7 +49,15 @@ def test_plain_folders_zips_and_files(lay_out, zipped, container, wrapper):
 
 @either
 @pytest.mark.parametrize(
-    "path", ["test_heads.py", "tests/test_heads.py", "work/test_heads.py", "a/b/test_x.py"]
+    "path",
+    [
+        "test_heads.py",
+        "work.ipynb",
+        "heads/layers.py",
+        "tests/test_heads.py",
+        "work/test_heads.py",
+        "a/b/test_x.py",
+    ],
 )
 def test_a_class_of_one_keeps_the_students_name(lay_out, container, path):
     assert list(read(lay_out({f"student-01/{path}": A}, container))[1]) == ["student-01"]
@@ -151,14 +161,23 @@ def test_broken_gradescope_metadata_is_named(lay_out):
 
 
 @pytest.mark.parametrize(
-    ("name", "encoding"),
-    [("Étude é", "cp437"), ("Student Á", "cp850"), ("Student café", "cp1252"), ("学生", "utf-8")],
+    ("name", "encoding", "named"),
+    [
+        *((name, "cp437", None) for name in ("Étude é", "Übung ß", "año")),
+        *((name, "cp850", None) for name in ("Student Á", "lição", "øvelse")),
+        *((name, "cp1252", None) for name in ("Student café", "Prüfung", "año")),
+        ("学生", "utf-8", None),
+        ("学生", "utf-8", "cp866"),
+        ("Студент", "cp866", "cp866"),
+        ("学生", "gbk", "gbk"),
+    ],
 )
-def test_zip_names_of_unstated_encoding(tmp_path, zipped, name, encoding):
+def test_zip_names_of_unstated_encoding(tmp_path, zipped, name, encoding, named):
     raw = name.encode(encoding)
     data = zipped({"#" * len(raw) + "/test_heads.py": A}).replace(b"#" * len(raw) + b"/", raw + b"/")
     (tmp_path / "class.zip").write_bytes(data)
-    assert list(read(tmp_path / "class.zip")[1]) == [name]
+    with using_encoding(named):
+        assert list(read(tmp_path / "class.zip")[1]) == [name]
 
 
 def test_a_zips_unicode_path_field_wins(lay_out):

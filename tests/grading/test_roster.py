@@ -4,12 +4,14 @@ from datetime import UTC, datetime
 
 import pytest
 
-from headcheck.grading.intake import Person, Submission
 from headcheck.grading.overrides import Override, read_overrides
+from headcheck.grading.people import Person, Submission
 from headcheck.grading.roster import enrol, read_roster
-from headcheck.grading.tables import parse_moment, to_csv
+from headcheck.grading.tables import parse_moment
 from headcheck.grading.tree import Folder
+from headcheck.support.decoding import using_encoding
 from headcheck.support.errors import UsageError
+from headcheck.support.reporting.spreadsheet import to_csv
 
 
 def handed_in(name, called=None, late=False, submitted=None, **ids):
@@ -99,6 +101,40 @@ def test_a_due_date_lasts_all_day():
         < parse_moment("2026/3/1", day_ends=True)
         < parse_moment("2026-03-02")
     )
+
+
+@pytest.mark.parametrize(
+    ("words", "digits"),
+    [
+        ("Monday, 9 March 2026, 11:59 PM", "2026-03-09 23:59"),
+        ("Monday, March 2, 2026, 12:00 AM", "2026-03-02 00:00"),
+        ("1 Mar 2026 23:59 UTC", "2026-03-01T23:59Z"),
+        ("1 Mar 2026 23:59 -0500", "2026-03-01T23:59-05:00"),
+        ("9 March 2026", "2026-03-09"),
+    ],
+)
+def test_a_date_in_words(words, digits):
+    assert parse_moment(words, day_ends=True) == parse_moment(digits, day_ends=True)
+
+
+@pytest.mark.parametrize("text", ["March 2026", "9 March", "9 March 26", "9 March 2026 11:00 CST", "Monday"])
+def test_a_date_that_leaves_something_open_is_refused(text):
+    with pytest.raises(ValueError, match="write the year first"):
+        parse_moment(text)
+
+
+def test_what_the_reader_assumes_or_skips_is_told(saved, caplog):
+    sheet = saved("Section 2\nname,id\nСтудент А,1\n", "cp1251")
+    read_roster(sheet)
+    assumed, skipped = caplog.messages
+    assert "sheet.csv: it is not UTF-8, so it was read as Windows-1252 (--encoding" in assumed
+    assert skipped.endswith("left out as a title, a rule or the header again: line 1")
+    caplog.clear()
+    with using_encoding("cp1251"):
+        students, _ = enrol([handed_in("Студент А")], read_roster(sheet))
+        overrides = read_overrides(saved("submission,points\nСтудент А,3\n", "cp1251"), students)
+    assert (students[0].person.student_id, overrides) == ("1", {"Студент А": Override(3)})
+    assert caplog.messages == [skipped]
 
 
 STUDENTS = enrol(

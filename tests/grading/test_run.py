@@ -10,12 +10,13 @@ import jsonschema
 import pytest
 
 from headcheck.course.assignment import Points
-from headcheck.grading.intake import Person, open_class
+from headcheck.grading.intake import open_class
 from headcheck.grading.overrides import Override
 from headcheck.grading.page import Pitfall
+from headcheck.grading.people import Enrolled, Person
 from headcheck.grading.points import mark, rounded
 from headcheck.grading.replay import changed_conditions, changed_verdicts
-from headcheck.grading.roster import Enrolled, enrol
+from headcheck.grading.roster import enrol
 from headcheck.grading.run import Grader, grade_class, publish
 from headcheck.grading.store import open_store
 from headcheck.support.errors import HarnessError, UsageError
@@ -157,10 +158,13 @@ def test_feedback(run, lay_out, out):
         "Heads: studentb",
         "",
         "25 of 100 points. Not passed.",
-        "Tests: 30 of 60, for a mutation score of 75%.",
-        "  At most 50% of these points count while a required mutant survives: s1.",
-        "heads.py: 0 of 40, as none was handed in.",
-        "Your instructor changed the points by -5: a day late",
+        "Tests: 30 of 60.",
+        "  They killed 3 of the 4 graded mutants: 60 × 3/4 = 45.",
+        "  While a required mutant survives (s1), the most is 60 × 0.5 = 30.",
+        "heads.py: 0 of 40.",
+        "  None was found.",
+        "Together: 30 + 0 = 30.",
+        "Your instructor changed the points by -5, from 30 to 25: a day late",
         "Handed in late.",
         "",
         "details",
@@ -317,8 +321,10 @@ def test_the_page_counts_what_was_missed(run, lay_out, out):
     ]
     cells = "".join(attrs["class"] for tag, attrs in page.tags if attrs.get("class") in ("c", "s"))
     assert cells == "cccc" + "sccc" + "scss"
-    start = page.text.index("Submissions by their tests' mutation score")
-    assert page.text[start + 1 : start + 6] == ["1", "1", "1", "1", "0%"]
+    bars = [attrs["title"] for _, attrs in page.tags if attrs.get("style") == "height: 100.0%"]
+    assert bars == ["0 to under 10", "10 to under 20", "30 to under 40", "80 to under 90"]
+    start = page.text.index("studenta")
+    assert page.text[start + 1 : start + 5] == ["80", "60", "20", "yes"]
 
 
 def test_users_text_stays_text(run, lay_out, out):

@@ -7,16 +7,26 @@ import zipfile
 
 import pytest
 
+from headcheck.course.handin.draft import Draft
+from headcheck.course.handin.names import name_for_pytest
 from headcheck.grading import tree
 from headcheck.grading import unpack as limits
-from headcheck.grading.unpack import Refused, unpack
+from headcheck.grading.unpack import Refused, Work, unpack
 
 OLD, NEW, OTHER = "def test_a(): assert 1\n", "def test_a(): assert 2\n", "def test_b(): assert 3\n"
 
 
 @pytest.fixture
 def work(lay_out):
-    return lambda files: unpack(tree.disk_folder(lay_out(files)), "heads")
+    """The files unpacked, and then named for pytest as every check names them."""
+
+    def read(files):
+        found = unpack(tree.disk_folder(lay_out(files)), "heads")
+        draft = Draft(found.files, "heads", notes=found.notes)
+        name_for_pytest(draft)
+        return Work(draft.files, draft.told(), found.incomplete or bool(draft.doubts))
+
+    return read
 
 
 def texts(found):
@@ -175,7 +185,7 @@ def test_nothing_is_written_outside(work, zipped, tmp_path):
     found.write(tmp_path / "deep" / "out")
     written = {str(p.relative_to(tmp_path)) for p in tmp_path.rglob("*.py")}
     assert written == {"deep/out/test_heads.py", "deep/out/link/through.py"}
-    assert sum("leads outside" in note for note in found.notes) == len(escapes)
+    assert sum("leads outside" in note for note in found.notes) == len(escapes) - 1  # two are one path
     assert found.incomplete
 
 
@@ -215,7 +225,6 @@ def test_limits(lay_out, zipped, monkeypatch):
         "20 folders deep": {"hw.zip": zipped({"a/" * 2000 + "test_heads.py": NEW})},
         "cut short": {"hw.zip": nested[:50]},
         "only zip, tar": {"hw.rar": "Rar!"},
-        "notebooks are not run": {"hw.ipynb": "{}"},
     }
     for number, (message, files) in enumerate(cases.items()):
         with pytest.raises(Refused, match=message):

@@ -1,0 +1,119 @@
+"""Grade a class, and write an autograder for a course platform.
+
+Keywords that `headcheck.api.check` also has mean the same here.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from headcheck.bundles.platforms import PLATFORMS as _PLATFORMS
+from headcheck.support.decoding import using_encoding
+from headcheck.support.errors import UsageError
+from headcheck.support.progress import Progress
+
+if TYPE_CHECKING:
+    from headcheck.bundles.view import BundleReport
+    from headcheck.grading.view import ClassReport, ReplayReport
+
+__all__ = ["PLATFORMS", "bundle", "grade"]
+
+PLATFORMS = tuple(_PLATFORMS)
+Place = str | os.PathLike[str]
+
+
+def _deadline(due: str | datetime | None) -> datetime | None:
+    from headcheck.grading.tables import parse_moment
+
+    try:
+        return None if due is None else parse_moment(str(due), day_ends=True)
+    except ValueError as problem:
+        raise UsageError(f"--due {due!r}: {problem}") from None
+
+
+def grade(
+    source: Place,
+    out: Place,
+    *,
+    assignment: Place = "heads",
+    roster: Place | None = None,
+    due: str | datetime | None = None,
+    overrides: Place | None = None,
+    column: str | None = None,
+    hints: str | None = None,
+    only: str | None = None,
+    allow_uncontained: bool = False,
+    seed: int | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    timeout: float | None = None,
+    encoding: str | None = None,
+    progress: Progress | None = None,
+    log: Callable[[str], object] | None = None,
+) -> ClassReport | ReplayReport:
+    """Grade the class in a folder or zip, and write its gradebook files, feedback and reports into `out`.
+
+    The report is true if everyone has a grade. Its `students` give each one's `points`, which are None where
+    the instructor must decide or headcheck failed; `errors()` tells of the second. A second call on the same
+    `out` runs only what has changed. `log` is called with a line on the class, and one as each student ends.
+
+    `roster` and `overrides` are CSV files, `due` is the deadline, and `column` is the heading in canvas.csv.
+    With `only`, that student's grade is made again, with the recorded seed unless `seed` is given, and no
+    grade changes. That report is true if no verdict differs from the record.
+    """
+    from headcheck.course.assignment import load_assignment
+    from headcheck.course.runs import options_for
+    from headcheck.engine.executors import open_executor
+    from headcheck.grading.classes import opened
+
+    with using_encoding(encoding):
+        loaded, deadline = load_assignment(os.fspath(assignment)), _deadline(due)
+        # The reports in `out` are the only cache.
+        options = options_for(
+            loaded, seed=seed or 0, hints=hints, timeout=timeout, no_cache=True, progress=progress
+        )
+        listed, decided = (None if sheet is None else Path(sheet) for sheet in (roster, overrides))
+        try:
+            with (
+                opened(
+                    Path(source), Path(out), loaded, listed, decided, deadline, allow_uncontained, log or str
+                ) as found,
+                open_executor(jobs, scheduler) as executor,
+            ):
+                if only is None:
+                    return found.grade(executor, options, column)
+                return found.replay(only, executor, options, seed)
+        finally:
+            options.progress.clear()
+
+
+def bundle(
+    platform: str,
+    out: Place,
+    *,
+    assignment: Place = "heads",
+    seed: int = 0,
+    time_limit: int | None = None,
+    packages: Iterable[str] = (),
+    image: str = "YOUR-ACCOUNT/headcheck",
+    encoding: str | None = None,
+) -> BundleReport:
+    """Write an autograder for one of `PLATFORMS` to `out`, replacing nothing but an earlier bundle.
+
+    `time_limit` is the platform's, in seconds for one submission; one that it does not allow is refused.
+    `packages` are further requirements, such as "pandas==2.3.0". `image` is for PrairieLearn.
+    """
+    from headcheck.bundles.build import make_bundle
+    from headcheck.course.assignment import load_assignment
+    from headcheck.course.runs import options_for
+
+    with using_encoding(encoding):
+        loaded = load_assignment(os.fspath(assignment))
+        wanted = [packages] if isinstance(packages, str) else list(packages)
+        return make_bundle(
+            platform, Path(out), loaded, options_for(loaded, seed=seed).seed, time_limit, wanted, image
+        )

@@ -1,0 +1,169 @@
+"""Tell a part that earned nothing on its merits from one that could not be found, imported or collected."""
+
+import ast
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Literal
+
+from headcheck.course.handin import implementation, syntax
+from headcheck.course.handin.draft import Draft
+from headcheck.course.handin.names import holds_tests
+from headcheck.course.handin.prepare import Work
+from headcheck.course.mutate import MutateResult
+from headcheck.course.problems import Problem
+from headcheck.course.verify import Failure, VerifyResult
+from headcheck.support.names import listed, printable
+
+Part = Literal["tests", "implementation"]
+Kind = Literal["absent", "not-found", "not-imported", "not-allowed", "not-collected", "left-out"]
+
+_OTHER_WORK = (".zip", ".tar", ".gz", ".tgz", ".rar", ".7z")
+_REMOVE = "Remove that import."
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Something other than its quality that kept a part of the work from being marked."""
+
+    part: Part
+    kind: Kind
+    cause: str
+    advice: str  # to the student
+    blocks_grade: bool  # whether the grade is left for the instructor
+
+
+_Found = tuple[Kind, str, str]  # an obstacle's kind, cause and advice
+
+
+def _unread(draft: Draft) -> str:
+    """What may hold a part that was not found."""
+    archives = [f"{path} is an archive." for path in draft.files if path.suffix.lower() in _OTHER_WORK]
+    nothing = [] if draft.python() else ["There is no Python file or notebook in the work."]
+    return " ".join([*draft.doubts, *archives][:3] or nothing)
+
+
+def _absent_implementation(draft: Draft) -> _Found:
+    name = f"{draft.module}.py"
+    tests = [path for path in draft.python() if implementation.is_for_tests(draft, path)]
+    helpers = {word for path in tests for word in draft.source(path).replace(".", " ").split()}
+    others = [
+        str(path)
+        for path in draft.python()
+        if path not in tests and draft.files[path].strip() and not holds_tests(draft.source(path))
+        if path.stem not in helpers or not draft.body(path) or draft.written_in([path])
+    ]
+    if why := _unread(draft) or (others and f"It may be in {listed(others)}."):
+        return "not-found", f"There is no {name}. {why}", f"Name the file with your implementation {name}."
+    return "absent", f"No {name} was handed in.", f"Hand in {name} with your tests."
+
+
+def _of_implementation(work: Work, verified: VerifyResult | None) -> Iterator[tuple[_Found, bool]]:
+    """Each obstacle, and whether it leaves the part without a mark."""
+    draft, name = work.draft, f"{work.draft.module}.py"
+    if verified is None:
+        found = _absent_implementation(draft)
+        yield found, found[0] != "absent"
+    elif verified.problem_kind == Problem.IMPORT_NOT_ALLOWED:
+        yield ("not-allowed", f"{verified.problem}.", _REMOVE), True
+    elif verified.problem_kind == Problem.UNIMPORTABLE:
+        advice = "Mend or remove that line. What only a direct run needs belongs under `if __name__ == …`."
+        yield ("not-imported", f"{verified.implementation}: {verified.problem}.", advice), True
+    elif not verified.problem and not verified.passed:
+        for wanted, theirs in work.misspelt:
+            cause = f"{verified.implementation} has no {wanted}, but has {theirs}."
+            yield ("not-found", cause, f"If {theirs} is your {wanted}, rename it."), True
+        place = implementation.home(draft)
+        bound = {
+            n
+            for p in implementation.within(draft, place or PurePosixPath())
+            for s in draft.body(p)
+            for n in syntax.binds(s)
+        }
+        if unloaded := [p for p in verified.properties if p.failure == Failure.IMPORT]:
+            cause = f"A file of properties could not be imported with {verified.implementation}."
+            shown = [p.reason for p in unloaded if p.reason and not p.held_out]
+            advice = "Define every name of the contract where the contract puts it."
+            yield ("not-imported", " ".join([cause, *shown[:1]]), advice), True
+        elif not verified.score and bound.isdisjoint({*draft.public, "*"}):
+            cause = f"{verified.implementation} defines none of the assignment's names."
+            yield ("not-found", cause, f"Define {listed(draft.public, 3)} at the top level of {name}."), True
+
+
+def _is_installed(name: str) -> bool:
+    try:
+        return importlib.util.find_spec(name) is not None
+    except (ImportError, ValueError):
+        return True  # it is loaded already
+
+
+def _unreached(draft: Draft) -> _Found | None:
+    """Why tests that were collected may never have got to the assignment's module."""
+    files = [path for path in draft.python() if implementation.is_for_tests(draft, path)]
+    own = {draft.module, *(part for path in draft.python() for part in path.with_suffix("").parts)}
+    for path in files:
+        for node in syntax.imports(draft.body(path)):
+            names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
+            for top in {name.partition(".")[0] for name in names} - own - {""}:
+                if not _is_installed(top):
+                    cause = f"{path}:{node.lineno} imports {top}, which is not there."
+                    return "not-imported", cause, f"Import {draft.module}, and hand in every helper."
+    words = {
+        getattr(n, "id", getattr(n, "attr", "")) for p in files for s in draft.body(p) for n in ast.walk(s)
+    }
+    if not words.isdisjoint(draft.public) and not any(map(draft.imports_module, draft.python())):
+        return (
+            "not-imported",
+            f"The tests never import {draft.module}.",
+            f"Start them with `import {draft.module}`.",
+        )
+    return None
+
+
+def _of_tests(draft: Draft, graded: MutateResult) -> Iterator[tuple[_Found, bool]]:
+    """Each obstacle, and whether it leaves the part without a mark."""
+    unloaded = {test: why for test, why in graded.tests.items() if why and "::" not in test}
+    if graded.problem_kind == Problem.VIOLATION or graded.score == 1:
+        return
+    if graded.problem_kind == Problem.IMPORT_NOT_ALLOWED:
+        yield ("not-allowed", f"{graded.problem}.", _REMOVE), True
+    elif graded.problem_kind == Problem.NOT_COLLECTED:
+        yield ("not-collected", f"No test ran: {graded.problem}.", "Mend or remove that line."), True
+    elif unloaded:
+        for file, why in list(unloaded.items())[:3]:
+            advice = "Mend or remove that line, and check that pytest collects the file."
+            yield ("not-collected", f"{file}: {why}.", advice), not graded.score
+    elif graded.problem_kind == Problem.NO_TESTS:
+        place = implementation.home(draft)
+        others = [path for path in draft.python() if not (place and path.is_relative_to(place))]
+        checks = [str(p) for p in others if "test" in p.stem.lower() or "assert" in draft.source(p)]
+        advice = "Put each check in a function named test_…, in a file named test_….py."
+        if why := _unread(draft) or (checks and f"pytest finds no test in {listed(checks)}."):
+            yield ("not-found", f"No tests were found. {why}", advice), True
+        else:
+            yield ("absent", "No tests were handed in.", advice), False
+    elif not graded.score and (found := _unreached(draft)):
+        yield found, True
+
+
+def find_obstacles(work: Work, verified: VerifyResult | None, graded: MutateResult) -> list[Obstacle]:
+    """What the instructor should know of each part that earns points.
+
+    Reaching for the reference is no obstacle: it earns 0, and the report gives the line.
+    """
+    points, draft = graded.assignment.points, work.draft
+    found: list[tuple[Part, _Found, bool]] = []
+    if points.implementation:
+        found += [("implementation", *each) for each in _of_implementation(work, verified)]
+    if points.tests and graded.verdicts:
+        found += [("tests", *each) for each in _of_tests(draft, graded)]
+    short: Part | None = "tests" if points.tests and graded.verdicts and graded.score < 1 else None
+    if points.implementation and verified and not verified.passed:
+        short = "implementation"
+    if short and draft.doubts and not any(blocks for _, _, blocks in found):
+        found.append((short, ("left-out", draft.doubts[0], "Hand in one working copy of each file."), False))
+    return [
+        Obstacle(part, kind, printable(" ".join(cause.split())), advice, blocks)
+        for part, (kind, cause, advice), blocks in found
+    ]

@@ -1,0 +1,154 @@
+"""Open a class with its roster and overrides, then grade all of it or replay one grade."""
+
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from headcheck import __version__
+from headcheck.course.assignment import Assignment
+from headcheck.course.options import Options
+from headcheck.engine.model import Executor
+from headcheck.grading.grader import class_policy, grader_for, protections_here
+from headcheck.grading.intake import Shape, open_class
+from headcheck.grading.notices import class_notes
+from headcheck.grading.overrides import Directory, Override, read_overrides
+from headcheck.grading.people import Student
+from headcheck.grading.points import maximum
+from headcheck.grading.replay import changed_conditions, changed_verdicts
+from headcheck.grading.roster import enrol, read_roster
+from headcheck.grading.run import examine, feedback_for, grade_class, publish, settle
+from headcheck.grading.store import Store, open_store
+from headcheck.grading.view import ClassReport, ReplayReport, student_cells, student_fields
+from headcheck.sandbox import Policy
+from headcheck.support.errors import HarnessError, UsageError
+from headcheck.support.files import write_json
+from headcheck.support.progress import Progress
+
+
+@dataclass(frozen=True)
+class OpenClass:
+    """A class whose download is open, and whose output folder is locked."""
+
+    assignment: Assignment
+    store: Store
+    shape: Shape
+    students: list[Student]
+    overrides: dict[str, Override]
+    notes: list[str]
+    policy: Policy | None
+    tell: Callable[[str], object]
+
+    def _heading(self, kind: str, passed: bool) -> dict[str, Any]:
+        about = {"format": f"headcheck.{kind}", "version": 1, "headcheck": __version__}
+        return about | {"assignment": self.assignment.name, "passed": passed}
+
+    def grade(self, executor: Executor, options: Options, column: str | None = None) -> ClassReport:
+        """Grade everyone whose recorded grade no longer holds, and write the class's files."""
+        assignment, students, progress = self.assignment, self.students, options.progress
+        threads = -(-executor.slots // sum(student.submission is not None for student in students))
+        options = dataclasses.replace(options, policy=self.policy, threads=threads, progress=Progress())
+        grader, finished = grader_for(assignment, executor, options), {}
+        width = min(40, max(len(student.name) for student in students))
+        progress.stage("Grading", len(students))
+        with contextlib.closing(
+            grade_class(students, self.overrides, grader, self.store, executor.slots)
+        ) as results:
+            for done in results:
+                finished[done.row.student.name] = done
+                name, points, facts = student_cells(student_fields(done.row))
+                progress.clear()
+                self.tell(f"  {name:<{width}}  {points:>12}  {facts}")
+                progress.step()
+
+        rows = [finished[student.name].row for student in students]
+        notes = self.notes + class_notes(rows, self.shape, assignment.points, assignment.module, self.store)
+        publish(rows, grader, self.store, column or assignment.name, notes)
+        regraded = Counter(done.changed for done in finished.values() if done.changed)
+        return ClassReport(
+            self._heading("class", all(row.points is not None for row in rows))
+            | {
+                "seed": options.seed,
+                "out": str(self.store.folder),
+                "shape": self.shape,
+                "protections": grader.inputs["protections"],
+                "max_points": maximum(assignment.points),
+                "students": list(map(student_fields, rows)),
+                "reused": sum(done.reused for done in finished.values()),
+                "regraded": [{"inputs": list(inputs), "count": count} for inputs, count in regraded.items()],
+                "notes": notes,
+            }
+        )
+
+    def replay(self, name: str, executor: Executor, options: Options, seed: int | None) -> ReplayReport:
+        """Grade one student again, with the recorded seed, timeout and hints unless others are given."""
+        directory = Directory(self.students)
+        student = next(iter(directory.members(name)), None) or directory.find(name, "--only")
+        if student.submission is None:
+            raise UsageError(f"--only: {student.name} has no submission")
+        recorded = self.store.recorded(student.name)
+        inputs = recorded["inputs"] if recorded else {"seed": 0}
+        options = dataclasses.replace(
+            options,
+            policy=self.policy,
+            seed=inputs["seed"] if seed is None else seed,
+            timeout=options.timeout or inputs.get("timeout"),
+            hints=options.hints or inputs.get("hints"),
+        )
+        grader = grader_for(self.assignment, executor, options)
+        replayed = examine(student.submission, grader, self.store.scratch)
+        if replayed["status"] == "error":
+            raise HarnessError(replayed["error"])
+        row, replayed = settle(student, replayed, grader, self.overrides.get(student.name))
+        write_json(self.store.replay(student.name), replayed)
+        earlier = recorded if recorded and recorded["check"] and replayed["check"] else None
+        differences = changed_verdicts(earlier, replayed) if earlier else []
+        return ReplayReport(
+            self._heading("replay", bool(replayed["check"]) and not differences)
+            | {
+                "seed": options.seed,
+                "submission": student.name,
+                "file": str(self.store.replay(student.name)),
+                "points": row.points,
+                "feedback": feedback_for(row, replayed["check"], grader),
+                "recorded_at": earlier and earlier["graded_at"],
+                "recorded_points": earlier and earlier["points"],
+                "changed_conditions": changed_conditions(earlier, replayed) if earlier else [],
+                "changed_verdicts": differences,
+            }
+        )
+
+
+@contextlib.contextmanager
+def opened(
+    source: Path,
+    out: Path,
+    assignment: Assignment,
+    roster: Path | None,
+    overrides: Path | None,
+    due: datetime | None,
+    allow_uncontained: bool,
+    tell: Callable[[str], object],
+) -> Iterator[OpenClass]:
+    """The class at `source`. All its inputs are read, and refused if bad, before anything is written."""
+    store, sheets = Store(out), [path for path in (roster, overrides) if path]
+    store.require_apart_from([source, *sheets])
+    entries = read_roster(roster) if roster else None
+    ids = {entry.person.canvas_id or entry.person.student_id for entry in entries or ()}
+    ours = frozenset(path.resolve() for path in (out, *sheets))
+    with open_class(source, assignment.module, ours, ids) as found:
+        students, notes = enrol(found.submissions, entries, due)
+        sheet = overrides or (store.overrides if store.overrides.exists() else None)
+        decisions = read_overrides(sheet, students) if sheet else {}
+        tell(f"{assignment.name}: {len(found.submissions)} found in {source} ({found.shape})")
+        policy = class_policy(assignment, [source, out, *sheets], protections_here(tell, allow_uncontained))
+        with open_store(out):
+            if overrides is None:
+                store.offer_overrides()
+            yield OpenClass(
+                assignment, store, found.shape, students, decisions, found.notes + notes, policy, tell
+            )

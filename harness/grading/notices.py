@@ -1,0 +1,85 @@
+"""Say what the instructor should know about a class as a whole, before importing its grades."""
+
+import csv
+import io
+from contextlib import suppress
+
+from headcheck.course.assignment import Points
+from headcheck.grading.gradebook import moodle_csv, worksheet_of
+from headcheck.grading.intake import Shape
+from headcheck.grading.people import Worksheet
+from headcheck.grading.points import maximum
+from headcheck.grading.rows import Row
+from headcheck.grading.store import Store
+from headcheck.support.names import listed
+
+MOST_NAMED = 20
+_TICK = "tick the box that allows updating records modified more recently in Moodle"
+
+
+def _names(rows: list[Row]) -> str:
+    return listed([row.student.name for row in rows], MOST_NAMED)
+
+
+def _zeros(rows: list[Row], weights: Points, module: str) -> list[str]:
+    """Each part that earned nothing in a grade that stands, so that no zero is silent."""
+    graded = [row for row in rows if row.status == "graded" and not row.override]
+    kinds = {
+        f"No {module}.py was handed in": [row for row in graded if "implementation" in row.absent],
+        f"{module}.py broke the assignment's rules": [
+            row for row in graded if row.unchecked and weights.implementation and not row.problem
+        ],
+        "No tests were handed in": [row for row in graded if "tests" in row.absent],
+        "No test counts": [row for row in graded if row.void and weights.tests and "tests" not in row.absent],
+    }
+    return [f"{kind}, so that part earned 0: {_names(found)}." for kind, found in kinds.items() if found]
+
+
+def _exported(text: str) -> dict[str, list[str]]:
+    """The grade and the time of each identifier in a moodle.csv of ours."""
+    return {cells[0]: cells[3:] for cells in csv.reader(io.StringIO(text)) if len(cells) == 5 and cells[0]}
+
+
+def _for_moodle(rows: list[Row], store: Store, most: float) -> list[str]:
+    """Moodle skips in silence a row that is older than the grade it has, or is above its maximum."""
+    words, notes, before = worksheet_of(rows), [], {}
+    with suppress(OSError, ValueError, csv.Error):
+        before = _exported((store.folder / "moodle.csv").read_text("utf-8"))
+    now = _exported(moodle_csv(rows))
+    stale = [
+        key
+        for key, (grade, time) in before.items()
+        if grade and key in now and now[key][0] != grade and now[key][1] == time
+    ]
+    if stale:
+        notes.append(
+            f"moodle.csv changes the grade of {listed(stale)}. If the earlier one was imported, Moodle skips "
+            f"those rows: give a fresh worksheet as --roster, or {_TICK}."
+        )
+    if words.modified != Worksheet().modified and any(row.student.grade_modified for row in rows):
+        notes.append(
+            f"Moodle reads back only English dates. To replace a grade that it already has, {_TICK}."
+        )
+    if words.maximum is not None and words.maximum != most:
+        notes.append(
+            f"Moodle's maximum is {words.maximum:g} and the assignment's {most:g}. No grade is rescaled."
+        )
+    return notes
+
+
+def class_notes(rows: list[Row], shape: Shape, weights: Points, module: str, store: Store) -> list[str]:
+    """The notes. Call this before the class's files are written, as it compares them with the last run's."""
+    most, notes = maximum(weights), _zeros(rows, weights, module)
+    if gone := store.strangers([row.student.name for row in rows if row.student.submission]):
+        notes.append(
+            f"Graded here before, but not in this class, and so in no gradebook file: {listed(gone)}."
+        )
+    if over := [row for row in rows if (row.points or 0) > most]:
+        notes.append(f"An override gives more than the {most:g} points of the assignment to {_names(over)}.")
+    nameless = [row for row in rows if row.student.submission and not row.student.person.tag]
+    if shape == "canvas" and nameless:
+        notes.append(
+            f"Without a Canvas id, as under anonymous grading, so that canvas.csv cannot carry their grades: "
+            f"{_names(nameless)}. Enter them in SpeedGrader, or download again once the names are shown."
+        )
+    return notes + _for_moodle(rows, store, most)
