@@ -12,15 +12,20 @@ COPY_BYTES = 2**29  # far past any L2 cache, and long enough that the launch doe
 
 
 @cache
-def _readers():
-    """Loops in C, which read up to twice as fast as any torch reduction."""
+def _loops(*names):
+    """Loops in C, which read up to twice as fast as any torch reduction, and write on huge pages."""
     if not cpu.kernel():
         return []
-    library = native.load(Path(__file__).with_name("read.c"))
-    readers = [library.read4, library.read8, library.read12]
-    for reader in readers:
-        reader.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
-    return readers
+    library = native.load(Path(__file__).with_name("limits.c"))
+    loops = [getattr(library, name) for name in names]
+    for loop in loops:
+        loop.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
+    return loops
+
+
+def _fill_new(fill, like, threads):
+    new = torch.empty_like(like)
+    fill(new.data_ptr(), new.nbytes, threads)
 
 
 @cache
@@ -33,8 +38,10 @@ def limits(case, h):
     if h.is_cuda:
         source, target = _copy_buffers()
         return [partial(target.copy_, source)], 2 * COPY_BYTES
-    if case.direction == "backward":  # a real gradient is new memory too, whose pages the system must supply
-        return [torch.zeros_like(h).zero_], case.bytes
-    words = h.view(-1).view(torch.int64)[: case.bytes // 8]
     threads = torch.get_num_threads() if case.bytes >= 2**18 else 1
-    return [words.sum, *(partial(read, h.data_ptr(), case.bytes, threads) for read in _readers())], case.bytes
+    if case.direction == "backward":  # a gradient is new memory, whose pages the system must supply
+        fills = [partial(_fill_new, fill, h, threads) for fill in _loops("fill")]
+        return [partial(torch.zeros_like, h), *fills], case.bytes
+    words = h.view(-1).view(torch.int64)[: case.bytes // 8]
+    reads = [partial(read, h.data_ptr(), case.bytes, threads) for read in _loops("read4", "read8", "read12")]
+    return [words.sum, *reads], case.bytes

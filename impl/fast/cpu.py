@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import masks, native, plain
+from . import masks, native, plain, torch_internals
 
 # As pool.c's enums, and its `struct call`: to convert thirteen arguments takes longer than a tiny batch.
 POOLS = ("cls", "mean", "last")
@@ -42,10 +42,7 @@ def takes(h: Tensor, mask: Tensor) -> bool:
         and 0 not in h.shape
         and h.stride(2) == 1
         and not h.is_neg()
-        and not torch._C._is_tracing()
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._len_torch_dispatch_stack()
-        and torch.autograd.forward_ad._current_level < 0
+        and not torch_internals.is_transformed()
     )
 
 
@@ -79,7 +76,7 @@ def _forward(h: Tensor, mask: Tensor, how: str, check: bool) -> Tensor:
 
 def _backward(upstream: Tensor, real: Tensor, how: str) -> Tensor:
     """`upstream` is `[B, 1, d]`."""
-    watched = torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(upstream)
+    watched = torch.is_grad_enabled() or torch_internals.is_batched(upstream)
     if watched or not (library := kernel()) or not takes(upstream := upstream.contiguous(), real):
         return plain.gradient(upstream, real, how)
     out = upstream.new_empty(*real.shape, upstream.shape[2])

@@ -17,7 +17,7 @@ def _commands() -> list[list[str]]:
     """Best first. On Linux, GCC's OpenMP library is the one that torch has loaded, so they share threads."""
     command = [*shlex.split(os.environ.get("CC") or "cc"), "-O3", "-shared", "-fPIC"]
     if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
-        command.append("-mavx2")  # not -march=native: other machines may share this folder
+        command += ["-mavx2", "-mf16c"]  # not -march=native: other machines may share this folder
     return [[*command, "-fopenmp"], command] if sys.platform == "linux" else [command]
 
 

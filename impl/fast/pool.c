@@ -5,6 +5,9 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -74,13 +77,23 @@ INLINE bits narrow(enum dtype dtype, floats value) {
 #define FLOATS(k) *(const floats *)(x[k] + at)
 #define EVEN(k) widen(dtype, *(const bits *)(x[k] + at) << 16)
 #define ODD(k) widen(dtype, *(const bits *)(x[k] + at))
+#define LOWER(k) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(x[k] + at)))
+#define UPPER(k) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(x[k] + at + 16)))
 
-/* Add 32 bytes of each stream. To need no shuffle, half precision keeps 8 even columns, then 8 odd ones. */
+/* Add 32 bytes of each stream. To need no shuffle, half precision keeps 8 even columns, then 8 odd ones,
+ * unless the processor converts float16 itself.
+ */
 INLINE void add_vector(enum dtype dtype, char *restrict sums, const char *const *x, int64_t at) {
     if (dtype == FLOAT64) {
         *(doubles *)(sums + at) += EIGHT(DOUBLES);
     } else if (dtype == FLOAT32) {
         *(floats *)(sums + at) += EIGHT(FLOATS);
+#ifdef __F16C__
+    } else if (dtype == FLOAT16) {
+        const floats lower = EIGHT(LOWER), upper = EIGHT(UPPER);
+        *(floats *)(sums + 2 * at) += lower;
+        *(floats *)(sums + 2 * at + 32) += upper;
+#endif
     } else {
         const floats even = EIGHT(EVEN), odd = EIGHT(ODD);
         *(floats *)(sums + 2 * at) += even;
@@ -111,6 +124,12 @@ INLINE void divide(enum dtype dtype, char *sums, int64_t at, int64_t count) {
         *(doubles *)(sums + at) /= (double)count;
     } else if (dtype == FLOAT32) {
         *(floats *)(sums + at) /= (float)count;
+#ifdef __F16C__
+    } else if (dtype == FLOAT16) {
+        const floats lower = *(floats *)(sums + 2 * at), upper = *(floats *)(sums + 2 * at + 32);
+        _mm_storeu_si128((__m128i *)(sums + at), _mm256_cvtps_ph(lower / (float)count, 0));
+        _mm_storeu_si128((__m128i *)(sums + at + 16), _mm256_cvtps_ph(upper / (float)count, 0));
+#endif
     } else {
         const floats even = *(floats *)(sums + 2 * at), odd = *(floats *)(sums + 2 * at + 32);
         *(bits *)(sums + at) = narrow(dtype, even / (float)count) | narrow(dtype, odd / (float)count) << 16;

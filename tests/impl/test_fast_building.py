@@ -51,7 +51,7 @@ def test_a_library_is_compiled_once_for_each_source_and_machine(source, compiler
 @pytest.mark.parametrize(("capability", "wide"), [("AVX2", True), ("AVX512", True), ("SVE256", False)])
 def test_wide_vectors_only_where_the_processor_has_them(monkeypatch, capability, wide):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    assert {"-mavx2" in command for command in native._commands()} == {wide}
+    assert {flag in command for command in native._commands() for flag in ("-mavx2", "-mf16c")} == {wide}
 
 
 def test_a_library_is_built_beside_its_place_so_that_one_rename_puts_it_there(source, monkeypatch):

@@ -1,5 +1,9 @@
-/* Read memory and do next to nothing with it. One thread needs several streams to keep the memory busy. */
+/* Move memory and do next to nothing with it. One thread needs several streams to keep the memory busy. */
 #include <stdint.h>
+#include <string.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 typedef uint64_t words __attribute__((vector_size(32), aligned(1)));
 
@@ -28,3 +32,16 @@ typedef uint64_t words __attribute__((vector_size(32), aligned(1)));
 DEFINE_READ(4)
 DEFINE_READ(8)
 DEFINE_READ(12)
+
+/* Write new memory, whose pages the system must supply, and ask for huge ones as the pool does. */
+void fill(char *x, int64_t bytes, int64_t threads) {
+    const int64_t page = 1 << 21, skip = -(uintptr_t)x % page;
+#ifdef MADV_HUGEPAGE
+    if (bytes >= 2 * page) madvise(x + skip, (bytes - skip) / page * page, MADV_HUGEPAGE);
+#endif
+#pragma omp parallel for if (threads > 1) schedule(dynamic)
+    for (int64_t at = skip - page; at < bytes; at += page) {
+        const int64_t start = at < 0 ? 0 : at, stop = at + page < bytes ? at + page : bytes;
+        memset(x + start, 1, stop - start);
+    }
+}
