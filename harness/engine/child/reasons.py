@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from headcheck.engine.child.pytest_internals import first_doctest_failure
+from headcheck.sandbox import refusals
 
 MAX_REASON, MAX_DETAIL = 400, 20_000
 # Addresses differ from run to run, and pytest's own options mean nothing here.
@@ -72,7 +73,8 @@ def reason(error: BaseException, root: Path) -> str:
     message = _NOISE.sub("", message.replace(f"{root}/", ""))
     message = _text("; ".join(filter(None, map(str.strip, message.splitlines()))), MAX_REASON)
     where = next(filter(None, reversed(places)), None)
-    return type(error).__name__ + (f": {message}" if message else "") + (f" ({where})" if where else "")
+    said = type(error).__name__ + (f": {message}" if message else "") + (f" ({where})" if where else "")
+    return "; ".join(filter(None, [said, refusals.explain(error)]))
 
 
 def _is_missing_refusal(error: BaseException) -> bool:
