@@ -65,6 +65,8 @@ def light(environment: Environment) -> None:
         environment.run("pip", "show", "--quiet", heavy, expect=1)
     environment.gate()
     environment.run("headcheck", "check", expect=2)
+    environment.run("headcheck", "compare", expect=2)
+    environment.run("headcheck", "audit", "model.py:make", expect=2)
 
 
 def wheel(environment: Environment) -> None:

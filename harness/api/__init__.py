@@ -18,7 +18,7 @@ from headcheck.api.grading import PLATFORMS, bundle, grade
 from headcheck.api.recipes import compare, finetune, policy_conform, policy_fit, policy_score, predict
 from headcheck.support.decoding import using_encoding
 from headcheck.support.errors import HarnessError, HeadcheckError, UsageError
-from headcheck.support.extras import need
+from headcheck.support.extras import need, need_whole_install
 from headcheck.support.progress import Progress, StderrProgress
 from headcheck.support.reporting import Report
 from headcheck.support.reporting.markup import printable, without_commands
@@ -48,6 +48,7 @@ __all__ = [
     "merge_shards",
     "mutate",
     "need",
+    "need_whole_install",
     "policy_conform",
     "policy_fit",
     "policy_score",

@@ -82,6 +82,16 @@ def _terminating_cleanly() -> Iterator[None]:
         yield
 
 
+def _run(arguments: argparse.Namespace) -> int:
+    from headcheck.api import need_whole_install
+
+    try:
+        return int(arguments.run(arguments))
+    except ModuleNotFoundError as error:
+        need_whole_install(error.name or "")
+        raise
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
     argv = sys.argv[1:] if argv is None else argv
@@ -95,7 +105,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         with _terminating_cleanly(), printing_notes(), using_encoding(arguments.encoding):
-            code = int(arguments.run(arguments))
+            code = _run(arguments)
         sys.stdout.flush()
     except UsageError as error:
         return _complain(error, 2)

@@ -13,6 +13,7 @@ from headcheck.engine.model import Suite
 from headcheck.properties.profiles import PROFILES
 from headcheck.support.choices import SEEDS, Range, require_choice, require_numbers
 from headcheck.support.errors import UsageError
+from headcheck.support.extras import need_whole_install
 from headcheck.support.notes import note
 from headcheck.support.progress import Progress
 
@@ -31,6 +32,7 @@ def options_for(
 ) -> Options:
     """Options from values named like the flags. Raises UsageError for one that cannot be used."""
     require_numbers({"seed": SEEDS, "timeout": Range(float, 0.5, 86400)}, {"seed": seed, "timeout": timeout})
+    need_whole_install(*assignment.preload)
     require_choice("profile", profile, PROFILES)
     require_choice("hints", hints, HINT_LEVELS)
     if hints and HINT_LEVELS.index(hints) > HINT_LEVELS.index(assignment.most_hints):

@@ -61,7 +61,7 @@ def flags(parser, words):
             position = sum(name.startswith("argument") for name in found[words]) + 1
             for name in action.option_strings or [f"argument {position}"]:
                 takes = {"choices": action.choices and list(action.choices), "takes_value": action.nargs != 0}
-                found[words][name] = takes | {"required": action.required}
+                found[words][name] = takes | {"required": action.required and action.nargs != "*"}
     return found
 
 
