@@ -1,10 +1,15 @@
-"""Each top-level folder imports only what it may. The oracles' independence rests on this."""
+"""Each folder and each floor imports only what it may. The oracles' independence rests on this."""
 
 import ast
+import graphlib
+import inspect
 import sys
 from pathlib import Path
 
 import pytest
+
+from headcheck import api
+from headcheck.moved import MOVED
 
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
@@ -49,3 +54,84 @@ def test_a_folder_imports_only_its_share_of_headcheck(folder):
 def test_the_oracles_use_numpy_alone():
     used = {name.partition(".")[0] for path in modules("oracles") for name in imports(path)}
     assert used - sys.stdlib_module_names == {"headcheck", "numpy"}
+
+
+# Within harness/, what each part may import.
+BASE = {"support"}
+ENGINE = BASE | {"engine", "sandbox"}
+THIRD = {"course", "grading", "bundles", "generated", "auditing", "recipes"}
+FLOORS = {
+    "moved": set(),
+    "support": set(),
+    "sandbox": BASE,
+    "engine": ENGINE,
+    "course": ENGINE,
+    "grading": ENGINE | {"course"},
+    "bundles": ENGINE | {"course", "grading"},
+    "generated": ENGINE | {"course"},
+    "auditing": ENGINE,
+    "recipes": ENGINE,
+    "api": ENGINE | THIRD,
+    "plugin": ENGINE | THIRD,
+    "cli": {"api"},
+}
+
+
+def harness_imports():
+    """For each module of harness/, the others that it imports: at the top, in a function, or for types."""
+    files = {
+        ".".join(path.relative_to(ROOT / "harness").with_suffix("").parts).removesuffix(".__init__"): path
+        for path in modules("harness")
+    }
+
+    def home(name):
+        name = name.removeprefix("headcheck.")
+        while name and name not in files:
+            name = name.rpartition(".")[0]
+        return name
+
+    ours = {
+        module: [name for name in imports(path) if name.startswith("headcheck.")]
+        for module, path in files.items()
+    }
+    return {
+        module: set(map(home, names)) - {"", module} for module, names in ours.items() if module[0] != "_"
+    }
+
+
+def test_each_floor_imports_only_from_those_below():
+    part = {module: module.partition(".")[0] for module in harness_imports()}
+    upward = [
+        (module, name)
+        for module, names in harness_imports().items()
+        for name in names
+        if part[name] not in {part[module], *FLOORS[part[module]]}
+    ]
+    assert upward == []
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    graph = harness_imports()
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
+
+
+def test_our_own_code_uses_no_old_import_path():
+    folders = ("harness", "tools", "properties")
+    used = {
+        name.removeprefix("headcheck.") + "."
+        for f in folders
+        for path in modules(f)
+        for name in imports(path)
+        if name.startswith("headcheck.")
+    }
+    assert [name for name in used for old in MOVED if name.startswith(f"{old}.")] == []
+
+
+def test_each_function_of_the_interface_is_documented_and_typed():
+    manual = (ROOT / "docs" / "reference" / "api.md").read_text("utf-8")
+    assert {"verify", "mutate", "check", "grade", "gate", "audit"} <= set(api.__all__)
+    assert [name for name in api.__all__ if f"`{name}" not in manual] == []
+    for function in filter(inspect.isfunction, (getattr(api, name) for name in api.__all__)):
+        assert function.__doc__ and {"return", *inspect.signature(function).parameters} == set(
+            function.__annotations__
+        )
