@@ -21,6 +21,9 @@ def audit(
     *,
     pooling: bool = False,
     kind: str | None = None,
+    call: Iterable[str] = (),
+    revision: str | None = None,
+    subfolder: str | None = None,
     device: Any = None,
     dtype: Any = None,
     padding_side: str | None = None,
@@ -49,6 +52,10 @@ def audit(
         tokenizer: A tokenizer or its name. By default, the model's own.
         pooling: `model` is a plain `fn(h, mask)`.
         kind: One of `KINDS`. By default it is recognised.
+        call: How the model is called, as in "model(x=ids, lengths=lengths)"; in a list, then how its loss
+            is. By default that is inferred.
+        revision: The branch, tag or commit of a hub model.
+        subfolder: The folder inside the repository or folder that holds the model.
         device: Where the model runs, such as "cuda:0".
         dtype: One of `DTYPES`, or the torch dtype. By default, the model's own.
         padding_side: The side of padding that decides. By default, the tokenizer's.
@@ -76,6 +83,9 @@ def audit(
     options = Options(
         pooling=pooling,
         kind=kind,
+        call=call,
+        revision=revision,
+        subfolder=subfolder,
         device=device,
         dtype=dtype,
         padding_side=padding_side,

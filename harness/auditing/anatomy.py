@@ -1,4 +1,4 @@
-"""Finding, by running it, where a model's backbone ends and its head begins."""
+"""Find, by running it, where a model's backbone ends and its head begins."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -16,13 +16,13 @@ MAX_HEAD_LAYERS = 12
 
 @dataclass
 class Anatomy:
-    site: Call = field(
-        default_factory=dict
-    )  # the module whose output is all that the head sees, and its size
+    """The parts of a model. The site is the module whose output is all that the head sees."""
+
+    site: Call = field(default_factory=dict)  # its name, width and spread, to be added to the call
     head: list[str] = field(default_factory=list)  # layers with weights that affect the output, last first
     own_head: bool = False  # some lie outside the backbone
     causal: bool = False
-    ran: set[str] = field(default_factory=set)
+    ran: list[str] = field(default_factory=list)  # modules, in the order in which they end
 
 
 def states_at(model: nn.Module, call: Call, batch: Batch) -> Tensor:
@@ -38,7 +38,7 @@ def states_at(model: nn.Module, call: Call, batch: Batch) -> Tensor:
     return seen[-1]
 
 
-def _trace(model: nn.Module, call: Call, batch: Batch) -> list[tuple[str, Tensor | None, bool]]:
+def trace_of(model: nn.Module, call: Call, batch: Batch) -> list[tuple[str, Tensor | None, bool]]:
     """Each module as it ends: its name, its output if `[1, T, d]`, and whether that is a backbone's."""
     names = {module: name for name, module in model.named_modules()}
     trace, shape = [], (1, len(batch["mask"][0]))
@@ -72,10 +72,13 @@ def _affects(model: nn.Module, call: Call, batch: Batch, name: str) -> bool:
 
 
 def dissect(model: nn.Module, call: Call, batch: Batch, other: Batch, same_start: Batch) -> Anatomy:
-    """`other` has different words of the same length; `same_start` differs only after the first word."""
-    trace = _trace(model, call, batch)
+    """Find the site and the head.
+
+    `other` has different words of the same length, and `same_start` differs only after the first word.
+    """
+    trace = trace_of(model, call, batch)
     runs = Counter(name for name, _, _ in trace)
-    found = Anatomy(ran=set(runs))
+    found = Anatomy(ran=list(runs))
     states = [(i, h) for i, (_, h, _) in enumerate(trace) if h is not None]
     width = next((h.shape[2] for _, h in states), 0)
     # A backbone's declared output is the best guess; then the latest states as wide as the embeddings.

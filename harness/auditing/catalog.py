@@ -17,14 +17,17 @@ MODEL_CHECKS = {
     "masked-ids": "the ids under the mask have no effect",
     "pooling": "the head reads the positions that it should",
     "pad-eos": "a real end-of-text token is not taken for padding",
+    "causality": "a causal language model does not see later tokens, and a masked one does",
+    "encode": "a sentence model's encode gives the same embedding in company, under each prompt",
     "loss-padding": "the loss ignores padding and -100",
-    "loss-mean": "a batch's loss is the mean of its rows' or pairs' losses",
+    "loss-mean": "the loss is its oracle's, and a mean over rows, tokens or pairs",
     "nan-padding": "NaN at padded positions does not leak",
     "half-overflow": "the mean survives half precision",
     "reward-shape": "rewards are one number for each row",
     "frozen-head": "the head trains if anything does",
     "gradients": "gradients reach the adapters, the head and the backbone",
     "sgd-step": "one step of SGD changes exactly the trainable parameters",
+    "optimizer": "the optimizer holds every weight that gets a gradient",
     "checkpoint": "two loads under different seeds agree",
     "round-trip": "saving and loading changes no output",
     "merge": "merging the adapters changes no output",
@@ -35,7 +38,7 @@ MODEL_CHECKS = {
 PRELIMINARY = ("determinism", "outputs", "pad-id")
 
 CHECKS = {**MODEL_CHECKS, **training.CHECKS}
-FAULTS = {**faults.FAULTS, **training.FAULTS}
+FAULTS = {**training.FAULTS, **faults.FAULTS}
 
 
 def known_checks(names: Iterable[str] | str, where: str) -> tuple[str, ...]:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Fault(NamedTuple):
+    """What a report says of a fault, whatever the model."""
+
     cause: str
     fix: str
 
@@ -109,6 +111,18 @@ FAULTS = {
         "Padding reaches the output: the backbone gets no mask, or the pooling does not use it.",
         "Pass the mask to the backbone, and pool over the real positions only.",
     ),
+    "rnn-reads-padding": Fault(
+        "The recurrent layer is given the padded rows, so it runs on through the padding.",
+        "Pack them: pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False).",
+    ),
+    "padding-in-half": Fault(
+        "Padding is safe in float32 and not in this dtype: a mask value or a count is rounded.",
+        "Mask with torch.finfo(dtype).min, and keep counts and positions as integers.",
+    ),
+    "prompt-in-pooling": Fault(
+        "The prompt is not left out as declared. Under left padding it does not start at position 0.",
+        "Count from each row's first real token: mask & (mask.cumsum(1) > prompt_length).",
+    ),
     "padding-raises": Fault(
         "The model cannot run on a padded batch.", "Handle rows of different lengths by their mask."
     ),
@@ -172,6 +186,73 @@ FAULTS = {
         "Probabilities are given to a cross-entropy that applies softmax itself.",
         "Give the loss the raw logits.",
     ),
+    "double-sigmoid": Fault(
+        "Probabilities are given to a loss that applies the sigmoid itself.", "Give the loss the raw logits."
+    ),
+    "wrong-activation": Fault(
+        "The loss is given scores of another kind than it expects, such as logits for nll_loss.",
+        "Give the raw logits to cross_entropy, or their log_softmax to nll_loss.",
+    ),
+    "softmax-wrong-axis": Fault(
+        "The softmax runs over rows or positions, not over the classes.", "Take it over the last axis."
+    ),
+    "softmax-for-multi-label": Fault(
+        "A softmax makes the labels compete, though several may be true at once.",
+        "Give the raw logits to binary_cross_entropy_with_logits.",
+    ),
+    "loss-sign": Fault(
+        "The loss falls as the predictions get worse.",
+        "Minimise the negative log-likelihood, not the likelihood.",
+    ),
+    "constant-loss": Fault(
+        "The loss does not depend on the labels, as with a softmax over one class.",
+        "With one output, use binary_cross_entropy_with_logits or mse_loss.",
+    ),
+    "targets-truncated": Fault(
+        "Regression targets are cast to integers.", "Keep them as floats: labels.to(logits.dtype)."
+    ),
+    "labels-not-shifted": Fault(
+        "The labels are not shifted, so each position is scored against its own token and learns to copy it.",
+        "Score logits[:, :-1] against labels[:, 1:]. If your collator shifts them, waive this. A Trainer's "
+        "label smoothing shifts only for the classes that it knows.",
+    ),
+    "labels-misaligned": Fault(
+        "Logits are scored against the wrong positions: shifted twice, the wrong way or needlessly, or "
+        "reshaped.",
+        "Shift once, within each row, and only in a causal model. Use transpose to move an axis.",
+    ),
+    "span-mixed-up": Fault(
+        "The start and the end of the span are not each scored against their own position.",
+        "Average cross_entropy(start_logits, starts) and cross_entropy(end_logits, ends).",
+    ),
+    "eos-not-learned": Fault(
+        "The loss tells padding by its id, so the model never learns to end a text.",
+        "Label padding -100 by the attention mask, not by its id.",
+    ),
+    "sees-future": Fault(
+        "The causal mask is missing, is off by one or is replaced by the padding mask, or a layer mixes "
+        "positions.",
+        "Combine the padding mask with a lower-triangular one. For BERT-like models, set is_decoder=True.",
+    ),
+    "masked-lm-is-causal": Fault(
+        "The attention is causal, so a masked token cannot use the words after it.",
+        "Set is_decoder=False, or remove the causal mask.",
+    ),
+    "margin-broadcast": Fault(
+        "A margin of [B] is subtracted from rewards of [B, 1], so each pair meets every margin.",
+        "Flatten the rewards first, or use margin.view_as(r_chosen - r_rejected).",
+    ),
+    "margin-misapplied": Fault(
+        "The margin does not raise the lead that the chosen answer needs.",
+        "Use -F.logsigmoid(r_chosen - r_rejected - margin).mean().",
+    ),
+    "reference-misused": Fault(
+        "The policy is not measured against the reference, answer by answer.",
+        "Use -F.logsigmoid(beta * ((chosen - ref_chosen) - (rejected - ref_rejected))).",
+    ),
+    "beta-misapplied": Fault(
+        "Beta does not scale the difference of the log-ratios.", "Multiply by beta inside the sigmoid."
+    ),
     "margin-sign": Fault(
         "The margin has the wrong sign, so training favours the rejected answers.",
         "Use -F.logsigmoid(r_chosen - r_rejected).mean().",
@@ -207,6 +288,11 @@ FAULTS = {
         "A layer is kept in a plain list or dict, or made in forward, so it is neither trained nor saved.",
         "Create it in __init__, as an attribute or in an nn.ModuleList.",
     ),
+    "not-in-optimizer": Fault(
+        "The optimizer was built from some of the parameters, or before a head, an adapter, a larger "
+        "embedding or a loss with weights was added.",
+        "Build the optimizer last, from every parameter that requires a gradient.",
+    ),
     "frozen-weights-change": Fault(
         "A frozen parameter shares memory with a trainable one, or the forward pass writes to it.",
         "Clone it, or keep what must change in a buffer.",
@@ -220,6 +306,10 @@ FAULTS = {
         "The adapter is saved without its head, so loading it gives a random or untrained head.",
         "Set task_type in the PEFT config, list every new or trained layer in modules_to_save, and "
         "save again.",
+    ),
+    "head-not-restored": Fault(
+        "The loader restores the trained head, and later code replaces it with a random one.",
+        "Load with PeftModel.from_pretrained last, and do not initialise the head again.",
     ),
     "changed-by-saving": Fault(
         "Part of the model is not in what it saves: weights left out or rounded, a tensor that is neither a "

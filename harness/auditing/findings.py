@@ -1,17 +1,21 @@
-"""What checks hand back."""
+"""What the checks of a model hand back: findings with their evidence, or the reason for a skip."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from headcheck.auditing.results import Measure
+from headcheck.auditing.results import Measure, Severity
 from headcheck.support.errors import one_line
 
 Measurement = Callable[..., tuple[Any, Any]]
 
 
 class Skip(Exception):
-    """The check cannot apply. The message says why."""
+    """The check could not be made, so the report lists it as not checked. The message says why."""
+
+
+class Inapplicable(Skip):
+    """There is nothing for the check to look at in a model of this kind."""
 
 
 class ModelError(Exception):
@@ -41,14 +45,14 @@ class Evidence(Measure):
 
 @dataclass
 class Finding:
+    """A fault, with the measurement that shows it."""
+
     fault: str  # a key of `faults.FAULTS`
     message: str
     evidence: Evidence
     counterexample: dict[str, Any]
-    fails: bool = True  # otherwise a warning
-    in_own_dtype: Evidence | None = (
-        None  # the same input again, if a half-precision model was judged in float32
-    )
+    severity: Severity = Severity.FAILURE
+    in_own_dtype: Evidence | None = None  # the same input, if a half-precision model was judged in float32
 
 
 # A check's findings, or a few words on what it saw when it passed.

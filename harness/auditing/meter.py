@@ -24,27 +24,32 @@ TIMES_NOISE, LAST_PLACES = {False: 40, True: 8}, {False: 100, True: 4}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Such as "float32"."""
     return str(dtype).removeprefix("torch.")
 
 
 def epsilon(dtype: str) -> float:
-    """Never below float32's: float64 models drop to float32 inside."""
+    """The dtype's precision, but never finer than float32's: float64 models drop to float32 inside."""
     return max(torch.finfo(getattr(torch, dtype)).eps, torch.finfo(torch.float32).eps)
 
 
 def magnitude(value: Any) -> float:
+    """The largest finite absolute value."""
     if isinstance(value, list) or not torch.as_tensor(value).numel():
         return 0.0
     return float(torch.as_tensor(value).double().nan_to_num(0.0, 0.0, 0.0).abs().max())
 
 
 class Meter:
+    """Measures one model, called in one way."""
+
     def __init__(self, model: nn.Module, call: Call, dtype: str, sample: Batch | None = None) -> None:
         self.model, self.call, self.dtype, self.sample = model, call, dtype, sample
         self._usual: dict[str, tuple[float, float]] = {}
 
     @contextlib.contextmanager
     def computing_in(self, dtype: str, keep: bool = True) -> Iterator[None]:
+        """Cast the model for a while, and judge errors by that dtype."""
         before = self.dtype
         with (
             cast(self.model, getattr(torch, dtype), keep=keep)
@@ -83,6 +88,7 @@ class Meter:
         )
 
     def raising(self, measurement: Measurement, error: ModelError, **arguments: Any) -> Evidence:
+        """The evidence of a measurement in which the model raised."""
         return Evidence(
             measurement, dict(self.call), arguments, dtype=self.dtype, error=math.inf, raised=str(error)
         )
@@ -107,6 +113,7 @@ class Meter:
         return found
 
     def tolerance(self, noise: float, scale: float) -> float:
+        """The largest error that counts as rounding, for outputs of that size."""
         half = self.dtype in HALF
         return max(TIMES_NOISE[half] * noise, LAST_PLACES[half] * epsilon(self.dtype) * scale)
 
@@ -125,11 +132,13 @@ class Meter:
         generator = functools.cache(lambda device: torch.Generator(device).manual_seed(0))
 
         def disturb(h: Tensor) -> Tensor:
-            dice = torch.randn(h.shape, generator=generator(h.device), device=h.device)
-            return h * (1 + epsilon(dtype_name(h.dtype)) * dice)
+            draws = torch.randn(h.shape, generator=generator(h.device), device=h.device)
+            return h * (1 + epsilon(dtype_name(h.dtype)) * draws)
 
         layers = [
-            m for m in self.model.modules() if m._parameters and not isinstance(m, torch.jit.ScriptModule)
+            m
+            for m in self.model.modules()
+            if list(m.parameters(recurse=False)) and not isinstance(m, torch.jit.ScriptModule)
         ]
         if not layers:  # nothing to disturb, so allow for a few dozen roundings
             return 32 * epsilon(self.dtype) * magnitude(expected) / (16 if self.dtype in HALF else 1)

@@ -5,13 +5,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from headcheck.auditing.calls.stated import checked
 from headcheck.auditing.catalog import CHECKS, known_checks
-from headcheck.support.errors import UsageError
+from headcheck.support.choices import SEEDS, Range, require_choice, require_numbers
 from headcheck.support.progress import Progress
 
 __all__ = ["CHECKS", "DTYPES", "EXAMPLES", "KINDS", "MAX_EXAMPLES", "POOLS", "SIDES", "Options"]
 
-KINDS = ("sequence-classifier", "token-classifier", "reward", "cross-encoder", "embedding")
+KINDS = (
+    *("sequence-classifier", "token-classifier", "multi-label", "regression", "question-answering"),
+    *("reward", "cross-encoder", "embedding", "causal-lm", "masked-lm", "seq2seq-lm"),
+)
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 SIDES = ("right", "left")
 POOLS = ("cls", "mean", "last")
@@ -38,6 +42,9 @@ class Options:
     config: str | Path | None = None
     seed: int = 0
     examples: int = EXAMPLES
+    call: Iterable[str] = ()
+    revision: str | None = None
+    subfolder: str | None = None
     progress: Progress = field(default_factory=Progress)
 
     def __post_init__(self) -> None:
@@ -49,11 +56,9 @@ class Options:
             "padding_side": SIDES,
             "expect_pool": POOLS,
         }.items():
-            if getattr(self, name) not in (None, *choices):
-                raise UsageError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
-        for name, (low, high) in {"examples": (1, MAX_EXAMPLES), "seed": (0, 2**63)}.items():
-            if not hasattr(value := getattr(self, name), "__index__") or not low <= value <= high:
-                raise UsageError(f"{name} must be from {low} to {high}, not {value!r}")
+            require_choice(name, getattr(self, name), choices)
+        require_numbers({"examples": Range(int, 1, MAX_EXAMPLES), "seed": SEEDS}, vars(self))
+        self.call = checked(self.call)
         self.require, self.only = known_checks(self.require, "--require"), known_checks(self.only, "--only")
 
     def wants(self, check: str) -> bool:

@@ -1,5 +1,7 @@
 """The model under audit, with all that the checks need to know about it."""
 
+import copy
+import dataclasses
 import functools
 import re
 from collections import Counter
@@ -11,19 +13,21 @@ import torch
 from hypothesis import strategies as st
 from torch import nn
 
-from headcheck.auditing import signatures
 from headcheck.auditing.anatomy import Anatomy, dissect
-from headcheck.auditing.findings import Evidence, Finding, ModelError, Recipe, Skip
+from headcheck.auditing.calls.inference import infer
+from headcheck.auditing.calls.stated import names_in
+from headcheck.auditing.data import Data
+from headcheck.auditing.findings import Evidence, Finding, Inapplicable, ModelError, Recipe, Skip
 from headcheck.auditing.meter import Meter, dtype_name
 from headcheck.auditing.options import Options
-from headcheck.auditing.portable.calling import Batch, Call, Function, forward
+from headcheck.auditing.portable.calling import STATES, Batch, Function, output_of
 from headcheck.auditing.portable.loading import load_pickled
+from headcheck.auditing.results import Safety, Scores, Severity
 from headcheck.auditing.search import smallest
-from headcheck.auditing.signatures import is_a
-from headcheck.auditing.vocabulary import Vocabulary
 from headcheck.support.errors import UsageError
 
 T = TypeVar("T")
+_ADAPTERS = r"lora|ia3|adapter|prompt_encoder|lo(ha|kr)_|hada_|oft_|vera_|fourierft_|hra_|ln_tuning"
 
 
 @dataclass
@@ -42,6 +46,17 @@ class Loaded:
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass
+class Facts:
+    """What the checks have observed so far, for later checks and for the report."""
+
+    padding: dict[str, Safety] = field(default_factory=dict)  # by side
+    pool: str | None = None
+    fresh_head: bool = False
+    scores: Scores | None = None
+    unchecked: list[str] = field(default_factory=list)
+
+
 def main_dtype(model: nn.Module) -> str | None:
     """The dtype of most of the weights; adapters and norms may be wider."""
     sizes: Counter[str] = Counter()
@@ -52,13 +67,13 @@ def main_dtype(model: nn.Module) -> str | None:
 
 
 def device_of(model: nn.Module, options: Options) -> str:
+    """Where the model's inputs belong."""
     return next((str(p.device) for p in model.parameters()), options.device or "cpu")
 
 
 class Audited:
     """What a model and a plain function have in common."""
 
-    kind: str
     meter: Meter
     side: str
 
@@ -66,171 +81,197 @@ class Audited:
         self.loaded, self.options = loaded, options
         self.model: Any = loaded.model
         self.dtype = main_dtype(self.model) or options.dtype or "float32"
-        self.facts: dict[str, Any] = {}  # for the report
+        self.facts = Facts()
         self.found: dict[str, list[Finding]] = {}  # so far, by check
-        self.memo: dict[str, Any] = {}  # what one check works out and another needs
+        self.unfit: str | None = None  # why outputs cannot be compared, if they cannot
 
     @property
     def faults(self) -> set[str]:
+        """The faults found so far."""
         return {finding.fault for findings in self.found.values() for finding in findings}
 
     @property
     def other_side(self) -> str:
+        """The side on which the model is not padded."""
         return "left" if self.side == "right" else "right"
+
+    @property
+    def padding_leaks(self) -> bool:
+        """Whether padding on the model's own side was found to change its output."""
+        return self.facts.padding.get(self.side, Safety.SAFE) is not Safety.SAFE
 
     def search(
         self, strategy: st.SearchStrategy[T], test: Callable[[T], Evidence | None], corners: Iterable[T] = ()
     ) -> Evidence | None:
+        """The smallest input, drawn or among the corners, that `test` finds wrong."""
         return smallest(strategy, test, self.options.examples, self.options.seed, corners)
 
     def finding(
-        self, fault: str, message: str, evidence: Evidence, fails: bool = True, **shown: Any
+        self,
+        fault: str,
+        message: str,
+        evidence: Evidence,
+        fails: bool = True,
+        usual: bool = False,
+        **shown: Any,
     ) -> Finding:
-        """`shown` is the counterexample; by default, the measurement's input."""
+        """A failure, or else a warning, or a remark if it is `usual` in correct models.
+
+        `shown` is the counterexample; by default, the measurement's input.
+        """
         if not shown:
             given = evidence.arguments
             names = {"ids": "input_ids", "mask": "attention_mask", "types": "token_type_ids"}
-            for prefix, key in (("", "batch"), ("other_", "other")):
+            for prefix, key in (("", "batch"), ("other_", "other"), ("", "pairs")):
                 shown |= {prefix + names.get(role, role): value for role, value in given.get(key, {}).items()}
             shown = shown or {
                 name: value for name, value in given.items() if name not in ("expected", "dtype")
             }
-        return Finding(fault, message, evidence, shown, fails)
+        severity = Severity.FAILURE if fails else Severity.REMARK if usual else Severity.WARNING
+        return Finding(fault, message, evidence, shown, severity)
 
 
 class Subject(Audited):
-    """A model that takes tokens."""
+    """A model that takes tokens or texts, as seen through one of its outputs."""
 
-    def __init__(self, loaded: Loaded, options: Options) -> None:
+    def __init__(self, loaded: Loaded, options: Options, data: Data | None = None) -> None:
         super().__init__(loaded, options)
-        self.is_function = isinstance(self.model, Function)
+        self.data, self.is_function = data, isinstance(self.model, Function)
+        self.memo: dict[Callable[..., Any], Any] = {}  # see `once`
         self.model.eval()
-        self.vocabulary, call = self._learn_to_call()
-        self.side = self.vocabulary.side
-        self.takes_texts = "texts" in call["names"]
-        self.length = min(self.vocabulary.shortest + 6, self.vocabulary.max_length)
+        # transformers overwrites this when it first sees labels.
+        self.problem_type = getattr(getattr(self.model, "config", None), "problem_type", None)
+        self.convention = infer(
+            self.model, loaded.name, loaded.tokenizer, options, device_of(self.model, options)
+        )
+        self.vocabulary, call = self.convention.words, dict(self.convention.call)
+        self.inputs = names_in(call["forward"])
+        self.takes_texts = "ids" not in self.inputs
+        self.length = self.vocabulary.usual_length
         self.sample = self.rows(self.length)
         self.meter = Meter(self.model, call, self.dtype, self.sample)
-        self.shape = self._learn_shape(call)
-        self.unfit: str | None = None  # why outputs cannot be compared, if they cannot
+        self.only_tight = "lengths" in self.inputs and self._follow_lengths()
+        self.side = self.vocabulary.side
+        self.shape = self._shape()
 
     def rows(self, length: int, count: int = 1, start: int = 0) -> Batch:
         """A batch without padding."""
-        return self.vocabulary.batch([self.vocabulary.sized(length, start + 5 * i, 3) for i in range(count)])
+        return self.vocabulary.level(length, count, start)
 
-    def _learn_to_call(self) -> tuple[Vocabulary, Call]:
-        first: str | None = None
-        made: dict[bool, Vocabulary] = {}
-        for call in signatures.candidates(self.model, device_of(self.model, self.options)):
-            if (texts := "texts" in call["names"]) not in made:
-                tokenizer = None if texts else self.loaded.tokenizer
-                made[texts] = Vocabulary(self.model, tokenizer, self.options.padding_side, texts)
-            words = made[texts]
-            if not words.gives_mask and "mask" not in call["required"]:
-                call["names"] = {role: name for role, name in call["names"].items() if role != "mask"}
-            for _ in range(2):
-                try:
-                    with torch.no_grad():
-                        batch = words.batch([words.sized(min(words.shortest + 6, words.max_length))])
-                        out = forward(self.model, call, batch)[0]
-                except (Exception, SystemExit) as error:
-                    first = first or str(ModelError(error))
-                    if words.tokenizer is None and "eos" in first and not texts:
-                        words.end_rows_with_eos()
-                        continue
-                    break
-                if out is not None and out.is_floating_point():
-                    return words, call
-                first = first or "it returns no floating-point scores"
-                break
-        advice = "It must take ids and a mask, or texts. For a fn(h, mask), pass --pooling"
-        raise UsageError(f"{self.loaded.name}: cannot be run on a batch of tokens ({first}). {advice}")
+    def runs(self, batch: Batch) -> bool:
+        """Whether the model gives an output for the batch."""
+        try:
+            self.meter.run(output_of, batch=batch)
+        except ModelError:
+            return False
+        return True
 
-    def _learn_shape(self, call: Call) -> list[int]:
-        """The output's shape for the sample. Notes in `call` whether there is an output for each token."""
-        shapes = []
-        for length in (self.length, self.length - 1):
-            try:
-                with torch.no_grad():
-                    shapes.append(list(self.meter.run(forward, batch=self.rows(length))[0].shape))
-            except ModelError as error:
-                if not shapes:
-                    raise UsageError(
-                        f"{self.loaded.name}: cannot be run on a batch of tokens ({error})"
-                    ) from None
-        call["per_token"] = shapes[0] != shapes[-1]
-        return shapes[0]
+    def _follow_lengths(self) -> bool:
+        """Batch as the callers of a model that takes lengths must. True if some row must fill the batch."""
+        words = self.vocabulary
+        if not self.inputs & {"mask", "pads"}:
+            words.side = self.options.padding_side or "right"
+        short, long = words.sized(self.length - 2), words.sized(self.length)
+        if not self.runs(words.batch([long, short])):
+            return False
+        words.longest_first = not self.runs(words.batch([short, long]))
+        return not self.runs(words.batch([short], width=self.length))
+
+    def _shape(self) -> list[int]:
+        try:
+            return list(self.meter.run(output_of, batch=self.sample).shape)
+        except ModelError as error:
+            raise UsageError(f"{self.loaded.name}: cannot be run on a batch of tokens ({error})") from None
+
+    def through(self, output: str) -> "Subject":
+        """The same model, as seen through another of its outputs, with a shorter search."""
+        other, call = copy.copy(self), self.convention.call | {"output": output}
+        vars(other).pop("anatomy", None)
+        call["token_axis"] = self.convention.layouts[output].token_axis
+        call |= {"without_dropout": True} if self.meter.call.get("without_dropout") else {}
+        other.options = dataclasses.replace(
+            self.options, examples=-(-self.options.examples // 4), expect_pool=None
+        )
+        other.meter, other.facts, other.memo = Meter(self.model, call, self.dtype, self.sample), Facts(), {}
+        other.found, other.shape = {"pad-id": self.found.get("pad-id", [])}, other._shape()
+        return other
 
     @property
     def per_token(self) -> bool:
-        return bool(self.meter.call["per_token"])
+        """Whether there is an output for each token."""
+        return self.meter.call["token_axis"] is not None
+
+    @property
+    def decodes(self) -> bool:
+        """Whether the outputs are those of a decoder's own tokens."""
+        return "decoder_ids" in self.inputs
 
     @property
     def width(self) -> int:
-        """Numbers in the output of a row, or of a token."""
-        return int(torch.Size(self.shape[2:] if self.per_token else self.shape).numel())
+        """How many numbers the output has for a row, or for a token."""
+        return int(torch.Size(self.shape[2:] if self.per_token or self.decodes else self.shape).numel())
 
-    def same_start(self) -> Batch:
-        """The sample with other words after its first token."""
-        words, own = self.vocabulary, self.sample["ids"][0]
-        others = [self.rows(self.length, start=start)["ids"][0] for start in (1, 2, 4)]
-        ids = [own[0], *(next((o[t] for o in others if o[t] != own[t]), own[t]) for t in range(1, len(own)))]
-        return words.batch([words.from_ids(ids, self.sample.get("types", [None])[0])])
+    @functools.cached_property
+    def predicts_tokens(self) -> bool:
+        """Whether the output is a score for each entry of the vocabulary, at each position."""
+        if not (self.per_token or self.decodes) or self.meter.call["output"] in STATES:
+            return False
+        if self.options.kind:
+            return self.options.kind.endswith("-lm")
+        return any(self.width == n or 5000 < 0.9 * n < self.width for n in self.vocabulary.sizes())
+
+    def changed_at(self, batch: Batch, positions: Iterable[int]) -> Batch:
+        """The batch with other words at these positions, wherever they hold a real token."""
+        words, rows = self.vocabulary, [list(row) for row in batch["ids"]]
+        donors = words.sized(self.length + 4, 1, 7).ids[words.prefix : -words.suffix or None]
+        for t in positions:
+            for row, mask in zip(rows, batch["mask"], strict=True):
+                others = [i for i in donors if i != row[t]]
+                row[t] = others[t % len(others)] if mask[t] and others else row[t]
+        return {role: value for role, value in batch.items() if role != "texts"} | {"ids": rows}
 
     @functools.cached_property
     def anatomy(self) -> Anatomy:
+        """Where the backbone ends, and which layers are the head."""
         if self.takes_texts:
             return Anatomy()
-        other = self.rows(self.length, start=1)
-        found: Anatomy = self.meter.run(dissect, batch=self.sample, other=other, same_start=self.same_start())
+        other, words = self.rows(self.length, start=1), self.vocabulary
+        same_start = self.changed_at(self.sample, range(1, self.length - words.suffix))
+        found: Anatomy = self.meter.run(dissect, batch=self.sample, other=other, same_start=same_start)
         self.meter.call.update(found.site)
         return found
 
-    def need_site(self) -> None:
-        if self.per_token:
-            raise Skip("there is an output for each token, so nothing is pooled")
+    def need_pooling(self) -> None:
+        """Skip a check unless the model pools its hidden states in a way that can be watched."""
+        if self.per_token or self.decodes:
+            raise Inapplicable("there is an output for each token, so nothing is pooled")
         if not self.anatomy.site:
             raise Skip("no single layer's hidden states are all that the head sees")
-
-    @functools.cached_property
-    def kind(self) -> str:  # type: ignore[override]
-        if self.options.kind:
-            return self.options.kind
-        stock = is_a(self.model, "transformers") or is_a(self.model, "peft")
-        inner = self.model.function if self.is_function else self.model
-        names = f"{type(inner).__name__} {getattr(inner, '__name__', '')} {' '.join(self.anatomy.head)}"
-        named_reward = re.search(
-            r"reward|(?-i:RM)\b|preference", names + " " + self.loaded.name.rpartition(":")[2], re.I
-        )
-        if self.per_token:
-            if named_reward and self.width == 1 and not stock:
-                return "reward"
-            return "token-classifier" if self.anatomy.own_head else "backbone"
-        if self.width == 1:
-            paired = "types" in self.sample or getattr(self.vocabulary.tokenizer, "sep_token", None)
-            by_layer = not stock and re.search(r"\b(score|v_head|value_head)\b", names)
-            if is_a(self.model, "sentence_transformers"):
-                return "cross-encoder"
-            if named_reward or by_layer or self.anatomy.causal:
-                return "reward"
-            return "cross-encoder" if paired else "sequence-classifier"
-        if hasattr(self.model, "encode") or not (self.anatomy.own_head or self.width < 16):
-            return "embedding"
-        return "sequence-classifier"
 
     @property
     def follows_contract(self) -> bool:
         """Whether it has the signature of the contract's heads, whose stricter rules then apply."""
-        return self.meter.call["names"].get("mask") == "attn_mask" and hasattr(self.model, "d_model")
+        return "attn_mask" in self.convention.values and hasattr(self.model, "d_model")
 
     @functools.cached_property
     def adapters(self) -> list[str]:
-        pattern = r"lora|ia3|adapter|prompt_encoder|lo(ha|kr)_|hada_|oft_|vera_|fourierft_|hra_|ln_tuning"
-        names = (name for name, _ in self.model.named_parameters())
+        """The names of the adapters' parameters."""
         return [
             name
-            for name in names
-            if re.search(pattern, name, re.I)
-            and "base_layer" not in name
-            and not re.search(r"(^|\.)base\.(weight|bias)$", name)
+            for name, _ in self.model.named_parameters()
+            if re.search(_ADAPTERS, name, re.I)
+            and not re.search(r"base_layer|(^|\.)base\.(weight|bias)$", name)
         ]
+
+
+def once(work: Callable[[Subject], T]) -> Callable[[Subject], T]:
+    """Remember a function's result for each subject, as several checks may need it."""
+
+    @functools.wraps(work)
+    def remembered(s: Subject) -> T:
+        if work not in s.memo:
+            s.memo[work] = work(s)
+        result: T = s.memo[work]
+        return result
+
+    return remembered

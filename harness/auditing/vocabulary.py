@@ -1,4 +1,4 @@
-"""Inputs as the model's own tokenizer makes them, or plain ids if it has none."""
+"""Make inputs as the model's own tokenizer makes them, or plain ids if it has none."""
 
 import copy
 import itertools
@@ -18,10 +18,13 @@ _ENGLISH = (
 WORDS = _ENGLISH.split()
 MAX_LENGTH = 2048  # of any row that the audit makes
 _LENGTHS = ("max_position_embeddings", "n_positions", "n_ctx", "max_len", "max_seq_len", "block_size")
+_PAD_IDS = ("pad_token_id", "pad_id", "pad_idx", "pad_index", "padding_idx")
 
 
 @dataclass(frozen=True)
 class Row:
+    """One text as tokens, without padding."""
+
     ids: list[int]
     types: list[int] | None = None
     text: str | list[str] | None = None
@@ -42,22 +45,28 @@ def setting(model: nn.Module, *names: str) -> int | None:
     return None
 
 
-def _tables(model: nn.Module, positions: bool) -> list[nn.Embedding]:
-    found = [(name, m) for name, m in model.named_modules() if isinstance(m, nn.Embedding)]
+def _tables(model: nn.Module, positions: bool) -> list[nn.Embedding | nn.EmbeddingBag]:
+    found = [(name, m) for name, m in model.named_modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
     return [m for name, m in found if positions == ("pos" in name.rpartition(".")[2] and "rel" not in name)]
 
 
-def _shared(first: list[int], second: list[int]) -> int:
+def shared_start(first: list[int], second: list[int]) -> int:
     """How many ids two different rows start with in common."""
     return next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)
 
 
 class Vocabulary:
-    def __init__(self, model: nn.Module, tokenizer: Any, side: str | None, texts_only: bool = False) -> None:
+    """Makes rows and padded batches that the model could be given. Every text starts with `lead`."""
+
+    def __init__(
+        self, model: nn.Module, tokenizer: Any, side: str | None, texts_only: bool = False, lead: str = ""
+    ) -> None:
+        self.lead, self.longest_first = lead, False
         self.tokenizer = copy.deepcopy(tokenizer)  # encoding changes a fast tokenizer's settings
         self.texts_only, self.needs_eos = texts_only, False
         tables = _tables(model, positions=False)
         self.size = setting(model, "vocab_size", "vocab") or (tables[0].num_embeddings if tables else None)
+        self.stated_size = self.size
         if tables and self.size:
             self.size = max(self.size, tables[0].num_embeddings)
         self.model_pad_id = setting(model, "pad_token_id")
@@ -70,16 +79,22 @@ class Vocabulary:
         if tokenizer is not None:
             limits.append(self._read_tokenizer())
         elif self.own_pad_id is None:
-            self.own_pad_id = next((t.padding_idx for t in tables[:1]), None)
+            named = (vars(m).get(name) for m in model.modules() for name in _PAD_IDS)
+            self.own_pad_id = next((i for i in named if isinstance(i, int)), None)
         self.side = side or self.side
         self.max_length = min(min((n for n in limits if n and n < 10**6), default=512), MAX_LENGTH)
         usable = [i for i in (self.own_pad_id, self.model_pad_id, self.eos_id, 0) if i is not None]
         self.pad_id = next(i for i in usable if i < (self.size or i + 1))
         self.words = self._words(model)
         first, second = (self.row([i]).ids for i in (0, 1))
-        self.prefix = _shared(first, second)
-        self.suffix = _shared(first[::-1], second[::-1])
+        self.prefix = shared_start(first, second)
+        self.suffix = shared_start(first[::-1], second[::-1])
         self.shortest = self.prefix + self.suffix + 1
+
+    @property
+    def usual_length(self) -> int:
+        """The length of an ordinary short row."""
+        return min(self.shortest + 6, self.max_length)
 
     def _read_tokenizer(self) -> int | None:
         """Take the pad id and side from the tokenizer, and give its limit on length."""
@@ -136,10 +151,23 @@ class Vocabulary:
             )
         return list(found.values())
 
+    def has_mask_token(self) -> bool:
+        """Whether the tokenizer has the token that a masked language model fills in."""
+        known = self.tokenizer.get_vocab() if hasattr(self.tokenizer, "get_vocab") else {}
+        return bool(getattr(self.tokenizer, "mask_token", None)) or "[MASK]" in known or "<mask>" in known
+
+    def sizes(self) -> set[int]:
+        """The widths that an output over the vocabulary may have."""
+        own = len(self.tokenizer.get_vocab()) if hasattr(self.tokenizer, "get_vocab") else None
+        return {size for size in (own, self.size, self.stated_size) if size}
+
     def decode(self, ids: Sequence[int]) -> str:
+        """The text of some ids, without special tokens."""
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=True))
 
     def encode(self, text: str, pair: str | None = None) -> Row:
+        """A text, or a pair of texts, as the tokenizer encodes it."""
+        text = self.lead + text
         texts = [text] if pair is None else [text, pair]
         shown = text if pair is None else texts
         if self.texts_only:
@@ -179,6 +207,7 @@ class Vocabulary:
         return self.from_ids([row.ids[i] for i in kept], row.types and [row.types[i] for i in kept])
 
     def from_ids(self, ids: list[int], types: list[int] | None) -> Row:
+        """A row of these very ids."""
         return Row(ids, types, self.decode(ids) if hasattr(self.tokenizer, "decode") else None)
 
     def sized(self, length: int, start: int = 0, step: int = 1) -> Row:
@@ -186,10 +215,16 @@ class Vocabulary:
         length = max(length, self.shortest)
         return self.cut(self.row([start + step * i for i in range(length)]), length)
 
+    def level(self, length: int, count: int = 1, start: int = 0) -> Batch:
+        """A batch of different rows of one length, which so needs no padding."""
+        return self.batch([self.sized(length, start + 5 * i, 3) for i in range(count)])
+
     def batch(
         self, rows: Sequence[Row], side: str | None = None, width: int = 0, pad: int | None = None
     ) -> Batch:
+        """The rows, padded to `width` or to the longest of them."""
         width = max(width, *(len(row.ids) for row in rows))
+        rows = sorted(rows, key=lambda row: -len(row.ids)) if self.longest_first else rows
 
         def padded(values: list[int], fill: int) -> list[int]:
             padding = [fill] * (width - len(values))

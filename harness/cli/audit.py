@@ -30,6 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a hub name, a folder or a tokenizer.json (default: the model's own)",
     )
     add("--kind", choices=KINDS, metavar="KIND", help=f"{', '.join(KINDS)} (default: recognised)")
+    text = (
+        "how it is called, as in 'model(x=ids, lengths=lengths)'; again, how its loss is (default: inferred)"
+    )
+    add("--call", action="append", default=[], metavar="EXPRESSION", help=text)
+    add("--revision", metavar="NAME", help="the branch, tag or commit of a hub model")
+    add("--subfolder", metavar="PATH", help="where the model is inside the repository or folder")
     add("--device", help="such as cuda:0 (default: cpu)")
     add("--dtype", choices=DTYPES, help="(default: the model's own)")
     add("--padding-side", choices=SIDES, help="the side that decides (default: the tokenizer's, or right)")

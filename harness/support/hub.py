@@ -4,8 +4,9 @@ import contextlib
 import json
 import re
 import sys
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from headcheck.support.errors import UsageError, one_line
@@ -13,32 +14,111 @@ from headcheck.support.extras import need
 from headcheck.support.files import read_text
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_DESCRIPTIONS = ("config.json", "adapter_config.json", "modules.json")  # every model has one of these
+
+
+class NoSuchModel(UsageError):
+    """The hub answered that it does not give this model."""
+
+
+class HubUnreachable(UsageError):
+    """The hub did not answer, so whether it has the model is unknown."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a model's files are: a folder or a hub repository, perhaps at a revision or in a subfolder."""
+
+    name: str
+    revision: str | None = None
+    subfolder: str | None = None
+    extra: str = "audit"  # of headcheck, which brings the hub's client
+
+    def __str__(self) -> str:
+        inside = f"{self.name.rstrip('/')}/{self.subfolder}" if self.subfolder else self.name
+        return f"{inside}@{self.revision}" if self.revision else inside
+
+    def keywords(self) -> dict[str, Any]:
+        """The revision and the subfolder, as `from_pretrained` takes them."""
+        return {key: value for key in ("revision", "subfolder") if (value := getattr(self, key))}
+
+    def _cached(self, file: str) -> Any:
+        """A path if the download cache has the file, None if it knows nothing, and else a mark of absence."""
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(
+            self.name, str(PurePosixPath(self.subfolder or "", file)), revision=self.revision
+        )
+
+    def _refusal(self, error: BaseException) -> UsageError:
+        """What a failed request says about the model."""
+        from huggingface_hub import errors
+
+        error = error.__cause__ or error if isinstance(error, errors.LocalEntryNotFoundError) else error
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.RevisionNotFoundError):
+            return NoSuchModel(f"{self.name}: the hub has no revision {self.revision!r} of this model")
+        if isinstance(error, errors.GatedRepoError):
+            return UsageError(f"{self}: this model is gated: accept its terms on the hub, and log in")
+        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+            return NoSuchModel(f"{self}: no such folder, and the hub has no such model, or keeps it private")
+        advice = "Go online, unset HF_HUB_OFFLINE, or name a folder"
+        return HubUnreachable(
+            f"{self}: the hub is offline or out of reach, and the download cache lacks this "
+            f"({one_line(error):.120}). {advice}"
+        )
+
+    def has_any(self, files: Sequence[str]) -> bool:
+        """Whether one of the files is there. Nothing is downloaded."""
+        if Path(self.name).is_dir():
+            return any(Path(self.name, self.subfolder or "", file).exists() for file in files)
+        need(self.extra, "huggingface_hub")
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+        known = {file: self._cached(file) for file in files}
+        if any(isinstance(path, str) for path in known.values()):
+            return True
+        for file in [file for file in files if known[file] is None]:
+            try:
+                return bool(get_hf_file_metadata(hf_hub_url(self.name, file, **self.keywords())))
+            except errors.EntryNotFoundError:
+                continue
+            except Exception as error:
+                raise self._refusal(error) from None
+        return False
+
+    def _path(self, file: str) -> Path | None:
+        if Path(self.name).is_dir():
+            return Path(self.name, self.subfolder or "", file)
+        need(self.extra, "huggingface_hub")
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, file, **self.keywords()))
+        except Exception as error:
+            unanswered = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and not unanswered:
+                return None
+            if unanswered and any(isinstance(self._cached(other), str) for other in _DESCRIPTIONS):
+                return None  # offline, a model is what the cache holds of it
+            raise self._refusal(error) from None
+
+    def json(self, file: str) -> Any:
+        """The contents of a JSON file; None if there is no such file."""
+        if (path := self._path(file)) is None or not path.exists():
+            return None
+        try:
+            document = json.loads(read_text(path))
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path}: not valid JSON: {error}") from None
+        if not isinstance(document, list if file == "modules.json" else dict):
+            raise UsageError(f"{path}: not a model's {file}")
+        return document
 
 
 def model_json(name: str, file: str, extra: str = "audit") -> Any:
     """A JSON file of a folder or a hub repository; None if it has no such file."""
-    path = Path(name, file)
-    if not Path(name).is_dir():
-        need(extra, "huggingface_hub")
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            path = Path(hf_hub_download(name, file))
-        except errors.EntryNotFoundError:
-            return None
-        except Exception as error:
-            raise UsageError(
-                f"{name}: not a folder, and the hub does not give it ({one_line(error)})"
-            ) from None
-    if not path.exists():
-        return None
-    try:
-        document = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path}: not valid JSON: {error}") from None
-    if not isinstance(document, list if file == "modules.json" else dict):
-        raise UsageError(f"{path}: not a model's {file}")
-    return document
+    return Place(name, extra=extra).json(file)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,10 @@
-"""The checks of plain functions: `pool(h, mask)`, and `loss(r_chosen, r_rejected)`.
+"""The checks of a plain pooling function, `pool(h, mask)`.
 
 A function has no tokenizer, so any hidden states decide a failure, on the side that --padding-side names.
 """
 
 import contextlib
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,28 +14,26 @@ from hypothesis import strategies as st
 from torch import nn
 
 from headcheck.auditing.checks.pooling import IN_WORDS, Head, in_words
-from headcheck.auditing.findings import Evidence, ModelError, Outcome, Skip
+from headcheck.auditing.findings import Evidence, Inapplicable, ModelError, Outcome, Skip
 from headcheck.auditing.meter import Meter, epsilon
 from headcheck.auditing.options import Options
 from headcheck.auditing.portable import functions as measurements
-from headcheck.auditing.portable.calling import Call
-from headcheck.auditing.signatures import REJECTED, required
+from headcheck.auditing.results import Safety
 from headcheck.auditing.subject import Audited, Loaded, device_of, main_dtype
 from headcheck.oracles import pooling as oracle
-from headcheck.properties.strategies import RewardPairs, hidden_batch, masks, normal, reward_pairs, seeds
+from headcheck.properties.strategies import hidden_batch, masks, normal, seeds
 from headcheck.support.errors import UsageError
 
 LENGTH = 7
 
 
 class Pooling(Audited):
-    kind = "pooling"
+    """A function that pools hidden states, with the width and the mask's dtype that suit it."""
 
     def __init__(self, loaded: Loaded, options: Options) -> None:
         super().__init__(loaded, options)
         self.side = options.padding_side or "right"
         self.model.eval()
-        self.unfit: str | None = None
         sizes = [m.in_features for m in self.model.modules() if isinstance(m, nn.Linear)]
         sizes += [p.shape[-1] for p in self.model.parameters() if p.ndim]
         usable: list[tuple[int, int, Meter]] = []
@@ -62,26 +59,32 @@ class Pooling(Audited):
         raise UsageError(f"{loaded.name}: cannot be called with h [B, T, d] and a mask [B, T] ({first})")
 
     def states(self, mask: Any, fill: float | None = None, seed: int = 0) -> dict[str, Any]:
+        """Random states for a mask, with `fill` in the padding, as a measurement's arguments."""
         h, real = hidden_batch(mask, torch.float64, fill, self.meter.call["width"], seed)
         return {"h": h.tolist(), "mask": real.astype(int).tolist(), "dtype": self.meter.dtype}
 
     def drawn(
         self, layouts: Sequence[str], rows: int, fills: Sequence[float | None] = (None,)
     ) -> st.SearchStrategy[Any]:
+        """States for masks of those layouts."""
         return st.builds(self.states, masks(layouts, rows), st.sampled_from(fills), seeds())
 
     @staticmethod
     def corners(side: str) -> list[list[list[int]]]:
+        """Masks with little text in much padding, and much text in little."""
         rows = ([1, 0], [1, 1, 1, 0, 0], [1] * 5 + [0] * 40, [1] * 300 + [0] * 3)
         return [[row if side == "right" else row[::-1]] for row in rows]
 
     def compare(self, arguments: dict[str, Any]) -> Evidence:
+        """The rows pooled together against each pooled alone."""
         try:
             return self.meter.measure(measurements.pooled_and_alone, scale=2.0, **arguments)
         except ModelError as error:
             return self.meter.raising(measurements.pooled_and_alone, error, **arguments)
 
     def head(self) -> Head:
+        """The function as a head."""
+
         def states(length: int, seed: int) -> torch.Tensor:
             return torch.tensor(normal(seed, 1, length, self.meter.call["width"]))
 
@@ -91,12 +94,13 @@ class Pooling(Audited):
         return Head(apply, states, LENGTH, self.meter.dtype)
 
     def pool(self) -> str:
-        if "pool" not in self.facts:
-            self.facts["pool"] = self.head().reads()
-        return str(self.facts["pool"])
+        """What the function reads: see `Head.reads`."""
+        self.facts.pool = self.facts.pool or self.head().reads()
+        return self.facts.pool
 
 
 def determinism(s: Pooling) -> Outcome:
+    """One input gives one result."""
     found = s.search(
         s.drawn([s.side], 2).map(lambda given: s.states(np.ones_like(given["mask"]), seed=len(given["h"]))),
         lambda given: s.meter.exact(measurements.pooled_twice, 4 * epsilon(s.dtype), **given),
@@ -108,6 +112,7 @@ def determinism(s: Pooling) -> Outcome:
 
 
 def outputs(s: Pooling) -> Outcome:
+    """The result is finite, is `[B, d]` and depends on the states."""
     for rows in (2, 1, 4):
         if (found := s.meter.exact(measurements.pooled_shape, rows=rows, length=5)).wrong:
             s.unfit = "the result does not have one vector for each row" if rows > 1 else s.unfit
@@ -128,22 +133,25 @@ def outputs(s: Pooling) -> Outcome:
 def _one_side(s: Pooling, side: str) -> Outcome:
     own = side == s.side
     found = s.search(s.drawn([side], 1), s.compare, map(s.states, s.corners(side)))
-    s.facts[side] = "safe" if not found else "refused" if found.raised else "unsafe"
+    s.facts.padding[side] = Safety.SAFE if not found else Safety.REFUSED if found.raised else Safety.UNSAFE
     if found and found.raised and not own:
-        raise Skip(f"the function refuses {side} padding ({found.raised})")
+        raise Inapplicable(f"the function refuses {side} padding ({found.raised})")
     if found:
         fault = "padding-raises" if found.raised else s.head().padding_fault(side) or "head-reads-padding"
         note = "" if own else f" Pass --padding-side {side} if that is how you pad."
-        return s.finding(fault, f"Padding a row on the {side} changes its result.{note}", found, fails=own)
-    if not own and s.facts.get(s.side) == "safe" and (found := s.search(s.drawn(["gaps"], 1), s.compare)):
         return s.finding(
-            "head-reads-padding", "A gap in the mask changes a row's result.", found, fails=False
+            fault, f"Padding a row on the {side} changes its result.{note}", found, own, usual=True
+        )
+    if not own and not s.padding_leaks and (found := s.search(s.drawn(["gaps"], 1), s.compare)):
+        return s.finding(
+            "head-reads-padding", "A gap in the mask changes a row's result.", found, False, usual=True
         )
     return f"{side} padding is safe"
 
 
 def batch_company(s: Pooling) -> Outcome:
-    level = s.facts.get(s.side) != "safe"
+    """A row gives the same result among other rows as alone."""
+    level = s.padding_leaks
     batches = st.builds(lambda m, seed: s.states(m | level, seed=seed), masks([s.side]), seeds())
     corner = np.array([[1, 0, 0], [1, 1, 1], [1, 1, 0]], dtype=bool)[:, :: 1 if s.side == "right" else -1]
     if found := s.search(batches, s.compare, [s.states(corner | level)]):
@@ -152,7 +160,7 @@ def batch_company(s: Pooling) -> Outcome:
 
 
 def _filled(s: Pooling, fills: list[float | None], fault: str, message: str) -> Outcome:
-    if s.facts.get(s.side, "safe") != "safe":
+    if s.padding_leaks:
         raise Skip("padding changes the result even when it holds ordinary values")
     corners = [s.states(s.corners(s.side)[0], fill) for fill in fills]
     found = s.search(s.drawn([s.side], 1, fills), s.compare, corners)
@@ -160,6 +168,7 @@ def _filled(s: Pooling, fills: list[float | None], fault: str, message: str) -> 
 
 
 def pooling(s: Pooling) -> Outcome:
+    """The function reads the positions that it should."""
     how, expected = s.pool(), s.options.expect_pool
     pool = "mean" if how == "miscounted" else expected
     if pool and pool != how:
@@ -178,8 +187,9 @@ def pooling(s: Pooling) -> Outcome:
 
 
 def half_overflow(s: Pooling) -> Outcome:
+    """A long mean neither overflows nor loses its small terms in half precision."""
     if s.pool() not in ("mean", "miscounted"):
-        raise Skip("the function takes no mean")
+        raise Inapplicable("the function takes no mean")
     ran = []
     trials = [("float16", 4e4, 2), ("float16", 200.0, 512), ("float16", 1.1, 4096), ("bfloat16", 1.1, 1024)]
     for dtype, value, length in trials:
@@ -206,6 +216,7 @@ def half_overflow(s: Pooling) -> Outcome:
 
 
 def gradients(s: Pooling) -> Outcome:
+    """The gradient reaches exactly the positions that were read."""
     how = s.pool()
 
     def compare(given: dict[str, Any]) -> Evidence | None:
@@ -217,7 +228,7 @@ def gradients(s: Pooling) -> Outcome:
         slopes = oracle.pool_grad(given["h"], given["mask"], how, np.ones_like(want))
         return s.meter.measure(measurements.pooled_gradient, scale=1.0, **given, expected=slopes.tolist())
 
-    if how not in oracle.POOLS or s.facts.get(s.side, "safe") != "safe" or not compare(s.states([[1] * 3])):
+    if how not in oracle.POOLS or s.padding_leaks or not compare(s.states([[1] * 3])):
         raise Skip("the result is not an oracle's, so there is no gradient to compare with")
     if found := s.search(s.drawn([s.side], 2), compare):
         fault = "gradient-cut" if found.got.isfinite().all() else "gradient-not-finite"
@@ -244,43 +255,3 @@ POOLING: dict[str, Callable[[Pooling], Outcome]] = {
     "half-overflow": half_overflow,
     "gradients": gradients,
 }
-
-
-class PairLoss(Audited):
-    kind, side = "pairwise-loss", "right"
-
-    def __init__(self, loaded: Loaded, options: Options, call: Call | None = None) -> None:
-        super().__init__(loaded, options)
-        call = {"device": device_of(self.model, options), "reward_axes": []} | (call or {})
-        names = required(getattr(self.model, call["method"]) if "method" in call else self.model)
-        call["rejected_first"] = bool(names and re.search(REJECTED, names[0]))
-        self.meter = Meter(self.model, call, "float32")
-
-
-def pair_loss(s: PairLoss, overflow_fails: bool = True) -> Outcome:
-    def compare(pairs: RewardPairs) -> Evidence:
-        given = {"chosen": pairs.chosen.double().round(decimals=2).tolist()}
-        given["rejected"] = pairs.rejected.double().round(decimals=2).tolist()
-        return s.meter.exact(measurements.pairs_together_and_alone, 1e-4, **given)  # type: ignore[arg-type]
-
-    found = s.meter.exact(measurements.right_and_wrong_order, 1e-6, chosen=[1.0], rejected=[0.0])
-    if found.wrong:
-        message = (
-            f"The loss is {float(found.got):.4g} for a margin of 1, and {float(found.expected):.4g} for "
-            "one of -1."
-        )
-        return s.finding("margin-sign", message, found)
-    if wrong := s.search(reward_pairs([torch.float32], [1.0]), compare):
-        summed = math.isclose(
-            float(wrong.got), float(wrong.expected) * len(wrong.arguments["chosen"]), rel_tol=1e-4
-        )
-        message = (
-            f"A batch's loss is {float(wrong.got):.6g}, and the mean of its pairs is "
-            f"{float(wrong.expected):.6g}."
-        )
-        return s.finding("loss-is-sum" if summed else "loss-not-mean", message, wrong)
-    for margin in (-120.0, 120.0, -1e4, 1e4):
-        if (found := s.meter.exact(measurements.pair_loss_finite, chosen=[margin], rejected=[0.0])).wrong:
-            message = f"The loss is {float(found.got)} for a margin of {margin:g}."
-            return s.finding("loss-overflow", message, found, fails=overflow_fails)
-    return "the mean over pairs"

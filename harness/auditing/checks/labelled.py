@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from headcheck.auditing.data import Data
-from headcheck.auditing.findings import Evidence, Outcome, Skip
+from headcheck.auditing.findings import Evidence, Inapplicable, Outcome, Skip
+from headcheck.auditing.kinds import kind_of
 from headcheck.auditing.portable import measurements
 from headcheck.auditing.portable.calling import Batch
+from headcheck.auditing.results import Scores
 from headcheck.auditing.subject import Subject
 from headcheck.auditing.vocabulary import Row
 from headcheck.oracles import losses as oracle
@@ -18,11 +20,12 @@ MAX_TOKENS = 512
 
 
 def _data(s: Subject, pairs: bool) -> Data:
-    data: Data | None = s.memo.get("data")
-    if data is None:
+    if (data := s.data) is None:
         raise Skip("it needs --data")
     if data.pairs != pairs:
-        raise Skip("the data has no chosen and rejected answers" if pairs else "the data has no labels")
+        raise Inapplicable(
+            "the data has no chosen and rejected answers" if pairs else "the data has no labels"
+        )
     return data
 
 
@@ -95,13 +98,14 @@ def _example(s: Subject, data: Data, example: dict[str, Any], classes: dict[int 
 
 
 def _is_fresh(s: Subject) -> bool:
-    return s.options.fresh or bool(s.facts.get("fresh"))
+    return s.options.fresh or s.facts.fresh_head
 
 
 def fresh_head(s: Subject) -> Outcome:
+    """A fresh head starts near a loss of ln C."""
+    if kind_of(s) not in ("sequence-classifier", "token-classifier", "cross-encoder") or s.width < 2:
+        raise Inapplicable("not a classifier of two or more classes")
     data = _data(s, pairs=False)
-    if s.kind in ("embedding", "backbone") or s.width < 2:
-        raise Skip("not a classifier of two or more classes")
     classes = _classes(s, data)
     rows = [_example(s, data, example, classes) for example in data.rows]
     logits, labels = (t.numpy() for t in s.meter.run(measurements.class_scores, rows=rows))
@@ -111,20 +115,14 @@ def fresh_head(s: Subject) -> Outcome:
     loss = float(np.mean([oracle.cross_entropy(logits[labels == c], labels[labels == c]) for c in present]))
     accuracy = float(np.mean([(logits[labels == c].argmax(axis=1) == c).mean() for c in present]))
     start, chance = math.log(s.width), 1 / s.width
-    s.facts["data"] = {
-        "examples": len(labels),
-        "loss": loss,
-        "accuracy": accuracy,
-        "ln_c": start,
-        "chance": chance,
-    }
+    s.facts.scores = Scores(len(labels), accuracy, chance, loss, start)
     seen = (
         f"loss {loss:.3f} (ln C = {start:.3f}) and accuracy {accuracy:.3f} (1/C = {chance:.3f}) on "
         f"{len(labels)} examples"
     )
     slack, learned = max(0.4, start / 3), accuracy > 1 / len(present) + 0.2 or (loss < 0.6 * start)
     if learned and not _is_fresh(s) and abs(loss - start) > 0.1 * start:
-        raise Skip(f"the head is trained: {seen}")
+        raise Inapplicable(f"the head is trained: {seen}")
     if not 0.6 * start <= loss <= start + slack:
         low = loss < start
         found = Evidence(
@@ -149,9 +147,10 @@ def fresh_head(s: Subject) -> Outcome:
 
 
 def preference(s: Subject) -> Outcome:
-    data = _data(s, pairs=True)
+    """A trained reward model prefers the chosen answers."""
     if s.width != 1 or s.per_token:
-        raise Skip("the model does not give one score for each text")
+        raise Inapplicable("the model does not give one score for each text")
+    data = _data(s, pairs=True)
     words = s.vocabulary
     paired = not s.anatomy.causal and ("types" in s.sample or getattr(words.tokenizer, "sep_token", None))
 
@@ -176,7 +175,7 @@ def preference(s: Subject) -> Outcome:
     rows = {role: [batches[i] for i in kept] for role, batches in rows.items()}
     margins = s.meter.run(measurements.reward_margins, **rows).nan_to_num(-1).numpy()
     n, share = len(margins), float((np.sign(margins).mean() + 1) / 2)
-    s.facts["data"] = {"examples": n, "accuracy": share, "chance": 0.5}
+    s.facts.scores = Scores(n, share, 0.5)
     seen = f"the chosen answer wins {share:.0%} of {n} pairs"
     if _is_fresh(s):
         raise Skip(f"the head is fresh: {seen}")

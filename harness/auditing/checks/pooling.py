@@ -4,21 +4,18 @@ Whatever the head does after pooling, it gives the same output for states `h` as
 at every position. So the pool that it computes is the oracle for which those two agree.
 """
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from headcheck.auditing.findings import Evidence, ModelError, Outcome, Skip
+from headcheck.auditing.findings import Evidence, ModelError, Outcome
 from headcheck.auditing.meter import HALF, epsilon
 from headcheck.auditing.portable import measurements
 from headcheck.auditing.portable.calling import Batch, gap
 from headcheck.auditing.subject import Subject
-from headcheck.auditing.vocabulary import Row
 from headcheck.oracles import pooling as oracle
 
 IN_WORDS = {
@@ -119,11 +116,13 @@ class Head:
 
 
 def in_words(reads: str, length: int) -> str:
+    """What `Head.reads` gave, as a phrase."""
     return IN_WORDS.get(reads) or f"real token {int(reads) + 1} of {length}"
 
 
 def head_of(s: Subject) -> Head:
-    s.need_site()
+    """The part of the model that comes after its site."""
+    s.need_pooling()
 
     def apply(h: Tensor, mask: list[int]) -> Tensor:
         batch = s.vocabulary.batch([s.vocabulary.sized(sum(mask))], "right" if mask[0] else "left", len(mask))
@@ -139,9 +138,9 @@ def head_of(s: Subject) -> Head:
 
 
 def reads(s: Subject) -> str:
-    if "pool" not in s.facts:
-        s.facts["pool"] = head_of(s).reads()
-    return str(s.facts["pool"])
+    """What the model's head reads: see `Head.reads`."""
+    s.facts.pool = s.facts.pool or head_of(s).reads()
+    return s.facts.pool
 
 
 def _declared(s: Subject) -> str | None:
@@ -176,8 +175,9 @@ def _no_effect(s: Subject, changed: Callable[[int], list[int]]) -> Evidence | No
 
 
 def pooling(s: Subject) -> Outcome:
-    if s.per_token or s.takes_texts:
-        s.need_site()
+    """The head reads the positions that it should."""
+    if s.per_token or s.decodes or s.takes_texts:
+        s.need_pooling()
     causal, suffix = s.anatomy.causal, s.vocabulary.suffix
     how = reads(s) if s.anatomy.site else None
     if how in (None, "cls") and (found := _no_effect(s, lambda n: list(range(1, n)))):
@@ -189,7 +189,7 @@ def pooling(s: Subject) -> Outcome:
             return s.finding(
                 "last-token-skipped", "Texts that differ in their last word get the same output.", found
             )
-        s.need_site()
+        s.need_pooling()
     assert how is not None
     said = f"The head reads {in_words(how, s.length)}"
 
@@ -200,7 +200,7 @@ def pooling(s: Subject) -> Outcome:
             positions=oracle.read_positions(batch["mask"][0], pool),
         )
 
-    if causal and how.isdigit() and not _pad_is_eos(s) and (found := against("last")).wrong:
+    if causal and how.isdigit() and not pad_is_eos(s) and (found := against("last")).wrong:
         return s.finding("last-token-skipped", f"{said}, on a causal model.", found)
     if how == "miscounted":
         found = s.meter.measure(
@@ -215,59 +215,11 @@ def pooling(s: Subject) -> Outcome:
         return s.finding("wrong-pooling", f"{said}, and should read {IN_WORDS[str(declared)]}.", found)
     if found := _no_effect(s, lambda n: list(range(n))):
         return s.finding("constant-output", f"{said}, yet different inputs give the same output.", found)
-    padded = " without padding; see the padding check" if s.facts.get(s.side) == "unsafe" else ""
+    padded = " without padding; see the padding check" if s.padding_leaks else ""
     return f"reads {in_words(how, s.length)}{padded}"
 
 
-def _pad_is_eos(s: Subject) -> bool:
+def pad_is_eos(s: Subject) -> bool:
+    """Whether the pad id is the end-of-text token's."""
     words = s.vocabulary
     return words.eos_id is not None and words.eos_id in (words.own_pad_id, words.model_pad_id)
-
-
-def pad_eos(s: Subject) -> Outcome:
-    words, eos = s.vocabulary, s.vocabulary.eos_id
-    if s.per_token or s.takes_texts:
-        s.need_site()
-    if eos is None:
-        raise Skip("there is no end-of-text token")
-    if words.own_pad_id is None and words.model_pad_id is None:
-        raise Skip("there is no pad id")
-    if not _pad_is_eos(s):
-        return "the ids differ"
-    if "first-token-on-causal" in s.faults:
-        raise Skip("the head reads the first token")
-    appended = words.sized(words.shortest).ids[-1] == eos
-
-    def ending(row: Row, last: int) -> Batch:
-        return words.batch([Row([*row.ids, last], row.types and [*row.types, row.types[-1]])])
-
-    first = None
-    for length in (words.shortest, s.length - 1):
-        whole = words.sized(length + appended)
-        body = Row(whole.ids[:length], whole.types and whole.types[:length])
-        bare = words.batch([body])
-        with contextlib.suppress(ModelError):
-            found = s.meter.measure(
-                measurements.two_batches, again=False, batch=ending(body, eos), other=bare
-            )
-            control = s.meter.measure(
-                measurements.two_batches, again=False, batch=ending(body, body.ids[-1]), other=bare
-            )
-            if found.wrong:
-                return "they share an id, and the head still reads a real one"
-            found.should_differ = True
-            first = first or (found if control.error > max(control.tolerance, 20 * found.error) else None)
-    if first is None:
-        raise Skip("the output does not depend on the last token")
-    token = getattr(words.tokenizer, "eos_token", "")
-    ids = first.arguments["batch"]["ids"]
-    text: dict[str, Any] = (
-        {"texts": [words.decode(ids[0][:-1]) + ("" if appended else token)]} if token else {}
-    )
-    how = (
-        "The tokenizer ends every text with it."
-        if appended
-        else "Chat templates and reward trainers add one."
-    )
-    message = f"Pad and end-of-text are both id {eos}, and a real end-of-text token is skipped. {how}"
-    return s.finding("pad-is-eos", message, first, **text, input_ids=ids, attention_mask=[[1] * len(ids[0])])

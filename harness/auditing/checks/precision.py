@@ -2,46 +2,38 @@
 
 import contextlib
 
-from headcheck.auditing.checks.padding import need_padding, padded_corners
+from headcheck.auditing.checks.padding import in_own_dtype, need_padding, padded_corners
 from headcheck.auditing.checks.pooling import reads
-from headcheck.auditing.findings import Finding, ModelError, Outcome, Skip
+from headcheck.auditing.findings import Finding, Inapplicable, ModelError, Outcome, Skip
 from headcheck.auditing.meter import HALF
 from headcheck.auditing.portable import measurements
-from headcheck.auditing.portable.calling import alone
 from headcheck.auditing.subject import Subject
 
 FLOAT16_MAX = 65504
 
 
 def nan_padding(s: Subject) -> Outcome:
+    """NaN at padded positions does not reach the output."""
     need_padding(s)
-    batches = list(padded_corners(s, s.side, long=False))
-    for batch in batches if s.dtype in HALF else []:  # the padding check ran in float32
-        try:
-            if s.meter.exact(measurements.not_finite, batch=alone(batch, 0)).wrong:
-                continue
-        except ModelError:
-            continue
-        try:
-            found = s.meter.exact(measurements.not_finite, batch=batch)
-        except ModelError as error:
-            found = s.meter.raising(measurements.not_finite, error, batch=batch)
-            return s.finding("padding-raises", f"In {s.dtype}, a padded row makes the model raise.", found)
-        if found.wrong:
-            message = f"In {s.dtype}, padding makes the output of a row NaN or infinite."
+    seen = [in_own_dtype(s), *(finding.evidence for finding in s.found.get("padding", []))]
+    for found in filter(None, seen):
+        if found.raised and found.dtype in HALF:
+            return s.finding(
+                "padding-raises", f"In {found.dtype}, a padded row makes the model raise.", found
+            )
+        if not found.raised and not found.got.isfinite().all():
+            message = f"In {found.dtype}, padding makes the output of a row NaN or infinite."
             return s.finding("nan-from-padding", message, found)
-    if earlier := [f for f in s.found.get("padding", []) if f.fault == "nan-from-padding"]:
-        return s.finding(
-            "nan-from-padding", "Padding makes the output of a row NaN or infinite.", earlier[0].evidence
-        )
-    s.need_site()
-    if s.facts.get(s.side, "safe") != "safe":
+    if s.dtype in HALF and (s.per_token or s.decodes or not s.anatomy.site):
+        return f"padding gave none in {s.dtype}"
+    s.need_pooling()
+    if s.padding_leaks:
         raise Skip("padding changes the output even without NaN")
-    found = s.meter.measure(measurements.nan_in_padding, batch=batches[0])
+    found = s.meter.measure(measurements.nan_in_padding, batch=next(padded_corners(s, s.side, [])))
     if not found.wrong:
         return ""
     message = "NaN put into the hidden states of padding reaches the output. No real input gave one there."
-    return s.finding("nan-from-padding", message, found, fails=False)
+    return s.finding("nan-from-padding", message, found, False, usual=True)
 
 
 def _on_real_text(s: Subject) -> Finding | None:
@@ -74,9 +66,10 @@ def _on_real_text(s: Subject) -> Finding | None:
 
 
 def half_overflow(s: Subject) -> Outcome:
-    s.need_site()
+    """A mean over many positions stays finite in float16."""
+    s.need_pooling()
     if (how := reads(s)) not in ("mean", "miscounted", "other"):
-        raise Skip("the head takes no mean")
+        raise Inapplicable("the head takes no mean")
     length = min(96, s.vocabulary.max_length)
     arguments = {
         "batch": s.rows(length),
@@ -110,5 +103,5 @@ def half_overflow(s: Subject) -> Outcome:
         f"In {found.dtype}, {length} hidden states of ±{arguments['size']:g} pool to NaN or infinity. {why}"
     )
     return real or s.finding(
-        "half-overflow", message, found, False, tokens=length, hidden_states=arguments["size"]
+        "half-overflow", message, found, False, usual=True, tokens=length, hidden_states=arguments["size"]
     )

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from headcheck.auditing.findings import Evidence, ModelError, Outcome, Recipe, Skip
+from headcheck.auditing.findings import Evidence, Inapplicable, ModelError, Outcome, Recipe, Skip
 from headcheck.auditing.meter import HALF
 from headcheck.auditing.portable import storing
 from headcheck.auditing.portable.calling import Batch, gap, outputs
@@ -26,10 +26,20 @@ def _claimed(s: Subject, name: str) -> bool:
     """Whether a file's model took this weight from a checkpoint that should have had it."""
     if name in getattr(s.model, "absent_weights", []):
         return True
+    if "modules_to_save" in name and name in getattr(s.model, "restored_weights", []):
+        return True
     for prefix, module in s.model.named_modules():
         if name.startswith(prefix) and is_a(module, "transformers") and vars(module).get("name_or_path"):
             return type(module).__name__ in (module.config.architectures or []) and name not in s.adapters
     return False
+
+
+def _pretrained(s: Subject, name: str) -> bool:
+    """Whether a file's model has this weight from `from_pretrained`, whatever later loads left out."""
+    modules = s.model.named_modules() if s.loaded.origin == "file" and name not in s.adapters else ()
+    return any(
+        name.startswith(p) and is_a(m, "transformers") and vars(m).get("name_or_path") for p, m in modules
+    )
 
 
 def _checkpoint_behind(s: Subject) -> Outcome:
@@ -66,10 +76,10 @@ def _checkpoint_behind(s: Subject) -> Outcome:
 
 
 def checkpoint(s: Subject) -> Outcome:
+    """Two loads under different seeds agree, and no weight that is used was missing."""
     load = s.loaded.load
     if load is None:
         return _checkpoint_behind(s)
-    call = s.meter.call | ({"output": "pooler_output", "per_token": False} if s.kind == "backbone" else {})
     batch = _shortest(s)
     try:
         second = load(1).eval()
@@ -77,15 +87,18 @@ def checkpoint(s: Subject) -> Outcome:
         raise Skip(f"it cannot be loaded a second time ({ModelError(error)})") from None
     theirs = dict(second.named_parameters())
     drawn = [n for n, p in s.model.named_parameters() if n in theirs and not torch.equal(p, theirs[n].to(p))]
-    if s.kind == "backbone" and not any("pooler" in name for name in drawn):
-        call = s.meter.call
-    found = s.meter.measure(
-        storing.two_loads, call, again=False, batch=batch, load=lambda _, other=second: other
-    )
-    found.arguments["load"] = True
-    # With the same weights the arithmetic is the same, so any difference at all is theirs.
-    found.tolerance = 0.0 if drawn else found.tolerance
-    absent = list(getattr(s.model, "absent_weights", []))
+    for output, layout in s.convention.layouts.items():
+        call = s.meter.call | {"output": output, "token_axis": layout.token_axis}
+        if layout.by_row or call == s.meter.call:
+            found = s.meter.measure(
+                storing.two_loads, call, again=False, batch=batch, load=lambda _, m=second: m
+            )
+            found.arguments["load"] = True
+            # With the same weights the arithmetic is the same, so any difference at all is theirs.
+            found.tolerance = 0.0 if drawn else found.tolerance
+            if found.wrong or not drawn:
+                break
+    absent = [name for name in getattr(s.model, "absent_weights", []) if not _pretrained(s, name)]
     used = [n for n in absent if s.loaded.origin == "adapter" or n.rpartition(".")[0] in s.anatomy.head]
     if not found.wrong and not used:
         return f"{listed(drawn)} are drawn at random, and not used" if drawn else ""
@@ -94,20 +107,28 @@ def checkpoint(s: Subject) -> Outcome:
     else:
         found = s.meter.exact(storing.absent_from_checkpoint, names=used)
         message = f"The checkpoint lacks {listed(used)}."
-    names = drawn or used
-    s.facts["fresh"] = any(name.rpartition(".")[0] in s.anatomy.head for name in names)
+    names = [name for name in drawn if "original_module" not in name] or drawn or used
+    s.facts.fresh_head = any(name.rpartition(".")[0] in s.anatomy.head for name in names)
     meant = s.options.fresh or (
         s.loaded.headless and s.loaded.origin == "checkpoint" and bool(s.options.data)
     )
     meant = meant and all(
         name.rpartition(".")[0] in s.anatomy.head for name in names if name in drawn and "pooler" not in name
     )
-    if s.loaded.origin == "file" and not any(_claimed(s, name) for name in names):
+    new = s.loaded.origin == "file" and not any(_claimed(s, name) for name in names)
+    if new:
         message, meant = f"{message} The file loads no checkpoint for them, so they count as new.", True
-    headless_adapter = s.loaded.origin == "adapter" and not any(re.search("lora", name) for name in names)
-    finding = s.finding(
-        "adapter-without-head" if headless_adapter else "missing-weights", message, found, not meant
+    adapter = s.loaded.origin == "adapter" or (is_a(s.model, "peft") and not new)
+    fault = (
+        "adapter-without-head" if adapter and not any("lora" in name for name in names) else "missing-weights"
     )
+    if fault != "missing-weights" and set(names) <= set(getattr(s.model, "restored_weights", [])):
+        fault, message = (
+            "head-not-restored",
+            f"{message} The adapter holds the trained head, and it reloads as random.",
+        )
+    from_nothing = new and all(name in drawn for name, p in theirs.items() if p.ndim > 1 and p.any())
+    finding = s.finding(fault, message, found, not meant, usual=from_nothing)
     finding.counterexample = ({} if "names" in finding.counterexample else finding.counterexample) | {
         "parameters": names
     }
@@ -124,6 +145,7 @@ def _ways_to_save(s: Subject) -> list[str]:
 
 
 def round_trip(s: Subject) -> Outcome:
+    """Saving and loading changes no output."""
     if s.is_function:
         raise Skip("a function is not saved: audit its module")
     if s.loaded.origin == "adapter" and "adapter-without-head" in s.faults:
@@ -151,8 +173,9 @@ def round_trip(s: Subject) -> Outcome:
 
 
 def merge(s: Subject) -> Outcome:
+    """Merging the adapters of a copy changes no output."""
     if not s.adapters or s.is_function:
-        raise Skip("there are no adapters")
+        raise Inapplicable("there are no adapters")
     if not any(storing.merger(module) or hasattr(module, "folded") for module in s.model.modules()):
         raise Skip(f"no layer has a method to merge with ({', '.join(storing.MERGES)})")
     try:

@@ -1,4 +1,4 @@
-"""Running any model on a batch of lists, and comparing what comes out."""
+"""Run any model on a batch of lists, and compare what comes out."""
 
 import contextlib
 import inspect
@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from headcheck.auditing.portable.patches import without_dropout
 
-Call = dict[str, Any]  # how a model takes its arguments
-Batch = dict[str, Any]  # lists under "ids", "mask", and perhaps "types", "labels" and "texts"
+# How a model is called. "forward" and "loss" are Python expressions in `model` and the names of `inputs`;
+# "output" names the tensor that is measured, and "token_axis" says where it has its positions, if anywhere.
+Call = dict[str, Any]
+Batch = dict[str, Any]  # lists under "ids" and "mask", and perhaps "types", "texts" and labels
 Pair = tuple[Any, Any]  # what a measurement got, and what it expected
 
-OUTPUTS = ("logits", "scores", "score", "rewards", "reward", "sentence_embedding", "embeddings", "embedding")
 STATES = ("last_hidden_state", "token_embeddings")
+INTERNALS = ("hidden_states", "attentions", "past_key_values", "router_logits", "mems", "cache_params")
+MAX_COLUMNS = 2048
 
 
 class Function(nn.Module):
@@ -41,55 +44,102 @@ class Function(nn.Module):
         return self.function(*args, **kwargs)
 
 
-def forward(model: Any, call: Call, batch: Batch) -> tuple[Any, Any]:
-    """The model's output, and its loss if it gives one."""
-    given: dict[str, Any] = {}
-    for role, name in call["names"].items():
-        value = batch.get(role, batch.get(role.removeprefix("rejected_")))
-        if value is None and role == "types" and role in call["required"]:
-            value = [[0] * len(row) for row in batch["ids"]]
-        if value is not None and role != "texts":
-            value = torch.tensor(value, device=call["device"])
-            value = value.to(getattr(torch, call["mask_dtype"])) if role.endswith("mask") else value
-        if value is not None or role in call["required"]:
-            given[name] = value
-    target = getattr(model, call["method"]) if "method" in call else model
-    with contextlib.ExitStack() as stack:
-        if call.get("without_dropout"):
-            stack.enter_context(without_dropout())
-        if call["style"] == "positional":
-            result = target(*given.values())
-        else:
-            result = target(given) if call["style"] == "dict" else target(**given)
-    return unpack(result, call.get("output"))
+class Fields(dict):  # type: ignore[type-arg]
+    """A batch whose entries are attributes too, as a tokenizer's is."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def to(self, *_: Any, **__: Any) -> "Fields":
+        return self
 
 
-def unpack(result: Any, key: str | None = None) -> tuple[Any, Any]:
-    """The output and the loss, from a tensor, an array, a tuple, a dict or an object."""
-    if isinstance(result, list) and result and not isinstance(result[0], Tensor):
-        result = torch.tensor(result)
-    if hasattr(result, "__array__"):
-        return torch.as_tensor(result), None
-    if isinstance(result, tuple | list) and not hasattr(result, "_asdict"):
-        tensors = [item for item in result if isinstance(item, Tensor)]
-        if len(tensors) == 1:
-            return tensors[0], None
-        return next((t for t in tensors if t.ndim), None), next((t for t in tensors if not t.ndim), None)
+def inputs(call: Call, batch: Batch) -> dict[str, Any]:
+    """The names that a call's expression may use."""
+    lists = {"decoder_ids": [call.get("decoder_ids", [0])] * len(batch["ids"]), **batch}
+    given = {k: torch.tensor(v, device=call["device"]) for k, v in lists.items() if k != "texts" and v}
+    given.setdefault("types", torch.zeros_like(given["ids"]))
+    for role in ("ids", "mask", "types"):
+        given.setdefault(f"rejected_{role}", given[role].clone())
+    derived = {"pads": given["mask"] == 0, "lengths": given["mask"].sum(1).cpu()}
+    absent = {"labels": given.get("targets"), "starts": None, "ends": None}
+    return absent | given | derived | {"texts": list(batch.get("texts", []))}
+
+
+def result_of(model: Any, call: Call, batch: Batch, which: str = "forward") -> Any:
+    """What the model returns for the expression `call[which]`."""
+    names = {"model": model, "torch": torch, "Fields": Fields, **inputs(call, batch)}
+    with without_dropout() if call.get("without_dropout") else contextlib.nullcontext():
+        return eval(call[which], names)
+
+
+def parts_of(result: Any) -> Mapping[Any, Any]:
+    """The entries of a dict, a named tuple or an object."""
     fields = result._asdict() if hasattr(result, "_asdict") else result
-    fields = fields if isinstance(fields, Mapping) else getattr(result, "__dict__", {})
-    names = [key, *OUTPUTS, *STATES, *(name for name in fields if name != "loss")]
-    return next((fields[n] for n in names if isinstance(fields.get(n), Tensor)), None), fields.get("loss")
+    return fields if isinstance(fields, Mapping) else getattr(result, "__dict__", {})
+
+
+def tensors_in(result: Any, name: str = "") -> dict[str, Tensor]:
+    """Every floating-point output by name, without the loss. A tuple's are numbered, passing over scalars."""
+    if isinstance(result, list) and result and isinstance(result[0], float | list):
+        with contextlib.suppress(TypeError, ValueError):
+            result = torch.tensor(result)
+    if hasattr(result, "__array__"):
+        if getattr(result.dtype, "kind", "f") != "f":
+            return {}
+        tensor = torch.as_tensor(result).to_dense()
+        return {name or "output": tensor} if tensor.is_floating_point() else {}
+    if isinstance(result, tuple | list) and not hasattr(result, "_asdict"):
+        items = [item for item in result if item is not None]
+        parts: Mapping[Any, Any] = dict(enumerate([i for i in items if getattr(i, "ndim", 1)] or items[:1]))
+    else:
+        parts = parts_of(result) if not name or isinstance(result, Mapping | tuple) else {}
+    found = {}
+    for key, part in parts.items():
+        if key != "loss" and (isinstance(part, Tensor) or not str(key).endswith(INTERNALS)):
+            found |= tensors_in(part, f"{name}.{key}" if name else str(key))
+    return found
+
+
+def loss_in(result: Any) -> Any:
+    """The entry named loss, or else the first scalar; None if there is neither."""
+    if isinstance(loss := parts_of(result).get("loss"), Tensor):
+        return loss
+    items = result if isinstance(result, tuple | list) else [result]
+    return next((item for item in items if isinstance(item, Tensor) and not item.ndim), None)
+
+
+def batch_first(out: Tensor, call: Call, rows: int) -> Tensor:
+    """An output for each token as `[B, T, ...]`, wherever the model put those axes."""
+    if (axis := call.get("token_axis")) == "flat":
+        return out.reshape(rows, -1, *out.shape[1:])
+    return out if axis in (None, 1) else out.movedim(axis, 1)
+
+
+def output_of(model: Any, call: Call, batch: Batch) -> Tensor:
+    """The output that `call` names."""
+    return batch_first(tensors_in(result_of(model, call, batch))[call["output"]], call, len(batch["ids"]))
+
+
+def real_parts(out: Tensor, call: Call, batch: Batch) -> list[Tensor]:
+    """Each row's output as a flat float64 tensor; of an output for each token, the real tokens' alone."""
+    if out.ndim == 3 and out.shape[2] > 2 * MAX_COLUMNS:  # of a whole vocabulary, a sample and the mean
+        mean = out.mean(2, keepdim=True, dtype=torch.float32)
+        out = torch.cat([out[:, :, :: out.shape[2] // MAX_COLUMNS], mean], 2)
+    out, mask = out.cpu().double(), torch.tensor(batch["mask"]).bool()
+    if call.get("token_axis") is None:
+        return list(out.reshape(len(mask), -1))
+    out = out[None] if len(mask) == 1 and len(out) != 1 else out
+    # Virtual tokens make a row longer than its mask, and unpacking an RNN's output makes it shorter.
+    return [row[-len(real) :][real[: len(row)]].flatten() for row, real in zip(out, mask, strict=True)]
 
 
 def outputs(model: Any, call: Call, batch: Batch) -> list[Tensor]:
-    """Each row's output as a flat float64 tensor; of an output for each token, the real tokens' alone."""
+    """Run the model without gradients, and give `real_parts` of its output."""
     with torch.no_grad():
-        out = forward(model, call, batch)[0].cpu().double()
-    mask = torch.tensor(batch["mask"]).bool()
-    if not call.get("per_token"):
-        return list(out.reshape(len(mask), -1))
-    out = out[None] if len(mask) == 1 and len(out) != 1 else out
-    return [row[-len(real) :][real].flatten() for row, real in zip(out, mask, strict=True)]
+        return real_parts(output_of(model, call, batch), call, batch)
 
 
 def alone(batch: Batch, row: int) -> Batch:

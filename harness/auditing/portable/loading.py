@@ -1,4 +1,4 @@
-"""Loading each kind of model as its users do. `absent_weights` lists what its checkpoint lacked."""
+"""Load each kind of model as its users do. `absent_weights` lists what its checkpoint lacked."""
 
 import inspect
 import operator
@@ -15,24 +15,52 @@ from headcheck.auditing.portable.calling import Function
 from headcheck.auditing.portable.patches import watching_loads
 
 
-def load_transformer(name: str, auto: str, dtype: str | None, device: str, **options: Any) -> Any:
+def dtype_keyword() -> str:
+    """The keyword by which the installed `from_pretrained` takes a dtype."""
     import transformers
 
-    load = getattr(transformers, auto).from_pretrained
-    model, info = load(name, dtype=dtype or "auto", output_loading_info=True, **options)
+    return "dtype" if tuple(map(int, transformers.__version__.split(".")[:2])) >= (4, 56) else "torch_dtype"
+
+
+def load_transformer(name: str, auto: str, dtype: str | None, device: str, **options: Any) -> Any:
+    """A checkpoint, as the class of transformers that `auto` names."""
+    import transformers
+
+    options[dtype_keyword()] = getattr(torch, dtype) if dtype else "auto"
+    model, info = getattr(transformers, auto).from_pretrained(name, output_loading_info=True, **options)
     model.absent_weights = sorted(info["missing_keys"])
     return model.to(device)
 
 
-def load_sentence_model(name: str, kind: str, dtype: str | None, device: str, trust_remote_code: bool) -> Any:
+def load_sentence_model(
+    name: str, kind: str, dtype: str | None, device: str, subfolder: str = "", **options: Any
+) -> Any:
+    """A model of sentence-transformers, as the class that `kind` names."""
+    import huggingface_hub
     import sentence_transformers
 
-    options = {"model_kwargs": {"dtype": dtype or "auto"}, "trust_remote_code": trust_remote_code}
+    if subfolder and not Path(name).is_dir():
+        revision = options.pop("revision", None)
+        name = str(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=f"{subfolder}/*")
+        )
+    name = str(Path(name, subfolder)) if subfolder else name
+    options["model_kwargs"] = {dtype_keyword(): getattr(torch, dtype) if dtype else "auto"}
     model = getattr(sentence_transformers, kind)(name, device=device, **options)
     return model.to(getattr(torch, dtype)) if dtype else model
 
 
-def load_adapter(name: str, base: dict[str, Any], pad_id: int | None, vocabulary: int | None) -> Any:
+def adapter_weights(name: str, where: dict[str, Any]) -> Any:
+    """The tensors of a stored adapter. `where` may hold its revision and subfolder."""
+    import peft
+
+    return peft.load_peft_weights(name, device="cpu", **where)
+
+
+def load_adapter(
+    name: str, where: dict[str, Any], base: dict[str, Any], pad_id: int | None, vocabulary: int | None
+) -> Any:
+    """An adapter on its base, for inference."""
     import peft
 
     model = load_transformer(**base)
@@ -40,13 +68,13 @@ def load_adapter(name: str, base: dict[str, Any], pad_id: int | None, vocabulary
         model.resize_token_embeddings(vocabulary)
     if getattr(model.config, "pad_token_id", None) is None:  # an adapter has nowhere to record it
         model.config.pad_token_id = pad_id
-    config = peft.PeftConfig.from_pretrained(name)
+    config = peft.PeftConfig.from_pretrained(name, **where)
     config.inference_mode = True
-    if config.task_type not in ("SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION", "QUESTION_ANS"):
+    if config.task_type in ("CAUSAL_LM", "SEQ_2_SEQ_LM") and not model.can_generate():
         config.task_type = None
     model = peft.get_peft_model(model, config)
     wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    stored = peft.load_peft_weights(name, device="cpu")
+    stored = adapter_weights(name, where)
     peft.set_peft_model_state_dict(model, wanted | stored)
     vars(model)["absent_weights"] = sorted(set(wanted) - set(stored))
     return model.requires_grad_(False)
@@ -111,6 +139,7 @@ def load_from_file(path: str, source: str | None, name: str, dtype: str | None, 
 
 
 def takes_input(function: Any) -> bool:
+    """Whether a function is itself a model, and not something that builds one."""
     parameters = inspect.signature(function).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return any(p.default is p.empty or p.name in ("input_ids", "ids", "texts") for p in named or parameters)

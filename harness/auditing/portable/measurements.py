@@ -1,4 +1,4 @@
-"""Measurements of a model's outputs and losses."""
+"""Measurements of a model's outputs."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headcheck.auditing.portable.calling import Batch, Call, Pair, alone, changing, forward, hidden, outputs
+from headcheck.auditing.portable.calling import Batch, Call, Pair, alone, changing, hidden, output_of, outputs
 
 
 def together_and_alone(model: Any, call: Call, batch: Batch) -> Pair:
@@ -34,7 +34,7 @@ def not_finite(model: Any, call: Call, batch: Batch) -> Pair:
 def shape(model: Any, call: Call, batch: Batch, expected: list[int]) -> Pair:
     """The shape of the output, and the one that it should have."""
     with torch.no_grad():
-        return torch.tensor(forward(model, call, batch)[0].shape), torch.tensor(expected)
+        return torch.tensor(output_of(model, call, batch).shape), torch.tensor(expected)
 
 
 def with_states(model: Any, call: Call, batch: Batch, h: Tensor) -> Tensor:
@@ -44,6 +44,7 @@ def with_states(model: Any, call: Call, batch: Batch, h: Tensor) -> Tensor:
 
 
 def random_states(call: Call, length: int, seed: int = 0) -> Tensor:
+    """Hidden states `[1, length, d]` of the size that the head is used to."""
     generator = torch.Generator().manual_seed(seed)
     states: Tensor = torch.randn(1, length, call["width"], generator=generator) * call["spread"]
     return states
@@ -73,33 +74,10 @@ def nan_in_padding(model: Any, call: Call, batch: Batch) -> Pair:
     return got, torch.cat(outputs(model, call, batch))
 
 
-def loss_of(model: Any, call: Call, batch: Batch) -> Tensor:
-    with torch.no_grad():
-        out, loss = forward(model, call, batch)
-    return torch.as_tensor(out if loss is None else loss).cpu().double().mean()
-
-
-def loss_and_parts(model: Any, call: Call, batch: Batch, parts: list[Batch], weights: list[int]) -> Pair:
-    """The loss of a batch, and the weighted mean of the losses of its parts."""
-    total = sum(weight * loss_of(model, call, part) for part, weight in zip(parts, weights, strict=True))
-    return loss_of(model, call, batch), total / sum(weights)
-
-
-def loss_and_cross_entropy(model: Any, call: Call, batch: Batch) -> Pair:
-    """The model's loss, and the cross-entropy of its output, which may be logits or probabilities."""
-    labels = torch.tensor(batch["labels"]).flatten()
-    out = torch.cat(outputs(model, call, batch)).reshape(len(labels), -1)
-    if (out >= 0).all() and (out.sum(dim=1) - 1).abs().max() < 1e-4:
-        out = out.log()
-    return loss_of(model, call, batch), torch.nn.functional.cross_entropy(out, labels)
-
-
 def class_scores(model: Any, call: Call, rows: list[Batch]) -> tuple[Tensor, Tensor]:
     """The logits `[n, C]` and the labels `[n]` of everything that is labelled in `rows`."""
     labels = torch.cat([torch.tensor(row["labels"]).flatten() for row in rows])
-    logits = torch.cat([outputs(model, call, row | {"labels": None})[0] for row in rows]).view(
-        len(labels), -1
-    )
+    logits = torch.cat([outputs(model, call, row)[0] for row in rows]).view(len(labels), -1)
     if (logits >= 0).all() and (logits.sum(dim=1) - 1).abs().max() < 1e-4:
         logits = logits.clamp(min=1e-30).log()
     return logits[labels != -100], labels[labels != -100]
@@ -115,6 +93,7 @@ def loss_and_ln_c(model: Any, call: Call, rows: list[Batch]) -> Pair:
 
 
 def reward_margins(model: Any, call: Call, chosen: list[Batch], rejected: list[Batch]) -> Tensor:
+    """How far each chosen answer's reward is above the rejected one's."""
     rewards = [torch.cat([outputs(model, call, row)[0] for row in rows]) for rows in (chosen, rejected)]
     return rewards[0] - rewards[1]
 
@@ -122,14 +101,6 @@ def reward_margins(model: Any, call: Call, chosen: list[Batch], rejected: list[B
 def share_preferred(model: Any, call: Call, chosen: list[Batch], rejected: list[Batch]) -> Pair:
     """The share of pairs whose chosen answer gets the higher reward, a tie counting half; and all of them."""
     return (reward_margins(model, call, chosen, rejected).nan_to_num(-1).sign().mean() + 1) / 2, 1.0
-
-
-def gives_logits(model: Any, call: Call, batch: Batch) -> bool:
-    """Whether the output is the field `logits` of what the model returns."""
-    results: list[Any] = []
-    with model.register_forward_hook(lambda _module, _inputs, result: results.append(result)):
-        outputs(model, call, batch)
-    return any(hasattr(r, "logits") or (isinstance(r, dict) and "logits" in r) for r in results)
 
 
 def tokenizer_pads(model: Any, call: Call, tokenizer: str) -> Pair:
@@ -144,6 +115,7 @@ def tokenizer_pads(model: Any, call: Call, tokenizer: str) -> Pair:
 
 
 def states_are_finite(model: Any, call: Call, batch: Batch) -> bool:
+    """Whether the hidden states that the head is given are all finite."""
     seen: list[Tensor] = []
     with model.get_submodule(call["site"]).register_forward_hook(
         lambda _m, _i, out: seen.append(hidden(out))
@@ -152,7 +124,27 @@ def states_are_finite(model: Any, call: Call, batch: Batch) -> bool:
     return bool(seen[-1].isfinite().all())
 
 
-def losses_in_order(model: Any, call: Call, batch: Batch, other: Batch) -> Pair:
-    """The loss of `batch`, and the lesser of that and the loss of `other`, which should be the higher."""
-    loss = loss_of(model, call, batch)
-    return loss, torch.minimum(loss, loss_of(model, call, other))
+def before_the_change(
+    model: Any, call: Call, batch: Batch, other: Batch, keep: int, training: bool = False
+) -> Pair:
+    """The outputs at the first `keep` positions, for two inputs that differ only after them."""
+    buffers, results = [(buffer, buffer.clone()) for buffer in model.buffers() if training], []
+    try:
+        for given in (other, batch):
+            torch.manual_seed(0)
+            results.append(output_of(model.train(training), call, given))
+    finally:
+        model.eval()
+        for buffer, was in buffers:
+            buffer.data = was
+    got, expected = results
+    start = got.shape[1] - len(batch["mask"][0]) if call.get("token_axis") is not None else 0
+    real = torch.tensor(batch["mask"])[:, :keep].bool() if call.get("token_axis") is not None else ...
+    return tuple(out[:, max(0, start) :][:, :keep].detach().cpu()[real] for out in (got, expected))
+
+
+def with_other_prompt_states(model: Any, call: Call, batch: Batch, positions: list[int]) -> Pair:
+    """A sentence model's embedding with other hidden states at the prompt's positions, and as it is."""
+    with changing(model[0], lambda h: h.index_fill(1, torch.tensor(positions, device=h.device), 3.0)):
+        got = torch.cat(outputs(model, call, batch))
+    return got, torch.cat(outputs(model, call, batch))

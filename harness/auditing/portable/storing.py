@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from headcheck.auditing.portable.calling import Batch, Call, Pair, outputs
+from headcheck.auditing.portable.loading import dtype_keyword
 
 MERGES = ("merge_and_unload", "merge_adapter", "merge_adapters", "merge_lora", "merge_weights", "merge")
 
@@ -24,13 +25,18 @@ def absent_from_checkpoint(model: Any, call: Call, names: list[str]) -> Pair:
 
 
 def reloaded_adapter(model: Any, folder: str, base: Any) -> Any:
+    """Save an adapter, and load it onto `base`, or else onto a fresh load of its base."""
     import peft
 
     model.save_pretrained(folder)
     name = model.active_adapter
     if base is None:
         old = model.get_base_model()
-        options = {"config": copy.deepcopy(old.config), "dtype": old.dtype, "ignore_mismatched_sizes": True}
+        options = {
+            "config": copy.deepcopy(old.config),
+            dtype_keyword(): old.dtype,
+            "ignore_mismatched_sizes": True,
+        }
         base = type(old).from_pretrained(old.name_or_path, **options)
     return peft.PeftModel.from_pretrained(base, Path(folder, "" if name == "default" else name), name)
 
@@ -43,7 +49,7 @@ def reloaded(model: Any, folder: str, how: str, load: Callable[[int], Any] | Non
             "trust_remote_code": getattr(model, "trust_remote_code", False),
             "device": str(model.device),
         }
-        return type(model)(folder, model_kwargs={"dtype": next(model.parameters()).dtype}, **options)
+        return type(model)(folder, model_kwargs={dtype_keyword(): next(model.parameters()).dtype}, **options)
     if how == "save_pretrained":
         model.save_pretrained(folder)
         options = {}
@@ -88,6 +94,7 @@ def saved_and_loaded(
 
 
 def merger(module: Any) -> Any:
+    """The module's method for merging adapters, if it has one."""
     return next((getattr(module, name) for name in MERGES if callable(getattr(module, name, None))), None)
 
 

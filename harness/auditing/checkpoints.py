@@ -1,0 +1,241 @@
+"""Load from a folder or the hub: a checkpoint, an adapter, a sentence model or a classifier."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from headcheck.auditing import scope
+from headcheck.auditing.findings import ModelError, Recipe
+from headcheck.auditing.guard import no_progress_bars
+from headcheck.auditing.options import Options
+from headcheck.auditing.portable import loading
+from headcheck.auditing.portable.directory import load_directory
+from headcheck.auditing.subject import Loaded
+from headcheck.auditing.tokenizing import ASK_TO_TRUST, load_tokenizer, stored_tokenizer
+from headcheck.support.errors import UsageError
+from headcheck.support.extras import need
+from headcheck.support.hub import HUB_NAME, Place
+
+_SEQUENCE, _TOKEN = "AutoModelForSequenceClassification", "AutoModelForTokenClassification"
+_SPANS = "AutoModelForQuestionAnswering"
+_BY_KIND = {
+    "token-classifier": _TOKEN,
+    "embedding": "AutoModel",
+    "question-answering": _SPANS,
+    "causal-lm": "AutoModelForCausalLM",
+    "masked-lm": "AutoModelForMaskedLM",
+    "seq2seq-lm": "AutoModelForSeq2SeqLM",
+}
+# By the name of a stored class, or of a PEFT task.
+_HEADS = {
+    "TokenClassification|TOKEN_CLS": _TOKEN,
+    "QuestionAnswering|QUESTION_ANS": _SPANS,
+    "SequenceClassification|SEQ_CLS": _SEQUENCE,
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+_LANGUAGE_HEADS = {
+    "CausalLM|LMHeadModel|CAUSAL_LM": _BY_KIND["causal-lm"],
+    "MaskedLM": _BY_KIND["masked-lm"],
+    "ConditionalGeneration|SEQ_2_SEQ_LM": _BY_KIND["seq2seq-lm"],
+}
+_ONNX_FILES = ("model.onnx", "onnx/model.onnx")
+
+
+def from_recipe(name: str, recipe: Recipe, origin: str, first: Callable[[], Any] | None = None) -> Loaded:
+    """Load a model as its scripts will. `first` gives it, if that work is already done."""
+
+    def load(seed: int) -> Any:
+        torch.manual_seed(seed)
+        with no_progress_bars():
+            return recipe.loader(**recipe.arguments)
+
+    try:
+        return Loaded(first() if first else load(0), name, recipe=recipe, load=load, origin=origin)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{name}: cannot be loaded ({ModelError(error)})") from None
+
+
+def _absolute(name: str) -> str:
+    """The name by which a script finds a folder from anywhere."""
+    return str(Path(name).resolve()) if Path(name).exists() else name
+
+
+def _stock_class(name: str) -> type | None:
+    import transformers
+
+    found = getattr(transformers, name, None) if name.isidentifier() else None
+    return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
+
+
+def _loading_class(config: dict[str, Any], options: Options, task: str = "") -> tuple[str, bool]:
+    """The class to load a checkpoint with, and whether that puts a head on a checkpoint that claims none."""
+    stored = str(next(iter(config.get("architectures") or []), ""))
+    named, classifies, own_code = (
+        task or stored,
+        bool(options.data or options.fresh),
+        config.get("auto_map", {}),
+    )
+    heads = _HEADS | ({} if classifies else _LANGUAGE_HEADS)
+    auto = next((auto for pattern, auto in heads.items() if re.search(pattern, named)), None)
+    bare = re.fullmatch(r"(?!.*(For|Head|MTModel))\w+Model", named)
+    if options.kind:
+        auto = _BY_KIND.get(options.kind, _SEQUENCE)
+    elif "Reward" in named and "AutoModel" in own_code:
+        auto = "AutoModel"
+    elif bare and not task and (config.get("id2label") or classifies) and "EncoderModel" not in named:
+        auto = _SEQUENCE
+    elif auto not in _HEADS.values() and (bare or not classifies) and not own_code and _stock_class(named):
+        auto = named
+    auto = auto or ("AutoModel" if bare else _SEQUENCE)
+    return auto, auto in (_SEQUENCE, _TOKEN, _SPANS) and auto.removeprefix("AutoModel") not in stored
+
+
+def _transformer(place: Place, config: dict[str, Any], options: Options) -> dict[str, Any]:
+    """The arguments of `load_transformer`, but for the class. Refuses what should not be loaded."""
+    from transformers import CONFIG_MAPPING
+
+    if (
+        "auto_map" in config
+        and config.get("model_type") not in CONFIG_MAPPING
+        and not options.trust_remote_code
+    ):
+        raise UsageError(f"{place}: this model brings code of its own. {ASK_TO_TRUST}")
+    scope.refuse_config(
+        str(place), config, _stock_class(str(next(iter(config.get("architectures") or []), "")))
+    )
+    arguments = {"name": _absolute(place.name), "dtype": options.dtype, "device": options.device or "cpu"}
+    return arguments | place.keywords() | {"trust_remote_code": options.trust_remote_code}
+
+
+def _checkpoint(place: Place, config: dict[str, Any], options: Options, classes: int | None) -> Loaded:
+    need("audit", "transformers")
+    auto, headless = _loading_class(config, options)
+    arguments = _transformer(place, config, options) | {"auto": auto}
+    if headless and (classes := 1 if options.kind in ("reward", "cross-encoder", "regression") else classes):
+        arguments["num_labels"] = classes
+    loaded = from_recipe(str(place), Recipe(loading.load_transformer, arguments), "checkpoint")
+    loaded.headless = headless
+    if headless:
+        loaded.notes.append(f"The checkpoint names no such head, and was loaded with {auto}; --kind chooses.")
+    return loaded
+
+
+def _adapter(place: Place, config: dict[str, Any], options: Options, tokenizer: Any) -> Loaded:
+    need("audit", "transformers", "peft")
+    name = str(config.get("base_model_name_or_path") or "")
+    name = (
+        str(Path(place.name, name))
+        if name and not Path(name).exists() and Path(place.name, name).exists()
+        else name
+    )
+    if not name or not (Path(name).is_dir() or HUB_NAME.fullmatch(name)):
+        raise UsageError(
+            f"{place}: the base model {name!r} is not there: set base_model_name_or_path in "
+            "adapter_config.json"
+        )
+    base = Place(name, None if Path(name).is_dir() else config.get("revision"))
+    base_config = base.json("config.json") or {}
+    task = config.get("task_type") or (config.get("auto_mapping") or {}).get("base_model_class") or ""
+    auto, headless = _loading_class(base_config, options, task)
+    arguments = _transformer(base, base_config, options) | {"auto": auto}
+    where = {"name": _absolute(place.name), "where": place.keywords()}
+    try:
+        shapes = {
+            key: w.shape
+            for key, w in loading.adapter_weights(_absolute(place.name), place.keywords()).items()
+        }
+    except Exception as error:
+        raise UsageError(f"{place}: the adapter's weights cannot be read ({ModelError(error)})") from None
+    for key, shape in shapes.items():
+        if re.search(
+            r"\.(classifier|score|classifier\.out_proj|classification_head\.out_proj)\.weight$", key
+        ):
+            arguments |= {"num_labels": shape[0], "ignore_mismatched_sizes": True}
+    table = r"(word_embeddings|embed_tokens|wte)\.(base_layer\.)?weight$"
+    size = next((shape[0] for key, shape in shapes.items() if re.search(table, key)), None)
+    tokenizer = tokenizer or stored_tokenizer(place, options) or stored_tokenizer(base, options)
+    given = where | {
+        "base": arguments,
+        "pad_id": getattr(tokenizer, "pad_token_id", None),
+        "vocabulary": size,
+    }
+    loaded = from_recipe(str(place), Recipe(loading.load_adapter, given), "adapter")
+    loaded.tokenizer, loaded.headless = tokenizer, headless
+    return loaded
+
+
+def _sentence_model(place: Place, modules: list[Any], options: Options) -> Loaded:
+    for module in modules:
+        kind = str(module.get("type") if isinstance(module, dict) else module)
+        if not kind.startswith("sentence_transformers.") and not options.trust_remote_code:
+            raise UsageError(f"{place}: modules.json names code of its own, {kind}. {ASK_TO_TRUST}")
+        if kind.endswith("CLIPModel"):
+            scope.refuse_config(str(place), {"vision_config": True}, None)
+    need("audit", "transformers", "sentence_transformers")
+    kind = (place.json("config_sentence_transformers.json") or {}).get("model_type", "SentenceTransformer")
+    if kind not in ("SentenceTransformer", "CrossEncoder", "SparseEncoder"):
+        raise UsageError(f"{place}: a {kind} is not a kind of model that can be audited")
+    arguments = _transformer(place, place.json("config.json") or {}, options) | {"kind": kind}
+    return from_recipe(str(place), Recipe(loading.load_sentence_model, arguments), "checkpoint")
+
+
+def _directory(place: Place, config: dict[str, Any], options: Options, tokenizer: Any) -> Loaded:
+    from headcheck.impl.heads import load_classifier
+
+    folder, device = str(Path(place.name, place.subfolder or "")), options.device or "cpu"
+
+    def load(seed: int) -> Any:
+        torch.manual_seed(seed)
+        return load_classifier(folder)[0].to(device, getattr(torch, options.dtype or "float32"))
+
+    recipe = Recipe(load_directory, {"folder": _absolute(folder), "dtype": options.dtype, "device": device})
+    try:
+        loaded = Loaded(load(0), str(place), recipe=recipe, load=load, origin="directory")
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    loaded.labels = config["tl_head"]["labels"]
+    if tokenizer is None and (file := Path(folder, "tokenizer.json")).is_file():
+        loaded.tokenizer = load_tokenizer(Place(str(file)), options)
+    return loaded
+
+
+def _by_its_files(place: Place, options: Options, tokenizer: Any, classes: int | None) -> Loaded:
+    if (modules := place.json("modules.json")) and options.kind in (None, "embedding", "cross-encoder"):
+        return _sentence_model(place, modules, options)
+    if config := place.json("adapter_config.json"):
+        return _adapter(place, config, options, tokenizer)
+    if (config := place.json("config.json")) is None:
+        reach = "" if Path(place.name).is_dir() else "no such folder, and the hub gives "
+        raise UsageError(f"{place}: {reach}no config.json, adapter_config.json or modules.json")
+    if "tl_arch" in config or "tl_format" in config:
+        return _directory(place, config, options, tokenizer)
+    loaded = _checkpoint(place, config, options, classes)
+    loaded.tokenizer = tokenizer or stored_tokenizer(place, options)
+    return loaded
+
+
+def load_stored(name: str, options: Options, tokenizer: Any, classes: int | None) -> Loaded:
+    """Load a folder or a hub repository. `classes` is how many the data has, for a head that it lacks."""
+    if name.lower().endswith((".onnx", ".ort")):
+        raise scope.onnx_refusal(name)
+    if Path(name).is_file():
+        raise UsageError(f"{name}: name the model's folder, not a file in it")
+    if not Path(name).is_dir() and not HUB_NAME.fullmatch(name):
+        raise UsageError(f"{name}: no such folder, and not a hub name or a file.py:name")
+    if Path(name).is_dir() and options.revision:
+        raise UsageError(f"{name}: --revision is for a hub name, and this is a folder")
+    if Path(name).is_dir() and not Path(name, options.subfolder or "").is_dir():
+        raise UsageError(f"{name}: there is no subfolder {options.subfolder!r}")
+    place = Place(name, options.revision, options.subfolder)
+    weights = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json")
+    try:
+        return _by_its_files(place, options, tokenizer, classes)
+    except UsageError as error:
+        try:
+            only_onnx = place.has_any(_ONNX_FILES) and not place.has_any(weights)
+        except UsageError:
+            only_onnx = False
+        raise (scope.onnx_refusal(str(place)) if only_onnx else error) from None
