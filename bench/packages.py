@@ -75,7 +75,7 @@ def headcheck(tree: Path, source: str, ids: list[str], *options: str) -> tuple[C
         command += ["--json", str(report), *(f"--only={mutant}" for mutant in ids)]
         cost = timed(tree, command, (0, 1), HEADCHECK_CACHE_DIR=scratch)
         found = json.loads(report.read_bytes())
-    assert [test for test in found["tests"] if not test["valid"]] == []
+    assert [test for test in found["tests"] if not test["valid"] and test["cause"] != "skipped"] == []
     statuses = {entry["id"]: entry["status"] for entry in found["mutants"]}
     assert statuses.keys() == set(ids)
     return cost, statuses

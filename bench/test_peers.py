@@ -1,20 +1,23 @@
-"""headcheck beside its peers: `pytest bench/test_peers.py -m full -s`, on an idle machine.
+"""headcheck beside its peers: `tox -e peers`.
 
-Each tool gets its own copy of one tree, the same tests and all cores, and is timed from its command to its
-exit, with no cache. headcheck and stock mutmut run the very same mutants: those that both make, matched by
-syntax tree. headcheck does not explain survivors, as mutmut does not. pytest-gremlins has mutants of its own
-and starts a process for each, so it gets only some of its operators.
+Each tool gets its own copy of one tree, the same tests and all cores, and no cache. Its cost is the CPU time
+of its command and all descendants. headcheck and stock mutmut run the very same mutants: those that both
+make, matched by syntax tree. headcheck does not explain survivors, as mutmut does not. pytest-gremlins has
+mutants of its own and starts a process for each, so it gets only some of its operators.
 HEADCHECK_BENCH_EVERY=5 takes every fifth mutant, for a trial. HEADCHECK_BENCH_WHOLE=1 takes the whole
 reference and all of its tests, in place of the pools and heads.
 """
 
 import os
+import re
 import runpy
 import shutil
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import tomli_w
 
 from headcheck.engine.cache import Cache
 from headcheck.engine.local import available_cores
@@ -22,7 +25,7 @@ from headcheck.generated.plan import plan
 from headcheck.generated.target import project
 
 from . import peers
-from .packages import INFLECTION, headcheck
+from .packages import INFLECTION, Package, headcheck
 
 pytestmark = pytest.mark.full
 
@@ -79,10 +82,38 @@ def reference(tree):
     return tree
 
 
-def inflection(tree):
-    with (INFLECTION.fetch(tree) / "pyproject.toml").open("a") as file:
-        file.write(f'\n[tool.mutmut]\nsource_paths = ["{INFLECTION.source}"]\n')
-    return tree
+@dataclass(frozen=True)
+class Project:
+    """One file or folder of a package from PyPI, and the tests that both tools get."""
+
+    package: Package
+    source: str
+    tests: tuple[str, ...] = ()  # by default, all
+
+    def lay_out(self, tree):
+        settings = self.package.fetch(tree) / "pyproject.toml"
+        text = re.sub(r'addopts = \["--cov.*', "", settings.read_text())  # coverage would slow only mutmut
+        ours = {"tests": self.tests} if self.tests else {}
+        theirs = {"source_paths": [self.package.source], "pytest_add_cli_args_test_selection": self.tests}
+        theirs |= {"only_mutate": [self.source]} if self.source.endswith(".py") else {}
+        settings.write_text(text + "\n" + tomli_w.dumps({"tool": {"headcheck": ours, "mutmut": theirs}}))
+        return tree
+
+
+PROJECTS = {
+    "inflection": Project(INFLECTION, INFLECTION.source),
+    "click": Project(Package("click", "8.5.1", "src"), "src/click/parser.py"),
+    "cachetools": Project(Package("cachetools", "8.0.5", "src"), "src/cachetools/__init__.py"),
+    "peft": Project(
+        Package("peft", "0.22.0", "src"), "src/peft/tuners/vblora/layer.py", ("tests/test_vblora.py",)
+    ),
+    "sentence-transformers": Project(
+        Package("sentence-transformers", "6.3.0", "sentence_transformers"),
+        "sentence_transformers/util/kernels.py",
+        ("tests/test_kernels.py",),
+    ),
+}
+inflection = PROJECTS["inflection"].lay_out
 
 
 @pytest.fixture(scope="module")
@@ -101,29 +132,36 @@ def record(benchmark, tool, cost, statuses):
     )
 
 
-@pytest.mark.parametrize(
-    ("lay_out", "source", "functions", "target"),
-    [(reference, REFERENCE, FUNCTIONS, 3), (inflection, INFLECTION.source, None, 1)],
-    ids=["reference", "inflection"],
-)
-def test_beside_mutmut(benchmark, tmp_path, lay_out, source, functions, target):
-    tree = lay_out(tmp_path / "ours")
-    copy = shutil.copytree(tree, tmp_path / "theirs")
+def shared_mutants(tree, source, functions):
     planned = plan(project([tree / source]), Cache(enabled=False))
     planned = [m for m in planned if not functions or m.candidate.function.partition(".")[0] in functions]
-    names = dict(list(peers.shared_mutants(tree, planned).items())[::EVERY])
+    return dict(list(peers.shared_mutants(tree, planned).items())[::EVERY])
+
+
+@pytest.mark.parametrize(
+    ("lay_out", "source", "functions"),
+    [(reference, REFERENCE, FUNCTIONS), *((each.lay_out, each.source, None) for each in PROJECTS.values())],
+    ids=["reference", *PROJECTS],
+)
+def test_beside_mutmut(benchmark, tmp_path, lay_out, source, functions):
+    tree = lay_out(tmp_path / "ours")
+    copy = shutil.copytree(tree, tmp_path / "theirs")
+    names = shared_mutants(tree, source, functions)
 
     their_cost, theirs = peers.mutmut(copy, list(names.values()))
     cost, ours = benchmark.pedantic(headcheck, (tree, source, list(names), "--no-explain"), rounds=1)
+    quick_cost, quick = headcheck(tree, source, list(names), "--no-explain", "--quick")
     record(benchmark, "mutmut", their_cost, theirs.values())
-    record(benchmark, "headcheck", cost, ours.values())
-    speed = benchmark.extra_info["speed"] = their_cost.seconds / cost.seconds
+    for tool, spent, statuses in (("headcheck", cost, ours), ("headcheck --quick", quick_cost, quick)):
+        record(benchmark, tool, spent, statuses.values())
+        speed = benchmark.extra_info[tool]["speed"] = their_cost.cpu_seconds / spent.cpu_seconds
+        print(f"{speed:.2f} times mutmut's speed")
     verdicts = Counter(f"{ours[mutant]} / {theirs[name]}" for mutant, name in names.items())
     benchmark.extra_info["verdicts"] = dict(verdicts)
-    print(f"{speed:.2f} times mutmut's speed: target {target} {'met' if speed >= target else 'MISSED'}")
     print(f"Verdicts, headcheck's / mutmut's: {dict(verdicts)}")
 
     assert [m for m, name in names.items() if theirs[name] == "killed" and ours[m] not in KILLS] == []
+    assert [m for m in names if quick[m] in KILLS and ours[m] not in KILLS] == []
     assert "killed" in theirs.values()
 
 

@@ -1,10 +1,8 @@
 """Follow one run to its end, and end it when it passes a limit."""
 
 import contextlib
-import sys
 import threading
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import psutil
@@ -18,12 +16,22 @@ TICK = 0.1
 MAX_EVENT_BYTES = 256 * 2**20
 # Waiting for a core is not charged. The wall clock only ends a run that nothing else would.
 WALL_FACTOR, WALL_GRACE = 30, 120.0
+_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
 _BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 
-def _parent_of(pid: int) -> int:
-    with open(f"/proc/{pid}/stat", "rb", buffering=0) as status:  # noqa: PTH123 (a Path costs as much again)
-        return int(status.read(1024).rpartition(b")")[2].split(maxsplit=2)[1])
+def _descendants(root: psutil.Process) -> list[psutil.Process]:
+    """psutil asks every process on the machine for its parent, where Linux can list the children."""
+    if not _LISTS_CHILDREN:
+        return root.children(recursive=True)
+    found = [root]
+    for process in found:
+        with contextlib.suppress(OSError):
+            for thread in Path(f"/proc/{process.pid}/task").iterdir():
+                for child in (thread / "children").read_bytes().split():
+                    with contextlib.suppress(psutil.Error):
+                        found.append(psutil.Process(int(child)))
+    return found[1:]
 
 
 class Meter:
@@ -33,30 +41,13 @@ class Meter:
         self.seconds = 0.0
         self.memory = 0
         self._cpu = self._asleep = 0.0
-        self._parents: dict[int, int] = {}
-
-    def _tree(self, pid: int) -> list[psutil.Process]:
-        """Asking every process on the machine for its parent is slow, so each is asked once."""
-        if sys.platform != "linux":  # elsewhere it takes one call, and ids are soon used again
-            root = psutil.Process(pid)
-            return [root, *root.children(recursive=True)]
-        known, self._parents = self._parents, {}
-        children = defaultdict(list)
-        for other in psutil.pids():
-            with contextlib.suppress(OSError, IndexError):
-                self._parents[other] = known[other] if other in known else _parent_of(other)
-                children[self._parents[other]].append(other)
-        tree = [psutil.Process(pid)]
-        for process in tree:
-            for child in children.pop(process.pid, ()):
-                with contextlib.suppress(psutil.Error):
-                    tree.append(psutil.Process(child))
-        return tree
 
     def sample(self, pid: int) -> None:
+        """Update `seconds` and `memory`. Call it once every TICK."""
         cpu, memory, busy = 0.0, 0, False
         with contextlib.suppress(psutil.Error):
-            for process in self._tree(pid):
+            root = psutil.Process(pid)
+            for process in (root, *_descendants(root)):
                 with contextlib.suppress(psutil.Error), process.oneshot():
                     cpu += sum(process.cpu_times()[:4])
                     memory = max(memory, process.memory_info().rss)

@@ -12,14 +12,13 @@ from headcheck.engine.runner import Variant
 from headcheck.generated.depth import refuse_as_too_deep
 from headcheck.generated.git import git_ignored
 from headcheck.generated.layout import Layout, find_root, relative
+from headcheck.generated.preloading import libraries_to_preload
 from headcheck.generated.settings import Config, pytest_setting, read_config, scored_options
 from headcheck.generated.snapshot import is_under, matches, snapshot
 from headcheck.support.errors import UsageError
 from headcheck.support.files import MAX_TEXT_BYTES, decode_source
 
 _NOT_THE_PRODUCT = ("conftest.py", "setup.py", "noxfile.py")
-# Slow to import, and safe to share between forks. A project names others with `preload`.
-_HEAVY = ("numpy", "scipy", "pandas", "sklearn", "torch", "safetensors.torch", "transformers", "jsonschema")
 
 
 @dataclass(frozen=True)
@@ -67,18 +66,6 @@ def _is_test(path: str, tests: Sequence[str], sources: Sequence[str], patterns: 
         return True
     folders = [*tests, *(str(folder) for folder in file.parents if folder.name in ("test", "tests"))]
     return is_under(path, [folder for folder in folders if not any(is_under(s, [folder]) for s in sources)])
-
-
-def _preload(
-    layout: Layout, files: Mapping[str, bytes], folders: list[str], own: Iterable[str]
-) -> tuple[str, ...]:
-    code = [path for path in layout.imports if is_under(path, folders)]
-    imported = {name for path in code for name in layout.imports[path]}
-    tops = {name.partition(".")[0] for name in own}
-    names = [name for name in _HEAVY if name in imported and name.partition(".")[0] not in tops]
-    if "torch" in names and any(b"optim" in files[path] for path in code):
-        names.append("torch._dynamo")  # every optimizer imports it
-    return tuple(names)
 
 
 def _tests(root: Path, config: Config, suites: Sequence[Path]) -> list[str]:
@@ -147,7 +134,11 @@ def project(
 
     bases = dict.fromkeys([*filter(None, (layout.locate(path)[1] for path in paths.values())), "."])
     options = ("-pno:randomly", *scored_options(pytest_setting(root, "addopts")), *config.pytest_args)
-    preload = _preload(layout, files, homes + tests, paths) if config.preload is None else config.preload
+    preload = (
+        libraries_to_preload(layout, files, homes + tests, paths)
+        if config.preload is None
+        else config.preload
+    )
     suite = Suite(files, tuple(tests), options, tuple(bases), executable)
     return Target(
         root,
