@@ -7,9 +7,11 @@ import resource
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import tempfile
 import time
+import venv
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,10 +21,39 @@ ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_
 
 
 @dataclass(frozen=True)
+class Installed:
+    """A source tree, and the virtual environment in which it is installed editable."""
+
+    tree: Path
+    environment: Path
+
+    @property
+    def python(self) -> Path:
+        return self.environment / "bin" / "python"
+
+    def run(self, *arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
+        """Run `python ARGUMENTS` in the tree, with the environment activated."""
+        path = os.pathsep.join([str(self.python.parent), os.environ["PATH"]])
+        return subprocess.run(
+            [self.python, *arguments],
+            cwd=self.tree,
+            env=os.environ | ONE_THREAD | {"PATH": path} | variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+
+
+@dataclass(frozen=True)
 class Package:
+    """A source distribution, and the part of it to mutate."""
+
     name: str
     version: str
     source: str
+    habits: str = ""  # what it does that others in the sweep do not
+    needs: tuple[str, ...] = ()  # to run its tests
+    parts: int = 1  # of a large module, the sweep runs the first of this many shards
 
     @cached_property
     def _archive(self) -> bytes:
@@ -38,10 +69,51 @@ class Package:
             shutil.move(next(Path(scratch).iterdir()), tree)
         return tree
 
+    def install(self, folder: Path) -> "Installed":
+        """Unpack it in `folder`, and install it there as its developer would, unless that has been done.
+
+        The new virtual environment also sees this one's packages, so torch and headcheck are not fetched.
+        """
+        found = Installed(folder / "tree", folder / "env")
+        if not (folder / "installed").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            self.fetch(found.tree)
+            venv.create(found.environment, symlinks=True)
+            site = Path(sysconfig.get_path("purelib", "venv", {"base": found.environment}))
+            (site / "zz_shared.pth").write_text(
+                f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
+            )
+            subprocess.run(
+                [found.python, *PIP[1:], "install", *self.needs, "--editable", found.tree], check=True
+            )
+            (folder / "installed").touch()
+        return found
+
 
 INFLECTION = Package("inflection", "0.6.1", "inflection")
 # The last release with no compiled part.
 NUMPY_FINANCIAL = Package("numpy-financial", "1.0.0", "numpy_financial")
+
+# One small module each, of projects with different habits.
+SWEEP = (
+    Package("humanize", "4.12.3", "src/humanize/filesize.py", "hatch; warnings as errors", ("freezegun",)),
+    Package(
+        "async-timeout", "4.0.3", "async_timeout/__init__.py", "asyncio", ("pytest-asyncio", "pytest-cov")
+    ),
+    Package(
+        "itsdangerous", "2.2.0", "src/itsdangerous/encoding.py", "flit; pytest 8", ("freezegun", "pytest<9")
+    ),
+    Package("shortuuid", "1.0.13", "shortuuid/cli.py", "Poetry; a console script; unittest"),
+    Package("markupsafe", "3.0.2", "src/markupsafe/_native.py", "a C extension beside the Python"),
+    Package("semver", "3.0.4", "src/semver/cli.py", "doctests; a console script; coverage", ("pytest-cov",)),
+    Package("cachetools", "5.5.2", "src/cachetools/keys.py", "unittest; mixins"),
+    Package("pytorch-crf", "0.7.2", "torchcrf/__init__.py", "torch; masks"),
+    Package("entmax", "1.3", "entmax/losses.py", "torch; custom gradients"),
+    Package("transforms3d", "0.4.2", "transforms3d/reflections.py", "NumPy; tests within the package"),
+    Package("numpy-groupies", "0.11.2", "numpy_groupies/aggregate_numpy_ufunc.py", "NumPy; skipped tests"),
+    Package("pyloudnorm", "0.1.1", "pyloudnorm/normalize.py", "NumPy; data files", ("soundfile",)),
+)
 
 
 @dataclass(frozen=True)

@@ -1,35 +1,34 @@
-"""Are the verdicts those of plain pytest? `pytest bench/test_agreement.py -m full -s`
+"""The gate on real projects: does it run, is it right, and does it put the real survivors first?
 
-A seeded sample of the generated mutants of two real packages, half from each, is judged by headcheck with
-no settings. Each mutant is then written into a new copy of its package, where a new pytest process runs the
-whole suite, up to its first failure. HEADCHECK_BENCH_AGREEMENT=100,0 sets the sample's size and seed.
+`tox -e sweep` runs the gate with no settings on one module of each source distribution in `SWEEP`. A seeded
+sample of each module's mutants is then written into the tree, where a new pytest process runs the whole
+suite, up to its first failure.
+
+HEADCHECK_BENCH_AGREEMENT=8,0 sets the sample's size for each project, and its seed.
+HEADCHECK_BENCH_PACKAGES names a folder that keeps the installed projects, and their reports, between runs.
 """
 
+import functools
+import json
 import os
 import random
-import shutil
-import subprocess
-import sys
-import tempfile
+import tomllib
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import pytest
 
-from headcheck.engine.cache import Cache
-from headcheck.engine.local import available_cores
-from headcheck.generated.plan import plan
-from headcheck.generated.target import project
+from headcheck.generated.ranking import Rank, rank
+from headcheck.generated.report import is_alive
+from headcheck.mutants.operators.source import line_starts
 
-from .packages import INFLECTION, NUMPY_FINANCIAL, ONE_THREAD, headcheck
+from .packages import SWEEP
 
 pytestmark = pytest.mark.full
 
-PACKAGES = (INFLECTION, NUMPY_FINANCIAL)
-SIZE, SEED = map(int, os.environ.get("HEADCHECK_BENCH_AGREEMENT", "100,0").split(","))
-CPU_SECONDS = 15  # either suite takes under 2, with Python's start
+SIZE, SEED = map(int, os.environ.get("HEADCHECK_BENCH_AGREEMENT", "8,0").split(","))
+LABELS = Path(__file__).parent / "survivors.toml"
+CPU_SECONDS = 60  # the slowest suite takes under 20
 # `python -m pytest`, within limits on CPU time and memory.
 PYTEST = f"""
 import resource, runpy
@@ -37,43 +36,75 @@ resource.setrlimit(resource.RLIMIT_CPU, ({CPU_SECONDS}, {CPU_SECONDS}))
 resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))
 runpy.run_module("pytest", run_name="__main__", alter_sys=True)
 """
-VERDICTS = {"killed": "killed", "timeout": "timeout", "survived": "survived", "uncovered": "survived"}
 
 
-def fresh_verdict(tree, mutant=None):
-    with tempfile.TemporaryDirectory() as scratch:
-        copy = shutil.copytree(tree, Path(scratch, "copy"))
-        if mutant:
-            (copy / mutant.file).write_text(mutant.mutant.apply(mutant.source), encoding="utf-8")
-        command = [sys.executable, "-c", PYTEST, "-x", "-q", "--tb=no"]
-        code = subprocess.run(command, cwd=copy, env=os.environ | ONE_THREAD, capture_output=True).returncode
-    # 2 is a test file that cannot be imported; the CPU limit ends a process by a signal.
-    return "timeout" if code < 0 else {0: "survived", 1: "killed", 2: "killed"}[code]
+@pytest.fixture(scope="module")
+def gated(tmp_path_factory):
+    """Installs a package and runs the gate on it, once. Gives the installation and the report."""
+    home = Path(os.environ.get("HEADCHECK_BENCH_PACKAGES") or tmp_path_factory.mktemp("packages")).resolve()
+
+    @functools.cache
+    def gate(package):
+        project, report = package.install(home / package.name), home / package.name / "report.json"
+        command = ["-P", "-m", "headcheck", "mutate", "--generated", "--source", package.source]
+        command += [f"--shard=1/{package.parts}", "--no-cache", f"--json={report}"]
+        done = project.run(*command)
+        assert done.returncode in (0, 1), done.stderr[-3000:]
+        return project, json.loads(report.read_bytes())
+
+    return gate
 
 
-def judge(package, folder):
-    """How many mutants the package has, and for each of the sample, our status and plain pytest's verdict."""
-    tree = package.fetch(folder / package.name)
-    assert fresh_verdict(tree) == "survived"
-    mutants = plan(project([tree / package.source]), Cache(enabled=False))
-    sample = random.Random(SEED).sample(mutants, min(len(mutants), SIZE // len(PACKAGES)))
-    _, ours = headcheck(tree, package.source, [mutant.id for mutant in sample], "--no-explain")
-    with ThreadPoolExecutor(available_cores()) as pool:
-        fresh = pool.map(partial(fresh_verdict, tree), sample)
-        return len(mutants), {m.id: (ours[m.id], verdict) for m, verdict in zip(sample, fresh, strict=True)}
+def mutated(source, entry):
+    starts = line_starts(source)
+    start, end = (starts[at["line"] - 1] + at["column"] - 1 for at in entry["location"].values())
+    return source[:start] + entry["replacement"] + source[end:]
 
 
-def test_verdicts_equal_those_of_a_fresh_process(benchmark, tmp_path):
-    judged = benchmark.pedantic(lambda: [judge(package, tmp_path) for package in PACKAGES], rounds=1)
-    pairs = {}
-    for package, (generated, sample) in zip(PACKAGES, judged, strict=True):
-        statuses = dict(Counter(ours for ours, _ in sample.values()).most_common())
-        benchmark.extra_info[package.name] = {"generated": generated, "statuses": statuses}
-        print(f"\n{package.name} {package.version}: {len(sample)} of {generated} mutants; {statuses}")
-        pairs |= sample
+def passes_plain_pytest(project, report, entry=None):
+    """Whether the suite passes with this mutant, less the tests that fail on the unchanged code."""
+    failing = [test["id"] for test in report["tests"] if not test["valid"] and test.get("cause") != "skipped"]
+    file = project.tree / next(iter(report["sources"]))
+    original = file.read_bytes()
+    try:
+        if entry:
+            file.write_text(mutated(report["sources"][entry["file"]], entry), encoding="utf-8")
+        for compiled in file.parent.glob(f"__pycache__/{file.stem}.*.pyc"):
+            compiled.unlink()
+        options = ["-x", "-q", "--tb=no", *(f"--deselect={test}" for test in failing)]
+        # The plugins of the shared environment that this project's developer would not have.
+        options += ["-pno:headcheck", "-pno:benchmark", "-pno:xdist"]
+        return project.run("-B", "-c", PYTEST, *options).returncode == 0
+    finally:
+        file.write_bytes(original)
 
-    differing = {mutant: pair for mutant, pair in pairs.items() if VERDICTS.get(pair[0]) != pair[1]}
-    benchmark.extra_info.update(sampled=len(pairs), disagreements=len(differing))
-    print(f"{len(differing)} disagreements in {len(pairs)} mutants")
-    assert differing == {}
-    assert {"killed", "survived"} <= {fresh for _, fresh in pairs.values()}, "one verdict alone shows little"
+
+@pytest.mark.parametrize("package", SWEEP, ids=lambda package: package.name)
+def test_verdicts_equal_those_of_plain_pytest(benchmark, gated, package):
+    project, report = benchmark.pedantic(gated, [package], rounds=1)
+    statuses = Counter(entry["status"] for entry in report["mutants"])
+    assert statuses["killed"] and not statuses["error"]
+    assert passes_plain_pytest(project, report)
+
+    shuffled = random.Random(SEED).sample(report["mutants"], len(report["mutants"]))
+    alive = [entry for entry in shuffled if is_alive(entry)][: SIZE // 2]
+    sample = alive + [entry for entry in shuffled if not is_alive(entry)][: SIZE - len(alive)]
+    differing = [e["id"] for e in sample if passes_plain_pytest(project, report, e) != is_alive(e)]
+    benchmark.extra_info.update(statuses=dict(statuses), sampled=len(sample), disagreements=len(differing))
+    print(f"\n{package.name} {package.version}: {dict(statuses)}; {len(differing)} of {len(sample)} differ")
+    assert differing == []
+
+
+def test_the_survivors_put_first_are_real(gated):
+    labels, counts = tomllib.loads(LABELS.read_text("utf-8")), Counter()
+    for package in SWEEP:
+        for entry in gated(package)[1]["mutants"]:
+            if entry["status"] == "survived" and (label := labels.get(package.name, {}).get(entry["id"])):
+                counts[label.partition(":")[0], rank(entry) is Rank.PROVEN] += 1
+    first, real = counts["real", True] + counts["noise", True], counts["real", True] + counts["real", False]
+    print(
+        f"\n{counts.total()} labelled survivors, {real} of them real. Of the {first} put first, "
+        f"{counts['noise', True]} are noise and {counts['real', True]} real."
+    )
+    assert counts.total() >= 100
+    assert counts["noise", True] < first / 5 and counts["real", True] >= real / 2

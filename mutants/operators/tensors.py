@@ -77,11 +77,17 @@ class Code(Source):
         self.libraries = {full.partition(".")[0] for full in self.imports.values()}
         self.functions = {node.name: node for node in self.tree.body if isinstance(node, Function)}
         self._tensor_scopes: dict[ast.AST, bool] = {}
-        self._tensors: dict[ast.AST, bool] = {}
         self._assignments = cache(self._in_order)
         self._ever_used_as_tensor = cache(
             lambda key: any(map(self._used_as_tensor, self._loads.get(key, ())))
         )
+        self.is_tensor, self.is_mask = cache(self._is_tensor), cache(self._is_mask)
+        self.is_discrete, self.core = cache(self._is_discrete), cache(self._core)
+        # Each guess follows assignments backwards. Made in source order, none has far to go.
+        assigned = [node.value for node in self.nodes if isinstance(node, ast.Assign)]
+        for guess in (self.is_tensor, self.is_mask, self.is_discrete, self.core):
+            for value in sorted(assigned, key=self.span):
+                guess(value)
 
     # Libraries
 
@@ -169,12 +175,10 @@ class Code(Source):
                 return None if self.dotted(value) else value
         return None
 
-    def core(self, node: ast.expr) -> ast.expr:
+    def _core(self, node: ast.expr) -> ast.expr:
         """The expression that computed these values, through names, casts and reshapes."""
         node = self.value(node)
-        while inner := self.inner(node):
-            node = self.value(inner)
-        return node
+        return self.core(inner) if (inner := self.inner(node)) else node
 
     def history(self, node: ast.expr, depth: int = _DEPTH) -> Iterator[ast.expr]:
         """The parts of an expression, then those of the assignments that it reads, nearest first."""
@@ -218,14 +222,10 @@ class Code(Source):
                 return bool(self.dotted(call.func)) and last_name(call) in _TAKE_TENSORS
         return False
 
-    def is_tensor(self, node: ast.expr) -> bool:
-        """Whether the expression is likely a tensor or an array."""
-        if node not in self._tensors:
-            self._tensors[node] = False
-            self._tensors[node] = not self.dotted(node) and self._is_tensor(node)
-        return self._tensors[node]
-
     def _is_tensor(self, node: ast.expr) -> bool:
+        """Whether the expression is likely a tensor or an array."""
+        if self.dotted(node):
+            return False
         declared = self._annotation(node)
         if _PLAIN_TYPE.match(declared) or isinstance(node, ast.Constant):
             return False
@@ -261,7 +261,7 @@ class Code(Source):
             self._tensor_scopes[scope] = any(self.dotted(part) or self.is_tensor(part) for part in parts)
         return self._tensor_scopes[scope]
 
-    def is_mask(self, node: ast.expr) -> bool:
+    def _is_mask(self, node: ast.expr) -> bool:
         """Whether the expression is likely a mask, by its name or by what made it."""
         if isinstance(node, ast.Name | ast.Attribute) and _MASK_NAME.search(last_name(node)):
             scalar = _PLAIN_TYPE.match(self._annotation(node)) or number(self.value(node)) is not None
@@ -283,7 +283,7 @@ class Code(Source):
                 return bool(keyword(node, "dim", "axis"))
         return self.operation(node, _GIVE_MASKS) is not None
 
-    def is_discrete(self, node: ast.expr) -> bool:
+    def _is_discrete(self, node: ast.expr) -> bool:
         """A mask, a count, an index or a label: nothing to round, and no gradient to cut."""
         if self.is_mask(node) or number(node) is not None:
             return True

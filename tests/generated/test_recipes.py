@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -13,53 +12,76 @@ import yaml
 ROOT = Path(__file__).parents[2]
 
 
-def recipe(language):
-    return re.search(
+ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
+
+
+def recipes(language):
+    return re.findall(
         rf"```{language}\n(.*?)```", (ROOT / "docs" / "guides" / "ci.md").read_text(), re.DOTALL
-    )[1]
+    )
 
 
-def test_the_workflow_fits_github_s_schema(tmp_path):
-    (tmp_path / "mutation.yml").write_text(recipe("yaml"))
-    lint = [
-        "-m",
-        "check_jsonschema",
-        "--builtin-schema",
-        "vendor.github-workflows",
-        tmp_path / "mutation.yml",
-    ]
-    done = subprocess.run([sys.executable, *lint], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+def test_the_action_and_the_workflows_fit_github_s_schemas(tmp_path):
+    workflows = [tmp_path / f"{number}.yml" for number in range(2)]
+    for path, text in zip(workflows, recipes("yaml"), strict=True):
+        path.write_text(text)
+        assert not re.search(r"\b(vars|secrets)\.", text), "a pull request from a fork has neither"
+    for schema, files in (("workflows", workflows), ("actions", [ROOT / "action.yml"])):
+        lint = ["-m", "check_jsonschema", "--builtin-schema", f"vendor.github-{schema}", *files]
+        done = subprocess.run([sys.executable, *lint], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+def run_action(folder, given):
+    """The action's last step, as a runner would start it on a pull request into main."""
+    assert given.keys() <= ACTION["inputs"].keys()
+    inputs = {name: rule["default"] for name, rule in ACTION["inputs"].items()}
+    inputs |= {"since": "main", "python": sys.executable} | given
+    step = ACTION["runs"]["steps"][-1]
+    assert "${{" not in step["run"], "an input must reach the shell as a variable"
+
+    def filled(text):
+        return re.sub(r"\$\{\{ inputs\.([\w-]+) \}\}", lambda found: inputs[found[1]], text)
+
+    return subprocess.run(
+        ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]],
+        cwd=folder / filled(step["working-directory"]),
+        env=os.environ | {name: filled(value) for name, value in step["env"].items()},
+        capture_output=True,
+        text=True,
+    )
 
 
 @pytest.mark.full
-def test_the_workflow_s_commands_fail_a_weakened_test(calc, monkeypatch, tmp_path):
-    calc.commit()
+def test_the_action_fails_a_weakened_test_in_a_monorepo(calc, monkeypatch, tmp_path, tmp_path_factory):
+    monkeypatch.setenv("HEADCHECK_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    calc.git("init", "-b", "main", "..")
+    calc.git("add", ".")
+    calc.git("commit", "-m", "Start")
+    assert run_action(tmp_path, {"working-directory": "project", "source": "calc.py\n"}).returncode == 0
     calc.edit("test_times.py", "== 6", "> 0")
-    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary.md"))
-    jobs = yaml.safe_load(recipe("yaml"))["jobs"]
+    elsewhere = tmp_path_factory.mktemp("merge job")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(elsewhere / "summary.md"))
+    jobs = yaml.safe_load(recipes("yaml")[1])["jobs"]
 
-    def run(job, **variables):
-        (step,) = [step["run"] for step in jobs[job]["steps"] if step.get("run", "").startswith("headcheck")]
-        command, _, otherwise = step.partition(" || ")
-        words = shlex.split(re.sub(r"\$(\w+)", lambda found: str(variables[found[1]]), command))
-        expanded = [
-            str(path) for word in words[3:] for path in (sorted(Path().glob(word)) if "*" in word else [word])
-        ]
-        code = calc.command(*expanded)
-        return subprocess.run(["sh", "-c", f"(exit {code}) || {otherwise or 'exit $?'}"]).returncode
+    def inputs(job, shard=0):
+        (step,) = [step for step in jobs[job]["steps"] if "/headcheck@" in step.get("uses", "")]
+        return {name: text.replace("${{ matrix.shard }}", str(shard)) for name, text in step["with"].items()}
 
-    shards = jobs["shard"]["strategy"]["matrix"]["shard"]
-    assert [run("shard", SHARD=shard, BASE="HEAD") for shard in shards] == [0] * len(shards)
-    assert run("gate") == 1
-    assert "::error file=calc.py,line=6" in calc.out
-    assert "return a / b" in (tmp_path / "summary.md").read_text()
-    assert all((calc.root / name).stat().st_size for name in ("mutants.html", "mutants.xml"))
+    for shard in jobs["shard"]["strategy"]["matrix"]["shard"]:
+        done = run_action(tmp_path, inputs("shard", shard))
+        assert done.returncode == 0 and "::error" not in done.stdout, done.stderr
+        (calc.root / f"shard-{shard}.json").rename(elsewhere / f"shard-{shard}.json")
+    assert run_action(tmp_path, inputs("shard", 1) | {"since": "no-such-branch"}).returncode == 2
+    done = run_action(elsewhere, inputs("gate"))
+    assert done.returncode == 1 and "::error file=project/calc.py,line=6" in done.stdout
+    assert "return a / b" in (elsewhere / "summary.md").read_text()
+    assert all((elsewhere / name).stat().st_size for name in ("mutants.html", "mutants.xml"))
 
 
 @pytest.mark.full
 def test_the_tox_environment_runs(calc):
-    calc.write({"tox.ini": recipe("ini")})
+    calc.write({"tox.ini": recipes("ini")[0]})
     # Nothing is installed: the environment's command is found in ours.
     offline = ["deps=", "package=skip", "allowlist_externals=headcheck"]
     command = [sys.executable, "-m", "tox", "-e", "mutation", *(f"-xtestenv:mutation.{o}" for o in offline)]
