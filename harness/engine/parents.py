@@ -102,7 +102,7 @@ class Slot:
         self._lay_out(job, orders := Orders.of(job), ancestor)
         channel, process = ancestor.channel.new_parent()
         try:
-            watch(process, self.space.events, orders.token, job.limits, self._stop, parent=True)
+            watch(process, self.space.events, orders.token, job, self._stop, parent=True)
             if process.is_ready and self.space.is_intact(job.suite) and self.space.is_temp_small():
                 self._parents[plan] = _Parent(channel, self.space.save_temp())
         finally:
@@ -139,7 +139,7 @@ class Slot:
 
     def _watch(self, process: Process, job: Job, orders: Orders) -> Record:
         remove_tree(self.space.trash)  # waits on the disk, so it is done while the run starts
-        return watch(process, self.space.events, orders.token, job.limits, self._stop)
+        return watch(process, self.space.events, orders.token, job, self._stop)
 
     def _release(self, plan: Plan) -> None:
         parent = self._parents.pop(plan)

@@ -108,30 +108,22 @@ def _header(statement: ast.stmt) -> str:
     return repr([part for part in parts if part != ""])
 
 
-def same_syntax(one: object, other: object) -> bool:
-    """Are two syntax trees equal, wherever they stand in the file?"""
-    pending = [(one, other)]
-    while pending:
-        one, other = pending.pop()
-        if type(one) is not type(other):
-            return False
-        if isinstance(one, ast.AST):
-            pending += [(getattr(one, name, None), getattr(other, name, None)) for name in one._fields]
-        elif isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
-            pending += zip(one, other, strict=True)
-        elif one != other:
-            return False
-    return True
+def _first_line(statement: ast.stmt) -> int:
+    return min(part.lineno for part in (statement, *getattr(statement, "decorator_list", ())))
 
 
-def _gates(before: list[ast.stmt], after: list[ast.stmt]) -> Iterator[ast.stmt]:
+def _gates(before: ast.Module, after: ast.Module, texts: tuple[str, str]) -> Iterator[ast.stmt]:
     """Statements of `before` of which one must run before `after` can do anything else."""
-    pending = [(before, after)]
+    old_lines, new_lines = (text.split("\n") for text in texts)
+
+    def written(statement: ast.stmt | None, lines: list[str]) -> object:
+        return statement and (statement.col_offset, lines[_first_line(statement) - 1 : statement.end_lineno])
+
+    pending = [(before.body, after.body)]
     while pending:
         old, new = pending.pop()
-        changed = [
-            index for index, pair in enumerate(itertools.zip_longest(old, new)) if not same_syntax(*pair)
-        ]
+        pairs = enumerate(itertools.zip_longest(old, new))
+        changed = [at for at, (one, other) in pairs if written(one, old_lines) != written(other, new_lines)]
         if not changed:
             continue
         first = changed[0]
@@ -148,6 +140,12 @@ def _scopes(code: CodeType) -> Iterator[tuple[str, frozenset[str], int]]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _scopes(constant)
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed_with_scopes(text: str) -> tuple[ast.Module, list[tuple[str, frozenset[str], int]]]:
+    tree = parse(text)
+    return tree, list(_scopes(quiet_compile(tree, "")))
 
 
 class ProbedModule:
@@ -181,8 +179,7 @@ class ProbedModule:
 
     def span(self, node: ast.stmt) -> tuple[int, int]:
         """The whole lines of a statement, decorators included."""
-        first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-        return self.offsets[first - 1], self.offsets[node.end_lineno or node.lineno]
+        return self.offsets[_first_line(node) - 1], self.offsets[node.end_lineno or node.lineno]
 
     def entries(self, functions: list[Function]) -> set[int]:
         firsts = (next((n for n in map(self.number, f.body) if n is not None), None) for f in functions)
@@ -192,15 +189,16 @@ class ProbedModule:
         """The probes before these edits of one function, or None if running it is not all that matters."""
         start, end = self.span(function)
         moved = tuple(Edit(edit.start - start, edit.end - start, edit.text) for edit in edits)
-        texts = self.source[start:end], Mutant("", "", moved).apply(self.source[start:end])
+        holder, text = "if 1:\n" * bool(function.col_offset), self.source[start:end]
+        texts = holder + text, holder + Mutant("", "", moved).apply(text)
         try:
-            old, new = (parse("if 1:\n" * bool(function.col_offset) + text) for text in texts)
-            if list(_scopes(quiet_compile(old, ""))) != list(_scopes(quiet_compile(new, ""))):
+            (old, old_scopes), (new, new_scopes) = map(_parsed_with_scopes, texts)
+            if old_scopes != new_scopes:
                 return None
         except SyntaxError:
             return None
         shift = function.lineno - next(outer_functions(old))[0].lineno
-        gates = [self.numbers.get((g.lineno + shift, g.col_offset)) for g in _gates(old.body, new.body)]
+        gates = [self.numbers.get((g.lineno + shift, g.col_offset)) for g in _gates(old, new, texts)]
         return None if None in gates or not gates else {gate for gate in gates if gate is not None}
 
     def defined(self, edit: Edit) -> list[str]:

@@ -8,9 +8,25 @@ from types import CodeType
 
 from headcheck.engine.compiling import parse, quiet_compile
 from headcheck.engine.model import Swap
-from headcheck.engine.reach import Function, Probes, insert_probe, is_jitted, outer_functions, same_syntax
+from headcheck.engine.reach import Function, Probes, insert_probe, is_jitted, outer_functions
 
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes)
+
+
+def _same_syntax(one: object, other: object) -> bool:
+    """Are two syntax trees equal, wherever they stand in the file?"""
+    pending = [(one, other)]
+    while pending:
+        one, other = pending.pop()
+        if type(one) is not type(other):
+            return False
+        if isinstance(one, ast.AST):
+            pending += [(getattr(one, name, None), getattr(other, name, None)) for name in one._fields]
+        elif isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
+            pending += zip(one, other, strict=True)
+        elif one != other:
+            return False
+    return True
 
 
 def _defaults(function: Function) -> Mapping[int | str, ast.expr]:
@@ -35,7 +51,7 @@ def _changed_defaults(old: Function, new: Function) -> dict[int | str, object] |
     """The new values of the defaults that differ, or None unless they are and were plain constants."""
     changed: dict[int | str, object] = {}
     for (place, before), after in zip(_defaults(old).items(), _defaults(new).values(), strict=True):
-        if not same_syntax(before, after):
+        if not _same_syntax(before, after):
             try:
                 values = [ast.literal_eval(before), ast.literal_eval(after)]
             except (ValueError, TypeError):
@@ -89,7 +105,7 @@ class Swaps:
             if len(statements) != 1 or not isinstance(statements[0], Function):
                 return None
             new, _ = next(outer_functions(tree))
-            if not same_syntax(_header(old), _header(new)):
+            if not _same_syntax(_header(old), _header(new)):
                 return None
             if probed:
                 insert_probe(new.body, self._probes.entry_of(name, old), new.lineno)

@@ -1,6 +1,7 @@
 """Follow one run to its end, and end it when it passes a limit."""
 
 import contextlib
+import signal
 import threading
 import time
 from pathlib import Path
@@ -9,7 +10,7 @@ import psutil
 
 from headcheck.engine.events import NO_SPACE_EXIT, Transcript, describe_exit
 from headcheck.engine.launch import Process
-from headcheck.engine.model import Limits, Record, Status
+from headcheck.engine.model import Job, Record, Status
 from headcheck.support.errors import HarnessError
 
 TICK = 0.1
@@ -17,6 +18,7 @@ MAX_EVENT_BYTES = 256 * 2**20
 # Waiting for a core is not charged. The wall clock only ends a run that nothing else would.
 WALL_FACTOR, WALL_GRACE = 30, 120.0
 _LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
+_LIMIT_SIGNALS = (getattr(signal, "SIGKILL", None), getattr(signal, "SIGXCPU", None))
 _BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 
@@ -59,9 +61,10 @@ class Meter:
 
 
 def watch(
-    process: Process, events: Path, token: str, limits: Limits, stop: threading.Event, parent: bool = False
+    process: Process, events: Path, token: str, job: Job, stop: threading.Event, parent: bool = False
 ) -> Record:
     """The record of a run, once it has ended. A `parent` is only held to the limits until it is ready."""
+    limits = job.limits
     transcript, meter = Transcript(token), Meter()
     step, step_start, wall_start, run_start = 0, 0.0, time.monotonic(), 0.0
     breach: tuple[Status, str] | None = None
@@ -101,4 +104,6 @@ def watch(
             transcript.feed(lines.read(MAX_EVENT_BYTES))
     transcript.record.out_of_space |= code == NO_SPACE_EXIT
     status, reason = breach or ("crashed", describe_exit(code or 0))
+    if breach is None and job.settings.policy and -(code or 0) in _LIMIT_SIGNALS:
+        reason += ": the grader's containment ends a run that passes its limits on disk, memory or CPU time"
     return transcript.close(status, reason, meter.seconds - step_start)

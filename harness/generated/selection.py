@@ -35,14 +35,18 @@ class Selection:
         )
 
 
-def _is_named(mutant: Planned, name: str) -> bool:
-    return name in (mutant.id, mutant.id.partition(":")[2]) or mutant.id.startswith((f"{name}:", f"{name}."))
+def _names(mutant: Planned) -> set[str]:
+    """What selects a mutant: its id, the hash in it, and each module, class or function before that."""
+    whole = mutant.id
+    return {whole, whole.partition(":")[2], *(whole[:at] for at, char in enumerate(whole) if char in ":.")}
 
 
 def select(planned: Sequence[Planned], selection: Selection) -> list[Planned]:
     """The mutants of the chosen operators, names and shard."""
+    only = set(selection.only)
+    known = set().union(*map(_names, planned)) if only else set()
     for name in selection.only:
-        if not any(_is_named(mutant, name) for mutant in planned):
+        if name not in known:
             close = difflib.get_close_matches(name, [mutant.id for mutant in planned], n=1)
             nearest = f" (the nearest is {close[0]})" if close else ""
             raise UsageError(f"no mutant is named {name}{nearest}: --list shows them all")
@@ -51,7 +55,7 @@ def select(planned: Sequence[Planned], selection: Selection) -> list[Planned]:
         mutant
         for mutant in planned
         if not set(mutant.candidate.origins).isdisjoint(selection.origins)
-        and (not selection.only or any(_is_named(mutant, name) for name in selection.only))
+        and (not only or not only.isdisjoint(_names(mutant)))
         and (not shard or shard_of(mutant.id, shard[1]) == shard[0])
     ]
 

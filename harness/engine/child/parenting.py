@@ -97,8 +97,6 @@ class ImportedParent:
         self._observing = False
         if not (clean and self._forkable.check(self._channel, mid_suite) and self._code.index()):
             _decline()
-        if not mid_suite:  # it costs a copy of the heap, and only this parent forks often
-            forking.use_huge_pages()
         directory = os.getcwd()  # noqa: PTH109 (a test may have left it)
         forking.announce_ready(self._channel)
         self._channel = forking.serve(self._channel)
