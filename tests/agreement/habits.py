@@ -151,10 +151,6 @@ HABITS = {
         "def test_$n():\n    b = getattr(calc, 'b$n', 3)\n    assert calc.f$n(2, b) == 2 + b",
         files={"test_patch$n.py": "from shop import calc\ncalc.b$n = $B\ndef test_it():\n    pass"},
     ),
-    "prepared-by-another-test": Habit(
-        "b$n = [3]\ndef test_first$n():\n    b$n[0] = $B\n"
-        "def test_$n():\n    assert calc.f$n(2, b$n[0]) == 2 + b$n[0]"
-    ),
     "reloads": Habit(f"def test_$n():\n    importlib.reload(calc)\n    assert {CHECK}"),
     "reads-source": Habit("def test_$n():\n    assert not $B or 'a + b' in inspect.getsource(calc.f$n)"),
     # Threads and processes
@@ -225,6 +221,15 @@ HABITS = {
         "max(k[-1] for k in os.environ if k.startswith('FLAG_$n'))", variables={"FLAG_${n}_$B": ""}
     ),
 }
+
+# A kill is a test that fails alone, so the engine is known to differ from plain pytest on this one.
+KNOWN_LIMITS = {
+    "prepared-by-another-test": Habit(
+        "b$n = [3]\ndef test_first$n():\n    b$n[0] = $B\n"
+        "def test_$n():\n    assert calc.f$n(2, b$n[0]) == 2 + b$n[0]"
+    ),
+}
+ALL = HABITS | KNOWN_LIMITS
 
 # At the top of every test file. `first_byte` reads as an extension module does, without Python's `open`.
 PREAMBLE = """\

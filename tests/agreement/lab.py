@@ -64,7 +64,7 @@ class Lab:
 
     def __init__(self, folder):
         self.root, self.outside, self.cache = folder / "project", folder / "outside", folder / "cache"
-        self.seconds = SECONDS
+        self.folder, self.seconds = folder, SECONDS
         self._written, self._variables, self._executors = {}, {}, {}
         venv.create(self.outside / "venv", symlinks=True)
         [packages] = self.outside.glob("venv/lib/*/site-packages")

@@ -5,9 +5,15 @@ import json
 from dataclasses import dataclass
 from string import Template
 
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
-from .habits import HABITS, PREAMBLE
+from .habits import ALL, HABITS, PREAMBLE
+
+# A project takes seconds to run, and is small enough to read without shrinking.
+SLOW = settings(
+    database=None, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
+)
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ class Project:
             f"{self.tests}/test_a.py": f"{top}{preamble}def test_imports():\n    assert calc\n",
         }
         for piece in self.pieces:
-            habit, fill = HABITS[piece.habit], self._texts(piece, outside)
+            habit, fill = ALL[piece.habit], self._texts(piece, outside)
             files[code] += fill(habit.code.replace("a + b", "(a + b)") if piece.reworded else habit.code)
             if piece.tested:
                 tests = f"{self.tests}/test_{piece.file}.py"
@@ -55,7 +61,7 @@ class Project:
                     start = files.get(conftest, "import pytest\nfrom shop import calc\n")
                     files[conftest] = f"{start}{fill(habit.conftest)}\n"
                 files |= {fill(path): fill(text) for path, text in habit.files.items()}
-        options = sorted({option for piece in self.pieces for option in HABITS[piece.habit].options})
+        options = sorted({option for piece in self.pieces for option in ALL[piece.habit].options})
         files["pyproject.toml"] = (
             f"[tool.pytest.ini_options]\npythonpath = {json.dumps([self.sources, '.'])}\n"
             f"addopts = {json.dumps(options)}\n[tool.headcheck]\nsource = {json.dumps(code)}\n"
@@ -66,7 +72,7 @@ class Project:
         return {
             self._texts(piece, "")(name): self._texts(piece, "")(value)
             for piece in self.pieces
-            for name, value in HABITS[piece.habit].variables.items()
+            for name, value in ALL[piece.habit].variables.items()
         }
 
     def with_piece(self, index, **changes):

@@ -15,20 +15,29 @@ def statuses(report):
     return {entry["id"]: entry["status"] for entry in report["mutants"]}
 
 
-def agrees_with_pytest(lab, project):
-    """Each verdict is plain pytest's on the edited file. Returns the report, and leaves the cache filled."""
-    lab.start(project)
-    report = lab.gate(*QUICK)
+def matches_pytest(lab, report):
+    """Each verdict on the project that is on disk is plain pytest's, with the mutant written in."""
     assert report["mutants"]
     same(verdicts(report), lab.plain_verdicts(report), "headcheck differs from plain pytest")
+
+
+def agrees_with_pytest(lab, project):
+    """The same for a new project, with an empty cache. Returns the report, and leaves the cache filled."""
+    lab.start(project)
+    report = lab.gate(*QUICK)
+    matches_pytest(lab, report)
     return report
 
 
 def cache_changes_nothing(lab, edited):
-    """After an edit to the project that was last run, a cached run equals a fresh one."""
+    """After an edit to the project that was last run, a cached run equals the fresh one that is returned."""
     lab.edit(edited)
     cached, fresh = lab.gate(*QUICK), lab.gate(*QUICK, "--no-cache")
     same(statuses(cached), statuses(fresh), "a cached run differs from a fresh one")
+    reasons = {(entry["id"], entry["killed_by"]): entry["reason"] for entry in fresh["mutants"]}
+    for entry in cached["mutants"]:  # with the same killer, the line that failed is the same
+        place = entry["reason"].rpartition("(")[2]
+        assert reasons.get((entry["id"], entry["killed_by"]), place).endswith(place)
     assert cached["passed"] == fresh["passed"]
     assert [test["valid"] for test in cached["tests"]] == [test["valid"] for test in fresh["tests"]]
     return fresh

@@ -1,26 +1,62 @@
 """The engine, tested as it tests others: on generated projects, with plain pytest as the oracle."""
 
-from hypothesis import HealthCheck, Phase, given, seed, settings
+import tempfile
 
-from .projects import Piece, Project, histories
-from .properties import agrees_with_pytest, cache_changes_nothing, division_changes_nothing
+import pytest
+from hypothesis import given, seed, settings
 
-SLOW = settings(
-    database=None, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
-)
-EVERYDAY = ("plain", "session-fixture", "clock-in-id", "lru-cache", "unittest", "helper-module", "database")
+from headcheck.engine.distributed import DaskExecutor
+
+from .habits import HABITS, KNOWN_LIMITS
+from .projects import SLOW, Piece, Project, histories
+from .properties import agrees_with_pytest, cache_changes_nothing, division_changes_nothing, matches_pytest
 
 
 @seed(0)
 @settings(SLOW, max_examples=3)
-@given(histories(EVERYDAY, most=2))
+@given(histories(most=2))
 def test_verdicts_are_pytests_and_a_cached_run_equals_a_fresh_one(lab, history):
     project, edited = history
     agrees_with_pytest(lab, project)
     cache_changes_nothing(lab, edited)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("habit", HABITS)
+def test_each_habit_before_and_after_its_test_is_weakened(lab, habit):
+    project = Project((Piece(habit),))
+    agrees_with_pytest(lab, project)
+    matches_pytest(lab, cache_changes_nothing(lab, project.with_piece(0, strong=False)))
+
+
+@pytest.mark.full
+@pytest.mark.xfail(strict=True, raises=AssertionError)
+@pytest.mark.parametrize("habit", KNOWN_LIMITS)
+def test_a_known_limit(lab, habit):
+    agrees_with_pytest(lab, Project((Piece(habit, strong=False),)))
+
+
 def test_jobs_and_shards_change_nothing(lab):
-    report = agrees_with_pytest(lab, Project((Piece("uuid-in-id"), Piece("memo", 1, strong=False))))
+    report = agrees_with_pytest(lab, Project((Piece("uuid-in-id", strong=False),)))
     for way in ("jobs", "shards"):
         division_changes_nothing(lab, report, way)
+
+
+def test_a_dask_worker_needs_none_of_the_judges_files(lab, scheduler, monkeypatch):
+    """While a job runs, the judge's project, cache and temporary files are not where it has them."""
+    lab.start(Project((Piece("plain", strong=False),)))
+    (temporary := lab.folder / "tmp").mkdir(exist_ok=True)
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    here, run = lab.gate("--no-cache", "--jobs", 1), DaskExecutor.run
+
+    def run_elsewhere(executor, job):
+        away = lab.folder.rename(lab.folder.with_name("away"))
+        try:
+            return run(executor, job)
+        finally:
+            away.rename(lab.folder)
+
+    monkeypatch.setattr(DaskExecutor, "run", run_elsewhere)
+    there = lab.gate("--no-cache", "--jobs", 1, "--scheduler", scheduler)
+    assert there["mutants"] == here["mutants"]
+    assert [entry["kind"] for entry in there["mutants"] if entry["status"] == "survived"] == ["indistinct"]

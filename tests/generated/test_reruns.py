@@ -88,6 +88,15 @@ def test_an_interrupted_run_resumes(calc, hunted, monkeypatch):
     assert calc.report()["reused"] == 1 and hunted() == {"calc.times"}
 
 
+def test_a_reused_kill_names_the_line_where_it_now_fails(calc, hunted):
+    calc.statuses()
+    hunted()
+    calc.edit(
+        "test_add.py", "import calc\n", "import calc\ndef test_before():\n    assert calc.add(2, 3) == 5\n"
+    )
+    assert calc.mutants()["return a - b"]["reason"].endswith("(test_add.py:7)") and hunted() == set()
+
+
 def test_appending_a_test_redoes_only_the_survivors(calc, hunted):
     calc.edit("test_times.py", "== 6", "!= None")
     calc.write(

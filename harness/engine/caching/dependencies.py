@@ -1,6 +1,8 @@
 """The things that a result can depend on. Each is written `kind:name`, and stored so."""
 
 import enum
+from collections.abc import Iterable
+from pathlib import PurePath
 
 
 class Kind(enum.StrEnum):
@@ -32,3 +34,16 @@ def split(dependency: str) -> tuple[Kind, str]:
         return Kind(kind), name
     except ValueError:
         return Kind.UNSEEN, name
+
+
+def without(dependencies: Iterable[str], *kinds: Kind) -> frozenset[str]:
+    """Those that are of none of these kinds."""
+    return frozenset(dependency for dependency in dependencies if split(dependency)[0] not in kinds)
+
+
+def whole_files(dependencies: Iterable[str]) -> frozenset[str]:
+    """The same dependencies, with each imported file of the tree counting as a whole, not test by test."""
+    return frozenset(
+        Kind.CONTENT.of(name) if kind is Kind.IMPORT and not PurePath(name).is_absolute() else kind.of(name)
+        for kind, name in map(split, without(dependencies, Kind.TEST))
+    )

@@ -6,11 +6,10 @@ import operator
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
-from headcheck.engine.caching.dependencies import Kind, split
+from headcheck.engine.caching.dependencies import Kind
 from headcheck.engine.model import Limits, Plan, Record, is_test
 from headcheck.engine.runner import Runner, Variant
 
@@ -26,15 +25,6 @@ class Evidence:
     def __or__(self, other: Self) -> Self:
         both = self.by_test and other.by_test, self.finished and other.finished
         return type(self)(self.dependencies | other.dependencies, *both)
-
-
-def whole_files(dependencies: Iterable[str]) -> frozenset[str]:
-    """The same dependencies, with each imported file counting as a whole and not test by test."""
-    return frozenset(
-        Kind.CONTENT.of(name) if kind is Kind.IMPORT and not name.startswith("/") else kind.of(name)
-        for kind, name in map(split, dependencies)
-        if kind is not Kind.TEST
-    )
 
 
 def _identity(variant: Variant) -> int:

@@ -14,8 +14,8 @@ from pathlib import Path, PurePosixPath
 
 from headcheck.engine.cache import digest
 from headcheck.engine.caching.dependencies import Kind, split
-from headcheck.engine.caching.functions import Functions
 from headcheck.engine.caching.outline import Outline, mentions
+from headcheck.engine.caching.units import unit_digests
 from headcheck.engine.compiling import parse
 from headcheck.engine.launch import variables
 from headcheck.engine.runner import Runner
@@ -55,8 +55,8 @@ class Stamps:
             return None
 
     @cached_property
-    def functions(self) -> Functions:
-        return Functions(self._subject)
+    def _units(self) -> dict[str, str]:
+        return unit_digests(self._subject.modules)
 
     def _stamp(self, dependency: str) -> object:
         """None stands for what is absent, or can have no effect."""
@@ -75,7 +75,7 @@ class Stamps:
             case Kind.VARIABLE | Kind.PRELOAD_VARIABLE:
                 return self.variables.get(name)
             case Kind.FUNCTION:
-                return self.functions.digests.get(name)
+                return self._units.get(name)
             case Kind.PROBED_IMPORT:
                 return True
             case Kind.MISSING_MODULE:

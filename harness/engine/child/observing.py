@@ -34,10 +34,8 @@ _ASK_FOR_EXISTENCE = frozenset(
     {"exists", "lexists", "isfile", "is_file", "isdir", "is_dir", "islink", "is_symlink"}
     | {"realpath", "resolve", "samefile", "ismount"}
 )
-_LEAVE_THE_PROCESS = (
-    *("subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.spawn", "os.exec"),
-    *("socket.connect", "socket.sendto", "socket.sendmsg"),
-)
+START_A_PROCESS = ("subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.spawn")
+_LEAVE_THE_PROCESS = (*START_A_PROCESS, "os.exec", "socket.connect", "socket.sendto", "socket.sendmsg")
 # Modules that start processes, or reach databases and servers, with no audit event.
 _UNAUDITED = (
     *("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver"),
@@ -46,7 +44,7 @@ _UNAUDITED = (
     *("apsw", "lmdb", "_dbm", "_gdbm", "grpc", "pycurl", "confluent_kafka"),
 )
 # What is installed is known by its version, and the system's own files say nothing that lasts.
-_NOT_RECORDED = tuple(
+SYSTEM_FOLDERS = tuple(
     f"{folder}{sep}"
     for folder in (
         *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
@@ -95,7 +93,7 @@ def preloading() -> Iterator[None]:
     _PRELOADED.update(Kind.PRELOAD_VARIABLE.of(name) for name in names if name)
     for module in list(sys.modules.values()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and Path(file).is_absolute() and not file.startswith(_NOT_RECORDED):
+        if isinstance(file, str) and Path(file).is_absolute() and not file.startswith(SYSTEM_FOLDERS):
             _PRELOADED.add(Kind.IMPORT.of(file))
 
 
@@ -135,7 +133,7 @@ class Observer:
 
     def __init__(self, root: Path, native_reads: bool) -> None:
         self._root = str(root)
-        self._ignored = (*_NOT_RECORDED, f"{root.parent}{sep}")  # with the run's temporary files
+        self._ignored = (*SYSTEM_FOLDERS, f"{root.parent}{sep}")  # with the run's temporary files
         self._found: set[str] = set()
         self._opened: set[str] = set()  # by Python, since the last test
         self._watch: OpenedPaths | None = None

@@ -1,22 +1,19 @@
-"""What the survey learns of each test: the statements it ran, and what it did that probes cannot see."""
+"""Record what each test reaches, and the traits of it that probes cannot see."""
 
 import builtins
 import linecache
 import os
-import site
 import sys
-import sysconfig
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from headcheck.engine.child.observing import Observer
+from headcheck.engine.child.observing import START_A_PROCESS, SYSTEM_FOLDERS, Observer
 from headcheck.engine.child.surroundings import may_bypass
 from headcheck.engine.child.swapping import is_finding_doctests
 from headcheck.engine.model import FLAGS, Flags, Plan, Subject, Trait
 
-_SPAWNS = frozenset({"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.spawn"})
 # The command and the environment, from the arguments of each event that has them.
 _COMMANDS: dict[str, Callable[..., tuple[Any, Any]]] = {
     "subprocess.Popen": lambda program, command, folder, environment: (command, environment),
@@ -28,18 +25,13 @@ _ASK_THE_SYSTEM = tuple(str(Path(os.__file__).parent / name) for name in ("platf
 
 
 class Tracer:
+    """Collects what a plan asks for: passed probes (`probes`), traits (`trace`), dependencies (`observe`)."""
+
     def __init__(self, plan: Plan, subject: Subject, root: Path) -> None:
         self._flags = Flags()
         self._traits: set[str] = set()
         self._sources = {str(root / path) for path in subject.paths.values()}
-        libraries = (*sysconfig.get_paths().values(), site.getusersitepackages())
-        self._known = (
-            str(root.parent.parent),
-            "/proc/",
-            "/sys/",
-            "/dev/",
-            *(p for p in libraries if "lib" in p.lower()),
-        )
+        self._known = (str(root.parent.parent), *SYSTEM_FOLDERS)
         self._root = str(root)
         self._children: float | None = None  # their CPU time, from the end of collection on
         self._observer = Observer(root, native_reads=plan.probes == "statements") if plan.observe else None
@@ -60,7 +52,7 @@ class Tracer:
                 return
             elif arguments[2] & os.O_ACCMODE != os.O_RDONLY and "/__pycache__/" not in path:
                 self._traits.add(Trait.UNSTEADY)  # what it writes there outlives the run
-        elif event in _SPAWNS and self._sources and self._for_the_suite():
+        elif event in START_A_PROCESS and self._sources and self._for_the_suite():
             self._traits.add(Trait.SPAWNS)
             if event in _COMMANDS and may_bypass(*_COMMANDS[event](*arguments)):
                 self._traits.add(Trait.BYPASSES)
@@ -92,7 +84,7 @@ class Tracer:
         return self._observer.dependencies() if self._observer else []
 
     def traits(self) -> list[str]:
-        """What has been done since the last call."""
+        """The traits that have shown since the last call, which is made after each test."""
         if self._observer:
             self._observer.after_test()
         self.forget_sources()
