@@ -79,6 +79,8 @@ def grade(settings: Report, bundle: Path, folder: Path, results: Path) -> Grade:
     missing = [each for each in protections if not each.on]
     for each in missing:
         print(f"headcheck: the {each.name} protection is off: {each.detail}", file=sys.stderr)
+    if missing:
+        print(f"headcheck: {sandbox.cure(missing)}", file=sys.stderr)
     names = ", ".join(each.name for each in missing)
     said = f"\nThis platform forbids part of the sandbox. Graded without these protections: {names}."
     return replace(result, summary=result.summary + said * bool(missing), protections=tuple(on))

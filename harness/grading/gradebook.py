@@ -36,7 +36,12 @@ def _columns(row: Row, max_points: float) -> dict[str, Cell]:
         "id": who.student_id or who.canvas_id or who.moodle_id,
         "email": who.email,
         "notes": " ".join(
-            dict.fromkeys(filter(None, (row.problem, *row.notes, row.void, row.unchecked, *absent)))
+            dict.fromkeys(
+                filter(
+                    None,
+                    (row.problem, *row.notes, row.void, *([] if row.problem else [row.unchecked]), *absent),
+                )
+            )
         ),
         "group": row.student.group,
     }

@@ -34,7 +34,7 @@ def protections_here(tell: Callable[[str], object], allow_missing: bool) -> list
     if missing and not allow_missing:
         raise UsageError(
             f"student code would run without these protections: {', '.join(p.name for p in missing)}. "
-            "Grade on Linux 5.13 or newer, or add --allow-uncontained if you trust the code."
+            f"{sandbox.cure(missing)} Or add --allow-uncontained if you trust the code."
         )
     return on
 

@@ -2,11 +2,12 @@
 
 import ast
 import re
+from collections import defaultdict
 from pathlib import PurePosixPath
 
 from headcheck.course.handin import syntax
 from headcheck.course.handin.draft import Draft
-from headcheck.course.handin.names import holds_tests
+from headcheck.course.handin.names import holds_tests, split_version
 from headcheck.course.handin.notebooks import NotANotebook, Notebook, read_export, read_notebook
 from headcheck.course.handin.splitting import add_tests, implementation_of
 
@@ -41,8 +42,10 @@ def _add_written(draft: Draft, path: PurePosixPath, notebook: Notebook) -> None:
             draft.doubt(f"The {name} that {path} writes was left out: another was handed in beside it.")
 
 
-def _add_cells(draft: Draft, path: PurePosixPath, script: str, files: list[PurePosixPath]) -> list[str]:
-    """Add a script's definitions and its tests, and return the new files' names.
+def _add_cells(
+    draft: Draft, path: PurePosixPath, script: str, files: list[PurePosixPath]
+) -> list[PurePosixPath]:
+    """Add a script's definitions and its tests, and return the new files.
 
     An export counts as a file. A notebook gives only the half that the other `files` lack.
     """
@@ -59,32 +62,47 @@ def _add_cells(draft: Draft, path: PurePosixPath, script: str, files: list[PureP
         made.append(draft.add(target, implementation_of(script, wanted, draft.module).encode()))
     if any(map(syntax.is_test, body)) and (exported or not any(map(draft.has_own_tests, files))):
         made.append(add_tests(draft, path, script))
-    return [file.name for file in made]
+    return made
+
+
+def _note_what_is_left(draft: Draft, path: PurePosixPath, notebook: Notebook) -> None:
+    """Note the cells that may be work, and that no file has."""
+    loose = [node for node in syntax.statements(notebook.script) if not isinstance(node, syntax.Definition)]
+    checks = any(isinstance(node, ast.Assert) for top in loose for node in ast.walk(top))
+    if checks and not any(map(draft.has_own_tests, draft.python())):
+        draft.doubt(f"The assert lines of {path} were left out: they are in no test_ function.")
+    for number, code in notebook.invalid.items():
+        if holds_tests(code) or {*re.findall(r"(?:def|class) +(\w+)", code)} & {*draft.public}:
+            draft.doubt(f"Code cell {number} of {path} was left out: it is not valid Python.")
 
 
 def unpack_notebooks(draft: Draft) -> None:
-    """Replace each notebook and export by files, with a note on each."""
+    """Replace each notebook and export by files, with a note on each.
+
+    Exports come first. Of `hw.ipynb` and `hw (1).ipynb`, the first gives only what the second lacks.
+    """
     notebooks = _take_notebooks(draft)
-    for path, notebook in notebooks.items():
-        _add_written(draft, path, notebook)
+    paths = sorted(
+        notebooks, key=lambda path: (path.suffix == ".py", split_version(path.name)[1]), reverse=True
+    )
+    for path in paths:
+        _add_written(draft, path, notebooks[path])
     files = draft.python()
-    for path, notebook in sorted(notebooks.items(), key=lambda item: item[0].suffix != ".py"):
-        files = [file for file in files if file in draft.files]
-        if made := _add_cells(draft, path, notebook.script, files):
-            note = f"{path} was read as {' and '.join(made)}, without its shell lines, its magics, and code "
-            note += "that no definition or test needs."
-            if path.suffix == ".py":
-                files = draft.python()
-            else:
-                note += " Line numbers count through its code cells."
-            draft.notes.append(note)
-        elif not notebook.written:
-            body = syntax.statements(notebook.script)
-            checks = any(isinstance(node, ast.Assert) for top in body for node in ast.walk(top))
-            tell = draft.doubt if checks and not any(map(draft.has_tests, files)) else draft.notes.append
-            tell(
-                f"{path} was left out: it has no test_ function, and no definition, that your .py files lack."
+    versions: dict[str, list[PurePosixPath]] = defaultdict(list)
+    for path in paths:
+        later = versions[split_version(path.name)[0]]
+        made = _add_cells(draft, path, notebooks[path].script, [p for p in files + later if p in draft.files])
+        (files if path.suffix == ".py" else later).extend(made)
+        if made:
+            read = "" if made == [path] else f" as {' and '.join(file.name for file in made)},"
+            lines = "" if path.suffix == ".py" else " Line numbers count through its code cells."
+            draft.notes.append(
+                f"{path} was read{read} without its shell lines, its magics, and the code that no definition "
+                f"or test needs.{lines}"
             )
-        for number, code in notebook.invalid.items():
-            if holds_tests(code) or {*re.findall(r"(?:def|class) +(\w+)", code)} & {*draft.public}:
-                draft.doubt(f"Code cell {number} of {path} was left out: it is not valid Python.")
+        elif not notebooks[path].written:
+            draft.notes.append(
+                f"{path} was left out: it has no test or definition that the other files lack."
+            )
+    for path in paths:
+        _note_what_is_left(draft, path, notebooks[path])

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection
+from functools import partial
 from pathlib import PurePosixPath
 
 from headcheck.course.handin import syntax
@@ -81,7 +82,7 @@ def _adopt(draft: Draft, places: list[PurePosixPath]) -> None:
     target = place.with_name(f"{module}.py" if place in draft.files else module)
     moves = {path: target / path.relative_to(place) for path in draft.files if path.is_relative_to(place)}
     _move(draft, moves, {place.stem: module})
-    draft.notes.append(f"{place} was read as {target.name}. Give it that name, and import it as {module}.")
+    draft.notes.append(f"{place} was read as {target.name}. Hand it in, and import it, under that name.")
 
 
 def _imports_beside(draft: Draft, path: PurePosixPath) -> bool:
@@ -89,12 +90,19 @@ def _imports_beside(draft: Draft, path: PurePosixPath) -> bool:
     return any(getattr(node, "level", 0) for node in syntax.imports(draft.body(path)))
 
 
-def locate(draft: Draft) -> None:
-    """Where nothing has the module's name, or only the stubs do, take what defines the assignment's names."""
+def locate(draft: Draft, earns_points: bool) -> None:
+    """Where nothing has the module's name, or only the stubs do, take what defines the assignment's names.
+
+    What the tests import beside the module itself is their oracle, and is left alone.
+    """
     found = home(draft)
     present = within(draft, found) if found else []
     outside = [path for path in draft.python() if path not in present and not is_for_tests(draft, path)]
     outside = [path for path in outside if path.stem not in {*draft.modules} - {draft.module}]
+    tests = [path for path in draft.python() if is_for_tests(draft, path)]
+    if proper := [path for path in tests if draft.imports_module(path)]:
+        oracles = _imported_by(draft, proper) - {part for name in draft.modules for part in name.split(".")}
+        outside = [path for path in outside if earns_points and path.stem not in oracles]
     places = list(dict.fromkeys(_package_of(draft, path) for path in outside if draft.written_in([path])))
     only_stubs = any(map(draft.is_stubs, present)) and not draft.written_in(present)
     if not places or (found and not only_stubs):
@@ -103,7 +111,7 @@ def locate(draft: Draft) -> None:
     rivals = sum(counts) > len(draft.written_in(outside))
     loose = all(place in draft.files and place.parent == places[0].parent for place in places)
     if len(places) > 1 and (rivals or not loose):
-        tested = _imported_by(draft, [path for path in draft.python() if is_for_tests(draft, path)])
+        tested = _imported_by(draft, tests)
         if len(chosen := [place for place in places if place.stem in tested]) != 1:
             return draft.doubt(
                 f"{' or '.join(map(str, places[:5]))} could be your {draft.module}.py, so none was marked. "
@@ -121,6 +129,7 @@ def move_tests_out(draft: Draft, package: PurePosixPath) -> None:
     inside = [
         path for path in within(draft, package) if is_for_tests(draft, path) and not draft.written_in([path])
     ]
+    inside = [path for path in inside if path != package / INIT]
     folders = {path.parent for path in inside if not draft.written_in(within(draft, path.parent))} - {package}
     inside += [path for path in draft.files if path not in inside and not folders.isdisjoint(path.parents)]
     for path in inside:
@@ -144,23 +153,20 @@ def import_from_the_top(draft: Draft) -> None:
     # A lone module may import its definitions from files beside it. Tests must not go to those directly.
     beside = {path.stem for path in helpers if not is_for_tests(draft, path) and draft.written_in([path])}
     beside &= _imported_by(draft, within(draft, found)) - inside if found else set()
-    to_module = renaming(dict.fromkeys([draft.module, *beside], draft.module), draft)
 
-    def route(name: str) -> str:
-        moved = to_module(name)
+    def route(forwarded: Collection[str], name: str) -> str:
+        moved = renaming(dict.fromkeys([draft.module, *forwarded], draft.module), draft)(name)
         parts = moved.split(".")
         theirs = parts[0] == draft.module and moved not in draft.modules and parts[-1] in inside
         return draft.module if theirs else moved
 
     for path in draft.python():
-        if (
-            not (found and path.is_relative_to(found))
-            and is_for_tests(draft, path)
-            and relink(draft, path, route)
-        ):
-            draft.notes.append(
-                f"The imports in {path} were read as imports of {draft.module}. Write them so."
-            )
+        if is_for_tests(draft, path) and not (found and path.is_relative_to(found)):
+            forwarded = () if draft.imports_module(path) else beside
+            if relink(draft, path, partial(route, forwarded)):
+                draft.notes.append(
+                    f"The imports in {path} were read as imports of {draft.module}. Write them so."
+                )
 
 
 def supply_names(draft: Draft, place: PurePosixPath, asked: Collection[str]) -> list[tuple[str, str]]:

@@ -96,7 +96,7 @@ def _mend_extensions(draft: Draft) -> None:
 
 def _keep_latest_versions(draft: Draft) -> None:
     """Of `test_heads.py` and `test_heads-1.py`, keep the second under the name of the first."""
-    sources = _sources(draft) | {path: "" for path in draft.files if path.suffix.lower() == ".ipynb"}
+    sources = _sources(draft)
     versions: dict[PurePosixPath, list[PurePosixPath]] = defaultdict(list)
     for path in sorted(sources, key=lambda path: split_version(path.name)[1]):
         versions[path.with_name(split_version(path.name)[0])].append(path)

@@ -52,7 +52,7 @@ def repair(files: Files, assignment: Assignment) -> tuple[Draft, list[tuple[str,
     cells.unpack_notebooks(draft)
     repairs.repair_sources(draft)
     splitting.split_mixed_files(draft)
-    implementation.locate(draft)
+    implementation.locate(draft, bool(assignment.points.implementation))
     misspelt = []
     if place := implementation.home(draft):
         if place not in draft.files:

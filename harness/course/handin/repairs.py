@@ -9,6 +9,7 @@ from headcheck.engine.compiling import parse
 from headcheck.support.names import listed
 
 MAX_NOTEBOOK_LINES = 200  # taken out of one file or cell
+MAX_PARSED = 2**24  # characters, as the source is parsed again for each
 
 # A shell line, a magic, a request for help, a command typed without its `!`, or a Markdown fence.
 _NOT_PYTHON = re.compile(
@@ -25,7 +26,7 @@ def without_magics(source: str) -> tuple[str, list[int]]:
     Only a line at which Python's parser stops is touched, so a `%` in a string or an expression is safe.
     """
     lines, removed = source.split("\n"), list[int]()
-    while len(removed) < MAX_NOTEBOOK_LINES:
+    while len(removed) < min(MAX_NOTEBOOK_LINES, MAX_PARSED // (len(source) + 1)):
         try:
             parse("\n".join(lines))
             break
@@ -48,9 +49,11 @@ def _runs_tests(statement: ast.stmt, imported: dict[str, str], tests: set[str]) 
     """Whether this is a bare `unittest.main()`, `sys.exit(pytest.main())` or `test_merge()`."""
     if not isinstance(statement, ast.Expr | ast.Raise | ast.Assign):
         return False
+    match statement:
+        case ast.Expr(ast.Call(ast.Name(name))) if name in tests:
+            return True
     calls = [syntax.dotted(node.func) for node in ast.walk(statement) if isinstance(node, ast.Call)]
-    called = {".".join([imported.get(names[0], names[0]), *names[1:]]) for names in calls if names}
-    return not called.isdisjoint({*_RUNNERS, *(tests if isinstance(statement, ast.Expr) else ())})
+    return any(".".join([imported.get(n[0], n[0]), *n[1:]]) in _RUNNERS for n in calls if n)
 
 
 def without_runners(source: str) -> tuple[str, list[int]]:

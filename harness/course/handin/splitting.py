@@ -103,12 +103,20 @@ def add_tests(draft: Draft, path: PurePosixPath, script: str) -> PurePosixPath:
     return draft.add(path.with_name(name), tests_of(script, draft.public).encode())
 
 
+def _has_an_oracle(draft: Draft, path: PurePosixPath, names: set[str]) -> bool:
+    """Whether a test file's own definitions of these names are there to compare the module with."""
+    if draft.imports_module(path) or re.search(rf"import\w*\(['\"]{draft.module}['\"]", draft.source(path)):
+        return True
+    by_fixture = any(p.name == "conftest.py" and draft.imports_module(p) for p in draft.python())
+    return by_fixture and 2 * len(names) < len(draft.public)
+
+
 def split_mixed_files(draft: Draft) -> None:
     """Part each `.py` file whose tests call definitions of its own in place of the assignment's module."""
     module = draft.module
     for path in filter(draft.has_tests, draft.python()):
         body, script = draft.body(path), draft.source(path)
-        if not (names := draft.written(body)) or draft.imports_module(path):
+        if not (names := draft.written(body)) or _has_an_oracle(draft, path, names):
             continue
         is_copy = names <= draft.written_in(other for other in draft.python() if other != path)
         if module in (path.stem, path.parent.name) or not (is_copy or path.stem.startswith("test")):

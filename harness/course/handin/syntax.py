@@ -82,9 +82,9 @@ def reads(statement: ast.stmt) -> set[str]:
         node, local = nodes.pop()
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id not in local:
             names.add(node.id)
-        inner, body = local, list[ast.stmt]()
+        inner, body = local, set[ast.stmt]()
         if isinstance(node, Function):
-            body = node.body
+            body = set(node.body)
             shared = {name for n in ast.walk(node) if isinstance(n, ast.Global) for name in n.names}
             arguments = {n.arg for n in ast.walk(node.args) if isinstance(n, ast.arg)}
             inner = local | arguments.union(*map(binds, body)) - shared
