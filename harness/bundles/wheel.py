@@ -30,8 +30,8 @@ def undated(name: str, executable: bool = False) -> zipfile.ZipInfo:
     return entry
 
 
-class _UndatedWheel(WheelFile):
-    def writestr(self, name: Any, data: Any, *_: Any) -> None:  # type: ignore[override]
+class _UndatedWheel(WheelFile):  # type: ignore[misc]
+    def writestr(self, name: Any, data: Any, *_: Any) -> None:
         super().writestr(undated(name), data)
 
 

@@ -91,7 +91,7 @@ class OpenClass:
         if student.submission is None:
             raise UsageError(f"--only: {student.name} has no submission")
         recorded = self.store.recorded(student.name)
-        inputs = recorded["inputs"] if recorded else {"seed": 0}
+        inputs: dict[str, Any] = recorded["inputs"] if recorded else {"seed": 0}
         options = dataclasses.replace(
             options,
             policy=self.policy,

@@ -57,7 +57,7 @@ def worksheet_columns(header: list[str], rows: list[list[str]]) -> tuple[Workshe
     columns = [[row[index] for row in rows if index < len(row)] for index in range(len(header))]
     marks = [_IDENTIFIER.fullmatch(cell) for cell in columns[0]] if columns else []
     prefixes = {mark[1] if mark else None for mark in marks}
-    times = [(index, found) for index, text in enumerate(header) if (found := _QUALIFIED.fullmatch(text))]
+    times = [(index, mark) for index, text in enumerate(header) if (mark := _QUALIFIED.fullmatch(text))]
     if len(prefixes) != 1 or not (prefix := prefixes.pop()) or not times:
         return None
 

@@ -130,4 +130,5 @@ class ReplayReport(Report):
 
     def blocks(self) -> Iterator[Block]:
         feedback, *rest = self.summary()
-        yield from (Code(feedback), Gap(), *map(Paragraph, rest))
+        yield from (Code(feedback), Gap())
+        yield from map(Paragraph, rest)

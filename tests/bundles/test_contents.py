@@ -8,14 +8,19 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from headcheck import api
 from headcheck.bundles import results, wheel
+from headcheck.bundles.packing import pack
 from headcheck.bundles.results import Grade, Part
 from headcheck.cli import main
 from headcheck.course.assignment import load_assignment
+from headcheck.support.files import write_atomic
+
+RETRIEVAL = Path(__file__).parents[2] / "examples" / "retrieval"
 
 
 def bundle(platform, out, *options):
@@ -77,6 +82,20 @@ def test_an_extension_of_a_built_in_assignment_stands_alone(tmp_path):
     assert all(path.is_relative_to(tmp_path / "out") for path in packed.answers)
     question = json.loads((tmp_path / "out/question/info.json").read_text())
     assert (question["title"], question["externalGradingOptions"]["image"]) == ("Devoir é", "course/hw")
+
+
+@pytest.mark.parametrize("private", [True, False])
+def test_a_package_assignment_is_packed_with_or_without_its_held_out_properties(tmp_path, private):
+    original = shutil.copytree(RETRIEVAL, tmp_path / "course")
+    shutil.copytree(original / "solution", original / "decoys" / "as_a_package")
+    files = pack(load_assignment(original), private)
+    shutil.rmtree(original)
+    for name, data in files.items():
+        write_atomic(tmp_path / name, data)
+    packed = load_assignment(tmp_path)
+    assert (packed.files, packed.banned) == (load_assignment(RETRIEVAL).files, ("heapq",))
+    assert list(packed.decoy_files) == ["as_a_package"] and len(packed.mutants) == 7
+    assert any("test_edges" in name for name in files) == (packed.held_out_suite is not None) == private
 
 
 def test_a_second_bundle_replaces_the_first_but_not_the_question(tmp_path, course):

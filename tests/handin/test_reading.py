@@ -69,7 +69,7 @@ def test_a_cell_writes_nothing_outside_the_work(name):
 def test_work_in_the_right_shape_is_not_touched():
     files = {
         "intervals.py": (EXAMPLE / "reference.py").read_text("utf-8"),
-        "tests/test_a.py": "import intervals\ndef merge(x): return x\ndef test_a(): assert intervals.merge([]) == merge([])",
+        "tests/test_a.py": "import intervals\ndef merge(x): return x\ndef test_a(): assert merge(intervals)",
         "tests/conftest.py": "",
         "old.py": "def merge(x): return x",
     }

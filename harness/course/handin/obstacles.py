@@ -54,7 +54,7 @@ def _absent_implementation(draft: Draft) -> _Found:
         if path not in tests and draft.files[path].strip() and not holds_tests(draft.source(path))
         if path.stem not in helpers or not draft.body(path) or draft.written_in([path])
     ]
-    if why := _unread(draft) or (others and f"It may be in {listed(others)}."):
+    if why := _unread(draft) or f"It may be in {listed(others)}." * bool(others):
         return "not-found", f"There is no {name}. {why}", f"Name the file with your implementation {name}."
     return "absent", f"No {name} was handed in.", f"Hand in {name} with your tests."
 
@@ -139,7 +139,7 @@ def _of_tests(draft: Draft, graded: MutateResult) -> Iterator[tuple[_Found, bool
         others = [path for path in draft.python() if not (place and path.is_relative_to(place))]
         checks = [str(p) for p in others if "test" in p.stem.lower() or "assert" in draft.source(p)]
         advice = "Put each check in a function named test_…, in a file named test_….py."
-        if why := _unread(draft) or (checks and f"pytest finds no test in {listed(checks)}."):
+        if why := _unread(draft) or f"pytest finds no test in {listed(checks)}." * bool(checks):
             yield ("not-found", f"No tests were found. {why}", advice), True
         else:
             yield ("absent", "No tests were handed in.", advice), False
