@@ -121,6 +121,7 @@ def test_code_that_was_captured_at_import_is_mutated_too(calc, test, code, line)
     assert only_add(calc, test, code)[line] == "killed"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("at_import", "check"),
     [
@@ -142,6 +143,7 @@ def test_state_that_a_fork_would_share_or_lose_kills_nothing(calc, at_import, ch
     assert set(only_add(calc, test, "def add(a, b):\n    return a + b + 0\n").values()) == {"survived"}
 
 
+@pytest.mark.full
 def test_a_parent_that_has_aged_kills_nothing(calc, tmp_path):
     """The count of runs since the import stands in for a clock."""
     test = f"""

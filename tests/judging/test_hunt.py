@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from headcheck.engine.hunt import Hunter, Verdict
+from headcheck.engine.proof import STRICT_ROUNDS
 from headcheck.engine.validation import FLAKY
 
 REF, VAR = "ref", "variant"
@@ -30,6 +31,11 @@ def nothing(m, run):
     pass
 
 
+def is_proved(w, tests):
+    """Was this plan run on both the mutant and the reference?"""
+    return {(VAR, tests), (REF, tests)} <= set(w.log)
+
+
 def with_trait(trait, test):
     def marked(m, run):
         run.traits.add(trait)
@@ -46,21 +52,20 @@ def on_mutants(action):
 def test_a_first_guess_that_fails_needs_only_its_control(world):
     w = world({"adds": adds, "negates": negates})
     assert w.hunt("add") == Verdict("add", "killed", "t.py::adds", False, "sum", ("t.py::adds",))
-    assert w.log == [(VAR, "adds"), (REF, "adds")]
+    assert sorted(w.log) == [(REF, "adds"), (VAR, "adds")]
 
 
 def test_a_later_failure_is_repeated_alone_and_controls_are_shared(world):
     w = world({"weak": weak, "sums": adds})
     hunter = w.hunter()
     assert [v.killed_by for v in hunter.hunt_all([w.mutant("add"), w.mutant("add2")])] == ["t.py::sums"] * 2
-    search = [(VAR, "weak sums")]
-    assert w.log == [*search, (REF, "sums"), (VAR, "sums"), *search, (VAR, "sums")]
+    assert (w.log.count((VAR, "sums")), w.log.count((REF, "sums"))) == (2, 1)
 
 
 def test_the_likeliest_file_is_searched_before_the_others_are_loaded(world):
     w = world({"weak": weak, "u.py::sums": adds, "weaker": weak})
     assert w.hunt("add").killed_by == "u.py::sums"
-    assert w.log == [(VAR, "weak weaker"), (VAR, "sums"), (REF, "sums")]
+    assert w.log[0] == (VAR, "weak weaker") and is_proved(w, "sums") and (VAR, "*") not in w.log
 
 
 @pytest.mark.parametrize(
@@ -83,7 +88,7 @@ def test_kinds_of_ending(world, action, status, crash, reason):
 def test_a_survivor_has_passed_the_whole_suite_less_what_was_dropped(world):
     w = world({"weak": weak, "negates": negates, "bad": lambda m, run: 1 / 0})
     assert w.hunt("add") == Verdict("add", "survived", reached_by=("t.py::weak",))
-    assert w.log == [(VAR, "weak"), (VAR, "*")] and w.calls["t.py::bad"] == 0
+    assert (VAR, "*") in w.log and w.calls["t.py::bad"] == 0
 
 
 @pytest.mark.parametrize(
@@ -127,7 +132,7 @@ def test_code_reached_only_by_a_dropped_test_is_tried_and_stays_uncovered(world)
 def test_a_kill_that_reach_does_not_show_comes_from_the_whole_suite(world):
     w = world({"nothing": nothing, "offset": offset})
     assert w.hunt("base").killed_by == "t.py::offset"
-    assert w.log == [(VAR, "*"), (REF, "*")]
+    assert is_proved(w, "*")
     assert w.hunter().hunt(w.mutant("base"), whole=False).status == "survived"
 
 
@@ -166,7 +171,7 @@ def test_it_still_kills_in_its_place_and_the_search_goes_on_past_it(world):
     assert world({"setup": nothing, "leans": leaning(adds)}).hunt("add").killed_by == "t.py::leans"
     w = world({"setup": nothing, "weak": weak, "leans": leaning(nothing), "sums": adds})
     assert w.hunt("add").killed_by == "t.py::sums"
-    assert w.log == [(VAR, "weak leans sums"), (REF, "leans"), (VAR, "sums"), (REF, "sums")]
+    assert is_proved(w, "sums") and w.calls["t.py::weak"] == 1 and (VAR, "*") not in w.log
 
 
 def spoiled(m, run):
@@ -178,14 +183,13 @@ def test_a_failure_caused_by_the_search_order_alone_is_no_kill(world):
     w = world({"spoiled": spoiled, "add_first": weak})
     hunter = w.hunter()
     assert hunter.hunt(w.mutant("add")).status == "survived" and hunter.validation.dropped == {}
-    proof = [(REF, "spoiled"), (VAR, "spoiled"), *[(REF, "spoiled")] * 6]
-    assert w.log == [(VAR, "add_first spoiled"), *proof, (VAR, "*")]
+    assert w.log.count((REF, "spoiled")) > STRICT_ROUNDS and (VAR, "*") in w.log
 
 
 def test_a_file_that_fails_to_load_on_the_mutant_kills_it(world):
     w = world({"t.py": lambda m, run: adds(m, run), "weak": weak, "weaker": weak})
     assert w.hunt("add").killed_by == "t.py"
-    assert w.log == [(VAR, "weak weaker"), (REF, "weak"), (VAR, "weak")]
+    assert is_proved(w, "weak")
 
 
 def fails_at(counts, test=weak):
@@ -203,7 +207,8 @@ def test_a_test_that_fails_its_whole_suite_control_is_dropped_and_the_hunt_goes_
     hunter = w.hunter()
     assert hunter.hunt(w.mutant("base")).killed_by == "t.py::offset"
     assert hunter.validation.dropped == {"t.py::flaky": FLAKY}
-    assert w.log == [(VAR, "*"), (REF, "*"), (VAR, "*"), *[(REF, "*")] * 6, *[(VAR, "*")] * 6]
+    after = [entry for entry, job in zip(w.log, w.jobs, strict=True) if job.plan.exclude]
+    assert (after.count((REF, "*")), after.count((VAR, "*"))) == (6, 7)
 
 
 def test_a_control_that_passes_and_later_fails_shows_a_flaky_test(world):
@@ -237,7 +242,6 @@ def test_a_test_that_pays_alone_for_a_shared_fixture_gets_more_time(world):
 
     w = world({"setup": nothing, "shares": shares})
     assert w.hunt("add").status == "survived"
-    assert w.log == [(VAR, "shares"), (REF, "shares"), (VAR, "shares"), (VAR, "*")]
     assert w.jobs[-1].limits.per_test == {"t.py::setup": 1.5, "t.py::shares": 21.5}
 
 
@@ -257,7 +261,7 @@ def test_a_slow_load_is_measured_against_the_controls_import(world):
 
     w = world({"t.py": load, "nothing": nothing})
     assert w.hunt("base").status == "survived"
-    assert w.log == [(VAR, "*"), (REF, "*"), (VAR, "*")] and w.jobs[-1].limits.per_test["t.py"] == 21.5
+    assert w.jobs[-1].limits.per_test["t.py"] == 21.5
 
 
 def test_a_hint_is_tried_first(world):
@@ -392,7 +396,8 @@ def test_at_most_eight_neighbours_are_tried_and_none_twice(world):
     hunter = w.hunter(learn=True)
     hunter._kills[("base",)].update(["t.py", "t.py::calls", *w.tests])
     hunter.hunt(w.mutant("base"))
-    assert w.log == [(VAR, "calls"), (VAR, "n0 n1 n2 n3 n4 n5 n6 n7"), (VAR, "*")]
+    searched = [test for job in w.jobs for test in job.plan.select or ()]
+    assert len(searched) == len(set(searched)) == 1 + 8
 
 
 def test_neighbours_are_not_tried_after_a_kill(world):

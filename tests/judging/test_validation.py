@@ -70,13 +70,13 @@ def test_a_test_that_leans_on_a_dropped_one_is_dropped_too(world):
 )
 def test_a_clean_suite_costs_the_survey_and_its_repeats(world, repeats, salts):
     validate((w := world({"good": good})).runner, **repeats)
-    assert [job.plan.salt for job in w.jobs] == salts
+    assert sorted(job.plan.salt for job in w.jobs) == salts
 
 
 def test_decoys_count_as_repeats(world):
     w = world({"good": good})
     assert validate(w.runner, {"d": w.variant("wording")}, repeats=2).valid == ["t.py::good"]
-    assert w.log == [("ref", "*"), ("variant", "*"), ("ref", "*")]
+    assert sorted(w.log) == [("ref", "*"), ("ref", "*"), ("variant", "*")]
 
 
 def test_what_cannot_be_left_out_spoils_the_suite(world):

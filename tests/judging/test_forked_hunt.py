@@ -1,0 +1,278 @@
+"""A project's hunt: where its runs may begin, and what becomes of kills when a fork cannot be trusted."""
+
+import dataclasses
+import json
+import marshal
+
+import pytest
+
+from headcheck.engine.forks import Forks
+from headcheck.engine.hunt import Hunter
+from headcheck.engine.model import Environment, Fork, Guard, Outcome, Plan, Record, Settings, Subject, Trait
+from headcheck.engine.reach import Site
+from headcheck.engine.validation import FLAKY, Cause, Drop, Validation, validate
+from headcheck.support.errors import HarnessError
+
+REF, VAR = "ref", "variant"
+
+
+@pytest.fixture
+def project(world):
+    class Project(world):
+        """Its module is a file, so runs may be forked. A test sees that as `run.record.forked`."""
+
+        def __init__(self, tests, declines=lambda job: False):
+            super().__init__(tests)
+            subject = Subject(self.runner.subject.modules, {"m": "m.py"})
+            self.runner = dataclasses.replace(
+                self.runner, subject=subject, environment=Environment(native=True)
+            )
+            self._declines = declines
+
+        def run(self, job):
+            if job.plan.fork and self._declines(job):
+                return Record(declined=True)
+            source = job.overlay.get("m.py", job.subject.modules["m"])
+            code = job.compiled if job.plan.probes else {"m": marshal.dumps(compile(source, "m", "exec"))}
+            record = super().run(dataclasses.replace(job, compiled=code))
+            self.log[-1] = (VAR if job.overlay else REF, self.log[-1][1])
+            return record
+
+        def _test(self, module, job, record, flags):
+            record.forked = job.plan.fork is not None
+            spared = job.plan.exclude | set(job.plan.fork.prefix if job.plan.fork else ())
+            job = dataclasses.replace(job, plan=dataclasses.replace(job.plan, exclude=spared))
+            super()._test(module, job, record, flags)
+
+        def forked(self):
+            return {job.plan.fork is not None for job in self.jobs}
+
+    return Project
+
+
+def adds(m, run):
+    assert m.add(2, 3) == 5
+
+
+def weak(m, run):
+    m.add(0, 0)
+
+
+def taking(seconds, test=lambda m, run: None, trait=None):
+    def slow(m, run):
+        run.takes(seconds)
+        run.traits.update([trait] if trait else [])
+        test(m, run)
+
+    return slow
+
+
+@pytest.mark.parametrize(("mutant", "forked"), [("add", True), ("base", False), ("limit", False)])
+def test_a_mutant_and_its_control_are_forked_unless_the_import_runs_the_change(project, mutant, forked):
+    w = project({"adds": adds, "all": lambda m, run: 1 / (m.base() == 55 and not m.within(3))})
+    assert w.hunt(mutant).killed and w.forked() == {forked}
+    assert [bool(job.swap) for job in w.jobs] == [forked and bool(job.overlay) for job in w.jobs]
+
+
+def test_a_declined_swap_is_run_afresh_and_so_is_its_control(project):
+    w = project({"adds": adds}, declines=lambda job: job.swap)
+    assert w.hunt("add").killed and w.forked() == {False}
+
+
+@pytest.mark.parametrize(
+    "change", [{"explain": True}, {"shrink": True}, {"attachments": True}, {"probes": "statements"}]
+)
+def test_a_plan_that_needs_its_own_import_is_not_forked(project, change):
+    w = project({"adds": adds})
+    assert w.runner.run({}, Plan(fork=Fork(frozenset()))).forked
+    assert not w.runner.run({}, Plan(fork=Fork(frozenset()), **change)).forked
+
+
+def test_only_a_project_s_own_files_are_shared_between_runs(project):
+    runner = project({}).runner
+    others = [
+        {"environment": Environment()},
+        {"settings": Settings(guard=Guard(".", (), ()))},
+        {"settings": Settings(policy=object())},
+        {"subject": dataclasses.replace(runner.subject, entry="m")},
+        {"subject": dataclasses.replace(runner.subject, paths={})},
+    ]
+    assert runner.can_fork and not any(dataclasses.replace(runner, **other).can_fork for other in others)
+
+
+def test_a_test_that_fails_only_in_a_fork_kills_nothing_and_still_counts(project):
+    w = project({"pid": lambda m, run: (weak(m, run), 1 / (not run.record.forked))})
+    hunter = w.hunter()
+    assert hunter.hunt(w.mutant("add")).status == "survived" and hunter.validation.dropped == {}
+    w.jobs.clear()
+    assert hunter.hunt(w.mutant("add2")).status == "survived" and w.forked() == {False}
+
+
+@pytest.mark.parametrize(
+    "lost", [lambda job: not job.swap, lambda job: job.swap and len(job.plan.select) == 1]
+)
+def test_a_kill_is_proved_afresh_when_its_control_or_repeat_cannot_be_forked(project, lost):
+    w = project({"weak": weak, "sums": adds}, declines=lost)
+    assert w.hunt("add").killed_by == "t.py::sums"
+    fresh = {entry for entry, job in zip(w.log, w.jobs, strict=True) if not job.plan.fork}
+    assert fresh >= {(VAR, "sums"), (REF, "sums")}
+
+
+def test_kills_are_taken_back_when_the_parent_turns_out_to_have_aged(project):
+    def ages(m, run):
+        assert m.add(2, 2) == 4 and (run.count < 3 or not run.record.forked)
+
+    w = project({"ages": ages})
+    verdicts = w.hunter().hunt_all([w.mutant("add"), w.mutant("add2")])
+    assert [verdict.status for verdict in verdicts] == ["killed", "survived"]
+
+
+def test_a_survivor_is_spared_only_the_tests_before_any_that_can_feel_it(project):
+    w = project({"a": taking(1), "b": taking(1), "weak": weak, "after": taking(1)})
+    assert w.hunt("add").status == "survived"
+    assert (w.calls["t.py::a"], w.calls["t.py::b"], w.calls["t.py::after"]) == (0, 0, 1)
+    w = project({"a": taking(1), "b": taking(1, trait=Trait.SPAWNS), "weak": weak})
+    assert w.hunt("add").status == "survived" and (w.calls["t.py::a"], w.calls["t.py::b"]) == (0, 1)
+
+
+@pytest.mark.parametrize(("needs", "status"), [("a", "survived"), ("nothing", "killed")])
+def test_a_failure_after_spared_tests_must_repeat_with_them(project, needs, status):
+    def later(m, run):
+        assert m.total == 5 or needs in run.before
+
+    w = project({"a": taking(1), "stores": lambda m, run: setattr(m, "total", m.add(2, 3)), "later": later})
+    assert w.hunt("add").status == status
+
+
+def outcomes(*seconds, **fields):
+    tests = [
+        Outcome(f"t::{at}", "passed", seconds=s, reach=frozenset({at}), **fields)
+        for at, s in enumerate(seconds)
+    ]
+    return Validation({test.id: test for test in tests}, order=["file", *(test.id for test in tests)])
+
+
+def site(*probes):
+    return Site(frozenset(probes), True, -1, ())
+
+
+def test_parents_wait_at_a_bounded_number_of_places_that_are_worth_it():
+    def spared(validation, excluded=frozenset()):
+        forks = Forks(validation, excluded)
+        return [len(forks.before_first_use(site(at)).prefix) for at in range(len(validation.tests))]
+
+    assert spared(outcomes(*[1] * 24)) == [at // 2 * 2 for at in range(24)]
+    assert spared(outcomes(0.05, 0.05, 0.05, 0.04, 1)) == [0, 0, 2, 2, 2]
+    assert spared(outcomes(1, 1, 1), frozenset({"t::0"})) == [0, 0, 1]
+    forks = Forks(outcomes(1, 2, 4), frozenset())
+    assert [forks.seconds_from(each) for each in (None, site(0), site(1, 2), site(9))] == [7, 7, 6, 7]
+
+
+def test_lines_may_move_only_where_no_test_reads_the_source(project):
+    plain, reading = (Forks(outcomes(1, traits=t), frozenset("x")) for t in ((), {Trait.READS_SOURCE}))
+    assert (
+        plain.after_collection(site(0), True)
+        == reading.after_collection(site(0), False)
+        == Fork(frozenset("x"))
+    )
+    assert reading.after_collection(site(0), True) is plain.after_collection(site(), False) is None
+    for lines, forked in (("", True), ("\n", False)):
+        w = project({"adds": taking(0, adds, Trait.READS_SOURCE)})
+        mutant = w.mutant("add")
+        edit = dataclasses.replace(mutant.edits[0], text=f"(a -{lines} b)")
+        assert w.hunter().hunt(dataclasses.replace(mutant, edits=(edit,))).killed and w.forked() == {forked}
+
+
+@pytest.mark.parametrize(("elsewhere", "searched"), [(0, 8), (289, 31), (300, 100)])
+def test_a_search_that_is_most_of_the_suite_gives_way_to_the_whole_suite(project, elsewhere, searched):
+    tests = {f"w{at}": taking(1 / 64, weak) for at in range(99)} | {"last": taking(1 / 64, adds)}
+    w = project(tests | {"other": taking(elsewhere / 64)})
+    assert w.hunt("add", learn=True).killed_by == "t.py::last"
+    assert len(w.jobs[0].plan.select) == searched and (REF, "*") not in w.log
+
+
+def test_quick_gives_a_survivor_the_tests_that_reach_it_or_that_probes_cannot_follow(project):
+    w = project({"weak": weak, "other": taking(0), "spawns": taking(0, trait=Trait.SPAWNS)})
+    verdict = w.hunt("add", quick=True)
+    assert (verdict.status, verdict.quick) == ("survived", True)
+    assert set(w.calls) == {"t.py::weak", "t.py::spawns"} and not w.hunt("add").quick
+    for at_import in ("base", "limit"):
+        assert not w.hunt(at_import, quick=True).quick and w.calls["t.py::other"]
+
+
+def lifted(m, run):
+    if m.add(2, 3) == 5:
+        run.end("skipped", "right")
+    run.takes(10)
+    raise AssertionError
+
+
+@pytest.mark.parametrize("quick", [False, True])
+def test_a_skip_that_the_mutant_lifts_kills_it_but_not_for_a_student(world, quick):
+    tests = {"lifted": lifted, "other": taking(0)}
+    w = world(tests)
+    assert [v.status for v in w.hunter(quick=quick).hunt_all([w.mutant("add")])] == ["killed"]
+    assert world(tests, wary=True).hunt("add").status == "uncovered"
+
+
+def test_there_is_no_survivor_where_a_process_may_have_bypassed_the_mutant(project):
+    w = project({"weak": weak, "isolated": taking(0, lambda m, run: 1 / (m.negate(1) == -1), Trait.BYPASSES)})
+    verdict = w.hunt("add")
+    assert verdict.status == "error" and verdict.reason.startswith("cannot be judged: t.py::isolated starts")
+    assert w.hunt("negate").status == "killed"
+
+
+@pytest.mark.parametrize(("seconds", "runs"), [(1, 3), (1.1, 1)])
+def test_only_a_slow_suite_s_repeats_are_deferred(project, seconds, runs):
+    w = project({"adds": taking(seconds, adds)})
+    validate(w.runner, repeats=2, defer=True)
+    assert sum(not job.plan.collect_only for job in w.jobs) == runs
+
+
+@pytest.mark.parametrize("salt", [None, 1, 2, 100, 107])
+def test_a_killer_pays_for_the_deferred_repeats(project, salt):
+    w = project({"adds": taking(1.1, lambda m, run: (adds(m, run), 1 / (run.salt != salt)), Trait.RANDOM)})
+    validation = validate(w.runner, repeats=2, defer=True)
+    assert validation.dropped == {}
+    assert Hunter(w.runner, validation).hunt(w.mutant("add")).killed is (salt is None)
+    assert validation.dropped == ({"t.py::adds": FLAKY} if salt else {})
+
+
+def test_a_suite_that_makes_up_new_tests_in_every_run_ends(world):
+    def invents(m, run):
+        run.record.outcomes.append(Outcome(f"new{run.count}.py::test", "failed"))
+
+    w = world({"invents": invents, "adds": adds})
+    validation = validate(w.runner, repeats=0)
+    assert len(w.jobs) <= 25 and "t.py::adds" in validation.valid
+    with pytest.raises(HarnessError, match="another result in every run"):
+        Hunter(w.runner, validation).hunt(w.mutant("base"))
+
+
+def test_an_unknown_test_takes_the_place_of_what_holds_it():
+    validation = Validation(order=["a/t.py::C::f[#1]"])
+    places = ["a/t.py::C::f[#1]", "a/t.py::C::f[#2]", "a/t.py::C::g", "a/t.py::h", "a/u.py::f", "v.py::f"]
+    expected = ["a/t.py::C::f[#1]", "a/t.py::C::f", "a/t.py::C", "a/t.py", "a", "v.py"]
+    assert list(map(validation.place, places)) == expected
+
+
+def test_a_name_is_kept_only_while_every_run_agrees():
+    validation = Validation()
+    validation.learn_names(Record(names={"f[#1]": "f[a]", "f[#2]": "f[b]", "f[#3]": "f[c]"}))
+    validation.learn_names(Record(names={"f[#1]": "f[a]", "f[#2]": "f[x]"}))
+    validation.compare_names(Record(names={"f[#3]": "f[secret]", "f[#4]": "f[secret]"}))
+    assert [validation.name(f"f[#{at}]") for at in (1, 2, 3, 4)] == ["f[a]", "f[#2]", "f[#3]", "f[#4]"]
+
+
+def test_a_validation_is_stored_whole():
+    validation = dataclasses.replace(
+        outcomes(1, traits=frozenset({Trait.SPAWNS})),
+        dropped={"a": Drop(Cause.SKIPPED, "why")},
+        skipped={"a": Outcome("a", "skipped")},
+        random_tests={"b"},
+        import_reach=frozenset({1}),
+        deferred_salts=(1,),
+        deferred_random_salts=(2,),
+    )
+    stored = Validation.from_json(json.loads(json.dumps(validation.to_json())))
+    assert stored == validation and stored.excluded == frozenset()
