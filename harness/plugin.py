@@ -89,7 +89,7 @@ def _choose(name_or_toml: str, choice: str, folder: Path) -> tuple[tuple[str, ..
     assignment = load_assignment(name_or_toml)
     module, subject, file = assignment.module, assignment.subject, folder / choice
     names, reference = (module, *assignment.siblings), subject.modules
-    mutants = {m.id: {**reference, m.module: m.apply(reference[m.module])} for m in assignment.mutants}
+    mutants = {m.id: {**reference, **m.changed(reference)} for m in assignment.mutants}
     label, filename = choice, f"<{module} {choice}>"
     if choice == "reference":
         sources, label, filename = reference, "the reference", str(assignment.reference_path.resolve())

@@ -36,9 +36,8 @@ def _decoy(assignment: Assignment, name: str) -> tuple[str, Files]:
 def _mutant(assignment: Assignment, original: Path) -> tuple[str, Files]:
     """The path of a mutant, and its file, in which each edit names its target as the copy has it."""
     document = read_toml(original)
-    module = next(mutant.module for mutant in assignment.mutants if mutant.id == original.stem)
-    target = assignment.bound({path: path for path in assignment.files})[module]
-    document["edits"] = [edit | {"file": target} for edit in document["edits"]]
+    files = next(mutant.files for mutant in assignment.mutants if mutant.id == original.stem)
+    document["edits"] = [edit | {"file": file} for edit, file in zip(document["edits"], files, strict=True)]
     return f"mutants/{original.name}", {f"mutants/{original.name}": tomli_w.dumps(document).encode()}
 
 

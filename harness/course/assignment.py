@@ -15,7 +15,7 @@ from headcheck.course.implementations import Implementation, entry_at, entry_in,
 from headcheck.course.modules import Files, bound_name, module_name, top_of
 from headcheck.course.parts import Points as Points
 from headcheck.course.parts import check_parts, read_points
-from headcheck.course.patches import Curated, load_mutant
+from headcheck.course.patches import Curated, read_mutant
 from headcheck.course.preloading import heavy_imports
 from headcheck.course.screening import sentences
 from headcheck.course.snapshot import model_suite, top_level_names
@@ -171,7 +171,7 @@ class Assignment:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of all that can change what a run finds, which total points and wording cannot."""
-        mutants = [(m.id, m.module, m.edits, m.graded, m.required) for m in self.mutants]
+        mutants = [(m.id, m.module, m.edits, m.others, m.graded, m.required) for m in self.mutants]
         rules = self.threshold, self.blocks, self.importable, self.allowed, self.banned, self.limits
         scoring = self.points.unscored, self.points.parts, self.first
         decoys = {name: sorted(self.files_of_decoy(name).items()) for name in self.decoys}
@@ -230,7 +230,7 @@ def assignment_from(settings: dict[str, Any], path: Path) -> Assignment:
     shared = (module, *sibling_modules(settings["reference"], module, tests))
     reference = read_implementation(settings["reference"], module, shared[1:])
     patches, places = (settings[key] + settings[f"held_out.{key}"] for key in ("mutants", "decoys"))
-    mutants = [dataclasses.replace(load_mutant(p, reference, shared), held_out=p in secret) for p in patches]
+    mutants = [dataclasses.replace(read_mutant(p, reference, shared), held_out=p in secret) for p in patches]
     decoys = {id_of(place, module): read_implementation(place, module, shared[1:]) for place in places}
     read = [pair for found in (reference, *decoys.values()) for pair in found.origins.items()]
     rule, hints, imports, limits = (settings.get(k, {}) for k in ("rule", "hints", "imports", "limits"))

@@ -36,7 +36,8 @@ def _unified_diff(entry: Path, assignment: Assignment) -> str:
     taken = take_solution(entry, assignment.module, confined=True, also=assignment.siblings)
     theirs = {path: data.decode() for path, data in taken.items() if path.endswith(".py")}
     own = [path for path in theirs if top_of(module_name(path)) == assignment.module]
-    paths, lines = sorted({*own, *assignment.files}), []
+    paths = sorted({*own, *assignment.files})
+    lines: list[str] = []
     for path in paths:
         sides = theirs.get(path, "").splitlines(), assignment.files.get(path, "").splitlines()
         label = "the reference" if len(paths) == 1 else f"the reference's {path}"

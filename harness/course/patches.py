@@ -25,6 +25,7 @@ class Curated(Mutant):
     held_out: bool = False
     graded: bool = True
     required: bool = False
+    files: tuple[str, ...] = ()  # the reference's file for each edit, in the order in which they were written
 
 
 def _files_named(name: str, reference: Implementation, path: Path) -> list[str]:
@@ -56,20 +57,28 @@ def _locate(edit: Mapping[str, str], reference: Implementation, path: Path) -> t
     return file, Edit(start, start + len(old), edit["new"])
 
 
-def load_mutant(path: Path, reference: Implementation, shared: Collection[str]) -> Curated:
+def read_mutant(path: Path, reference: Implementation, shared: Collection[str]) -> Curated:
     """Read a mutant's file. `shared` names the reference's top-level modules that tests import."""
     document = read_toml(path)
     require(document, "mutant", path)
     located = [_locate(edit, reference, path) for edit in document["edits"]]
-    file, *others = dict.fromkeys(file for file, _ in located)
-    if others:
-        raise UsageError(f"{path}: a mutant changes one file, but its edits are in {file} and {others[0]}")
-    edits = sorted((edit for _, edit in located), key=lambda edit: edit.start)
-    if any(one.end > other.start for one, other in itertools.pairwise(edits)):
-        raise UsageError(f"{path}: two edits overlap")
+    files = tuple(file for file, _ in located)
+    parts = []
+    for file in dict.fromkeys(files):
+        edits = sorted((edit for where, edit in located if where == file), key=lambda edit: edit.start)
+        if any(one.end > other.start for one, other in itertools.pairwise(edits)):
+            raise UsageError(f"{path}: two edits overlap")
+        parts.append(Mutant(path.stem, bound_name(file, shared), tuple(edits)))
+    first, *others = parts
     # Unless the file says otherwise, the fault is in the top-level definition that the first edit touches.
-    before = reference.sources[file][: edits[0].end]
+    before = reference.sources[files[0]][: first.edits[0].end]
     above = re.findall(r"^(?:def|class|async def) (\w+)", before, re.MULTILINE)
     function = document.get("function", above[-1] if above else "")
     words = document["title"], function, document.get("symptom", ""), tuple(document.get("hints", ()))
-    return Curated(path.stem, bound_name(file, shared), tuple(edits), *words)
+    return Curated(first.id, first.module, first.edits, *words, files=files, others=tuple(others))
+
+
+def load_mutant(path: Path, module: str, reference: str) -> Curated:
+    """Read a mutant's file, for a reference that is one module with this source."""
+    file = f"{module}.py"
+    return read_mutant(path, Implementation(Path(file), {file: reference}, {file: Path(file)}), [module])

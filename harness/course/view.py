@@ -55,7 +55,8 @@ def _own_code(results: list[Document]) -> Iterator[Block]:
 
 def _handed_in(report: Document) -> Iterator[Block]:
     if notes := report.get("notes"):
-        yield from (Gap(), Heading("About your files"), *(Paragraph(note, 2) for note in notes))
+        yield from (Gap(), Heading("About your files"))
+        yield from (Paragraph(note, 2) for note in notes)
     if obstacles := [each for each in report.get("obstacles", ()) if each["kind"] != "absent"]:
         yield from (Gap(), Heading("Mend this before you hand in", "warn"))
         yield from (Paragraph(f"{each['cause']} {each['advice']}", 2) for each in obstacles)

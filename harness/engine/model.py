@@ -74,11 +74,16 @@ class Edit:
 
 @dataclass(frozen=True)
 class Mutant:
-    """Edits to one module of the subject."""
+    """Edits to one module of the subject. A fault that spans modules has the rest in `others`."""
 
     id: str
     module: str
     edits: tuple[Edit, ...]
+    others: tuple[Mutant, ...] = field(default=(), kw_only=True)
+
+    def changed(self, modules: Mapping[str, str]) -> dict[str, str]:
+        """The new source of each module that it changes."""
+        return {part.module: part.apply(modules[part.module]) for part in (self, *self.others)}
 
     def apply(self, source: str) -> str:
         for edit in sorted(self.edits, key=lambda edit: edit.start, reverse=True):

@@ -265,6 +265,10 @@ class Probes:
         return {number for other in self.modules.values() for number in other.users(names)}
 
     def _site(self, mutant: Mutant) -> Site:
+        if mutant.others:  # its parts only suggest which tests to try first
+            sites = [self._site(Mutant(p.id, p.module, p.edits)) for p in (mutant, *mutant.others)]
+            near = frozenset(probe for site in sites for probe in site.probes)
+            return Site(near, False, sites[0].imported, tuple(name for site in sites for name in site.names))
         module = self.modules[mutant.module]
         probes: set[int] = set()
         names: list[str] = []

@@ -72,7 +72,7 @@ class Runner:
         return shards
 
     def variant(self, mutant: Mutant) -> Variant:
-        return {mutant.module: mutant.apply(self.subject.modules[mutant.module])}
+        return mutant.changed(self.subject.modules)
 
     def code_of(self, variant: Variant, probes: Probing | None = None) -> dict[str, bytes]:
         """The code of the modules that a run is not to read from files. It is remembered."""

@@ -86,6 +86,8 @@ def test_a_held_out_property_counts_and_tells_nothing(check):
         ("heapq.nsmallest", "from heapq import nsmallest as f\ndef least(xs): return f(1, xs)[0]", 2),
         ("heapq", "import heapq\ndef least(xs): return getattr(heapq, 'heapi' + 'fy')(xs) or xs[0]", 2),
         ("heapq.nsmallest", "import functools, heapq\nleast = functools.partial(heapq.nsmallest, 1)", 2),
+        ("xml", "def least(xs):\n    from xml.sax import saxutils\n    return saxutils.escape('')", 3),
+        ("len", "def least(xs): return min(xs[: len(xs)])", 1),
         ("sorted", "def least(xs): return next(map(sorted, [xs]))[0]", 1),
         ("collections.deque", "import collections\ndef least(xs): return min(collections.deque(xs))", 2),
         ("collections.Counter", "import collections\nclass C(collections.Counter): pass\nleast = C", 2),
@@ -131,6 +133,29 @@ def test_a_banned_torch_function_is_banned_in_every_spelling(check, folder):
     assert [result["failure"] for result in found] == ["banned"] * 4 + [None]
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("package", "call"),
+    [
+        ("numpy", "numpy.exp(0.0)"),
+        ("numpy", "numpy.linalg.norm([1.0])"),
+        ("scipy", "scipy.special.softmax([3.0])[0]"),
+        ("torch.nn.functional", "torch.nn.functional.relu(torch.ones(()))"),
+        ("torch.optim", "len(torch.optim.SGD([torch.ones(1)]).param_groups)"),
+    ],
+)
+def test_a_banned_library_still_works_as_the_tests_oracle(check, folder, package, call):
+    code = f"import {call.removeprefix('len(').partition('(')[0].rpartition('.')[0]}\n"
+    tests = f"{code}import hw\ndef test_own(): assert hw.own() == {call}\ndef test_lent(): hw.borrowed()"
+    code += f"def own(): return 1\ndef borrowed(): return {call}"
+    toml = f'{HEAD}[imports]\nbanned = ["{package}"]'
+    assignment = load_assignment(
+        folder({"assignment.toml": toml, "reference.py": "", "tests/test_hw.py": tests})
+    )
+    found = check({"hw.py": code}, assignment)["verify"]["properties"]
+    assert [result["failure"] for result in found] == [None, "banned"]
+
+
 def test_tests_see_only_the_variables_that_are_named(course, monkeypatch):
     tests = (
         "import os\ndef test_it(): assert [*map(os.getenv, ['DATA', 'MODE', 'TOKEN'])] == ['here', 'x', None]"
@@ -167,6 +192,7 @@ def test_a_draft_is_sound_and_shows_the_holes_in_the_tests(course):
         **{"reference.py": REFERENCE.replace("min(xs)", "sorted(xs)[0]") + "def spare(x): return x + 1\n"}
     )
     report = api.draft(root / "reference.py", root / "tests", out=root / "drafted")
+    jsonschema.validate(report.to_dict(), schema("draft"))
     assert [mutant["title"].partition(":")[0] for mutant in report.mutants] == ["least", "double"]
     assert {(hole["function"], hole["status"]) for hole in report.holes} == {("spare", "uncovered")}
     settings = tomllib.loads((root / "drafted" / "assignment.toml").read_text())

@@ -153,6 +153,13 @@ def test_an_edit_names_its_file_where_it_is_not_unique(shapes, edits, said):
         load_assignment(shapes)
 
 
+def test_a_mutant_may_change_two_files(grade, shapes):
+    edits = '[[edits]]\nold = "a * b"\nnew = "a * b + 0"\n[[edits]]\nold = "twice(w + h)"\nnew = "twice(w)"'
+    (shapes / "mutants" / "both.toml").write_text(f'title = "t"\n{edits}')
+    tests = "import shapes\ndef test_it(): assert shapes.perimeter(0, 1) > 0"
+    assert grade({"test_it.py": tests}, assignment=load_assignment(shapes)).killed == {"both"}
+
+
 def test_generated_mutants_come_from_every_file(shapes):
     files = {mutant["file"] for mutant in api.list_mutants(assignment=shapes)["mutants"]}
     assert files == {"shapes/_maths.py", "shapes/area.py", "shapes/sides.py", "utils.py"}

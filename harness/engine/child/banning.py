@@ -1,25 +1,25 @@
 """Stop an implementation from calling what the assignment asks it to write, under whatever alias.
 
-Each banned function is replaced, in every module that has it, by one that looks at its caller. So tests and
-libraries use it as before. A call that the implementation makes never returns, and fails the test.
+Each banned function is replaced, in its library's public modules, by one that looks at its caller. So tests
+and libraries use it as before. A call that the implementation makes never returns, and fails the test.
 """
 
 import ast
+import contextlib
 import functools
 import importlib.abc
 import inspect
+import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from pkgutil import resolve_name
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from headcheck.engine.child import banned_names
 from headcheck.engine.child.reasons import place
-
-_TORCH_SPELLINGS = ("torch", "torch.Tensor", "torch.nn.functional", "torch.special", "torch.linalg")
-_IMMUTABLE = 1 << 8  # the flag of a class written in C, which cannot be patched
 
 
 class BannedCallError(BaseException):
@@ -27,33 +27,6 @@ class BannedCallError(BaseException):
 
     def __init__(self, line: str, name: str) -> None:
         super().__init__(f"{line} uses {name}, which this assignment bans")
-
-
-def _spellings(name: str) -> Iterator[str]:
-    """A name, and torch's other names for the same operation: `x.softmax` and `nn.Softmax` are `softmax`."""
-    yield name
-    owner, _, last = name.rpartition(".")
-    if owner in _TORCH_SPELLINGS and last.islower():
-        yield from (f"{other}.{last}" for other in _TORCH_SPELLINGS if hasattr(resolve_name(other), last))
-        plain = last.replace("_", "")
-        layers = (n for n in dir(resolve_name("torch.nn")) if n[0].isupper())
-        yield from (f"torch.nn.{layer}" for layer in layers if layer.lower() in (plain, f"{plain}loss"))
-
-
-def _expand(name: str) -> Iterator[tuple[object, str]]:
-    """The owner and attribute of each thing that a banned name stands for. A module stands for all it has."""
-    whole = name if "." in name or name not in vars(sys.modules["builtins"]) else f"builtins.{name}"
-    if not isinstance(found := resolve_name(whole), ModuleType):
-        for owner, _, last in (spelling.rpartition(".") for spelling in _spellings(whole)):
-            yield resolve_name(owner), last
-        return
-    library = whole.partition(".")[0]
-    for attribute, value in list(vars(found).items()):
-        home = str(getattr(value, "__module__", None) or whole).lstrip("_")
-        own = home.startswith((whole, f"{library}._")) or (inspect.isbuiltin(value) and home == library)
-        error = isinstance(value, type) and issubclass(value, BaseException)
-        if callable(value) and own and not error and not attribute.startswith("_"):
-            yield found, attribute
 
 
 class _Callable:
@@ -81,43 +54,59 @@ class Ban(importlib.abc.MetaPathFinder):
 
     def __init__(self, names: tuple[str, ...], folder: Path) -> None:
         """Raises LookupError for a name that does not exist or cannot be watched."""
-        self._folder = folder
+        self._folder, self._prefix = folder, f"{folder}{os.sep}"
         self._names: dict[int, str] = {}  # of the functions and classes as the implementation gets them
         self._made: dict[int, tuple[object, str, str]] = {}  # instances built by its import, with the line
         self._importing = 0  # how many of its modules are being imported; what they do then is no use
-        swaps: dict[int, tuple[object, object]] = {}
+        self._loading = 0  # the same for the modules of banned packages
+        self._swaps: dict[int, tuple[object, object]] = {}  # by the id of an original: it, and its stand-in
+        self._packages: list[str] = []
+        self._covered: set[ModuleType] = set()
+        self._libraries = {name.partition(".")[0] for name in names}
         for name in names:
             try:
-                for owner, attribute in _expand(name):
-                    whole = name if attribute == name.rpartition(".")[2] else f"{name} ({attribute})"
-                    self._watch(owner, attribute, whole, swaps)
+                if isinstance(resolve_name(whole := banned_names.whole_name(name)), ModuleType):
+                    self._packages.append(name)
+                    continue
+                for owner, attribute in banned_names.spellings(whole):
+                    self._watch(owner, attribute, name)
             except (ImportError, AttributeError, ValueError, TypeError) as error:
                 raise LookupError(f"imports.banned: {name} cannot be watched: {error}") from None
-        libraries = {name.partition(".")[0] for name in names}
-        for name, module in list(sys.modules.items()):
-            if isinstance(module, ModuleType) and name.lstrip("_").partition(".")[0] in libraries:
-                scope = vars(module)
-                scope.update({key: swaps[id(value)][1] for key, value in scope.items() if id(value) in swaps})
+        self._cover_libraries()
         sys.meta_path.insert(0, self)
 
-    def _watch(
-        self, owner: object, attribute: str, name: str, swaps: dict[int, tuple[object, object]]
-    ) -> None:
+    def _cover_libraries(self) -> None:
+        """Watch what has been imported of the banned packages, and replace the libraries' own aliases."""
+        for package in self._packages:
+            for module in [m for m in banned_names.public_modules(package) if m not in self._covered]:
+                self._covered.add(module)
+                for attribute in banned_names.members(module, package):
+                    with contextlib.suppress(AttributeError, TypeError):  # a class that refuses to be patched
+                        self._watch(module, attribute, f"{module.__name__}.{attribute}")
+        for scope in (vars(m) for library in self._libraries for m in banned_names.public_modules(library)):
+            scope.update({key: self._swaps[id(v)][1] for key, v in scope.items() if id(v) in self._swaps})
+
+    def _watch(self, owner: object, attribute: str, name: str) -> None:
         original = getattr(owner, attribute)
         if id(original) in self._names:
             return
         if not callable(original):
             raise TypeError("it is neither a function, a class nor a module")
-        if isinstance(original, type) and not original.__flags__ & _IMMUTABLE:
+        if isinstance(original, type) and not banned_names.is_written_in_c(original):
             self._watch_class(original, name)
             return
-        watched = swaps[id(original)][1] if id(original) in swaps else self._stand_in(original, name)
-        swaps[id(original)], self._names[id(watched)] = (original, watched), name
+        watched = (
+            self._swaps[id(original)][1] if id(original) in self._swaps else self._stand_in(original, name)
+        )
+        self._swaps[id(original)] = original, watched
+        self._names.setdefault(id(watched), name)
         unbound = isinstance(inspect.getattr_static(owner, attribute, None), staticmethod | classmethod)
         setattr(owner, attribute, staticmethod(watched) if unbound else watched)  # type: ignore[arg-type]
 
     def _line(self, caller: FrameType) -> str | None:
-        return place(caller.f_code.co_filename, caller.f_lineno, self._folder)
+        """The caller's line, if it is the implementation's. This uses no built-in, as any may be banned."""
+        before, found, file = caller.f_code.co_filename.partition(self._prefix)
+        return f"{file}:{caller.f_lineno}" if found and not before else None
 
     def _stand_in(self, original: Any, name: str) -> Any:
         def call(*arguments: Any, **keywords: Any) -> Any:
@@ -194,12 +183,25 @@ class Ban(importlib.abc.MetaPathFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        """Leave the finding to the other finders, but learn when one of the implementation's modules runs."""
+        """Leave the finding to the other finders, but learn when a module that matters here has run."""
         others = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        banned = tuple(f"{package}." for package in self._packages)
         if spec and spec.loader and place(str(spec.origin), 0, self._folder):
             vars(spec.loader)["exec_module"] = functools.partial(self._run_module, spec.loader.exec_module)
+        elif spec and isinstance(spec.loader, SourceFileLoader) and name.startswith(banned):
+            vars(spec.loader)["exec_module"] = functools.partial(self._load_library, spec.loader.exec_module)
         return spec
+
+    def _load_library(self, run: Callable[[ModuleType], None], module: ModuleType) -> None:
+        """A package is patched only once it is whole."""
+        self._loading += 1
+        try:
+            run(module)
+        finally:
+            self._loading -= 1
+        if not self._loading:
+            self._cover_libraries()
 
     def _run_module(self, run: Callable[[ModuleType], None], module: ModuleType) -> None:
         self._importing += 1

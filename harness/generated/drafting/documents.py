@@ -30,6 +30,12 @@ _FAULTS = {
     "default": "a wrong default",
     "position": "a wrong position",
     "aggregate": "a wrong reduction",
+    "difference": "a difference is reversed",
+    "epsilon": "a misplaced epsilon",
+    "transpose": "a wrong transpose",
+    "stack-order": "parts in the wrong order",
+    "precision": "a wrong precision",
+    "normalisation": "a wrong normalisation",
 }
 
 
