@@ -157,6 +157,7 @@ class Environment:
     """What a warm parent is started with."""
 
     preload: tuple[str, ...] = ()
+    under_test: tuple[str, ...] = ()  # modules that preloading must not import, even through a library
     # A project's own run: its variables and pytest plugins are kept, and so is its copy between runs.
     native: bool = False
     policies: tuple[Policy, ...] = ()

@@ -132,7 +132,7 @@ class Slot:
 
     def _lay_out(self, job: Job, orders: Orders, parent: _Parent | None = None) -> None:
         space = self.space
-        space.lay_out(job.suite, job.overlay, job.environment.native, parent and parent.temp)
+        space.lay_out(job.suite, job.overlay, job.environment.native, parent.temp if parent else None)
         orders.write(space.orders)
         space.events.unlink(missing_ok=True)
         space.events.touch()

@@ -146,12 +146,12 @@ class Validation:
         """The inverse of `to_json`."""
 
         def outcomes(plain: list[dict[str, Any]]) -> dict[str, Outcome]:
-            return {
-                o["id"]: Outcome(**o | {"reach": frozenset(o["reach"]), "traits": frozenset(o["traits"])})
-                for o in plain
-            }
+            sets: list[dict[str, Any]] = [
+                {name: frozenset(o[name]) for name in ("reach", "traits")} for o in plain
+            ]
+            return {o["id"]: Outcome(**o | frozen) for o, frozen in zip(plain, sets, strict=True)}
 
-        rebuilt = {
+        rebuilt: dict[str, Any] = {
             "tests": outcomes(stored["tests"]),
             "skipped": outcomes(stored["skipped"]),
             "dropped": {test: Drop(Cause(cause), why) for test, (cause, why) in stored["dropped"].items()},

@@ -145,7 +145,9 @@ def project(
         config,
         suite,
         Subject(modules, paths, config.aliases),
-        Environment((*preload, *suite.calls_for(TEXT_TABLES)), native=True),
+        Environment(
+            (*preload, *suite.calls_for(TEXT_TABLES)), tuple(sorted(paths)) if preload else (), native=True
+        ),
         {name: path for name, path in paths.items() if path in chosen},
         Settings(examples=config.examples),
         Limits(config.timeout, 60 * config.timeout, config.memory_mib),

@@ -64,6 +64,13 @@ def test_a_survivor_is_spared_the_tests_before_its_first_use_and_keeps_their_fil
     assert len(logged) <= 6  # also the kill's run and control
 
 
+def test_a_preloaded_library_cannot_bring_in_the_installed_project(calc, tmp_path, monkeypatch):
+    calc.write({"../site/library.py": "from calc import add", "../site/calc.py": "from operator import add"})
+    calc.edit("pyproject.toml", "repeats", 'preload = ["library"]\nrepeats')
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=":")
+    assert only_add(calc, "import library\ndef test(): assert library.add(2, 3) == 5") == {ADD: "killed"}
+
+
 CLOSURE = "def adder(a):\n    def add(b):\n        return a + b\n    return add\n"
 METHOD = """
 class Base:

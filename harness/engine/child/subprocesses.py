@@ -79,7 +79,12 @@ class Redirection:
 
         spec: Any = PathFinder.find_spec(name)
         load = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: (load(module), self._patch(module))
+
+        def load_and_patch(module: "ModuleType") -> None:
+            load(module)
+            self._patch(module)
+
+        spec.loader.exec_module = load_and_patch
         return spec  # type: ignore[no-any-return]
 
     def customize_site(self) -> None:

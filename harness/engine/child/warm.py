@@ -5,6 +5,8 @@ import gc
 import os
 import pkgutil
 import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 import pytest
@@ -35,13 +37,39 @@ class TestCase(unittest.TestCase):
 """
 
 
+class _AbandonedImport(BaseException):
+    """Not an ImportError, which a library would take to mean that it must do without the module."""
+
+
+class _NotUnderTest:
+    """Abandons an import once it needs the code under test, as some of transformers needs peft."""
+
+    def __init__(self, modules: tuple[str, ...]) -> None:
+        self._modules = modules
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        others = (finder for finder in sys.meta_path if finder is not self and name in self._modules)
+        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        if spec is not None:  # a library may ask whether it is installed, without importing it
+            spec.loader = self  # type: ignore[assignment]
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        raise _AbandonedImport
+
+    def exec_module(self, module: object) -> None:
+        raise _AbandonedImport
+
+
 def preload(environment: Environment) -> None:
     """Import the heavy libraries, patch pytest and Hypothesis, and prepare containment."""
+    sys.meta_path.insert(0, hook := _NotUnderTest(environment.under_test))
     with observing.preloading():
         for name in environment.preload:
-            # Only speed depends on it: a test that needs the module will meet the error.
-            with contextlib.suppress(Exception):
+            # Only speed depends on it: a test that needs the module will import it, or meet the error.
+            with contextlib.suppress(Exception, _AbandonedImport):
                 pkgutil.resolve_name(name)  # a module, or a name in one that loads on first use
+    sys.meta_path.remove(hook)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     os.environ.pop("HYPOTHESIS_STORAGE_DIRECTORY", None)
