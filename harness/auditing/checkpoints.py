@@ -81,11 +81,12 @@ def _loading_class(config: dict[str, Any], options: Options, task: str = "") -> 
     heads = _HEADS | ({} if classifies else _LANGUAGE_HEADS)
     auto = next((auto for pattern, auto in heads.items() if re.search(pattern, named)), None)
     bare = re.fullmatch(r"(?!.*(For|Head|MTModel))\w+Model", named)
+    labelled = config.get("id2label") and not config.get("is_encoder_decoder")  # BART always has some
     if options.kind:
         auto = _BY_KIND.get(options.kind, _SEQUENCE)
     elif "Reward" in named and "AutoModel" in own_code:
         auto = "AutoModel"
-    elif bare and not task and (config.get("id2label") or classifies) and "EncoderModel" not in named:
+    elif bare and not task and (labelled or classifies) and "EncoderModel" not in named:
         auto = _SEQUENCE
     elif auto not in _HEADS.values() and (bare or not classifies) and not own_code and _stock_class(named):
         auto = named

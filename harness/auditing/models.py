@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -77,10 +78,13 @@ OTHER_OUTPUTS: tuple[Checks, Checks] = (
     {
         "padding": padding.padding,
         "batch-company": padding.batch_company,
+        "pooling": pooling.of_other_output,
         "causality": causality.of_other_output,
     },
 )
 MAX_OUTPUTS = 16
+# What a language model hands on to its next call rightly depends on the last position, pad or not.
+_CARRIED = re.compile(r"state|cache|hidden|memory|mc_logits|^[\d.]+$")
 
 # The earlier checks whose results a check uses. `--only` runs them too, so that it changes no result.
 NEEDS = {
@@ -167,9 +171,11 @@ def _widened(s: Subject, others: list[Subject]) -> Iterator[None]:
 
 def _other_outputs(s: Subject) -> list[Subject]:
     _, *names = s.convention.layouts
-    usable = [name for name in names if s.convention.layouts[name].by_row][: MAX_OUTPUTS - 1]
+    layouts = s.convention.layouts
+    carried = [n for n in names if s.predicts_tokens and layouts[n].token_axis is None and _CARRIED.search(n)]
+    usable = [name for name in names if layouts[name].by_row and name not in carried][: MAX_OUTPUTS - 1]
     if left := [name for name in names if name not in usable]:
-        why = f"only {MAX_OUTPUTS} outputs are checked, and only those with an entry for each row or token"
+        why = f"the audit checks up to {MAX_OUTPUTS} results that have an entry for each row or token"
         s.facts.unchecked.append(f"The output{'s' * (len(left) > 1)} {', '.join(left)}: {why}.")
     return [] if s.unfit else [s.through(name) for name in usable]
 

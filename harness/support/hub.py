@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from headcheck.support.errors import UsageError, one_line
+from headcheck.support.errors import UsageError
 from headcheck.support.extras import need
 from headcheck.support.files import read_text
 
@@ -50,22 +50,27 @@ class Place:
             self.name, str(PurePosixPath(self.subfolder or "", file)), revision=self.revision
         )
 
-    def _refusal(self, error: BaseException) -> UsageError:
-        """What a failed request says about the model."""
+    def _refusal(self, error: BaseException) -> UsageError | None:
+        """What a failed request says about the model; None if only the file is absent."""
         from huggingface_hub import errors
 
-        error = error.__cause__ or error if isinstance(error, errors.LocalEntryNotFoundError) else error
+        unanswered = isinstance(error, errors.LocalEntryNotFoundError)
+        error = (error.__cause__ or error) if unanswered else error
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, errors.RevisionNotFoundError):
             return NoSuchModel(f"{self.name}: the hub has no revision {self.revision!r} of this model")
         if isinstance(error, errors.GatedRepoError):
             return UsageError(f"{self}: this model is gated: accept its terms on the hub, and log in")
-        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        if status in (401, 403) or isinstance(
+            error, errors.RepositoryNotFoundError | errors.HFValidationError
+        ):
             return NoSuchModel(f"{self}: no such folder, and the hub has no such model, or keeps it private")
-        advice = "Go online, unset HF_HUB_OFFLINE, or name a folder"
+        # A mirror's 404 does not say whether it is the file or the model that is absent.
+        if status == 404 or (isinstance(error, errors.EntryNotFoundError) and not unanswered):
+            return None
         return HubUnreachable(
             f"{self}: the hub is offline or out of reach, and the download cache lacks this "
-            f"({one_line(error):.120}). {advice}"
+            f"({type(error).__name__}). Go online, unset HF_HUB_OFFLINE, or name a folder"
         )
 
     def has_any(self, files: Sequence[str]) -> bool:
@@ -73,7 +78,7 @@ class Place:
         if Path(self.name).is_dir():
             return any(Path(self.name, self.subfolder or "", file).exists() for file in files)
         need(self.extra, "huggingface_hub")
-        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         known = {file: self._cached(file) for file in files}
         if any(isinstance(path, str) for path in known.values()):
@@ -81,27 +86,25 @@ class Place:
         for file in [file for file in files if known[file] is None]:
             try:
                 return bool(get_hf_file_metadata(hf_hub_url(self.name, file, **self.keywords())))
-            except errors.EntryNotFoundError:
-                continue
             except Exception as error:
-                raise self._refusal(error) from None
+                if refusal := self._refusal(error):
+                    raise refusal from None
         return False
 
     def _path(self, file: str) -> Path | None:
         if Path(self.name).is_dir():
             return Path(self.name, self.subfolder or "", file)
         need(self.extra, "huggingface_hub")
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import hf_hub_download
 
         try:
             return Path(hf_hub_download(self.name, file, **self.keywords()))
         except Exception as error:
-            unanswered = isinstance(error, errors.LocalEntryNotFoundError)
-            if isinstance(error, errors.EntryNotFoundError) and not unanswered:
-                return None
-            if unanswered and any(isinstance(self._cached(other), str) for other in _DESCRIPTIONS):
-                return None  # offline, a model is what the cache holds of it
-            raise self._refusal(error) from None
+            refusal = self._refusal(error)
+        cached = any(isinstance(self._cached(other), str) for other in _DESCRIPTIONS)
+        if refusal is None or (cached and isinstance(refusal, HubUnreachable)):
+            return None  # offline, a model is what the cache holds of it
+        raise refusal
 
     def json(self, file: str) -> Any:
         """The contents of a JSON file; None if there is no such file."""

@@ -42,8 +42,11 @@ class Convention:
     note: str = ""  # how a doubt was settled
 
 
-def _question(name: str, doubt: str, choices: list[str]) -> UsageError:
-    return UsageError(f"{name}: {doubt} Say which with " + " or ".join(f'--call "{c}"' for c in choices))
+def question(name: str, doubt: str, choices: list[str]) -> UsageError:
+    """The error that asks the user how the model is called."""
+    return UsageError(
+        f"{name}: {doubt} State the call, as in " + " or ".join(f'--call "{c}"' for c in choices)
+    )
 
 
 class _Search:
@@ -114,7 +117,10 @@ class _Search:
         """The ways in which the arguments might be packed, the likeliest first."""
         callee, target = "model", self.inner
         children = [name for name, child in target.named_children() if any(True for _ in child.parameters())]
-        if type(target).forward is nn.Module.forward and "forward" not in vars(target) and len(children) == 1:
+        inherited = type(target).forward.__module__.startswith(
+            ("torch.nn.modules.module", "lightning", "pytorch_l")
+        )
+        if inherited and "forward" not in vars(target) and len(children) == 1:
             callee, target = (
                 f"model.{children[0]}",
                 getattr(target, children[0]),
@@ -182,15 +188,15 @@ class _Search:
 
     def settle(self, slot: Slot | None, choices: list[Convention]) -> Convention:
         """Choose among the meanings of the padding slot that run."""
-        if slot is None or len(choices) == 1:
+        if slot is None or (len(choices) == 1 and (slot.role or not slot.required)):
             return choices[0]
         trials = [self.trial(choice) for choice in choices]
         best = max(range(len(choices)), key=lambda i: trials[i].rank)
         tied = [i for i, trial in enumerate(trials) if trial.rank == trials[best].rank]
-        agree = all(trials[i].same_as(trials[best]) for i in tied[1:])
+        agree = len(choices) > 1 and all(trials[i].same_as(trials[best]) for i in tied[1:])
         if not agree and not trials[best].safe and slot.role is not Role.MASK:
             expressions = [choices[i].call["forward"] for i in tied]
-            raise _question(
+            raise question(
                 self.name,
                 f"what does `{slot.name}` hold? Its name does not say, nor does its use.",
                 expressions,
@@ -211,7 +217,7 @@ class _Search:
         ]
         reading = arguments.read(own, "types" in words.level(0), guess=not stock)
         if reading.unknown:
-            self.failure = self.failure or f"what do {' and '.join(f'`{n}`' for n in reading.unknown)} take?"
+            self.failure = self.failure or f"what does `{reading.unknown[0]}` take?"
         if reading.unknown or reading.ids is None:
             return None
         if stock and "MultipleChoice" in type(self.inner).__name__:
@@ -237,7 +243,7 @@ class _Search:
             doubt = (
                 "does it take ids as [B, T] or as [T, B]? It runs on both, and is right only on the second."
             )
-            raise _question(self.name, doubt, [found.call["forward"] for found in batched])
+            raise question(self.name, doubt, [found.call["forward"] for found in batched])
         return next(iter(batched or by_axes), None)
 
     def on_texts(self) -> Convention | None:
@@ -245,6 +251,16 @@ class _Search:
         own = slots(self.inner)
         named = next((slot for slot in own if slot.role is Role.TEXTS), None)
         return self.run(f"model({named.name}=texts)" if named and not named.positional else "model(texts)")
+
+    def find_pad_id(self, found: Convention) -> None:
+        """For a model that is given no mask and names no pad id: use the id that it ignores, if one."""
+        words, assumed = found.words, found.words.pad_id
+        for pad in dict.fromkeys([assumed, 0, 1, 2, 3, (words.size or 1) - 1]):
+            words.pad_id = pad
+            if pad < (words.size or 1) and self.trial(found).safe:
+                words.words = [word for word in words.words if word != pad]
+                return
+        words.pad_id = assumed
 
     def inferred(self) -> Convention | None:
         if is_a(self.model, "sentence_transformers") and (found := self.sentence_model()):
@@ -272,6 +288,13 @@ def infer(model: nn.Module, name: str, tokenizer: Any, options: Options, device:
             f"{name}: cannot be run on a batch of tokens "
             f"({search.failure or 'no parameter takes ids'}).{advice}"
         )
+    if found.words.own_pad_id is None and not names_in(found.call["forward"]) & {
+        "mask",
+        "pads",
+        "lengths",
+        "texts",
+    }:
+        search.find_pad_id(found)
     if not options.call and found.values and callable(step := getattr(model, "training_step", None)):
         sample, after = found.words.level(found.words.usual_length, 2), ", 0" * (len(required(step)) > 1)
         found.losses = [

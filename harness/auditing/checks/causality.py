@@ -5,15 +5,18 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from headcheck.auditing.calls.inference import question
 from headcheck.auditing.findings import Evidence, Inapplicable, ModelError, Outcome, Skip
 from headcheck.auditing.kinds import LANGUAGE_MODELS, kind_of
 from headcheck.auditing.losses.labels import TARGETS, labels_of
 from headcheck.auditing.portable import measurements
 from headcheck.auditing.portable.calling import Batch, Call
-from headcheck.auditing.signatures import is_stock, required
+from headcheck.auditing.signatures import Role, Slot, is_stock, required
 from headcheck.auditing.subject import Subject
 
 LONG_ROW = 200
+_SEEN = "mask[:, None].expand(-1, ids.shape[1], -1).tril()"
+_CAUSAL_MASKS = (f"{_SEEN}.bool()", f"{_SEEN}[:, None].bool()", f"{_SEEN} == 0", f"{_SEEN}[:, None] == 0")
 Trial = tuple[str, Call, dict[str, Any]]  # the circumstances in words, the call, and the measurement's input
 
 
@@ -56,6 +59,18 @@ def _of_decoder_tokens(s: Subject) -> Iterator[Trial]:
         yield " when the decoder's input is made from the labels", call | {"forward": call["loss"]}, given
 
 
+def _ask_if_the_caller_masks(s: Subject, found: Evidence) -> None:
+    """A parameter that is called only `mask` may be meant to take the causal mask too."""
+    values, call = s.convention.values, found.call
+    name = next((name for name in values if Slot(name).role is Role.MASK), None)
+    for causal in _CAUSAL_MASKS if name else ():
+        forward = call["forward"].replace(f"{name}={values[str(name)]}", f"{name}={causal}")
+        with contextlib.suppress(ModelError):
+            if not s.meter.measure(found.measurement, call | {"forward": forward}, **found.arguments).wrong:
+                doubt = f"does its caller put the causal mask in `{name}`? Without that it sees later tokens."
+                raise question(s.loaded.name, doubt, [forward, call["forward"]])
+
+
 def causality(s: Subject) -> Outcome:
     """Changing later tokens leaves a causal model's earlier outputs alone, and changes a masked model's."""
     if (kind := kind_of(s)) not in LANGUAGE_MODELS:
@@ -71,6 +86,7 @@ def causality(s: Subject) -> Outcome:
         if found.wrong and kind == "masked-lm":
             return "each position sees the tokens after it, as it should"
         if found.wrong:
+            _ask_if_the_caller_masks(s, found)
             message = (
                 f"Changing only the tokens after position {given['keep'] - 1} changes the outputs up to "
                 f"there{when}."

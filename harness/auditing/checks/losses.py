@@ -5,7 +5,6 @@ Averaging is judged by comparing losses with each other, so a loss that no oracl
 
 import contextlib
 import math
-from dataclasses import replace
 
 import numpy as np
 from hypothesis import strategies as st
@@ -64,7 +63,7 @@ def _counts_ignored(s: Subject, labels: Labels) -> Finding | None:
     def compare(drawn: tuple[list[Row], int]) -> Evidence | None:
         row = drawn[0][0] if len(drawn[0][0].ids) > 2 + start else words.sized(3 + start)
         batch, n = words.batch([row]), len(row.ids)
-        label = 1 + drawn[1] % (s.width - 1)
+        label = labels.classes[drawn[1] % len(labels.classes)]
         first, second = np.random.default_rng(drawn[1]).choice(range(start, n), 2, replace=False).tolist()
         both, *parts = (
             batch | {"labels": [[label if t in kept else labels.ignore for t in range(n)]]}
@@ -84,7 +83,7 @@ def _counts_ignored(s: Subject, labels: Labels) -> Finding | None:
 
 
 def _refuses_minus_100(s: Subject, labels: Labels) -> list[Finding]:
-    batch = replace(labels, ignore=IGNORE, skips_first=True).add(s.sample)
+    batch = labels.with_one_ignored(s.sample)
     try:
         s.meter.run(objectives.loss_of, batch=batch)
     except ModelError as error:
@@ -117,7 +116,7 @@ def loss_padding(s: Subject) -> Outcome:
         rows = s.rows(s.length, 2) | {"labels": [1, IGNORE]}
         if (found := _against_parts(s, rows, [alone(rows, 0)])) and found.wrong and not found.raised:
             message = f"Beside a row labelled -100, a row's loss {_told(found, 'alone it is')}."
-            return s.finding("ignore-index-counted", message, found, fails=False)
+            return s.finding("ignore-index-counted", message, found, False, usual=True)
     if not tags or labels.ignore != IGNORE:
         return _refuses_minus_100(s, labels) if tags else ""
     relabelled = corner | {"labels": np.where(corner["mask"], corner["labels"], 1).tolist()}

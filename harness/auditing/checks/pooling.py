@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headcheck.auditing.findings import Evidence, ModelError, Outcome
+from headcheck.auditing.findings import Evidence, Finding, Inapplicable, ModelError, Outcome
 from headcheck.auditing.meter import HALF, epsilon
 from headcheck.auditing.portable import measurements
 from headcheck.auditing.portable.calling import Batch, gap
@@ -217,6 +217,14 @@ def pooling(s: Subject) -> Outcome:
         return s.finding("constant-output", f"{said}, yet different inputs give the same output.", found)
     padded = " without padding; see the padding check" if s.padding_leaks else ""
     return f"reads {in_words(how, s.length)}{padded}"
+
+
+def of_other_output(s: Subject) -> Outcome:
+    """The same for an output after the main one, which need not pool as the model declares."""
+    if s.per_token or s.decodes or s.meter.call["output"] == "pooler_output" or not s.anatomy.site:
+        raise Inapplicable("it is not pooled from one layer's hidden states")
+    found = pooling(s)
+    return "" if isinstance(found, Finding) and found.fault in ("wrong-pooling", "constant-output") else found
 
 
 def pad_is_eos(s: Subject) -> bool:

@@ -72,7 +72,14 @@ def _checkpoint_behind(s: Subject) -> Outcome:
     )
     found.recipe = Recipe(load_transformer, arguments)
     fails = kind.__name__ in (stored.config.architectures or []) and not s.options.fresh
-    return s.finding("missing-weights", f"{name} lacks {listed(absent)}.", found, fails, parameters=absent)
+    return s.finding(
+        "missing-weights",
+        f"{name} lacks {listed(absent)}.",
+        found,
+        fails,
+        usual=not s.options.fresh,
+        parameters=absent,
+    )
 
 
 def checkpoint(s: Subject) -> Outcome:

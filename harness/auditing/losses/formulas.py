@@ -140,8 +140,12 @@ def _binary_of_probabilities(d: Draw) -> float:
     )
 
 
+def _soft(d: Draw) -> float:
+    return -float((d.y * log_softmax(d.z)).sum(1).mean()) if d.z.shape[1] > 1 else math.nan
+
+
 BINARY = Formula("binary cross-entropy", lambda d: oracle.binary_cross_entropy(d.z, d.y))
-SOFT = Formula("cross-entropy with soft labels", lambda d: -float((d.y * log_softmax(d.z)).sum(1).mean()))
+SOFT = Formula("cross-entropy with soft labels", _soft)
 SQUARED = Formula("mean squared error", lambda d: oracle.mean_squared_error(d.out, d.y), regression=True)
 REGRESSION = [
     SQUARED,

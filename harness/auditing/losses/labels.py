@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import re
 from dataclasses import dataclass, replace
 from typing import Any
@@ -42,12 +43,17 @@ class Labels:
     width: int
     ignore: int = IGNORE  # the tag of a position that does not count
     skips_first: bool = False  # nothing comes before a row's first token to predict it
+    pad_id: int | None = None  # a loss over the vocabulary may rightly leave this label out
 
-    @property
+    @functools.cached_property
     def classes(self) -> list[int]:
-        """The labels that count. Of a vocabulary, the first few ids are special, and are left out."""
-        every = range(4 if self.width > 1000 else 0, max(2, self.width))
-        return [c for c in every if c != self.ignore or self.width < 3]
+        """The labels that count."""
+        return [c for c in range(max(2, self.width)) if c not in (self.ignore, self.pad_id) or self.width < 3]
+
+    def with_one_ignored(self, batch: Batch) -> Batch:
+        """A batch of one row with random tags, of which the middle one is -100."""
+        [tags] = self.add(batch)["labels"]
+        return batch | {"labels": [[IGNORE if t == len(tags) // 2 else tag for t, tag in enumerate(tags)]]}
 
     def add(self, batch: Batch, seed: int = 0, one_class: bool = False, graded: bool = False) -> Batch:
         """The batch with random labels. Numbers are 0 or 1 unless they are `graded`."""
@@ -129,7 +135,7 @@ def _ignored_tag(s: Subject, labels: Labels) -> int:
     padded = words.batch([words.sized(s.length - 2)], width=s.length)
     if s.width > 1:
         with contextlib.suppress(ModelError):
-            s.meter.run(objectives.loss_of, batch=replace(labels, skips_first=True).add(s.sample))
+            s.meter.run(objectives.loss_of, batch=labels.with_one_ignored(s.sample))
             return IGNORE
     stated = [m.ignore_index for m in s.model.modules() if isinstance(getattr(m, "ignore_index", None), int)]
     tags = [*stated, -1, words.pad_id, *range(min(s.width, MAX_CLASSES_TRIED))] if s.width > 1 else [0]
@@ -154,7 +160,7 @@ def _search(s: Subject) -> Labels | Skip:
     raised = False
     for expression in s.convention.losses:
         for form in _forms(s, expression):
-            labels = Labels(form, s.width)
+            labels = Labels(form, s.width, pad_id=s.vocabulary.pad_id if s.predicts_tokens else None)
             try:
                 gives = _gives_loss(s, expression, labels.add(batch, 1))
             except ModelError as error:

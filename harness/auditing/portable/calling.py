@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headcheck.auditing.portable.patches import without_dropout
+from headcheck.auditing.portable.patches import without_dropout, without_fast_path
 
 # How a model is called. "forward" and "loss" are Python expressions in `model` and the names of `inputs`;
 # "output" names the tensor that is measured, and "token_axis" says where it has its positions, if anywhere.
@@ -71,7 +71,7 @@ def inputs(call: Call, batch: Batch) -> dict[str, Any]:
 def result_of(model: Any, call: Call, batch: Batch, which: str = "forward") -> Any:
     """What the model returns for the expression `call[which]`."""
     names = {"model": model, "torch": torch, "Fields": Fields, **inputs(call, batch)}
-    with without_dropout() if call.get("without_dropout") else contextlib.nullcontext():
+    with without_fast_path(), without_dropout() if call.get("without_dropout") else contextlib.nullcontext():
         return eval(call[which], names)
 
 

@@ -15,6 +15,17 @@ def without_dropout() -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
+def without_fast_path() -> Iterator[None]:
+    """Run torch's transformer layers as in training. Their fast path zeroes the padding, hiding leaks."""
+    was = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was)
+
+
+@contextlib.contextmanager
 def watching_loads() -> Iterator[dict[int, bool]]:
     """Record, by each parameter's `id`, whether any `load_state_dict` that covered it had a value for it."""
     restored: dict[int, bool] = {}
