@@ -1,4 +1,4 @@
-"""Source to code in the judge, which compiles a variant but never runs it."""
+"""Parse and compile variants in the judge, which never runs them."""
 
 import ast
 import functools
@@ -17,17 +17,19 @@ _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def parse(source: str, filename: str = "<unknown>") -> ast.Module:
+    """`ast.parse`, safe to call from many threads, and without warnings."""
     with _LOCK, warnings.catch_warnings(action="ignore"):
         return ast.parse(source, filename)
 
 
 def quiet_compile(source: str | ast.Module, filename: str) -> CodeType:
+    """Compile a module as `parse` parses it, whatever options this interpreter has."""
     with _LOCK, warnings.catch_warnings(action="ignore"):
         return compile(source, filename, "exec", dont_inherit=True, optimize=0)
 
 
 def marshal_tree(name: str, tree: ast.Module, opaque: bool) -> bytes:
-    """Opaque code has no docstrings and stands all on line 1, so its tracebacks all look alike."""
+    """Compile and marshal a module. `opaque` code has no docstrings or line numbers to tell variants by."""
     for node in ast.walk(tree) if opaque else ():
         if hasattr(node, "lineno"):
             vars(node).update(lineno=1, end_lineno=1, col_offset=0, end_col_offset=0)
@@ -39,6 +41,7 @@ def marshal_tree(name: str, tree: ast.Module, opaque: bool) -> bytes:
 
 @functools.lru_cache(maxsize=256)
 def marshalled(name: str, source: str, opaque: bool) -> bytes:
+    """A module's source as marshalled code: see `marshal_tree`."""
     return marshal_tree(name, parse(source, f"<{name}>"), opaque)
 
 

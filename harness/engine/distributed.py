@@ -160,6 +160,8 @@ def _run(payload: bytes) -> Record | None:
 
 
 class DaskExecutor:
+    """Runs jobs on the workers of the Dask scheduler at `address`, `slots` at a time (default: all)."""
+
     remote = True  # the cache cannot see its workers' variables and disks
 
     def __init__(self, address: str, slots: int | None = None) -> None:

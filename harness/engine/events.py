@@ -1,4 +1,4 @@
-"""From the lines that a child writes to a Record. The child may be hostile, so no line is trusted."""
+"""Turn the lines that a child writes into a Record. The child may be hostile, so no line is trusted."""
 
 import json
 import signal
@@ -13,6 +13,7 @@ _REPORTED: dict[str, Status] = {"passed": "passed", "skipped": "skipped", "faile
 
 
 def describe_exit(code: int) -> str:
+    """How a process ended, as the rest of a sentence about a test."""
     if code >= 0:
         return f"ended the process with exit code {code}"
     return f"crashed the process ({signal.strsignal(-code) or f'signal {-code}'})"

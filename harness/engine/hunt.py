@@ -1,4 +1,4 @@
-"""Find a test that kills a mutant, and prove it.
+"""Give each mutant its verdict, by searching for a test that kills it.
 
 A search runs the likeliest tests first, but only proposes. A kill is a failure of one test alone, or of
 the whole suite in its own order, where the same plan passes on the reference. A mutant survives only

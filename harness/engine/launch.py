@@ -1,4 +1,4 @@
-"""Two ways to start a run: a fork of a warm parent, and, where that is unsafe, a new interpreter."""
+"""Start runs: as forks of a warm parent, or, where that is unsafe, as new interpreters."""
 
 import contextlib
 import os
@@ -252,5 +252,6 @@ Launcher = ForkLauncher | SpawnLauncher
 
 
 def launch(environment: Environment, slots: int) -> Launcher:
+    """The launcher that forks, on Linux, and otherwise the one that starts interpreters."""
     forks = sys.platform == "linux" and os.environ.get("HEADCHECK_START_METHOD") != "spawn"
     return (ForkLauncher if forks else SpawnLauncher)(environment, slots)

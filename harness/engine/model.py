@@ -331,6 +331,7 @@ class Executor(Protocol):
 
 
 def file_of(test: str) -> str:
+    """The file in a test's id."""
     return test.partition("::")[0]
 
 

@@ -1,4 +1,4 @@
-"""One suite, one subject and one set of settings, ready to be run on any variant."""
+"""Run one suite, with one subject and one set of settings, on any variant."""
 
 import contextlib
 import dataclasses
@@ -33,7 +33,7 @@ from headcheck.engine.swaps import Swaps
 Variant: TypeAlias = Mapping[str, str]  # the sources that differ from the reference's
 REFERENCE: Variant = {}
 # After this many tests have run out of time, the rest get a quarter of it.
-PATIENCE = 2
+HANGS_AT_FULL_TIME = 2
 
 
 @functools.lru_cache(maxsize=4)
@@ -170,7 +170,7 @@ class Runner:
             hangs = sum(outcome.status == "timeout" for outcome in whole.outcomes)
             if hangs == max_hangs > 0:
                 break
-            if hangs == PATIENCE and latest.outcomes[-1].status == "timeout":
+            if hangs == HANGS_AT_FULL_TIME and latest.outcomes[-1].status == "timeout":
                 limits = dataclasses.replace(limits, test_seconds=limits.test_seconds / 4)
             latest = self.run(variant, plan, limits)
             whole.outcomes += latest.outcomes

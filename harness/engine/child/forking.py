@@ -37,6 +37,7 @@ def use_huge_pages() -> None:
 
 
 def has_children() -> bool:
+    """Has this process a child, running or not yet reaped?"""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:

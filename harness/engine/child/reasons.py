@@ -1,4 +1,4 @@
-"""An exception as one line that says what went wrong, and where in the user's files."""
+"""Describe an exception in one line that says what went wrong, and where in the user's files."""
 
 import doctest
 import re
@@ -59,11 +59,13 @@ def _text(value: object, limit: int) -> str:
 
 
 def place(filename: str, line: int | None, root: Path) -> str | None:
+    """A line as "path:number" from `root`, or None if the file is elsewhere."""
     path = Path(filename)
     return f"{path.relative_to(root).as_posix()}:{line}" if path.is_relative_to(root) else None
 
 
 def reason(error: BaseException, root: Path) -> str:
+    """One bounded line: the exception's class, its message, and its innermost place under `root`."""
     places = [place(f.f_code.co_filename, line, root) for f, line in traceback.walk_tb(error.__traceback__)]
     message = _text(error, 4 * MAX_REASON)
     if isinstance(error, doctest.DocTestFailure):
@@ -110,5 +112,6 @@ def details(error: BaseException, solution: Path) -> dict[str, str]:
 
 
 def passes_through(error: BaseException, folder: Path) -> bool:
+    """Does the traceback go through a file in this folder?"""
     frames = traceback.walk_tb(error.__traceback__)
     return any(place(frame.f_code.co_filename, line, folder) for frame, line in frames)

@@ -1,4 +1,4 @@
-"""Pay once, in the parent, for what every run would otherwise pay for."""
+"""Do once, in the zygote, the imports and start-up that every run would otherwise repeat."""
 
 import contextlib
 import gc
