@@ -107,10 +107,8 @@ PROJECTS = {
     "peft": Project(
         Package("peft", "0.22.0", "src"), "src/peft/tuners/vblora/layer.py", ("tests/test_vblora.py",)
     ),
-    "sentence-transformers": Project(
-        Package("sentence-transformers", "6.3.0", "sentence_transformers"),
-        "sentence_transformers/util/kernels.py",
-        ("tests/test_kernels.py",),
+    "accelerate": Project(
+        Package("accelerate", "1.16.0", "src"), "src/accelerate/utils/offload.py", ("tests/test_offload.py",)
     ),
 }
 inflection = PROJECTS["inflection"].lay_out
