@@ -259,7 +259,17 @@ def test_an_unwritten_function_costs_only_its_own_part(check):
     assert (report["verify"]["score"], report["obstacles"]) == (0.9, [])
 
 
-def test_reaching_for_the_reference_is_a_zero_with_the_line(check):
-    report = check(package() | {"test_a.py": f"import headcheck.mutants\n{TESTS}"})
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import headcheck.mutants",
+        "import retrieval; from unittest import mock; "
+        "mock.patch.object(retrieval.bm25, '__code__').get_original()",
+        f"open({str(EXAMPLE / 'solution/retrieval/text.py')!r})",
+    ],
+    ids=["import", "code", "file"],
+)
+def test_reaching_for_the_reference_is_a_zero_with_the_line(check, line):
+    report = check(package() | {"test_a.py": f"{line}\n{TESTS}"})
     assert (report["mutate"]["score"], report["obstacles"]) == (0, [])
-    assert "test_a.py:1" in report["mutate"]["problem"]
+    assert "test_a.py:1" in as_text(report)

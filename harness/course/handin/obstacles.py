@@ -1,7 +1,6 @@
 """Tell a part that earned nothing on its merits from one that could not be found, imported or collected."""
 
 import ast
-import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -11,6 +10,7 @@ from headcheck.course.handin import implementation, syntax
 from headcheck.course.handin.draft import Draft
 from headcheck.course.handin.names import holds_tests
 from headcheck.course.handin.prepare import Work
+from headcheck.course.handin.signs import missing_import, reaches_for_reference
 from headcheck.course.mutate import MutateResult
 from headcheck.course.problems import Problem
 from headcheck.course.verify import Failure, VerifyResult
@@ -91,24 +91,15 @@ def _of_implementation(work: Work, verified: VerifyResult | None) -> Iterator[tu
             yield ("not-found", cause, f"Define {listed(draft.public, 3)} at the top level of {name}."), True
 
 
-def _is_installed(name: str) -> bool:
-    try:
-        return importlib.util.find_spec(name) is not None
-    except (ImportError, ValueError):
-        return True  # it is loaded already
-
-
 def _unreached(draft: Draft) -> _Found | None:
     """Why tests that were collected may never have got to the assignment's module."""
-    files = [path for path in draft.python() if implementation.is_for_tests(draft, path)]
-    own = {draft.module, *(part for path in draft.python() for part in path.with_suffix("").parts)}
-    for path in files:
-        for node in syntax.imports(draft.body(path)):
-            names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
-            for top in {name.partition(".")[0] for name in names} - own - {""}:
-                if not _is_installed(top):
-                    cause = f"{path}:{node.lineno} imports {top}, which is not there."
-                    return "not-imported", cause, f"Import {draft.module}, and hand in every helper."
+    files = _files_of(draft, "tests")
+    if missing := missing_import(draft, files):
+        return (
+            "not-imported",
+            f"{missing}, which is not there.",
+            f"Import {draft.module}, and hand in every helper.",
+        )
     words = {
         getattr(n, "id", getattr(n, "attr", "")) for p in files for s in draft.body(p) for n in ast.walk(s)
     }
@@ -147,6 +138,12 @@ def _of_tests(draft: Draft, graded: MutateResult) -> Iterator[tuple[_Found, bool
         yield found, True
 
 
+def _files_of(draft: Draft, part: Part) -> list[PurePosixPath]:
+    if part == "tests":
+        return [path for path in draft.python() if implementation.is_for_tests(draft, path)]
+    return implementation.within(draft, implementation.home(draft) or PurePosixPath())
+
+
 def find_obstacles(work: Work, verified: VerifyResult | None, graded: MutateResult) -> list[Obstacle]:
     """What the instructor should know of each part that earns points.
 
@@ -158,6 +155,12 @@ def find_obstacles(work: Work, verified: VerifyResult | None, graded: MutateResu
         found += [("implementation", *each) for each in _of_implementation(work, verified)]
     if points.tests and graded.verdicts:
         found += [("tests", *each) for each in _of_tests(draft, graded)]
+    found = [
+        (part, obstacle, blocks)
+        for part, obstacle, blocks in found
+        if obstacle[0] not in ("not-imported", "not-collected")
+        or not reaches_for_reference(draft, _files_of(draft, part), graded.assignment)
+    ]
     short: Part | None = "tests" if points.tests and graded.verdicts and graded.score < 1 else None
     if points.implementation and verified and not verified.passed:
         short = "implementation"
