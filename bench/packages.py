@@ -102,17 +102,24 @@ SWEEP = (
         "async-timeout", "4.0.3", "async_timeout/__init__.py", "asyncio", ("pytest-asyncio", "pytest-cov")
     ),
     Package(
-        "itsdangerous", "2.2.0", "src/itsdangerous/encoding.py", "flit; pytest 8", ("freezegun", "pytest<9")
+        "itsdangerous",
+        "2.2.0",
+        "src/itsdangerous/encoding.py",
+        "flit; pytest 8",
+        ("freezegun", "pytest<9"),
+        3,
     ),
     Package("shortuuid", "1.0.13", "shortuuid/cli.py", "Poetry; a console script; unittest"),
     Package("markupsafe", "3.0.2", "src/markupsafe/_native.py", "a C extension beside the Python"),
-    Package("semver", "3.0.4", "src/semver/cli.py", "doctests; a console script; coverage", ("pytest-cov",)),
+    Package(
+        "semver", "3.0.4", "src/semver/cli.py", "doctests; a console script; coverage", ("pytest-cov",), 2
+    ),
     Package("cachetools", "5.5.2", "src/cachetools/keys.py", "unittest; mixins"),
-    Package("pytorch-crf", "0.7.2", "torchcrf/__init__.py", "torch; masks"),
-    Package("entmax", "1.3", "entmax/losses.py", "torch; custom gradients"),
+    Package("pytorch-warmup", "0.2.0", "pytorch_warmup/untuned.py", "torch; optimizers", parts=2),
+    Package("entmax", "1.0", "entmax/losses.py", "torch; custom gradients", parts=3),
+    Package("numpy-financial", "1.0.0", "numpy_financial/_financial.py", "NumPy; Decimal", parts=6),
     Package("transforms3d", "0.4.2", "transforms3d/reflections.py", "NumPy; tests within the package"),
-    Package("numpy-groupies", "0.11.2", "numpy_groupies/aggregate_numpy_ufunc.py", "NumPy; skipped tests"),
-    Package("pyloudnorm", "0.1.1", "pyloudnorm/normalize.py", "NumPy; data files", ("soundfile",)),
+    Package("inflection", "0.6.1", "inflection/__init__.py", "tables of patterns at module level", parts=4),
 )
 
 

@@ -1,1 +1,1 @@
-"""Generated mutants: made from the source, hunted by the engine, and judged as a CI gate."""
+"""Generated mutants: made from the source, run by the engine, and judged as a CI gate."""

@@ -1,4 +1,4 @@
-"""From verdicts to pass or fail: listed equivalents, the baseline, a threshold, and merged shards."""
+"""Decide whether a run passes, from its verdicts, the two lists and the threshold; and merge shards."""
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence

@@ -27,6 +27,7 @@ def find_root(paths: Sequence[Path]) -> Path:
 
 
 def relative(path: Path, root: Path) -> str:
+    """The POSIX path from the project's root. One that is missing or outside is refused."""
     if not path.exists():
         raise UsageError(f"{path}: no such file or folder")
     for form in (Path(os.path.abspath(path)), path.resolve()):  # noqa: PTH100 (keeps links within the project)
@@ -46,7 +47,10 @@ def imported_names(data: bytes) -> set[str]:
 
 
 class Layout:
-    """Flat, `src/`, single files, namespace packages and setuptools' `package-dir`, installed or not."""
+    """Gives each file of a project its module name.
+
+    It knows flat and `src/` layouts, single files, namespace packages and setuptools' `package-dir`.
+    """
 
     def __init__(self, root: Path, files: Mapping[str, bytes]) -> None:
         self._files = files

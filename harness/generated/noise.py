@@ -1,4 +1,4 @@
-"""Mutants that are not worth a test: in type aliases, around logging, and where the settings say so."""
+"""Mute mutants not worth a test: in type aliases and help texts, around logs, and as the settings say."""
 
 import ast
 import fnmatch
@@ -70,6 +70,10 @@ _GENERICS = _TYPES | frozenset(
     ]
 )
 _CLASS_NAME = re.compile(r"_*[A-Z]\w*[a-z]\w*")
+_PARSERS = re.compile(
+    r"ArgumentParser|add_(argument(_group)?|parser|subparsers|option)|addoption|Option|Argument"
+)
+_HELP = ("help", "description", "epilog", "metavar", "usage", "title")
 
 
 def _members(node: ast.expr) -> list[ast.expr]:
@@ -114,6 +118,18 @@ def _aliases(code: Source) -> Iterator[Span]:
                     yield code.span(node)
 
 
+def _help_texts(code: Source) -> Iterator[Span]:
+    """What a command-line parser only prints, each with the commas that go when it is removed."""
+    for node in code.nodes:
+        if isinstance(node, ast.Call) and _PARSERS.fullmatch(last_name(node)):
+            for start, end in (code.span(given) for given in node.keywords if given.arg in _HELP):
+                while code.source[start - 1] in ", \t\n":
+                    start -= 1
+                while code.source[end] in ", \t\n":
+                    end += 1
+                yield start, end
+
+
 def _only_speaks(code: Source, block: list[ast.stmt], silent: Spans) -> bool:
     return all(isinstance(statement, ast.Pass) or silent.hold(*code.span(statement)) for statement in block)
 
@@ -140,7 +156,7 @@ class Noise:
     def __init__(self, code: Source, wording: Spans, config: Config) -> None:
         self._code, self._operators = code, config.ignore_operators
         calls = list(_ignored_calls(code, config.ignore_calls))
-        self._spans = Spans([*_aliases(code), *calls])
+        self._spans = Spans([*_aliases(code), *_help_texts(code), *calls])
         self._lines = matching_lines(code, config)
         # Such as `if verbose:` above nothing but a log message.
         self._guards = Spans(

@@ -1,4 +1,4 @@
-"""The result of a run, as `--json` writes it. Every other format is a function of it."""
+"""The gate's report, as `--json` writes it. Every other format is made from it."""
 
 from collections import Counter
 from typing import Literal, NotRequired, TypedDict

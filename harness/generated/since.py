@@ -1,6 +1,6 @@
-"""The mutants that a change puts in doubt: on changed lines, or killed by a changed or deleted test.
+"""Find the mutants that a change puts in doubt: on changed lines, or killed by a changed or deleted test.
 
-Nothing need have been recorded. The old tests are taken from git and run on today's code.
+No earlier report is needed. The old tests are taken from git and run on today's code.
 """
 
 import ast

@@ -8,6 +8,7 @@ import marshal
 import re
 import types
 from collections import Counter
+from typing import Any
 
 from headcheck.engine.compiling import quiet_compile
 from headcheck.mutants.operators.source import Rewrite, Source
@@ -19,7 +20,7 @@ MAX_NODES, MAX_ITEMS = 1000, 50
 MAX_JUMPS = 100
 
 
-def _behaviour(value: object) -> object:
+def _behaviour(value: object) -> str | tuple[Any, ...]:
     """Compiled code without its line numbers. `repr` tells 1 from 1.0 and from True."""
     if isinstance(value, types.CodeType):
         names = value.co_names, value.co_varnames, value.co_freevars

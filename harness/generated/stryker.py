@@ -1,4 +1,4 @@
-"""The mutation-testing report schema that Stryker's viewer and dashboard read."""
+"""Write the report in the mutation-testing schema that Stryker's viewer and dashboard read."""
 
 import json
 from typing import Any
@@ -31,6 +31,7 @@ def _mutant(entry: Entry) -> dict[str, Any]:
 
 
 def render(report: Report) -> str:
+    """The report as JSON of that schema's version 2."""
     files: dict[str, Any] = {
         file: {"language": "python", "source": source, "mutants": []}
         for file, source in report["sources"].items()

@@ -116,10 +116,10 @@ def notes(report: Report) -> list[str]:
         found.append(f"Wrote {plural(len(set(tests)), 'test')} for {served}" + f": {files}" * bool(files))
     if quick := sum(entry.get("quick", False) for entry in report["mutants"]):
         found.append(f"--quick gave {plural(quick, 'survivor')} only the tests that reach them")
-    if tests := skipped(report):
-        reasons = Counter((test["reason"] or "")[:200].replace("\n", " ") for test in tests)
+    if unrun := skipped(report):
+        reasons = Counter((test["reason"] or "")[:200].replace("\n", " ") for test in unrun)
         (reason, count), several = reasons.most_common(1)[0], len(reasons) > 1
-        found.append(f"{plural(len(tests), 'test')} {f'skipped, of which {count:,} ' * several}{reason}")
+        found.append(f"{plural(len(unrun), 'test')} {f'skipped, of which {count:,} ' * several}{reason}")
     if idle := [test["id"] for test in report["tests"] if test.get("adds_kill") is False]:
         found.append(f"Tests that add no kill: {listed(idle, 10)}")
     if unloadable(report):

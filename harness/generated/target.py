@@ -42,6 +42,7 @@ class Target:
 
 
 def _source(root: Path, path: str, data: bytes) -> str:
+    """A module's text. One that is too large or does not compile is refused."""
     if len(data) > MAX_TEXT_BYTES:
         raise UsageError(f"{root / path}: larger than the limit of {MAX_TEXT_BYTES // 2**20} MiB")
     source = decode_source(data)
@@ -69,7 +70,7 @@ def _is_test(path: str, tests: Sequence[str], sources: Sequence[str], patterns: 
 
 
 def _tests(root: Path, config: Config, suites: Sequence[Path]) -> list[str]:
-    """Those named on the command line, or else in our settings, or else in pytest's."""
+    """The test paths: those on the command line, or else in our settings, or else in pytest's."""
     patterns = pytest_setting(root, "testpaths")
     found = [glob.glob(pattern, root_dir=root, recursive=True) for pattern in patterns]  # noqa: PTH207
     usual = config.tests or [path for paths in found for path in sorted(paths)] or ["."]
@@ -92,7 +93,10 @@ def _module_paths(layout: Layout, chosen: list[str]) -> dict[str, str]:
 
 
 def _unmutated(layout: Layout, code: list[str], chosen: list[str], homes: list[str]) -> frozenset[str]:
-    """An id names its module by the last part alone, so a namesake counts only if it is close by."""
+    """The last names of the modules that are not chosen.
+
+    An id names its module by that alone, so a chosen module's namesake counts only if it is close by.
+    """
 
     def stems(paths: Iterable[str]) -> frozenset[str]:
         return frozenset(layout.locate(path)[0].rpartition(".")[2] for path in paths)

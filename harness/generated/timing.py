@@ -11,6 +11,7 @@ from headcheck.engine.runner import Runner
 from headcheck.engine.validation import Validation
 from headcheck.generated.plan import Planned
 from headcheck.support.errors import HeadcheckError
+from headcheck.support.notes import note
 from headcheck.support.progress import Progress
 
 SAMPLE = 40  # mutants that an estimate is made from
@@ -80,6 +81,7 @@ def until(deadline: float | None, executor: Executor) -> Iterator[None]:
     except HeadcheckError:
         if not spent.is_set():
             raise
+        note("the time budget is spent: the report has what was known by then")
     finally:
         timer.cancel()
         timer.join()

@@ -1,4 +1,4 @@
-"""Text that only ever reaches an error, a warning or a log. Tests should be free not to pin it down.
+"""Find the text that only ever reaches an error, a warning or a log, which tests need not pin down.
 
 A message is followed back through variables and through the parameters of the project's own functions, so
 the `"labels"` of `check_shape("labels", x)` is wording when `check_shape` only puts it in an error.

@@ -115,9 +115,9 @@ def run_gate(request: Request, progress: Progress) -> Report:
         spared = frozenset(() if request.recheck_equivalents else lists.equivalents)
         selection = dataclasses.replace(Selection.of(request, target.config), spared=spared)
         rule = _rule(request, target.config, lists)
-        writer = request.write_tests and Writer(
-            target, request.write_tests, request.allow_uncontained, progress
-        )
+        writer = None
+        if request.write_tests:
+            writer = Writer(target, request.write_tests, request.allow_uncontained, progress)
         stack.callback(progress.clear)
 
         def warm_up() -> None:

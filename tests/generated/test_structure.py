@@ -89,6 +89,11 @@ def test_a_value_that_looks_like_an_alias_is_mutated(project, value):
     assert listed(project, value)
 
 
+def test_a_parser_s_help_gets_no_mutant(project):
+    call = 'parser.add_argument(\n    name,\n    help="How many",\n    default=1,\n    metavar="N",\n)\n'
+    assert listed(project, call) == ["pass", "None,", "(removed)", "(removed)", "default=2,", "default=None,"]
+
+
 SOURCE = "def f(a):\n    self.metrics.count('f', 1)\n    return a + 'x'\n"
 
 
