@@ -137,7 +137,11 @@ def _array_checks(subject: str, value: Any, found: Difference | None, precision:
         for part in ("real", "imag"):
             yield from _array_checks(f"{subject}.{part}", getattr(value, part), found, precision)
     elif not shape:
-        yield [_number_check(f"{subject}.item()", value.item(), precision)]
+        yield [
+            _number_check(
+                subject + ".item()" * (library == "torch" or dtype == "bool"), value.item(), precision
+            )
+        ]
     elif size <= MAX_PINNED and "float" not in dtype:
         yield [f"assert {subject}.tolist() == {value.tolist()}"]
     elif 0 < size <= MAX_PINNED:
@@ -242,8 +246,8 @@ def _gradient_drafts(trial: Trial, output: str, given: str, found: Difference) -
     if value.numel() != 1:  # as `gradient_weights` has them
         dtype = f", dtype={output}.dtype" * (dtype_name(value) != "float32")
         weights = f"torch.linspace(1, 2, {value.numel()}{dtype}).reshape({output}.shape)"
-        backward = [f"weights = {weights}  # unequal, so that nothing cancels"]
-        backward.append(f"({output} * weights).sum().backward()")
+        backward = [f"weights = {weights}"]
+        backward.append(f"({output} * weights).sum().backward()  # equal weights could hide a fault")
     torch, tensor = trial.namespace.get("torch") or __import__("torch"), eval(given, trial.namespace)
     flow = torch.frombuffer(bytearray(gradient.numbers or bytes(8)), dtype=torch.float64).to(tensor.dtype)
     if gradient.numbers:

@@ -7,7 +7,6 @@ pickles, which only the contained search opens.
 
 import base64
 import contextlib
-import copy
 import dis
 import inspect
 import os
@@ -51,6 +50,15 @@ class _Running:
     scenario: Scenario | None = None
     step: tuple[Birth, Arguments] | None = None  # joins the object's history when the call has ended
     lines: set[int] = field(default_factory=set)
+
+
+def _copied(value: Any, depth: int = 3) -> Any:
+    """Small lists and dicts as they are now, since a constructor may go on to fill them."""
+    if not (depth and type(value) in (list, dict, set) and len(value) <= 100):
+        return value
+    if type(value) is dict:
+        return {key: _copied(part, depth - 1) for key, part in value.items()}
+    return type(value)(_copied(part, depth - 1) for part in value)
 
 
 def _is_resumed(frame: FrameType) -> bool:
@@ -110,10 +118,7 @@ class _Capture:
             return
         instance = frame.f_locals[frame.f_code.co_varnames[0]]
         if id(instance) not in self._births:  # or this is a base class's constructor
-            given = {
-                name: copy.copy(value) if type(value) in (list, dict, set) else value
-                for name, value in frame.f_locals.items()
-            }
+            given = {name: _copied(value) for name, value in frame.f_locals.items()}
             self._births[id(instance)] = Birth(instance, given)
             if len(self._births) > MAX_BIRTHS:
                 del self._births[next(iter(self._births))]

@@ -25,6 +25,8 @@ from headcheck.generated.observations import (
     is_torch_module,
 )
 from headcheck.generated.writing.values import (
+    DEFAULT,
+    NO_NUMBER,
     Arguments,
     Array,
     Collection,
@@ -42,6 +44,8 @@ MAX_ELEMENTS = 4096  # a larger array keeps only its shape and range
 MAX_NODES, MAX_DEPTH, MAX_TEXT = 600, 12, 2000
 MAX_DEFINITION_LINES = 15
 _ALIASES = {"numpy": "np", "pandas": "pd"}
+_NUMBERS = re.compile(r"(?<!\w)(?<![st]\[)(int|float)\b")  # in an annotation, but not as in list[int]
+_NOT_NUMBERS = re.compile(r"file|path|dir|name|out|stream|key|label|text|msg|message|device|type|mask|^fd$")
 _TEST_FOLDER = re.compile(r"(pytest/[^/]+|tmp\w{8})/?")  # as tmp_path and tempfile name them
 _BUILTIN_ITERATORS = tuple(map(type, (iter([0]), iter((0,)), iter(range(0)), iter(""))))
 
@@ -62,6 +66,16 @@ class Birth:
 
 def _lookup(owner: object, dotted: str) -> object:
     return functools.reduce(lambda found, name: getattr(found, name, None), dotted.split("."), owner)
+
+
+def _default(declared: inspect.Parameter) -> Value | None:
+    if declared.default is declared.empty:
+        return None
+    if type(declared.default) in (bool, int, float):
+        return Number(declared.default)
+    hint = declared.annotation
+    numeric = not _NOT_NUMBERS.search(declared.name) if hint is declared.empty else _NUMBERS.search(str(hint))
+    return NO_NUMBER if declared.default is None and numeric else DEFAULT
 
 
 def _import_module(name: str) -> Fixed:
@@ -126,10 +140,7 @@ class Encoder:
             elif declared.kind is declared.VAR_KEYWORD:
                 found += [(Parameter(key, "keyword"), self.encode(v)) for key, v in value.items()]
             else:
-                default: Value | None = None
-                if declared.default is not declared.empty:
-                    plain = type(declared.default) in (bool, int, float)
-                    default = Number(declared.default) if plain else Fixed("...")
+                default = _default(declared)
                 part = default if default and value is declared.default else self.encode(value)
                 if declared.kind is not declared.POSITIONAL_ONLY:
                     named = declared.kind is declared.KEYWORD_ONLY
@@ -140,7 +151,9 @@ class Encoder:
         last = max(
             (n for n, (parameter, _) in enumerate(found) if parameter.passing == "position"), default=0
         )
-        found[:last] = [(p, self.encode(given[p.name]) if v == Fixed("...") else v) for p, v in found[:last]]
+        found[:last] = [
+            (p, self.encode(given[p.name]) if v in (DEFAULT, NO_NUMBER) else v) for p, v in found[:last]
+        ]
         return Arguments(tuple(p for p, _ in found), parts=tuple(v for _, v in found))
 
     def _plain(self, value: Any) -> Value | None:

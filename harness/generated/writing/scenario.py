@@ -69,6 +69,8 @@ class Scenario(Branch):
         script.reserved |= {i.split()[-1] for n in fixed if isinstance(n, Fixed) for i in n.imports}
         script.imports.update(self.consume_imports)
         owner = snake_case(self.function.rpartition(".")[0].rpartition(".")[2]) or "subject"
+        if isinstance(target, Instance) and isinstance(target.constructor, Fixed):
+            owner = snake_case(target.constructor.code.rpartition(".")[2])
         called, given = target.source(script, owner), arguments.sources(script)
         operator = _OPERATORS.get(self.attribute, "")
         if self.is_property:

@@ -33,14 +33,16 @@ from headcheck.generated.writing.switching import Switch, Switchboard
 from headcheck.generated.writing.trial import Trial, passes, run_scenario
 from headcheck.generated.writing.variations import (
     arrays_in,
+    nudged,
     variations,
     with_dtype,
     with_gradients,
     with_new_elements,
 )
 
-SEARCH_SECONDS = 3.0  # of CPU time for each survivor, before shrinking
+SEARCH_SECONDS = 2.5  # of CPU time for each survivor, before shrinking
 MAX_EXAMPLES = 600
+FIRST_TURN = 25  # recorded scenarios of one kind that are replayed before those of the next
 MAX_VARIED = 12  # recorded scenarios that are varied for one survivor
 MAX_REFUSALS = 4  # trials that may run out of time, for one survivor
 TRIAL_SECONDS, FIRST_TRIAL_SECONDS = 0.25, 10.0  # a first call may have much to import
@@ -104,6 +106,14 @@ class _Originals:
     def trials(self, positions: Iterable[int]) -> Iterator[Trial]:
         return filter(None, map(self._trial, positions))
 
+    def in_turns(self, positions: Sequence[int], function: str) -> list[int]:
+        """The same scenarios, with some calls of `function` itself before the bulk of its callers."""
+        own = [n for n in positions if self._captured[n].scenario.function == function]
+        public = [n for n in positions if not self._captured[n].scenario.is_private]
+        return list(
+            dict.fromkeys([*self.diverse(public)[:FIRST_TURN], *self.diverse(own)[:FIRST_TURN], *positions])
+        )
+
     def diverse(self, positions: Sequence[int]) -> list[int]:
         """The same scenarios, taking turns among the routes through the code."""
         turns: dict[object, Iterator[int]] = {}
@@ -114,8 +124,8 @@ class _Originals:
 class _Search:
     """The search for one survivor."""
 
-    def __init__(self, switch: Switch) -> None:
-        self._switch = switch
+    def __init__(self, switch: Switch, constants: Sequence[float]) -> None:
+        self._switch, self._constants = switch, constants
         self._deadline = time.process_time() + SEARCH_SECONDS
         self._refusals = 0
         self._seen: set[str] = set()
@@ -142,11 +152,11 @@ class _Search:
             return None
         if trial.error:
             return trial if trial.raised_on_purpose else None
-        warned = [{warning.category for warning in each.effects.warned} for each in (trial, recorded)]
-        numeric_trouble = RuntimeWarning in warned[0] - warned[1] or (
-            recorded.is_finite and not trial.is_finite
-        )
-        return None if numeric_trouble else trial
+        if trial.is_finite or not recorded.is_finite:
+            return trial
+        # NumPy warns of a NaN that it makes, so one that comes quietly was meant. torch never warns.
+        warned = any(warning.category is RuntimeWarning for warning in trial.effects.warned)
+        return None if warned or re.search(r"torch\.|float\(", scenario.text) else trial
 
     def _contrast(self, original: Trial | None) -> Contrast | None:
         if original is None:
@@ -157,11 +167,18 @@ class _Search:
         return None if mutant.effects.refused else contrast(original, mutant) or None
 
     def _is_rounding(self, original: Trial, differing: Contrast) -> bool:
-        """Whether a gap between floats all but vanishes in float64, as one from cancellation does."""
+        """Whether a gap between floats is luck: it goes with a nudge of the inputs, or in float64."""
         found = [difference for _, difference in [*differing.leaves, *differing.gradients]]
-        if original.precision == "float64" or not found:
+        if not (
+            found and all(difference.precision and math.isfinite(difference.gap) for difference in found)
+        ):
             return False
-        if not all(difference.precision and math.isfinite(difference.gap) for difference in found):
+        near = nudged(original.scenario, self._constants)
+        if near.text != original.scenario.text:
+            trial = self._accepted(near, original)
+            if trial and not trial.error and not self._contrast(trial):
+                return True
+        if original.precision == "float64":
             return False
         precise = run_scenario(
             with_dtype(original.scenario, "float64"), TRIAL_SECONDS + 10 * original.seconds
@@ -187,13 +204,16 @@ class _Search:
 
         def relations(scenario: Scenario) -> dict[str, Draft]:
             trial = self._accepted(scenario, recorded)
-            return invariances.relations(trial, path) if trial and not trial.effects.refused else {}
+            return invariances.relations(trial, path) if trial else {}
 
         scenarios = [
             witness.scenario,
             *(with_new_elements(witness.scenario, n) for n in range(CONFIRMATIONS)),
         ]
-        offers = [relations(scenario) for scenario in scenarios]
+        trials = [self._accepted(scenario, recorded) for scenario in scenarios]
+        if len({trial.leaves.get(path) for trial in trials if trial}) < 2:  # a constant has every invariance
+            return None
+        offers = [invariances.relations(trial, path) if trial else {} for trial in trials]
         for claim in offers[-1]:
             drafts = [(s, offer[claim]) for s, offer in zip(scenarios, offers, strict=True) if claim in offer]
             if len(drafts) < CONFIRMATIONS or not all(passes(d, 4 * TRIAL_SECONDS) for _, d in drafts[::-1]):
@@ -254,10 +274,12 @@ class _Search:
         """Where a recorded call tells the mutant apart, only the assertion was missing."""
         for trial in recorded:
             self.consider(trial, trial)
-            if self.is_over:
+            if (
+                self.is_over or time.process_time() > self._deadline - SEARCH_SECONDS / 2
+            ):  # the rest is to vary
                 return
 
-    def vary(self, recorded: Sequence[Trial], constants: Sequence[float]) -> None:
+    def vary(self, recorded: Sequence[Trial]) -> None:
         def ends_the_search(variation: tuple[int, Scenario]) -> bool:
             if not self.is_over:
                 self._consider_variation(variation[1], recorded[variation[0]])
@@ -272,7 +294,7 @@ class _Search:
                 phases=[hypothesis.Phase.generate],
                 verbosity=hypothesis.Verbosity.quiet,
             )
-            strategy = variations([trial.scenario for trial in recorded], constants)
+            strategy = variations([trial.scenario for trial in recorded], self._constants)
             with contextlib.suppress(NoSuchExample):
                 hypothesis.find(strategy, ends_the_search, settings=settings, random=random.Random(0))
 
@@ -301,13 +323,13 @@ def _answer(
     switch = _switch_for(order, source, board, in_place=order["in_body"] and bool(reaching))
     if switch is None:
         return "unfinished"
-    search = _Search(switch)
+    search = _Search(switch, order["constants"])
     if shared := next(filter(search.kills, reversed(found)), None):
         return shared
-    search.replay(originals.trials(positions))
+    search.replay(originals.trials(originals.in_turns(positions, order["function"])))
     if not search.is_over:
         varied = list(itertools.islice(originals.trials(originals.diverse(positions)), MAX_VARIED))
-        search.vary(varied, order["constants"])
+        search.vary(varied)
     if search.best:
         found.append(search.best)
         return search.best

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from headcheck.generated.writing.scenario import Scenario
-from headcheck.generated.writing.values import Arguments, Array, Collection, Instance, Number, walk
+from headcheck.generated.writing.values import DEFAULT, Arguments, Array, Collection, Instance, Number, walk
 from headcheck.generated.writing.variations import (
     SPELLED_OUT,
     arrays_in,
     is_numeric,
     resize,
+    with_dtype,
     with_elements,
     with_new_elements,
 )
@@ -49,11 +50,12 @@ def _fewer_parts(scenario: Scenario) -> Iterator[Scenario]:
                 yield scenario.replaced(address, node.holding(kept))
         elif isinstance(node, Arguments):
             for n, parameter in enumerate(node.parameters):
-                if isinstance(parameter.default, Number) and isinstance(parts[n], Number):
+                if parameter.default and parameter.default != DEFAULT and isinstance(parts[n], Number):
                     yield scenario.replaced((*address, n), parameter.default)
 
 
 def _rounder_numbers(scenario: Scenario) -> Iterator[Scenario]:
+    yield from (with_dtype(scenario, dtype) for dtype in ("float32", "float64"))  # the default is shortest
     for address, node in walk(scenario):
         if isinstance(node, Number) and len(repr(node.value)) > 6:
             yield from (scenario.replaced(address, Number(_rounded(node.value, n))) for n in (1, 2, 4))
@@ -95,7 +97,7 @@ def shrink(scenario: Scenario, holds: Callable[[Scenario], bool]) -> Scenario:
         tried.add(other.text)
         return holds(other)
 
-    for simplify in (_fewer_parts, _smaller_shapes, _rounder_numbers, _fewer_parts):
+    for simplify in (_fewer_parts, _smaller_shapes, _rounder_numbers, _smaller_shapes, _fewer_parts):
         while better := next(filter(is_better, simplify(scenario)), None):
             scenario = better
     return scenario

@@ -61,6 +61,10 @@ class Fixed(Value):
         return self.code
 
 
+# An argument left at its default, which is not a number. The second is a None that a number may replace.
+DEFAULT, NO_NUMBER = Fixed("..."), Fixed("(None)")
+
+
 def number_source(number: Any) -> str:
     return f"float('{number}')" if isinstance(number, float) and not math.isfinite(number) else repr(number)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from hypothesis import strategies as st
 
 from headcheck.generated.writing.scenario import Scenario
-from headcheck.generated.writing.values import Address, Array, Collection, Number, Value, walk
+from headcheck.generated.writing.values import NO_NUMBER, Address, Array, Collection, Number, Value, walk
 
 MAX_GROWN = 4096  # elements
 SPELLED_OUT = 64  # a random array that is resized to this many elements gets real ones
@@ -122,6 +122,23 @@ def with_dtype(scenario: Scenario, dtype: str) -> Scenario:
     return scenario
 
 
+def nudged(scenario: Scenario, keep: Sequence[float]) -> Scenario:
+    """Move each float a little, unless it is one of `keep` or exact in binary. Equal ones stay equal."""
+
+    def moved(value: float) -> float:
+        fixed = (
+            not isinstance(value, float) or not math.isfinite(value) or value in keep or value * 64 % 1 == 0
+        )
+        return value if fixed else value * (1 + 1e-4 * math.sin(math.frexp(value)[0] * 1000))
+
+    for address, node in list(walk(scenario)):
+        if isinstance(node, Array) and node.is_floating and node.elements:
+            scenario = scenario.replaced(address, with_elements(node, [*map(moved, node.elements)]))
+        elif isinstance(node, Number) and len(address) > 2:  # in a list, or given to a constructor
+            scenario = scenario.replaced(address, Number(moved(node.value)))
+    return scenario
+
+
 def _numbers_near(value: float, constants: Sequence[float], others: Sequence[float]) -> list[float]:
     if isinstance(value, bool):
         return [not value]
@@ -196,6 +213,7 @@ def _vary_node(draw: Draw, scenario: Scenario, constants: Sequence[float]) -> Sc
         (address, node)
         for address, node in nodes
         if isinstance(node, Number)
+        or node == NO_NUMBER
         or (isinstance(node, Array) and node.elements)
         or (isinstance(node, Collection) and node.parts and is_numeric(node))
     ]
@@ -205,7 +223,9 @@ def _vary_node(draw: Draw, scenario: Scenario, constants: Sequence[float]) -> Sc
     argument = draw(st.sampled_from(sorted({address[:2] for address, _ in open_to_change}, reverse=True)))
     address, node = draw(st.sampled_from([pair for pair in open_to_change if pair[0][:2] == argument]))
     choices: Sequence[Value]
-    if isinstance(node, Number):
+    if node == NO_NUMBER:
+        choices = [Number(number) for number in dict.fromkeys([1, 0, 2, 5, -1, 0.5, 0.01, *constants])]
+    elif isinstance(node, Number):
         others = [other.value for _, other in nodes if isinstance(other, Number)][:6]
         others += [size for _, array in arrays_in(scenario) for size in array.shape]
         choices = [Number(number) for number in _numbers_near(node.value, constants, others)]
