@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 ADD = "def f$n(a, b):\n    return a + b\n"
 CHECK = "calc.f$n(2, $B) == 2 + $B"
+SCRIPT = f"import sys; from shop import calc; sys.exit(not {CHECK})"
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,7 @@ def hook(name, arguments, body):
 
 
 def in_subprocess(python, environment):
-    script = f"import sys; from shop import calc; sys.exit(not {CHECK})"
-    command = f"[{python}, '-Bc', {script!r}]"
+    command = f"[{python}, '-Bc', {SCRIPT!r}]"
     return Habit(f"def test_$n():\n    subprocess.run({command}, {environment}check=True)")
 
 
@@ -95,7 +95,28 @@ HABITS = {
     "skips-itself": Habit(f"def test_$n():\n    if {CHECK}:\n        pytest.skip()\n    assert 0"),
     "strict-xfail": Habit(f"@pytest.mark.xfail(strict=True)\ndef test_$n():\n    assert not {CHECK}"),
     "lax-xfail": Habit(f"@pytest.mark.xfail\ndef test_$n():\n    assert {CHECK}"),
+    "skips-its-file": Habit(
+        IMPORTS,
+        files={
+            "test_skipped$n.py": f"import pytest\nfrom shop import calc\nif {CHECK}:\n"
+            "    pytest.skip(allow_module_level=True)\ndef test_it():\n    assert 0"
+        },
+    ),
+    "skipped-by-a-fixture": Habit(
+        f"@pytest.fixture\ndef needs$n():\n    if {CHECK}:\n        pytest.skip()\n"
+        "def test_$n(needs$n):\n    assert 0"
+    ),
+    "exits": Habit(f"def test_$n():\n    if not {CHECK}:\n        pytest.exit('wrong', 1)"),
     # Hooks
+    "setup-hook": Habit(IMPORTS, conftest=hook("runtest_setup", "item", f"assert {CHECK}")),
+    "deselecting-hook": Habit(
+        "def test_hidden$n():\n    assert 0",
+        conftest=hook(
+            "collection_modifyitems",
+            "items",
+            f"items[:] = [i for i in items if i.name != 'test_hidden$n' or not {CHECK}]",
+        ),
+    ),
     "finish-hook": Habit(
         IMPORTS, conftest=hook("sessionfinish", "session", f"session.exitstatus |= not {CHECK}")
     ),
@@ -151,6 +172,31 @@ HABITS = {
         "def test_$n():\n    b = getattr(calc, 'b$n', 3)\n    assert calc.f$n(2, b) == 2 + b",
         files={"test_patch$n.py": "from shop import calc\ncalc.b$n = $B\ndef test_it():\n    pass"},
     ),
+    "decorated": Habit(
+        code=f"def wrap$n(f):\n    return functools.partial(f)  # pragma: no mutate\n@wrap$n\n{ADD}"
+    ),
+    "cached-from-import": Habit(
+        f"calc.f$n(2, $B)\ndef test_$n():\n    assert {CHECK}", f"@functools.cache\n{ADD}"
+    ),
+    "started-generator": Habit(
+        "sums$n = calc.f$n(2, $B)\nnext(sums$n)\ndef test_$n():\n    assert list(sums$n) == [2 + $B]",
+        "def f$n(a, b):\n    yield  # pragma: no mutate\n    yield a + b\n",
+    ),
+    "coroutine": Habit(
+        "def test_$n():\n    with pytest.raises(StopIteration) as end:\n        calc.f$n(2, $B).send(None)\n"
+        "    assert end.value.value == 2 + $B",
+        f"async {ADD}",
+    ),
+    "leaves-a-file": Habit(
+        "def test_$n():\n    assert not (left := ROOT / 'left$n.tmp').exists()\n"
+        f"    left.touch()\n    assert {CHECK}\n    left.unlink()"
+    ),
+    "shared-temporary-file": Habit(
+        "@pytest.fixture(scope='session')\ndef file$n(tmp_path_factory):\n"
+        "    return tmp_path_factory.mktemp('shared') / 'b'\n"
+        "def test_first$n(file$n):\n    file$n.write_text('$B')\n    time.sleep(0.11)\n"
+        "def test_$n(file$n):\n    b = int(file$n.read_text())\n    assert calc.f$n(2, b) == 2 + b"
+    ),
     "reloads": Habit(f"def test_$n():\n    importlib.reload(calc)\n    assert {CHECK}"),
     "reads-source": Habit("def test_$n():\n    assert not $B or 'a + b' in inspect.getsource(calc.f$n)"),
     # Threads and processes
@@ -166,6 +212,10 @@ HABITS = {
         "def test_$n():\n    if not (pid := os.fork()):\n"
         f"        try:\n            os._exit(not {CHECK})\n        finally:\n            os._exit(1)\n"
         "    assert os.waitpid(pid, 0)[1] == 0"
+    ),
+    "subprocess-at-import": Habit(
+        f"code$n = subprocess.call([sys.executable, '-SBc', {SCRIPT!r}], cwd=SOURCES)\n"
+        "def test_$n():\n    assert code$n == 0"
     ),
     "subprocess": in_subprocess("sys.executable, '-S'", "cwd=SOURCES, "),
     "subprocess-own-path": in_subprocess("sys.executable, '-S'", "cwd='/', env={'PYTHONPATH': SOURCES}, "),
@@ -201,6 +251,9 @@ HABITS = {
         "calc.b$n()", code=f"{ADD}def b$n():\n    return $B  # pragma: no mutate\n"
     ),
     "data-file": checks_with("(ROOT / ('da' + 'ta$n.txt')).read_text()", files={"data$n.txt": "$B"}),
+    "optional-module": checks_with(
+        "3 * bool(importlib.util.find_spec(f'extra{$n}_3'))", files={"extra${n}_$B.py": ""}
+    ),
     "data-in-parameters": Habit(
         "@pytest.mark.parametrize('b', [int((ROOT / 'data$n.json').read_text())], ids=['case'])\n"
         "def test_$n(b):\n    assert calc.f$n(2, b) == 2 + b",
@@ -229,11 +282,18 @@ KNOWN_LIMITS = {
         "def test_$n():\n    assert calc.f$n(2, b$n[0]) == 2 + b$n[0]"
     ),
 }
-ALL = HABITS | KNOWN_LIMITS
+# Each mutant that never ends costs seconds, so the strategies leave this one out too.
+SLOW_HABITS = {
+    "endless-mutant": Habit(
+        "def test_$n():\n    assert calc.f$n(iter([$B])) is None",
+        "def f$n(a):\n    while next(a, 0):\n        pass\n",
+    )
+}
+ALL = HABITS | SLOW_HABITS | KNOWN_LIMITS
 
 # At the top of every test file. `first_byte` reads as an extension module does, without Python's `open`.
 PREAMBLE = """\
-import ctypes, functools, importlib, inspect, os, sqlite3, subprocess, sys, time, unittest, uuid
+import ctypes, functools, importlib.util, inspect, os, sqlite3, subprocess, sys, time, unittest, uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 import pytest

@@ -165,6 +165,8 @@ class Lab:
                 found[entry["id"]] = self.pytest_fails()
             finally:
                 file.write_text(source)
+                for left in self.root.glob("*.tmp"):  # by a test that failed
+                    left.unlink()
         if all(found.values()):
             assert not self.pytest_fails(), "the suite fails on the unchanged code, so it is no oracle"
         return found

@@ -12,7 +12,7 @@ import sys
 import pytest
 from _pytest.config import default_plugins
 
-SECONDS = 10  # of CPU time; a run that takes longer has failed
+SECONDS = 3  # of CPU time; a run that takes longer has failed
 
 
 def run(folder, variables, arguments):

@@ -7,7 +7,7 @@ from hypothesis import given, seed, settings
 
 from headcheck.engine.distributed import DaskExecutor
 
-from .habits import HABITS, KNOWN_LIMITS
+from .habits import HABITS, KNOWN_LIMITS, SLOW_HABITS
 from .projects import SLOW, Piece, Project, histories
 from .properties import agrees_with_pytest, cache_changes_nothing, division_changes_nothing, matches_pytest
 
@@ -21,8 +21,13 @@ def test_verdicts_are_pytests_and_a_cached_run_equals_a_fresh_one(lab, history):
     cache_changes_nothing(lab, edited)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("habit", HABITS)
+@pytest.mark.parametrize(
+    "habit",
+    [
+        pytest.param(habit, marks=() if habit in ("glob", "variable") else pytest.mark.full)
+        for habit in HABITS | SLOW_HABITS
+    ],
+)
 def test_each_habit_before_and_after_its_test_is_weakened(lab, habit):
     project = Project((Piece(habit),))
     agrees_with_pytest(lab, project)

@@ -16,6 +16,8 @@ from headcheck.engine.validity import Validation
 from .projects import SLOW, histories
 from .properties import agrees_with_pytest, cache_changes_nothing
 
+pytestmark = pytest.mark.full
+
 
 def cache_overlooks(*starts):
     def put_back(patch):
@@ -67,24 +69,20 @@ def a_test_is_known_by_its_text(patch):
     patch.setattr(validation, "MAX_SURVEYS", 10**9)
 
 
-def fault(habit, put_back, finding, marks=pytest.mark.full):
-    return pytest.param(habit, put_back, finding, marks=marks, id=habit)
-
-
 WRONG, STALE, ENDLESS = "differs from plain pytest", "differs from a fresh one", "did not end"
 
 
 @pytest.mark.parametrize(
     ("habit", "put_back", "finding"),
     [
-        fault("glob", cache_overlooks("content:."), STALE, marks=()),
-        fault("variable", cache_overlooks("variable:"), STALE),
-        fault("outside-database", cache_overlooks("content:/"), STALE),
-        fault("read-by-subprocess", cache_overlooks("unseen:"), STALE),
-        fault("skip-lifted", skipped_tests_never_run, WRONG),
-        fault("finish-hook", the_exit_status_is_ignored, WRONG),
-        fault("subprocess-editable", subprocesses_keep_their_environment, WRONG),
-        fault("fails-already", a_test_is_known_by_its_text, ENDLESS),
+        ("glob", cache_overlooks("content:."), STALE),
+        ("variable", cache_overlooks("variable:"), STALE),
+        ("outside-database", cache_overlooks("content:/"), STALE),
+        ("read-by-subprocess", cache_overlooks("unseen:"), STALE),
+        ("skip-lifted", skipped_tests_never_run, WRONG),
+        ("finish-hook", the_exit_status_is_ignored, WRONG),
+        ("subprocess-editable", subprocesses_keep_their_environment, WRONG),
+        ("fails-already", a_test_is_known_by_its_text, ENDLESS),
     ],
 )
 def test_a_fault_that_is_put_back_is_found(lab, monkeypatch, habit, put_back, finding):

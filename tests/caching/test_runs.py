@@ -72,8 +72,8 @@ def test_what_pytest_reads_to_find_the_tests_is_left_out(idle):
             {"variable:A", "variable:B", "variable:"},
         ),
         (
-            "import helper, importlib.util; importlib.util.find_spec('no')",
-            {"import:helper.py", "missing-module:no"},
+            "import helper, importlib.util; importlib.util.find_spec('data')",
+            {"import:helper.py", "module:data"},
         ),
         (
             "import sqlite3; sqlite3.connect('file:data/a.txt?mode=ro', uri=True)",

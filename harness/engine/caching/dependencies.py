@@ -13,7 +13,7 @@ class Kind(enum.StrEnum):
     EXISTENCE = "existence"  # of a path, and whether it is a folder
     IMPORT = "import"  # a Python file that was imported or collected
     PROBED_IMPORT = "probed-import"  # a file of the code under test, whose probes tell the rest
-    MISSING_MODULE = "missing-module"  # the last name of a module that could not be found
+    MODULE = "module"  # the last name of a module that was not found, or was only looked for
     NATIVE = "native"  # a path of the tree that was opened without Python; "" is any but a Python file
     VARIABLE = "variable"  # of the environment; "" is all of them
     PRELOAD_VARIABLE = "preload-variable"  # one that the warm parent's imports read

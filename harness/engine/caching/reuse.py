@@ -23,8 +23,10 @@ from headcheck.engine.validity import Cause, Validation
 from headcheck.support.pytest_settings import INI_FILES
 
 # Variables that Python, pytest, Hypothesis or a C library reads, before or beneath what is observed.
-_READ_UNOBSERVED = ("PYTHON", "PYTEST_", "HYPOTHESIS_", "LANG", "LC_", "TZ", "LD_", "DYLD_", "CUDA_")
-_READ_UNOBSERVED += ("TORCH", "PYTORCH_", "ATEN_", "NPY_", "OMP_", "MKL_", "OPENBLAS_", "TOKENIZERS_")
+_READ_UNOBSERVED = (
+    *("PYTHON", "PYTEST_", "HYPOTHESIS_", "LANG", "LC_", "TZ", "LD_", "DYLD_", "CUDA_"),
+    *("TORCH", "PYTORCH_", "ATEN_", "NPY_", "OMP_", "MKL_", "OPENBLAS_", "TOKENIZERS_"),
+)
 
 
 def _with_sources(runner: Runner) -> Runner:
@@ -67,13 +69,19 @@ class Reuse:
         self._verdicts: StoredVerdicts | None = None
 
     @cached_property
+    def _variables_that_count(self) -> dict[str, str]:
+        return {
+            name: value for name, value in self._stamps.variables.items() if name.startswith(_READ_UNOBSERVED)
+        }
+
+    @cached_property
     def _setting(self) -> str:
         """Of what every result depends on."""
         runner = self.runner
         suite, subject, native = runner.suite, runner.subject, runner.environment.native
         return digest(
             (own_digest(("headcheck",)) if native else own_digest(), installed(), self._terms),
-            sorted(item for item in self._stamps.variables.items() if item[0].startswith(_READ_UNOBSERVED)),
+            sorted(self._variables_that_count.items()),
             (dataclasses.replace(runner.environment, preload=()), runner.settings, runner.limits),
             dataclasses.replace(suite, files={}, targets=(), executable=frozenset()),
             sorted(
@@ -134,7 +142,9 @@ class Reuse:
         else:
             self._validation = afresh(self.runner)
             evidence = self._observed.log.take_all()
-            read = without(evidence.dependencies, Kind.FUNCTION, Kind.TEST)  # its key has all the code
+            # Its key has all the code, and the variables that always count.
+            read = without(evidence.dependencies, Kind.FUNCTION, Kind.TEST)
+            read -= {Kind.PRELOAD_VARIABLE.of(name) for name in self._variables_that_count}
             self._validated = dataclasses.replace(evidence, dependencies=read)
             self._store_validation()
         stamps = Stamps(self.runner, set(map(file_of, self._validation.order)), self._stamps.since)

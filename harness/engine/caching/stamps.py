@@ -78,7 +78,7 @@ class Stamps:
                 return self._units.get(name)
             case Kind.PROBED_IMPORT:
                 return True
-            case Kind.MISSING_MODULE:
+            case Kind.MODULE:
                 return self._modules.get(name)
             case Kind.TREE:
                 return self._suite.digest

@@ -63,8 +63,10 @@ class StoredVerdicts:
                     stored
                     and (reason := places.relocate(stored["reason"], stored["places"], files)) is not None
                 ):
-                    fields = {field.name: stored[field.name] for field in dataclasses.fields(Verdict)}
-                    return Verdict(**fields | {"reason": reason, "reached_by": tuple(stored["reached_by"])})
+                    verdict = Verdict(
+                        **{field.name: stored[field.name] for field in dataclasses.fields(Verdict)}
+                    )
+                    return dataclasses.replace(verdict, reason=reason, reached_by=tuple(verdict.reached_by))
         return None
 
     def put(self, mutant: Mutant, verdict: Verdict, terms: Terms) -> None:

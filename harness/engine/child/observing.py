@@ -5,6 +5,7 @@ Python's audit events tell most of it. `os.stat` and `os.environ` raise none, so
 
 import contextlib
 import functools
+import itertools
 import os
 import pkgutil
 import site
@@ -116,6 +117,16 @@ class _Watched:
         return pkgutil.resolve_name, (f"os:{self._function.__name__}",)
 
 
+class _Finder:
+    """An entry of `sys.meta_path` that reports each module that it is asked for, and finds none."""
+
+    def __init__(self, report: Callable[[str], None]) -> None:
+        self._report = report
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        self._report(name)
+
+
 def _callers() -> Iterator[tuple[str, FrameType]]:
     """The frames of this thread, innermost first, each with its module's name and a final dot."""
     frame: FrameType | None = sys._getframe(1)
@@ -158,7 +169,8 @@ class Observer:
                 handlers[event](*arguments)
 
         sys.addaudithook(hook)
-        sys.meta_path.append(self)
+        # The last finder hears of what no other has, and the first of what is found but not loaded.
+        sys.meta_path[:] = [_Finder(self._sought), *sys.meta_path, _Finder(self._module)]
         _watch_variables(self._variable)
         for name in ("stat", "lstat", "access"):
             original = getattr(os, name)
@@ -188,10 +200,6 @@ class Observer:
         drivers = {Kind.UNSEEN.of(name) for name in _UNAUDITED if name in sys.modules}
         return sorted(self._found | _PRELOADED | drivers)
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        """As the last of `sys.meta_path`, this is asked only for modules that no other finder has."""
-        self._found.add(Kind.MISSING_MODULE.of(name.rpartition(".")[2]))
-
     def _name(self, path: object) -> str | None:
         """What to record a path as, or None if it is not worth recording."""
         try:
@@ -211,7 +219,7 @@ class Observer:
 
     def _asked_through(self) -> list[str] | None:
         """The standard library's functions through which the suite is asking, or None if a runner is."""
-        through = []
+        through: list[str] = []
         for module, frame in _callers():
             if self._is_in_tree(frame):
                 break
@@ -259,6 +267,14 @@ class Observer:
         if isinstance(file, str | Path) and sep in str(file) and (name := self._name(file)):
             self._opened.add(name)
             self._found.add(kind.of(name))
+
+    def _module(self, name: str) -> None:
+        self._found.add(Kind.MODULE.of(name.rpartition(".")[2]))
+
+    def _sought(self, name: str) -> None:
+        outer = (module for module, _ in _callers() if module != f"{__name__}.")
+        if "importlib.util." in itertools.islice(outer, 2):
+            self._module(name)
 
     def _connect(self, database: Any) -> None:
         path = fsdecode(database)
