@@ -30,6 +30,7 @@ _IMPORT_MACHINERY = ("importlib", "_pytest", "pluggy")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add the `--headcheck-` options."""
     add = parser.getgroup("headcheck").addoption
     default = "the module's file if one is found, else the reference"
     text = f"a file, 'reference', or the id of a mutant or decoy (default: {default})"
@@ -197,6 +198,7 @@ _FINDER = pytest.StashKey[_Finder]()
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Install the import hook before any conftest.py can import an assignment's module."""
     try:
         finder = early_config.stash[_FINDER] = _Finder(early_config)
     except UsageError as error:
@@ -206,5 +208,6 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    """Say which implementation each import was given."""
     for name, source in config.stash[_FINDER].used.items() if _FINDER in config.stash else ():
         terminalreporter.write_line(f"headcheck: `import {name}` was {source.label}")

@@ -162,6 +162,7 @@ def _admit(inbox: socket.socket) -> dict[int, Run]:
 
 
 def serve(inbox: socket.socket, owner: int, starts: list[int]) -> None:
+    """Answer the runs' questions and sample their quotas, until the process `owner` ends."""
     runs: dict[int, Run] = {}
     waiting = select.poll()
     waiting.register(inbox, select.POLLIN)

@@ -175,6 +175,7 @@ def _labelled(found: Records, path: Path, columns: Columns, texts: list[str], no
 
 
 def read_examples(path: Path, text_column: str | None = None, label_column: str | None = None) -> Examples:
+    """Read labelled texts from a table. The columns are found by their headings unless they are named."""
     text, notes = records.read_sheet(path)
     columns = _columns(text=text_column, label=label_column)
     sought = columns if text_column else {**columns, **_columns(text_pair=None)}
@@ -216,6 +217,7 @@ def _one_column(path: Path, column: str, heading: str | None) -> tuple[Records, 
 
 
 def read_texts(path: Path, text_column: str | None = None) -> Texts:
+    """Read texts with no labels, from a table or from a file with one on each line."""
     found, columns = _one_column(path, "text", text_column)
     texts, places = _values(found, path, columns, "text", parse_text), [place for place, _ in found.rows]
     return Texts(str(path), texts, places, [f"{path}: {note}" for note in found.notes])

@@ -51,7 +51,7 @@ def fold(text: str) -> str:
 
 
 def same_key(text: str) -> str:
-    """Equal for names that a file system or a person would take as the same."""
+    """A key that is equal for names that a file system or a person would take as the same."""
     return " ".join(printable(text).replace("’", "'").casefold().split())
 
 

@@ -27,6 +27,8 @@ FEATURES = 2  # so that a task can be drawn
 
 
 class Classifier(Model):
+    """An encoder with one of the three classification heads."""
+
     def __init__(self, name: str, trial: Trial) -> None:
         d, self.n_classes = trial.protocol.d_model, trial.protocol.classes
         encoder, rng = trial.start(self.n_classes)
@@ -49,6 +51,7 @@ class Classifier(Model):
 
 
 def scores(logits: Tensor, labels: Tensor) -> Scores:
+    """The accuracy, NLL and ECE of some logits."""
     return {
         "accuracy": (logits.argmax(-1) == labels).double().mean().item(),
         "nll": tabular.class_nll(logits, labels).item(),
@@ -57,7 +60,7 @@ def scores(logits: Tensor, labels: Tensor) -> Scores:
 
 
 def calibrated_scores(model: Classifier, trial: Trial) -> Scores:
-    """On the test tasks, before and after a temperature that has seen the calibration tasks alone."""
+    """Score on the test tasks, before and after fitting a temperature on the calibration tasks."""
     temperature = tabular.fit_temperature([(model(trial.calibration)[0], trial.calibration.query_y)])
     logits, labels = model(trial.test)[0], trial.test.query_y
     scaled = scores(logits / temperature, labels)
@@ -80,7 +83,7 @@ def axis_audit(readout: tabular.Readout) -> Scores:
 
 
 def duplication(model: Classifier, tasks: Tasks) -> Scores:
-    """What each task's first query makes of its nearest context row, when that row stands several times."""
+    """Measure how a query's prediction changes when its nearest context row is repeated."""
     n_tasks, n_context = tasks.context_y.shape
     task, rows = torch.arange(n_tasks), torch.arange(n_context).expand(n_tasks, -1)
     nearest = (tasks.context_x - tasks.query_x[:, :1]).norm(dim=2).argmin(1)

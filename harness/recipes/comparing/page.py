@@ -14,6 +14,7 @@ def _source(figure: Figure) -> str:
 
 
 def render(report: Report) -> str:
+    """The page, with its plots drawn and embedded."""
     figures = {
         "classification": (
             plots.scores(report, "classification"),

@@ -28,6 +28,7 @@ def _legend(figure: Figure, panel: Axes) -> None:
 
 
 def png(figure: Figure, dpi: int = 130) -> bytes:
+    """A figure as the bytes of a PNG file."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=dpi, metadata={"Software": None})
     return buffer.getvalue()
@@ -74,6 +75,7 @@ def read_weights(report: Report) -> Figure:
 
 
 def duplication(report: Report) -> Figure:
+    """Plot a row's read weight and its class's probability against the number of its copies."""
     figure, panels = _panels(2, 2.8)
     titles = {"mass": "Read weight on the row's copies", "prob": "Probability of the row's class"}
     for panel, (column, title) in zip(panels, titles.items(), strict=True):

@@ -21,6 +21,8 @@ LEARNED = 0.1  # of the way from the baseline to the true rule; an untrained hea
 
 @dataclass(frozen=True)
 class Protocol:
+    """The sizes, seeds and training settings that every head shares."""
+
     seed: int = 0
     seeds: int = 3
     steps: int = 400

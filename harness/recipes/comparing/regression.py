@@ -31,21 +31,25 @@ GRID = 81
 
 
 class Forecast(NamedTuple):
+    """A head's prediction for each query, in a form that every head can be scored on."""
+
     point: Tensor  # [B, Nq]
     quantiles: Tensor  # [B, Nq, L], at LEVELS
     masses: Tensor | None = None  # [B, Nq, K], on the bar head's buckets
 
 
 def borders(protocol: Protocol) -> Tensor:
+    """The borders of the bar head's buckets."""
     return torch.linspace(-protocol.bar_limit, protocol.bar_limit, protocol.buckets + 1)
 
 
 def units(tasks: Tasks) -> tabular.Normalized:
+    """The tasks' targets, standardised by their contexts."""
     return tabular.normalize_targets(tasks.context_y, tasks.query_y)
 
 
 def gaussian(mean: Tensor, sd: Tensor, edges: Tensor) -> Forecast:
-    """The two end buckets take the tails, as the bar head's do."""
+    """The forecast of a normal distribution. The two end buckets take the tails, as the bar head's do."""
     centre, spread = mean[..., None], sd[..., None]
     cdf = torch.special.ndtr((edges[1:-1].double() - centre) / spread)
     masses = F.pad(F.pad(cdf, (1, 0)), (0, 1), value=1).diff()
@@ -53,6 +57,8 @@ def gaussian(mean: Tensor, sd: Tensor, edges: Tensor) -> Forecast:
 
 
 class Regressor(Model):
+    """An encoder with one of the three regression heads."""
+
     head: tabular.ScalarHead | tabular.BarHead | tabular.QuantileHead
 
     def __init__(self, name: str, trial: Trial) -> None:
@@ -95,6 +101,7 @@ def _interval(quantiles: Tensor, y: Tensor) -> Scores:
 
 
 def scores(forecast: Forecast, y: Tensor, edges: Tensor) -> Scores:
+    """A forecast's errors, and the coverage and width of its intervals."""
     found = _interval(forecast.quantiles, y) | {
         "rmse": F.mse_loss(forecast.point, y).sqrt().item(),
         "pinball": tabular.pinball_loss(forecast.quantiles, y, LEVELS).item(),
@@ -118,7 +125,7 @@ def by_noise(forecast: Forecast, tasks: Tasks) -> Scores:
 
 
 def with_outlier(model: Regressor, tasks: Tasks) -> Scores:
-    """With one context target of each task far too high. The units stay those of the clean context."""
+    """The tasks with one context target of each far too high, in the units of the clean context."""
     clean, targets = units(tasks), tasks.context_y.clone()
     targets[:, :1] += OUTLIER * clean.std
     spoilt = dataclasses.replace(tasks, context_y=targets)
@@ -132,6 +139,7 @@ def with_outlier(model: Regressor, tasks: Tasks) -> Scores:
 
 
 def true_forecast(tasks: Tasks, edges: Tensor) -> Forecast:
+    """The forecast of the rule that generated the tasks."""
     scale, (mean, sd) = units(tasks), tasks.truth.unbind(-1)
     return gaussian((mean - scale.mean) / scale.std, sd / scale.std, edges)
 

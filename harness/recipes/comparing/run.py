@@ -31,6 +31,7 @@ def _spread(values: list[float]) -> Report:
 
 
 def summarise(runs: list[Results]) -> Report:
+    """Each figure's mean and standard deviation over the seeds."""
     return {
         table: {
             row: {column: _spread([run[table][row][column] for run in runs]) for column in columns}

@@ -10,6 +10,8 @@ COVERAGE, WIDTH = ("coverage", "coverage", ".3f"), ("width", "width", ".2f")
 
 
 class Table(NamedTuple):
+    """The title, note and columns of one table."""
+
     title: str
     note: str
     columns: list[Column]
@@ -110,13 +112,14 @@ READ_WEIGHTS = (
 
 
 def cell(figure: Report | None, form: str) -> str:
+    """A figure as text, with its spread over seeds."""
     if figure is None:
         return "-"
     return format(figure["mean"], form) + (f" ± {figure['sd']:{form}}" if figure["sd"] else "")
 
 
 def rows(report: Report, name: str) -> list[list[str]]:
-    """Each begins with the head's name. A head with none of the table's figures is left out."""
+    """A table's rows, each led by a head's name. A head with none of the table's figures is left out."""
     table = TABLES[name]
     return [
         [head, *(cell(figures.get(key), form) for key, _, form in table.columns)]
@@ -126,6 +129,7 @@ def rows(report: Report, name: str) -> list[list[str]]:
 
 
 def summary(report: Report) -> str:
+    """The protocol in a few sentences."""
     p = report["protocol"]
     seeds = f"Mean ± standard deviation over seeds {p['seed']} to {p['seed'] + p['seeds'] - 1}."
     if p["seeds"] == 1:
@@ -138,6 +142,7 @@ def summary(report: Report) -> str:
 
 
 def verdict(report: Report) -> str:
+    """Whether the results can rank the heads, as a sentence."""
     if report["passed"]:
         return "Every head clearly beat its baseline on every seed, and the axis audit holds."
     return "These results do not rank the heads. If one has not learned, raise --steps."

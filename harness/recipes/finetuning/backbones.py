@@ -37,6 +37,8 @@ BERT_NAMES = {
 
 @dataclass
 class Backbone:
+    """A pretrained model in the provided blocks, with its tokenizer."""
+
     model: BertEncoder | GPT
     tokenizer: Tokenizer
     error: float  # how far its hidden states are from transformers', as a share of the largest
@@ -59,7 +61,10 @@ def _bert(source: Any) -> BertEncoder:
 
 @contextlib.contextmanager
 def _blaming(name: str, part: str) -> Iterator[None]:
-    """Also quiets transformers, which would list the pooler and the vocabulary head as unused."""
+    """Turn a failure to load into a UsageError that names the backbone.
+
+    Also quiets transformers, which would list the pooler and the vocabulary head as unused.
+    """
     switches: Any = transformers.logging
     level = switches.get_verbosity()
     switches.set_verbosity_error()
@@ -86,7 +91,7 @@ def _tokenizer(name: str) -> Tokenizer:
 
 @torch.no_grad()
 def _distance(model: BertEncoder | GPT, source: Any) -> float:
-    """On a whole row and a padded one."""
+    """The largest difference between our hidden states and theirs, on a whole row and a padded one."""
     length = min(16, len(model.pos_emb.weight))
     ids = torch.randint(model.config.vocab, (2, length), generator=torch.Generator().manual_seed(0))
     mask = torch.arange(length) < torch.tensor([[length], [(length + 1) // 2]])
@@ -96,6 +101,7 @@ def _distance(model: BertEncoder | GPT, source: Any) -> float:
 
 
 def load_backbone(name: str, arch: str) -> Backbone:
+    """Load a BERT or a GPT-2, and refuse it if our blocks compute other hidden states than transformers."""
     tokenizer = _tokenizer(name)
     with _blaming(name, "weights"):
         kind: Any = transformers.BertModel if arch == "bert" else transformers.GPT2Model

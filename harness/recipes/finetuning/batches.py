@@ -21,6 +21,8 @@ _AT_ONCE = 1024  # texts in the tokenizer, whose records are far larger than the
 
 @dataclass
 class Encoded:
+    """Texts as rows of token ids, and how many of them were cut."""
+
     rows: list[Tensor]
     truncated: int
     notes: list[str]
@@ -75,7 +77,7 @@ def padded(rows: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def logits_of(clf: SequenceClassifier, rows: Sequence[Tensor], progress: Progress, title: str) -> Tensor:
-    """`[n, C]`, in eval mode."""
+    """The classifier's logits for the rows, `[n, C]`, in eval mode."""
     clf.eval()
     logits, groups = torch.empty(len(rows), clf.n_classes), passes(rows)
     progress.stage(title, len(groups))

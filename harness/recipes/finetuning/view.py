@@ -18,10 +18,12 @@ def _line(title: str, text: str) -> str:
 
 
 def note(text: str) -> str:
+    """The line for a note."""
     return _line("Note", text)
 
 
 def dataset(data: Dataset) -> Iterator[str]:
+    """The lines on the data: its size, its classes and how it was read."""
     examples = data.examples
     yield _line("Data", f"{examples.name}: {len(data.train):,} to train on, {len(data.held_out):,} held out")
     yield _line("Classes", listed(examples.classes, MOST_CLASSES))
@@ -29,10 +31,12 @@ def dataset(data: Dataset) -> Iterator[str]:
 
 
 def backbone(name: str, pool: str, error: float) -> str:
+    """The line on the loaded backbone."""
     return _line("Backbone", f"{name}, {pool} pooling; hidden states within {error:.0e} of transformers'")
 
 
 def step_zero(start: Mapping[str, float], n_classes: int) -> str:
+    """The line on the untrained head's loss and accuracy."""
     verdict = "ok"
     if not start["loss_ok"]:
         verdict = "WARNING, the new head starts out sure of itself"
@@ -45,6 +49,7 @@ def step_zero(start: Mapping[str, float], n_classes: int) -> str:
 
 
 def result(report: Mapping[str, Any]) -> Iterator[str]:
+    """The lines on what was trained, how well it does, and where it was saved."""
     recipe, counts, losses, accuracy = (report[key] for key in ("recipe", "parameters", "losses", "accuracy"))
     how = f"LoRA r={recipe['lora']['r']}" if recipe["lora"] else f"--freeze {recipe['regime']}"
     share = f"{counts['trainable']:,} of {counts['total']:,} parameters"

@@ -51,7 +51,7 @@ def _faults(vectors: Vectors) -> dict[str, Floats]:
 
 
 def cause_of_probs(vectors: Vectors, got: Floats, earlier: Mapping[str, str]) -> str:
-    """`earlier` has the cause for each plainer kind that failed."""
+    """The likely cause of wrong probabilities. `earlier` has the cause for each plainer kind that failed."""
     # At these lengths many faults give the same answers, so only one that has already shown is believed.
     ambiguous = vectors.kind in ("zero", "small", "tiny", "huge", "mixed")
     with np.errstate(all="ignore"):
@@ -73,7 +73,7 @@ def cause_of_probs(vectors: Vectors, got: Floats, earlier: Mapping[str, str]) ->
 
 
 def cause_of_flags(vectors: Vectors, got: NDArray[np.bool_]) -> str:
-    """For a scorer whose probabilities are right."""
+    """The likely cause of wrong flags, from a scorer whose probabilities are right."""
     if vectors.kind == "tie":
         return "a score equal to the threshold is flagged: compare with >=, not >"
     p, threshold = vectors.probs, vectors.head["threshold"]

@@ -103,6 +103,7 @@ class _Scorer:
 
 
 def conform(path: Path, command: Sequence[str], seed: int, timeout: float, progress: Progress) -> Report:
+    """Run a scorer on every kind of test vector, and return the report's fields."""
     head, scorer = read_head(path), _Scorer(command, timeout)
     kinds, notes, problem = make_vectors(head, seed), [], None
     if missing := [k for k in ("unit", "near-threshold") if k not in (vectors.kind for vectors in kinds)]:

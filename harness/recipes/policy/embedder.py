@@ -14,7 +14,7 @@ BATCH = 32
 
 
 def embed(given: Texts, model: str, folder: Path | None, progress: Progress) -> Embeddings:
-    """`folder` holds a copy of the model, which keeps its name."""
+    """Embed texts with a sentence-transformers model, or with the copy of it in `folder`."""
     source = str(folder or model)
     if (folder or source.startswith((".", "/"))) and not Path(source).is_dir():
         raise UsageError(f"{source}: no such folder; --model-path says where the model is")

@@ -26,13 +26,18 @@ _BETWEEN = re.compile(r"[\s\ufeff\x1a]*")
 
 @dataclass(frozen=True)
 class Embeddings:
+    """Rows of embeddings, and the model that made them."""
+
     rows: Floats  # [n, dim]
     model: str | None  # where it is known
     notes: list[str] = field(default_factory=list)
 
 
 def same_model(one: str, other: str) -> bool:
-    """A folder has many names, and sentence-transformers finds its own models with or without the prefix."""
+    """Whether two names mean one embedding model.
+
+    A folder has many names, and sentence-transformers finds its own models with or without the prefix.
+    """
     with contextlib.suppress(OSError, ValueError):
         if Path(one).samefile(other):
             return True
@@ -48,7 +53,7 @@ def _start(path: Path) -> bytes:
 
 
 def holds_embeddings(path: Path) -> bool:
-    """Rather than texts."""
+    """Whether a file holds embeddings rather than texts."""
     start = _start(path)
     binary = start.startswith(_NPY) or path.suffix.lower() in (".npy", *_ARCHIVES)
     return binary or bool(_REPLY.match(decode(start)))
@@ -143,7 +148,7 @@ def _replies(path: Path) -> Embeddings:
 
 
 def read_embeddings(path: Path, model: str | None) -> Embeddings:
-    """`model` is what the user says made them, which the file must not contradict."""
+    """Read a file of embeddings, and refuse one that says it was made by another model than `model`."""
     try:
         if (start := _start(path)).startswith(_NPY):
             found = Embeddings(_array(path), None)

@@ -26,6 +26,8 @@ FEW = 30  # held-out rows of a class, at which a recall's standard error is up t
 
 @dataclass(frozen=True)
 class Request:
+    """The data and the settings of one fit."""
+
     data: Path
     labels: Path | None
     model: str | None
@@ -41,6 +43,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Fitted:
+    """A fitted head, its report, and what the plot needs of the held-out rows."""
+
     head: Head
     report: dict[str, Any]
     scores: Floats  # of the held-out rows
@@ -48,7 +52,9 @@ class Fitted:
 
 
 def default_l2(unit: Floats) -> float:
-    """In proportion to the rows' variance, as many models crowd all their embeddings into a narrow cone.
+    """The penalty to use when none is given.
+
+    In proportion to the rows' variance, as many models crowd all their embeddings into a narrow cone.
 
     The intercept is free, so this gives the same scores however narrow the cone is.
     """
@@ -67,7 +73,7 @@ def fit_head(unit: Floats, positive: NDArray[np.bool_], classes: list[str], l2: 
 
 
 def _flagged_class(examples: Examples, flag: str | None) -> int:
-    """Never guessed: a head that flags the wrong class has perfect metrics."""
+    """The class that --flag names. It is not guessed: a head that flags the wrong one has perfect metrics."""
     counts, names = Counter(examples.labels), examples.classes
     if len(names) != 2:
         found = listed([f"{names[label][:40]!r} ({count})" for label, count in counts.most_common()])
@@ -120,6 +126,7 @@ def _cautions(metrics: dict[str, float], positive: NDArray[np.bool_]) -> list[st
 
 
 def fit(request: Request, progress: Progress) -> Fitted:
+    """Embed or read the examples, fit a head on one part, and measure it on the other."""
     examples = _examples(request)
     flagged = _flagged_class(examples, request.flag)
     if request.labels:

@@ -39,6 +39,7 @@ def _check_schema(document: object) -> None:
 
 
 def read_head(path: Path) -> Head:
+    """Read an exported head, and refuse one that breaks its format."""
     text = read_text(path, MAX_BYTES)
     try:
         head: Head = json.loads(text, object_pairs_hook=without_repeats, parse_constant=_refuse)

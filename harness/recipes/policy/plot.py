@@ -17,7 +17,7 @@ _Z = 1.96
 
 
 class Reliability(NamedTuple):
-    """For each bin that has a row."""
+    """The points of a reliability diagram, one for each bin of scores that has a row."""
 
     score: Floats
     share: Floats
@@ -26,6 +26,7 @@ class Reliability(NamedTuple):
 
 
 def reliability(scores: Floats, positive: NDArray[np.bool_]) -> Reliability:
+    """The share of positives in each bin of scores, with its Wilson interval."""
     bins = np.minimum((scores * BINS).astype(int), BINS - 1)
     used = np.unique(bins)
     n = np.bincount(bins)[used]
@@ -38,7 +39,7 @@ def reliability(scores: Floats, positive: NDArray[np.bool_]) -> Reliability:
 
 
 def by_threshold(scores: Floats, positive: NDArray[np.bool_], thresholds: Floats) -> dict[str, Floats]:
-    """Precision is NaN where nothing is flagged."""
+    """Precision and recall at each threshold. Precision is NaN where nothing is flagged."""
     hits, alarms = (
         rows.sum() - np.searchsorted(np.sort(scores[rows]), thresholds) for rows in (positive, ~positive)
     )
@@ -74,6 +75,7 @@ def _draw_thresholds(axes: Any, fitted: Fitted) -> None:
 
 
 def draw(fitted: Fitted, format: str) -> bytes:
+    """The plot of the held-out rows, as the bytes of a file in this format."""
     report = fitted.report
     other, flagged = map(_name, report["classes"])
     figure = Figure(figsize=(11, 5.6), dpi=110, layout="constrained")

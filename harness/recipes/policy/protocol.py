@@ -17,6 +17,8 @@ _NOT_FINITE = re.compile(r'"?[+-]?\b(nan(\(\w*\))?|inf(inity)?\b)"?', re.IGNOREC
 
 @dataclass(frozen=True)
 class Answer:
+    """One line of a scorer's output."""
+
     probs: list[float]  # NaN for any that is not finite
     flagged: bool
 
@@ -31,15 +33,17 @@ class Problem:
 
 
 def requests(embeddings: Floats) -> bytes:
+    """A scorer's input: one JSON array on each line."""
     return "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in embeddings.tolist()).encode()
 
 
 def output_lines(run: Run) -> list[str]:
+    """The lines that a scorer printed, without blank ones."""
     return [line for line in decode(run.stdout).split("\n") if line.strip()]
 
 
 def parse_answer(line: str, classes: int) -> Answer:
-    """Raises a ValueError that says what the line lacks."""
+    """Read one line of output, or raise a ValueError that says what it lacks."""
     try:
         found = json.loads(_NOT_FINITE.sub("null", line), parse_int=float)
     except (ValueError, RecursionError):
@@ -61,6 +65,8 @@ def _ending(status: int) -> str:
 
 
 def read_answers(run: Run, count: int, classes: int) -> list[Answer] | Problem:
+    """A run's `count` answers, or the way in which it broke the protocol."""
+
     def problem(type: str, message: str) -> Problem:
         return Problem(type, f"the scorer {message}", run.stderr)
 

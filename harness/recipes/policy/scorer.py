@@ -24,6 +24,8 @@ Limit = Literal["timeout", "flood"]
 
 @dataclass(frozen=True)
 class Run:
+    """What a scorer printed, and how it ended."""
+
     stdout: bytes
     stderr: str  # its end
     status: int
@@ -48,7 +50,10 @@ def _wait(process: "subprocess.Popen[bytes]", outputs: Sequence[IO[bytes]], time
 
 
 def _strays(mark: str, older: set[int]) -> list[psutil.Process]:
-    """A daemon leaves the process group and loses its parent, but keeps its environment."""
+    """The processes that the scorer left behind.
+
+    A daemon leaves the process group and loses its parent, but keeps its environment.
+    """
     found = []
     for pid in set(psutil.pids()) - older:
         with contextlib.suppress(psutil.Error, OSError):
@@ -75,7 +80,10 @@ def _end(process: "subprocess.Popen[bytes]", mark: str, older: set[int]) -> None
 
 
 def run_scorer(command: Sequence[str], stdin: bytes, timeout: float) -> Run:
-    """The streams are files, so neither side can block the other, whenever the scorer reads or writes."""
+    """Run a scorer on this input, within the limits on time and output.
+
+    The streams are files, so neither side can block the other, whenever the scorer reads or writes.
+    """
     mark, older = uuid.uuid4().hex, set(psutil.pids())
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         given.write(stdin)

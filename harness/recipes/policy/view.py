@@ -47,6 +47,7 @@ def _kinds(rows: list[Report]) -> Iterator[str]:
 
 
 def conform_lines(report: Report) -> Iterator[str]:
+    """The table of kinds, the likely causes and the verdict."""
     rows = report["kinds"]
     bad = [row for row in rows if row["cause"]]
     if any(row["status"] != "not run" for row in rows):
@@ -67,6 +68,7 @@ def conform_lines(report: Report) -> Iterator[str]:
 
 
 def fit_lines(report: Report) -> Iterator[str]:
+    """What was fitted, and its metrics on the held-out rows."""
     other, flagged = report["classes"]
     yield f"Flags {flagged!r}, against {other!r}, when its probability is at least {report['threshold']:g}"
     yield f"  model     {report['embedding_model']}, dim {report['dim']}"
