@@ -22,6 +22,8 @@ from headcheck.auditing.training.portable.stepping import SMALLEST_DIFFERENCE, T
 
 # Each changes a model in a way that should change no output, and returns the model to call.
 Change = Callable[[Any], Any]
+# add_weighted_adapter has no meaning for what these settings add.
+NOT_COMBINED = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices")
 
 
 def adapted_copy(setup: Setup, trained: bool = True) -> Any:
@@ -169,17 +171,12 @@ def adapter_rescale(setup: Setup) -> Verdict:
         with rescale_adapter_scale(model, 0.5):
             yield
 
-    def combined(how: str) -> Change:
-        def change(model: Any) -> Any:
-            config = model.active_peft_config
-            more = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices")
-            if any(getattr(config, name, None) for name in more):
-                raise NotRun("only plain low-rank adapters are combined")
-            model.add_weighted_adapter([model.active_adapter], [1.0], "combined", combination_type=how)
-            model.set_adapter("combined")
-            return model
-
-        return change
+    def combined(model: Any) -> Any:
+        if any(getattr(model.active_peft_config, key, None) for key in NOT_COMBINED):
+            raise NotRun("only plain low-rank adapters are combined")
+        model.add_weighted_adapter([model.active_adapter], [1.0], "combined", combination_type="linear")
+        model.set_adapter("combined")
+        return model
 
     fault = "rescale-changes-output"
     return unchanged_by(
@@ -196,8 +193,6 @@ def adapter_rescale(setup: Setup) -> Verdict:
             ("disabling-changes-output", "leaving disable_adapter()"): leaving(
                 lambda model: model.disable_adapter()
             ),
-            ("combining-changes-output", "add_weighted_adapter() of it alone, with weight 1"): combined(
-                "cat"
-            ),
+            ("combining-changes-output", "add_weighted_adapter() of it alone, with weight 1"): combined,
         },
     )

@@ -17,7 +17,7 @@ from headcheck.auditing.training.portable.results import (
     gap_from_span,
     relative_gap,
 )
-from headcheck.auditing.training.portable.setups import Setup, head_model
+from headcheck.auditing.training.portable.setups import Setup, first_part, head_model
 from headcheck.auditing.training.portable.stepping import allowed, batches, collates_at_random, steps
 
 
@@ -175,7 +175,7 @@ def company(setup: Setup) -> Verdict:
         raise NotRun("the collator draws at random")
     if setup.memo.get("documents leak"):
         raise NotRun("packed documents already see each other")
-    order = setup.ragged(16)
+    order = setup.ragged(max(4, min(16, len(first_part(setup.pool)))))
     rows, tolerance = order[:2] + order[-2:], allowed(setup)
     example = {"short rows": rows[:2], "long rows": rows[2:]}
     apart, together = passes(setup, rows, 2), passes(setup, rows, 4)

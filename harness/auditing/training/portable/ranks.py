@@ -49,6 +49,7 @@ def run_rank(setup: Setup, rank: int, folder: str, epochs: list[list[int]], batc
         if mine.setting("world_size") != 2:
             raise NotRun("the function does not build its arguments anew")
         result = [tuple(steps(mine, rows, batch, window)) for rows in epochs]
+        torch.distributed.barrier()
     except Exception as error:
         result = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     torch.save(result, Path(folder, f"{rank}.pt"))
@@ -82,8 +83,9 @@ def on_two_ranks(setup: Setup, epochs: list[list[int]], batch: int, window: int)
             for rank, child in enumerate(children)
             if child.exitcode in (0, 1)
         ]
+    died = f"they ended with {[child.exitcode for child in children]}"
     if (problem := next((r for r in results if isinstance(r, str)), None)) or len(results) < 2:
-        raise NotRun(f"it does not run on two CPU processes ({problem or 'one of them died'})")
+        raise NotRun(f"it does not run on two CPU processes ({problem or died})")
     return [[Steps(*one) for one in result] for result in results]
 
 

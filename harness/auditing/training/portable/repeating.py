@@ -2,9 +2,11 @@
 
 import itertools
 import math
+import os
 import random
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -108,7 +110,8 @@ def resume(setup: Setup) -> Verdict:
     for name in ("ignore_data_skip", "save_only_model"):
         if setup.setting(name):
             raise DoesNotApply(f"with {name} a resumed run is meant to differ")
-    with training_a_copy(setup) as name:
+    # These checkpoints are our own, and a new torch would refuse those of an old transformers.
+    with training_a_copy(setup) as name, mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):
         folder = Path(name)
         whole = history(setup, folder / "whole", save=True)
         if not whole.update.any() or not whole.update.isfinite().all():

@@ -50,7 +50,7 @@ def write_completions(setup: Setup, trainer: Any) -> None:
     eos, pad = setup.token("eos"), setup.token("pad")
     special = set(setup.tokenizer.all_special_ids) | set(setup.tokenizer.get_added_vocab().values())
     words = [i for i in range(min(len(setup.tokenizer), 2000)) if i not in special]
-    group, asked = setup.setting("num_generations") or 2, collections.Counter[str]()
+    group = setup.setting("num_generations") or 2
 
     def generate(inputs: Any = None, generation_config: Any = None, **named: Any) -> Any:
         def option(name: str) -> Any:
@@ -58,6 +58,7 @@ def write_completions(setup: Setup, trainer: Any) -> None:
 
         prompts = named.get("input_ids", inputs).repeat_interleave(option("num_return_sequences") or 1, 0)
         longest, answers = min(MAX_NEW_TOKENS, option("max_new_tokens") or MAX_NEW_TOKENS), []
+        asked = collections.Counter[str]()
         for prompt in prompts.tolist():
             key = repr([token for token in prompt if token != pad][-16:])
             dice = random.Random(f"{key}{asked[key] % group}")
