@@ -8,7 +8,10 @@ faults, so for it any check counts that fails before and passes after. Exit 1 if
 
 import argparse
 import collections
+import gc
+import importlib
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -16,8 +19,12 @@ import tempfile
 import tomllib
 from pathlib import Path
 
+import headcheck
+
 HERE = Path(__file__).parent
 PEER = ("pytest-torch", "1.1.1")
+# Imported once, before the forks. None of these imports a pinned package.
+COMMON = ("torch._dynamo", "torch.distributed.tensor", "pandas", "sklearn.metrics", "headcheck.auditing.api")
 FAULTS = tomllib.loads((HERE / "faults.toml").read_text())
 
 
@@ -38,18 +45,50 @@ def installed(work, name, version):
     return folder
 
 
+def audit_all(path, names, output):
+    """In a forked process: put releases on the path, and run the audit and the peer on each set-up."""
+    assert "transformers" not in sys.modules
+    sys.path[:0] = path
+    sys.modules["kernels"] = None  # transformers 4 cannot import beside a new release of it
+    os.chdir(output.parent)
+    log = os.open("log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1), os.dup2(log, 2)
+    import peer
+    import setups
+
+    results = {}
+    for name in names:
+        make = getattr(setups, name)
+        make()  # so that the time is the audit's, and not that of imports
+        gc.freeze()
+        started = sum(os.times()[:4])
+        found = headcheck.audit(make)
+        results[name] = {
+            kind: {e["fault"]: e["message"] for e in found[kind]} for kind in ("findings", "warnings")
+        }
+        results[name] |= {"seconds": sum(os.times()[:4]) - started, "unchecked": found["unchecked"]}
+        results[name]["peer"] = peer.outcomes(make)
+    output.write_text(json.dumps(results))
+
+
 def measure(work, releases, names):
     """The results of these set-ups, from one process on these releases."""
-    path = os.pathsep.join(str(installed(work, *release)) for release in (*releases, PEER))
-    variables = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+    for module in COMMON:
+        importlib.import_module(module)
+    gc.freeze()
+    path = [str(installed(work, *release)) for release in (*releases, PEER)]
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, str(HERE / "worker.py"), "results.json", *sorted(names)]
-        done = subprocess.run(
-            command, env=variables, cwd=folder, capture_output=True, text=True, timeout=1800
+        output = Path(folder, "results.json")
+        child = multiprocessing.get_context("fork").Process(
+            target=audit_all, args=(path, sorted(names), output)
         )
-        if done.returncode:
-            sys.exit(f"{dict(releases)}:\n{done.stderr[-3000:]}")
-        results = json.loads(Path(folder, "results.json").read_text())
+        child.start()
+        child.join(1800)
+        child.kill()
+        if not output.exists():
+            sys.exit(f"{dict(releases)}:\n{Path(folder, 'log').read_text()[-3000:]}")
+        results = json.loads(output.read_text())
     with (work / "results.jsonl").open("a") as log:
         print(json.dumps({"releases": dict(releases), "results": results}), file=log)
     return results
@@ -57,11 +96,8 @@ def measure(work, releases, names):
 
 def report(pairs, live, results):
     """Print a table of every fault, and return whether the audit found them all."""
-    print(
-        "| Fault | Releases | Reported as | Audit | pytest-torch | Other findings after the fix |\n"
-        + "|---" * 6
-        + "|"
-    )
+    print("| Fault | Releases | Reported as | Audit | pytest-torch | Found after the fix |")
+    print("|---" * 6 + "|")
     found, peer_found, peer_alarms = [], [], 0
     for pair in pairs:
         before, after = (results[pins(pair, side)][pair["setup"]] for side in ("before", "after"))
@@ -80,9 +116,8 @@ def report(pairs, live, results):
         result = results[pins(fault)][fault["setup"]]
         found.append(fault["fault"] in result["findings"])
         failed = [name for name, outcome in result["peer"].items() if outcome == "failed"]
-        print(
-            f"{fault['what']}: {'found' if found[-1] else 'not found'}; pytest-torch fails {failed or 'nothing'}"
-        )
+        mark = "found" if found[-1] else "not found"
+        print(f"{fault['what']}: {mark}; pytest-torch fails {', '.join(failed) or 'nothing'}")
     seconds = sorted(result["seconds"] for each in results.values() for result in each.values())
     print(f"\nCPU seconds for one audit: median {seconds[len(seconds) // 2]:.1f}, most {seconds[-1]:.1f}")
     return all(found)

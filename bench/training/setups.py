@@ -192,10 +192,6 @@ def llama_short_window():
     return language_model(config={"attention_dropout": 0.1}, accumulation=4, num_train_epochs=2)
 
 
-def llama_data_seed():
-    return language_model(data_seed=5)
-
-
 def llama_flattened():
     return language_model(collator=transformers.DataCollatorWithFlattening(), config={"use_cache": False})
 

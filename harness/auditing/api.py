@@ -43,6 +43,7 @@ def run(model: Any, tokenizer: Any, options: Options, settings: Settings) -> Aud
             raise UsageError(f"{target.name}: --shrink is for a training run, and this is a model")
         else:
             found = audit_model(target, tokenizer, options, data)
+            runs.add_adapter_checks(target, found, options)
         return AuditReport(document(found, options, settings, time.monotonic() - started))
 
 

@@ -19,6 +19,7 @@ CHECKS = {
     "round-trip": "saving and loading changes no output",
     "merge": "merging the adapters changes no output",
     "rescale": "rescaling an adapter by 1, or there and back, changes no output",
+    "combine": "an adapter combined with weight 1 and nothing else is itself",
 }
 
 _UPGRADE = "If the code is a library's, try its newest release."
@@ -26,10 +27,10 @@ _ONE_DENOMINATOR = (
     "Sum the loss over the items of each batch and divide by the items of the whole step: give Trainer a "
     "compute_loss_func that divides by num_items_in_batch."
 )
-_COUPLED = (
-    "The loss is not a mean over rows or tokens: it has in-batch negatives, batch statistics, or terms with "
-    "different denominators. Or padding changes a row, which the company check shows.",
-    "Treat the batch size as part of the objective. For in-batch negatives, use a cached loss.",
+_TERM_SCALE = Fault(
+    "One term of the loss is divided by the items of the whole step and another is not, so that one counts "
+    "once for each batch. It is usually the load-balancing loss of a mixture of experts.",
+    "Divide that term's coefficient, such as router_aux_loss_coef, by the number of batches in a step.",
 )
 _RESUME = f"Resume from a checkpoint at the end of an epoch, if those agree. {_UPGRADE}"
 
@@ -53,7 +54,12 @@ FAULTS = {
         "The loss is scaled one way for the backward pass, and another for the log.",
         f"Do not compare logged losses across accumulation settings. {_UPGRADE}",
     ),
-    "accumulation-coupled-loss": Fault(*_COUPLED),
+    "accumulation-coupled-loss": Fault(
+        "The loss is not a mean over rows or tokens: it has in-batch negatives, batch statistics, or terms "
+        "with different denominators. Or padding changes a row, which the company check shows.",
+        "Treat the batch size as part of the objective. For in-batch negatives, use a cached loss.",
+    ),
+    "accumulation-term-scale": _TERM_SCALE,
     "last-window-scale": Fault(
         "The last window of an epoch has fewer batches, and its loss is divided by the full number.",
         f"Divide by the batches that the window has, or cut the data to whole windows. {_UPGRADE}",
@@ -76,7 +82,7 @@ FAULTS = {
         "The loss is scaled one way for the backward pass, and another for the log.",
         f"Do not compare logged losses across numbers of processes. {_UPGRADE}",
     ),
-    "ranks-coupled-loss": Fault(*_COUPLED),
+    "ranks-term-scale": _TERM_SCALE,
     "ranks-not-synchronised": Fault(
         "The loss calls the bare model and not its distributed wrapper, so gradients are never averaged.",
         "In compute_loss, call the `model` argument and not self.model.",
@@ -85,11 +91,6 @@ FAULTS = {
         "Reentrant checkpointing gives no gradient to a layer whose inputs need none, as after frozen "
         "embeddings. Or a layer computes something else the second time.",
         'Pass gradient_checkpointing_kwargs={"use_reentrant": False}.',
-    ),
-    "not-in-optimizer": Fault(
-        "The optimizer was built from some of the parameters, or before a head, an adapter, a larger "
-        "embedding or a loss with weights was added.",
-        "Build the optimizer last, from every parameter that requires a gradient.",
     ),
     "nothing-trains": Fault(
         "Every weight is frozen. PeftModel.from_pretrained freezes the adapter that it loads.",
@@ -112,10 +113,16 @@ FAULTS = {
         "differs. The run is as good as the other, but is not the same.",
         _RESUME,
     ),
+    "resume-weights": Fault(
+        "These weights are not in the checkpoint, or are saved under other names than resuming looks for. So "
+        "they go back to where they were before training.",
+        "Build the model with from_pretrained(checkpoint) before resuming. Keep every trainable weight "
+        "inside the model, and for PEFT in modules_to_save.",
+    ),
     "resume-state": Fault(
-        "The checkpoint lacks something that training changes: a weight outside the saved model, the state "
-        "of the optimizer or scheduler, or a count in the trainer. Or the epoch's last window is mishandled.",
-        f"Keep every trainable weight inside the model, and for PEFT in modules_to_save. {_UPGRADE}",
+        "The checkpoint lacks something that training changes, such as the state of the optimizer or "
+        "scheduler, a reference model or a count in the trainer. Or the epoch's last window is mishandled.",
+        _RESUME,
     ),
     "setup-not-seeded": Fault(
         "A new head, an adapter or a split of the data is drawn before anything is seeded. Trainer seeds "
@@ -207,10 +214,6 @@ FAULTS = {
         "The loss has another denominator or other targets than its formula, or DPO's reference scores come "
         "from other rows or another model.",
         f"Give Trainer a compute_loss_func, or turn precompute_ref_log_probs off. {_UPGRADE}",
-    ),
-    "labels-not-shifted": Fault(
-        "Each position's logits are compared with its own token, which it can copy.",
-        "Compare logits[:, :-1] with labels[:, 1:]. Label smoothing shifts only for classes that it knows.",
     ),
     "labels-shifted-twice": Fault(
         "The labels, or the decoder's inputs, are shifted before a loss that shifts them again.",

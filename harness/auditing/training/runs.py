@@ -38,6 +38,7 @@ ADAPTER_CHECKS: dict[str, Check] = {
     "round-trip": adapters.adapter_round_trip,
     "merge": adapters.adapter_merge,
     "rescale": adapters.adapter_rescale,
+    "combine": adapters.adapter_combine,
 }
 CHECKS: dict[str, Check] = {
     "labels": labels.labels,
@@ -59,7 +60,20 @@ NOISES: dict[Check, str] = {repeating.resume: "resume noise", repeating.seed: "s
 NOISES |= dict.fromkeys(ADAPTER_CHECKS.values(), "adapter noise")
 STEPPING = ("accumulation", "company", "optimizer", "resume")
 SMALL_FORM = ("rows", "model", "collate", "tokenizer", "optimizer", "loop", "batch_size", "accumulation")
-MODEL_OPTIONS = ("pooling", "kind", "device", "dtype", "padding_side", "expect_pool", "loss", "data", "fresh")
+MODEL_OPTIONS = (
+    "pooling",
+    "kind",
+    "device",
+    "dtype",
+    "padding_side",
+    "expect_pool",
+    "loss",
+    "data",
+    "fresh",
+    "call",
+    "revision",
+    "subfolder",
+)
 OTHER_MEDIA = ("pixel_values", "input_values", "input_features", "image", "images", "audio", "video")
 # Held at once in float32: copies of every module, and vectors the size of the trainable weights.
 COPIES, GRADIENTS = 4, 12
@@ -166,12 +180,12 @@ def result_of(target: Target, setup: Setup, check: Check) -> Result:
     return Result([_entry(target, setup, check, found) for found in verdict])
 
 
-def setup_of(target: Target, shrink: bool, run: Any = None) -> Setup:
+def setup_of(target: Target, shrink: bool) -> Setup:
     """The target as the checks see it. A file is run again for each rebuild, so that nothing is shared."""
     make = target.factory
     if target.path and target.attribute:
         make = functools.partial(run_in_file, target.path, target.attribute, target.source)
-    setup = Setup(target.value if run is None else run, make, shrink)
+    setup = Setup(target.value, make, shrink)
     setup.no_copy = _too_large(setup)
     return setup
 
@@ -237,3 +251,21 @@ def audit_run(target: Target, tokenizer: Any, options: Options) -> Audit:
     unchecked = ["Callbacks, evaluation, mixed precision and the model's own head: audit the model for that."]
     parameters = Parameters() if setup.model is None else Parameters.of(setup.model)
     return Audit(_about(target.name, setup), parameters, results, notes=notes, unchecked=unchecked)
+
+
+def add_adapter_checks(target: Target, audit: Audit, options: Options) -> None:
+    """Add to the audit of a bare PeftModel what the audit of a run would check of its adapter."""
+    model = target.value[0] if isinstance(target.value, tuple) else target.value
+    if not comes_from(model, "peft", "PeftModel"):
+        return
+    setup = setup_of(target, shrink=False)
+    # Only the factory gives the base of an adapter that, like PiSSA, changes it.
+    changes_base = getattr(model.active_peft_config, "init_lora_weights", True) not in adapters.PLAIN_STARTS
+    for name, check in ADAPTER_CHECKS.items():
+        own = audit.results.get(name)
+        if not options.wants(name):
+            audit.results.setdefault(name, Result(skipped=LEFT_OUT, applies=False))
+        elif own is None or (name == "round-trip" and changes_base):
+            audit.results[name] = result_of(target, setup, check)
+        elif name == "merge" and not own.entries and (more := result_of(target, setup, check)).entries:
+            audit.results[name] = more

@@ -22,15 +22,22 @@ from headcheck.auditing.training.portable.stepping import SMALLEST_DIFFERENCE, T
 
 # Each changes a model in a way that should change no output, and returns the model to call.
 Change = Callable[[Any], Any]
+PLAIN_STARTS = (True, False, "gaussian")  # the others change the base model
 # add_weighted_adapter has no meaning for what these settings add.
 NOT_COMBINED = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices")
 
 
-def adapted_copy(setup: Setup, trained: bool = True) -> Any:
-    """A copy of the run's PeftModel in eval mode, with its adapters moved as training would move them."""
+def peft_model(setup: Setup) -> Any:
+    """The run's own PeftModel."""
     parts = setup.model.modules() if setup.model is not None else ()
     if (model := next((part for part in parts if comes_from(part, "peft", "PeftModel")), None)) is None:
         raise DoesNotApply("there is no PeftModel")
+    return model
+
+
+def adapted_copy(setup: Setup, trained: bool = True) -> Any:
+    """A copy of the run's PeftModel in eval mode, with its adapters moved as training would move them."""
+    model = peft_model(setup)
     if setup.no_copy:
         raise NotRun(setup.no_copy)
     model = copy_module(model, shrink=setup.shrink).eval()
@@ -91,14 +98,14 @@ def unchanged_by(setup: Setup, changes: dict[tuple[str, str], Change]) -> Verdic
 
 def adapter_round_trip(setup: Setup) -> Verdict:
     """A trained adapter, saved and loaded onto the model that it was made from, gives the same outputs."""
-    adapted_copy(setup, trained=False)
+    peft_model(setup)
     setup = setup.again if setup.make and setup.again.base is not None else setup
 
     def base() -> Any:
         if setup.base is not None:
             return copy_module(setup.base, shrink=setup.shrink)
         model = adapted_copy(setup, trained=False)
-        if getattr(model.active_peft_config, "init_lora_weights", True) not in (True, False, "gaussian"):
+        if getattr(model.active_peft_config, "init_lora_weights", True) not in PLAIN_STARTS:
             raise NotRun(
                 "the adapter changed its base model when it was made: audit the function that builds it"
             )
@@ -120,6 +127,8 @@ def adapter_round_trip(setup: Setup) -> Verdict:
 
 def adapter_merge(setup: Setup) -> Verdict:
     """Merging a trained adapter, and unmerging it again, changes no output."""
+    if peft_model(setup).active_peft_config.is_prompt_learning:
+        raise DoesNotApply("a learned prompt cannot be merged")
 
     def in_place(*methods: str) -> Change:
         return lambda model: [getattr(model.base_model, method)() for method in methods] and model
@@ -171,13 +180,6 @@ def adapter_rescale(setup: Setup) -> Verdict:
         with rescale_adapter_scale(model, 0.5):
             yield
 
-    def combined(model: Any) -> Any:
-        if any(getattr(model.active_peft_config, key, None) for key in NOT_COMBINED):
-            raise NotRun("only plain low-rank adapters are combined")
-        model.add_weighted_adapter([model.active_adapter], [1.0], "combined", combination_type="linear")
-        model.set_adapter("combined")
-        return model
-
     fault = "rescale-changes-output"
     return unchanged_by(
         setup,
@@ -193,6 +195,23 @@ def adapter_rescale(setup: Setup) -> Verdict:
             ("disabling-changes-output", "leaving disable_adapter()"): leaving(
                 lambda model: model.disable_adapter()
             ),
-            ("combining-changes-output", "add_weighted_adapter() of it alone, with weight 1"): combined,
         },
+    )
+
+
+def adapter_combine(setup: Setup) -> Verdict:
+    """A weighted sum of one trained adapter, with weight 1, gives that adapter's outputs."""
+    config = peft_model(setup).active_peft_config
+    if getattr(config, "init_lora_weights", None) not in PLAIN_STARTS or any(
+        getattr(config, key, None) for key in NOT_COMBINED
+    ):
+        raise DoesNotApply("only plain LoRA adapters are combined")
+
+    def combined(model: Any) -> Any:
+        model.add_weighted_adapter([model.active_adapter], [1.0], "combined", combination_type="linear")
+        model.set_adapter("combined")
+        return model
+
+    return unchanged_by(
+        setup, {("combining-changes-output", "add_weighted_adapter() with weight 1"): combined}
     )

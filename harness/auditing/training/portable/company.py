@@ -205,7 +205,10 @@ def company(setup: Setup) -> Verdict:
     if len(mixed) != len(alone):
         message = f"Four rows are scored at {len(mixed)} positions in one batch, and at {len(alone)} in two."
         fault = "padding-scored" if len(mixed) > len(alone) else "truncated-by-company"
-        return [Difference(fault, message, abs(len(mixed) - len(alone)), 0, example)]
+        usual = (
+            "QuestionAnswering" in type(head_model(setup.model)).__name__
+        )  # whose softmax spans the padding
+        return [Difference(fault, message, abs(len(mixed) - len(alone)), 0, example, fails=not usual)]
     error = float((torch.cdist(mixed, alone).min(1).values / mixed.norm(dim=1).clamp(min=1e-12)).max())
     message = f"Beside long rows, the states that short rows are scored on are up to {error:.1%} off."
     return (

@@ -118,6 +118,16 @@ def modules_of(run: Any) -> dict[str, nn.Module]:
     return found
 
 
+def trainable_weights(run: Any) -> dict[str, nn.Parameter]:
+    """The weights that a run's model and loss train, by name."""
+    found: dict[int, tuple[str, nn.Parameter]] = {}
+    for owner, module in modules_of(run).items():
+        for name, p in module.named_parameters() if owner.startswith(("model", "loss")) else ():
+            if p.requires_grad:
+                found.setdefault(id(p), (name if owner == "model" else f"{owner}.{name}", p))
+    return dict(found.values())
+
+
 def copy_parts(setup: Setup, parts: dict[str, Any], memo: dict[int, Any], weights: bool) -> dict[str, Any]:
     """Copies of the modules, collator, optimizer and containers among a run's parts. The rest is shared."""
     shared = (

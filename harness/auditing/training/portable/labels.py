@@ -2,20 +2,17 @@
 
 import collections
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from headcheck.auditing.training.portable.company import document_places, passes, real_tokens
+from headcheck.auditing.training.portable.epochs import Complaint, Epoch, Seen, read_epoch
 from headcheck.auditing.training.portable.results import Difference, DoesNotApply, NotRun, Verdict
-from headcheck.auditing.training.portable.setups import RAW_ROWS, Setup, comes_from, first_part, head_model
-from headcheck.auditing.training.portable.stepping import batches
+from headcheck.auditing.training.portable.setups import Setup, comes_from, first_part
 from headcheck.auditing.training.portable.wanted import Flags, Wanted, wanted_from
 
 COMPLAINTS = {
     "padding-labelled": "padding has a label",
     "empty-row": "no token has a label",
+    "no-end-of-text": "there is no end-of-text token",
     "end-of-text-unlabelled": "the end-of-text token has no label",
     "end-of-text-missing": "no end-of-text token follows the text",
     "end-of-text-doubled": "a second end-of-text token follows the text",
@@ -25,144 +22,7 @@ COMPLAINTS = {
     "text-lost": "the text fits the limits, but does not reach the model whole",
     "too-long": "the model reads more tokens than max_length",
 }
-
-
-class Seen(NamedTuple):
-    """A document as the model gets it, without padding, and which of its tokens are predicted."""
-
-    ids: list[int]
-    learned: list[bool]
-
-
-class Epoch(NamedTuple):
-    """The documents of some rows. `causal` is whether their labels are their own next tokens."""
-
-    documents: list[Seen]
-    complaints: list[tuple[str, list[int]]]
-    causal: bool
-
-
-def predicted_tokens(ids: Tensor, labels: Tensor) -> Tensor | None:
-    """Which tokens are targets, if the labels are the ids themselves, shifted by one or not."""
-    kept = labels != -100
-    if torch.equal(labels[kept], ids[kept]):
-        return kept
-    ahead = kept[:, :-1]
-    return (
-        torch.cat([kept[:, :1] & False, ahead], 1)
-        if torch.equal(labels[:, :-1][ahead], ids[:, 1:][ahead])
-        else None
-    )
-
-
-def read_batch(
-    setup: Setup, inputs: Mapping[str, Any], learned: Tensor, epoch: Epoch, may_be_empty: bool
-) -> None:
-    """Add a batch's documents to `epoch`, with complaints of empty rows and labelled padding."""
-    pad, eos = setup.token("pad"), setup.token("eos")
-    for row, documents in enumerate(document_places(inputs)):
-        ids, flags = inputs["input_ids"][row].tolist(), learned[row].tolist()
-        if pad not in (eos, setup.token("bos")):
-            documents = [[place for place in places if ids[place] != pad] for places in documents]
-        elif inputs.get("attention_mask") is None:  # only the first of a last run of them is real
-            documents = [
-                [p for p in places if set(ids[max(places[0], p - 1) : places[-1] + 1]) != {pad}]
-                for places in documents
-            ]
-        real = {place for places in documents for place in places}
-        if any(flag and place not in real for place, flag in enumerate(flags)):
-            epoch.complaints.append(("padding-labelled", ids))
-        if not may_be_empty and not any(
-            flags[place] for places in documents for place in places[epoch.causal :]
-        ):
-            epoch.complaints.append(("empty-row", ids))
-        epoch.documents.extend(
-            Seen([ids[p] for p in places], [flags[p] for p in places]) for places in documents if places
-        )
-
-
-def read_epoch(setup: Setup) -> Epoch:
-    """The documents of the sampled rows: by the batches' labels, or by where a real step's loss looks."""
-    rows, model = list(range(len(first_part(setup.pool)))), head_model(setup.model)
-    collated = [] if setup.generates else batches(setup, rows, max(2, min(setup.batch_size, 8)))
-    if collated and all(
-        isinstance(b, Mapping) and all(torch.is_tensor(b.get(k)) for k in ("input_ids", "labels"))
-        for b in collated
-    ):
-        if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-            epoch = Epoch([], [], False)
-            for batch in collated:
-                read_batch(
-                    setup,
-                    {"input_ids": batch["labels"], "attention_mask": batch["labels"] != -100},
-                    batch["labels"] != -100,
-                    epoch,
-                    False,
-                )
-            return epoch
-        if all(
-            batch["labels"].shape == batch["input_ids"].shape and not batch["labels"].is_floating_point()
-            for batch in collated
-        ):
-            targets = [predicted_tokens(batch["input_ids"], batch["labels"]) for batch in collated]
-            masked = bool(getattr(setup.collator, "mlm", False))
-            epoch = Epoch([], [], not masked and all(target is not None for target in targets))
-            for batch, target in zip(collated, targets, strict=True):
-                read_batch(
-                    setup,
-                    batch,
-                    target if epoch.causal and target is not None else batch["labels"] != -100,
-                    epoch,
-                    masked,
-                )
-            return epoch
-    if not comes_from(setup.trainer, "trl"):
-        raise DoesNotApply("the batches have no labels for tokens")
-    epoch = Epoch([], [], model.get_output_embeddings() is not None)
-    rows = rows if len(rows) <= RAW_ROWS else setup.ragged(RAW_ROWS)
-    for call in passes(setup, rows + rows[: len(rows) % 2], 2, moved=False):
-        if call.inputs.get("input_ids") is not None and call.inputs["input_ids"].shape == call.scored.shape:
-            learned = (
-                call.scored.roll(1, 1) & real_tokens(call.inputs).roll(1, 1)
-                if epoch.causal
-                else call.scored & False
-            )
-            learned[:, 0] = False
-            read_batch(setup, call.inputs, learned, epoch, not epoch.causal or setup.generates)
-    if not epoch.documents:
-        raise NotRun("the tokens that a step reads could not be seen")
-    return epoch
-
-
-def judge_place(
-    setup: Setup, wanted: Wanted, spelling: tuple[list[int], Flags], seen: Seen, start: int, whole: bool
-) -> set[str]:
-    """What is wrong with a sequence whose core was found at `start` of a document."""
-    (ids, flags), eos, bos = spelling, setup.token("eos"), setup.token("bos")
-    first, last = core_of(setup, ids)
-    end, found = start + last - first, set()
-    ends = next((i for i, token in enumerate(seen.ids[end:]) if token != eos), len(seen.ids) - end)
-    expected = flags[first : last + min(ends, len(ids) - last)]
-    for place, flag in enumerate(expected, start):
-        if place and flag is not None and flag != seen.learned[place]:
-            found.add(
-                "prompt-labelled"
-                if not flag
-                else "end-of-text-unlabelled"
-                if seen.ids[place] == eos
-                else "answer-unlabelled"
-            )
-    if bos is not None and bos != eos and first < 2 and seen.ids[max(0, start - 2) : start] == [bos, bos]:
-        found.add("start-doubled")
-    if whole and not wanted.open_ended:
-        closed = wanted.chat and eos in ids[-3:]
-        unmarked = setup.setting("packing") and "packing_strategy" not in vars(setup.trainer.args)
-        cut = setup.setting("packing") and end == len(seen.ids) and end >= (length_limit(setup) or 0)
-        if ends > max(len(ids) - last, not closed) + bool(unmarked and eos == bos):
-            found.add("end-of-text-doubled")
-        elif not ends and not cut and (wanted.needs_end or last < len(ids)):
-            found.add("end-of-text-missing")
-    return found
+SPECIAL_TOKENS = 2  # the room that a start and an end token take
 
 
 def core_of(setup: Setup, ids: list[int]) -> tuple[int, int]:
@@ -172,104 +32,117 @@ def core_of(setup: Setup, ids: list[int]) -> tuple[int, int]:
 
 
 def length_limit(setup: Setup) -> int | None:
-    limit: int | None = (
-        vars(setup.trainer.args).get("max_seq_length") or setup.setting("max_length")
-        if setup.trainer
-        else None
-    )
+    """The most tokens that the trainer's settings allow a sequence."""
+    limit: int | None = setup.setting("max_seq_length") or setup.setting("max_length")
     return limit
 
 
 def fits(setup: Setup, wanted: Wanted) -> bool:
-    """Whether no limit on length, with room for special tokens, touches this sequence."""
+    """Whether no limit on length touches this sequence."""
     size = len(wanted.spellings[0][0])
     parts = {"max_prompt_length": wanted.prompt, "max_completion_length": size - wanted.prompt}
     limits = [(length_limit(setup), size), *((setup.setting(name), part) for name, part in parts.items())]
-    return all(limit is None or part + 2 <= limit for limit, part in limits)
+    return all(limit is None or part + SPECIAL_TOKENS <= limit for limit, part in limits)
+
+
+def judge_place(
+    setup: Setup, wanted: Wanted, spelling: tuple[list[int], Flags], seen: Seen, start: int, whole: bool
+) -> set[str]:
+    """What is wrong with a sequence whose core was found at `start` of a document."""
+    (ids, flags), eos, bos = spelling, setup.token("eos"), setup.token("bos")
+    first, last = core_of(setup, ids)
+    end, own_ends, found = start + last - first, len(ids) - last, set()
+    ends = next((i for i, token in enumerate(seen.ids[end:]) if token != eos), len(seen.ids) - end)
+    for place, flag in enumerate(flags[first : last + min(ends, own_ends)], start):
+        if place and flag is False and seen.learned[place]:
+            found.add("prompt-labelled")
+        elif place and flag and not seen.learned[place]:
+            found.add("end-of-text-unlabelled" if seen.ids[place] == eos else "answer-unlabelled")
+    if bos != eos and first < 2 and seen.ids[max(0, start - 2) : start] == [bos, bos]:
+        found.add("start-doubled")
+    if whole and not wanted.open_ended:
+        may_add = not (wanted.chat and eos in ids[-3:])  # a template may put a line break after it
+        next_start = bool(setup.setting("packing") and eos == bos)
+        cut = setup.setting("packing") and end == len(seen.ids) and end >= (length_limit(setup) or 0)
+        if ends > max(own_ends, may_add) + next_start:
+            found.add("end-of-text-doubled")
+        elif not ends and not cut and (wanted.needs_end or own_ends):
+            found.add("end-of-text-missing")
+    return found
 
 
 def compare_rows(setup: Setup, rows: Any, epoch: Epoch) -> Iterator[tuple[set[str] | None, list[int]]]:
-    """For each sequence that the rows ask for, its faults where it fares best, or None if it is not there."""
-    texts = ["".join(map(chr, seen.ids)) for seen in epoch.documents]
-    for row in rows:
-        sequences = wanted_from(setup, row)
+    """For each sequence that the rows ask for, its faults where it fares best, or None if it is not there.
+
+    One that a limit cuts is looked for by its beginning, and is not missed if that is gone.
+    """
+    texts = ["".join(map(chr, seen.ids)) for seen in epoch.documents]  # so that str.find can search them
+    for sequences in (wanted_from(setup, row) for row in rows):
         whole = all(fits(setup, wanted) for wanted in sequences)
+        kept = slice(None if whole else max(8, (length_limit(setup) or 0) - SPECIAL_TOKENS))
         for wanted in sequences:
             verdicts = []
             for ids, flags in wanted.spellings:
-                keep = slice(None if whole else max(8, (length_limit(setup) or 0) - 2))
-                first, last = core_of(setup, ids[keep])
-                core = "".join(map(chr, ids[first:last]))
+                core = "".join(map(chr, ids[slice(*core_of(setup, ids[kept]))]))
                 for text, seen in zip(texts, epoch.documents, strict=True):
                     if core and (start := text.find(core)) >= 0:
-                        verdicts.append(
-                            (
-                                judge_place(setup, wanted, (ids[keep], flags[keep]), seen, start, whole),
-                                seen.ids,
-                            )
-                        )
-            if verdicts or whole:
-                yield (
-                    min(verdicts, key=lambda verdict: len(verdict[0]))
-                    if verdicts
-                    else (None, wanted.spellings[0][0])
-                )
+                        faults = judge_place(setup, wanted, (ids[kept], flags[kept]), seen, start, whole)
+                        verdicts.append((faults, seen.ids))
+            if verdicts:
+                yield min(verdicts, key=lambda verdict: len(verdict[0]))
+            elif whole:
+                yield None, wanted.spellings[0][0]
 
 
 def spelled(setup: Setup, ids: list[int]) -> str:
+    """The ids as text, if there is a tokenizer."""
     return str(ids) if setup.tokenizer is None else str(setup.tokenizer.decode([i for i in ids if i >= 0]))
 
 
-def tally(setup: Setup, complaints: list[tuple[str, list[int]]], total: int) -> list[Difference]:
+def tally(setup: Setup, complaints: list[Complaint], total: int) -> list[Difference]:
     """One difference for each kind of complaint, with the shortest sequence that shows it."""
     found = []
     for fault, count in collections.Counter(fault for fault, _ in complaints).items():
         text = spelled(setup, min((ids for kind, ids in complaints if kind == fault), key=len))
         example = {"sequence": text if len(text) < 200 else f"{text[:95]} ... {text[-95:]}"}
-        found.append(
-            Difference(fault, f"In {count} of {total} sequences, {COMPLAINTS[fault]}.", count, 0, example)
-        )
+        message = f"In {count} of {max(count, total)} sequences, {COMPLAINTS[fault]}."
+        found.append(Difference(fault, message, count, 0, example, fails=fault != "no-end-of-text"))
     return found
+
+
+def unlearned_ends(setup: Setup, documents: list[Seen]) -> Iterator[Complaint]:
+    """Documents whose end-of-text token has no label though the text before has, or all if none has one."""
+    eos = setup.token("eos")
+    for ids, learned in documents:
+        if any(ids[i] == eos != ids[i - 1] and learned[i - 1] and not learned[i] for i in range(2, len(ids))):
+            yield "end-of-text-unlabelled", ids
+    added = setup.tokenizer.get_added_vocab().values() if setup.tokenizer is not None else ()
+    stops = {eos, *(token for token in added if token != setup.token("bos"))}  # a chat may end with its own
+    if eos is not None and not any(stops.intersection(seen.ids[1:]) for seen in documents):
+        yield from (("no-end-of-text", seen.ids) for seen in documents)
 
 
 def labels(setup: Setup) -> Verdict:
     """End-of-text is learned, masked tokens and padding are not, and no row is empty."""
-    epoch, eos = read_epoch(setup), setup.token("eos")
+    epoch = read_epoch(setup)
     complaints = list(epoch.complaints)
     if epoch.causal:
-        for ids, learned in epoch.documents:
-            if any(
-                ids[i] == eos != ids[i - 1] and learned[i - 1] and not learned[i] for i in range(2, len(ids))
-            ):
-                complaints.append(("end-of-text-unlabelled", ids))
+        complaints += unlearned_ends(setup, epoch.documents)
         rows = [row for row in first_part(setup.pool) if isinstance(row, Mapping) and "input_ids" in row]
-        complaints += [
-            ("prompt-labelled", ids)
-            for faults, ids in compare_rows(setup, rows, epoch)
-            if "prompt-labelled" in (faults or ())
-        ]
-    found = tally(setup, complaints, len(epoch.documents))
-    setup.memo["label faults"] = {one.fault for one in found}
-    stops = {eos, *(setup.tokenizer.get_added_vocab().values() if setup.tokenizer is not None else ())} - {
-        setup.token("bos")
-    } | {eos}
-    if (
-        epoch.causal
-        and eos is not None
-        and not any(stops.intersection(seen.ids[1:]) for seen in epoch.documents)
-    ):
-        message = f"None of {len(epoch.documents)} sequences holds an end-of-text token."
-        found.append(
-            Difference(
-                "no-end-of-text",
-                message,
-                len(epoch.documents),
-                0,
-                {"sequence": spelled(setup, epoch.documents[0].ids[-40:])},
-                False,
-            )
-        )
-    return found or f"{len(epoch.documents)} sequences"
+        for faults, ids in compare_rows(setup, rows, epoch):
+            complaints += [(fault, ids) for fault in faults or () if fault == "prompt-labelled"]
+    setup.memo["label faults"] = {fault for fault, _ in complaints}
+    return tally(setup, complaints, len(epoch.documents)) or f"{len(epoch.documents)} sequences"
+
+
+def lost_texts(setup: Setup, unseen: list[list[int]], epoch: Epoch) -> Iterator[Complaint]:
+    """Those of the unseen sequences whose text is nowhere, however it is tokenized."""
+    if setup.setting("packing") and setup.setting("packing_strategy", "wrapped") == "wrapped":
+        return  # it cuts wherever a row is full
+    read = "".join("".join(spelled(setup, seen.ids) for seen in epoch.documents).split())
+    for ids in unseen:
+        if "".join(spelled(setup, ids[slice(*core_of(setup, ids))]).split()) not in read:
+            yield "text-lost", ids
 
 
 def raw_data(setup: Setup) -> Verdict:
@@ -281,29 +154,15 @@ def raw_data(setup: Setup) -> Verdict:
         raise NotRun("the data that the trainer was given could not be seen")
     epoch = read_epoch(built)
     verdicts = list(compare_rows(built, built.given["train_dataset"], epoch))
-    if not any(faults is not None for faults, _ in verdicts):
+    unseen = [ids for faults, ids in verdicts if faults is None]
+    if len(unseen) == len(verdicts):
         raise NotRun("no raw row was recognised among the tokens that the model reads")
     complaints = [(fault, ids) for faults, ids in verdicts for fault in sorted(faults or ())]
-    if (
-        not built.setting("packing") or built.setting("packing_strategy", "wrapped") != "wrapped"
-    ):  # that cuts anywhere
-        read = "".join("".join(spelled(built, seen.ids) for seen in epoch.documents).split())
-        lost = [ids for faults, ids in verdicts if faults is None]
-        complaints += [
-            ("text-lost", ids)
-            for ids in lost
-            if "".join(spelled(built, ids[slice(*core_of(built, ids))]).split()) not in read
-        ]
-    cuts_itself = (
-        not built.given.get("data_collator") and not built.setting("dataset_kwargs") and not built.generates
-    )
-    if cuts_itself and (limit := length_limit(built)):
-        complaints += [("too-long", seen.ids) for seen in epoch.documents if len(seen.ids) > limit + 2]
-    if repeated := setup.memo.get("label faults", set()) & {fault for fault, _ in complaints}:
-        complaints = [(fault, ids) for fault, ids in complaints if fault not in repeated]
-        if not complaints:
-            raise NotRun("it shows only what the labels check has found")
-    return (
-        tally(built, complaints, len(verdicts))
-        or f"{sum(faults is not None for faults, _ in verdicts)} sequences traced to their raw rows"
-    )
+    complaints += lost_texts(built, unseen, epoch)
+    own_way = built.given.get("data_collator") or built.setting("dataset_kwargs") or built.generates
+    if not own_way and (limit := length_limit(built)):
+        complaints += [("too-long", s.ids) for s in epoch.documents if len(s.ids) > limit + SPECIAL_TOKENS]
+    new = [(fault, ids) for fault, ids in complaints if fault not in setup.memo.get("label faults", ())]
+    if complaints and not new:
+        raise DoesNotApply("it shows only what the labels check has found")
+    return tally(built, new, len(verdicts)) or f"{len(verdicts) - len(unseen)} sequences traced to their rows"

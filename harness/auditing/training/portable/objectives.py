@@ -10,11 +10,12 @@ from torch import Tensor
 
 from headcheck.auditing.training.portable.company import document_places, passes
 from headcheck.auditing.training.portable.copying import copy_module, switch_off_dropout
-from headcheck.auditing.training.portable.labels import predicted_tokens
+from headcheck.auditing.training.portable.epochs import has_labels, predicted_tokens
 from headcheck.auditing.training.portable.results import Difference, NotRun, Verdict
 from headcheck.auditing.training.portable.setups import Setup, comes_from, head_model
 from headcheck.auditing.training.portable.stepping import Steps, allowed, batches, collates_at_random, steps
 
+NO_ORACLE = "only next-token losses and DPO are compared here: audit the model for its own loss"
 # Settings under which DPO's loss is another formula.
 DPO_VARIANTS = (
     "rpo_alpha",
@@ -49,7 +50,7 @@ def token_loss(setup: Setup, batch: Mapping[str, Any], rows: list[int]) -> Verdi
         labels != -100 if seq2seq else predicted_tokens(ids, labels) if labels.shape == ids.shape else None
     )
     if learned is None or step.loss is None or not learned[:, 2:].any():
-        raise NotRun("the loss is not next-token prediction or DPO: audit the model for its own loss")
+        raise NotRun(NO_ORACLE)
     with torch.no_grad():
         logits = model(
             **{k: v for k, v in batch.items() if seq2seq or k != "labels"},
@@ -161,12 +162,8 @@ def objective(setup: Setup) -> Verdict:
         return dpo_loss(setup)
     model, rows = head_model(setup.model), setup.ragged(2)
     if setup.trainer is None or model is None or setup.generates or collates_at_random(setup):
-        raise NotRun("it needs a Trainer's own loss on a language model")
+        raise NotRun(NO_ORACLE)
     batch = batches(setup, rows, 2)[0]
-    if (
-        not isinstance(batch, Mapping)
-        or not all(torch.is_tensor(batch.get(key)) for key in ("input_ids", "labels"))
-        or model.get_output_embeddings() is None
-    ):
-        raise NotRun("the loss is not next-token prediction or DPO: audit the model for its own loss")
+    if not has_labels(batch) or model.get_output_embeddings() is None:
+        raise NotRun(NO_ORACLE)
     return token_loss(setup, batch, rows)

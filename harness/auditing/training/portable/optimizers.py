@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headcheck.auditing.training.portable.copying import copy_parts, modules_of
+from headcheck.auditing.training.portable.copying import copy_parts, trainable_weights
 from headcheck.auditing.training.portable.results import Difference, NotRun, Verdict, relative_gap
 from headcheck.auditing.training.portable.setups import Setup
 from headcheck.auditing.training.portable.stepping import (
@@ -36,13 +36,8 @@ def left_out(setup: Setup) -> tuple[list[str], int]:
             if setup.trainer
             else copy_parts(setup, dict(setup.run), {}, True)
         )
-        weights = {
-            id(p): (name if owner == "model" else f"{owner}.{name}", p)
-            for owner, module in reversed(modules_of(run).items())
-            for name, p in module.named_parameters()
-            if p.requires_grad and owner.startswith(("model", "loss"))
-        }
-        for name, p in weights.values():
+        weights = trainable_weights(run)
+        for name, p in weights.items():
             p.register_hook(lambda gradient, name=name: reached.add(name))
         if setup.trainer:
             run.train()
@@ -53,7 +48,7 @@ def left_out(setup: Setup) -> tuple[list[str], int]:
                 raise NotRun("there is no `optimizer`")
             run_small_form(setup, run, rows, 2, 1, recording_optimizer(run["model"], []))
     held = {id(p) for one in optimizers_in(own) for group in one.param_groups for p in group["params"]}
-    return [name for key, (name, _) in weights.items() if name in reached and key not in held], len(reached)
+    return [name for name, p in weights.items() if name in reached and id(p) not in held], len(reached)
 
 
 def optimizer(setup: Setup) -> Verdict:

@@ -32,6 +32,7 @@ def run_rank(setup: Setup, rank: int, folder: str, epochs: list[list[int]], batc
     """In a forked process: build the trainer as one of two, and store its steps or its error in `folder`."""
     result: Any
     try:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # torch warns from C++
         torch.set_num_threads(1)
         os.environ.update(
             RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1"
@@ -115,4 +116,8 @@ def ranks(setup: Setup) -> Verdict:
         whole,
         lambda: (copied.mean, steps(one, rows[-batch:] * window, batch, window).mean),
     )
-    return found or f"two processes with batches of {batch} against one with {2 * batch}"
+    if found and not any(difference.fails for difference in found):
+        raise NotRun("the scale is right, but the loss is no mean over rows or tokens, so no weighting is")
+    return [
+        difference for difference in found if difference.fails
+    ] or f"two processes with batches of {batch} against one with {2 * batch}"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from headcheck.auditing.training.portable.containing import seed_generators
-from headcheck.auditing.training.portable.copying import copy_parts, modules_of, move_weights
+from headcheck.auditing.training.portable.copying import copy_parts, move_weights, trainable_weights
 from headcheck.auditing.training.portable.results import (
     Difference,
     DoesNotApply,
@@ -35,6 +35,7 @@ from headcheck.auditing.training.portable.stepping import (
 )
 
 RESUME_FAULTS = {
+    "resume-weights": "loses what {lost} of its {all} trainable tensors had learned",
     "resume-steps": "ends at another step",
     "resume-data": "reads other batches",
     "resume-windows": "reads the same batches, but steps after other ones",
@@ -49,13 +50,7 @@ class History(NamedTuple):
     update: Tensor
     last_step: int
     batches: list[tuple[int, int, int]]
-
-
-def trainable_weights(run: Any) -> Tensor:
-    """The weights that a trainer's model and loss train, as one vector."""
-    modules = [module for name, module in modules_of(run).items() if name.startswith(("model", "loss"))]
-    weights = {id(p): p for module in modules for p in module.parameters() if p.requires_grad}
-    return torch.cat([p.detach().flatten().cpu() for p in weights.values()])
+    sums: dict[int, dict[str, float]]  # of each trainable tensor, as each step begins
 
 
 def watch_batches(trainer: Any, train: bool = True) -> list[tuple[int, int, int]]:
@@ -83,14 +78,35 @@ def history(setup: Setup, folder: Path, checkpoint: Path | None = None, save: bo
     saving = {"save_strategy": "steps", "save_steps": 1} if save else {}
     trainer = batched_trainer(setup, rows, batch, window, str(folder), num_train_epochs=epochs, **saving)
     move_weights(trainer.model)
-    start, seen = trainable_weights(trainer), watch_batches(trainer)
+    weights, seen, noting = trainable_weights(trainer), watch_batches(trainer), trainer.training_step
+    sums: dict[int, dict[str, float]] = {}
+
+    def summing(*args: Any, **kwargs: Any) -> Any:
+        if trainer.state.global_step not in sums:
+            sums[trainer.state.global_step] = {
+                name: float(p.detach().double().sum()) for name, p in weights.items()
+            }
+        return noting(*args, **kwargs)
+
+    def vector() -> Tensor:
+        return torch.cat([p.detach().flatten().cpu() for p in weights.values()])
+
+    start, trainer.training_step = vector(), summing
     seed_generators(trainer.args.seed)  # as the constructor does; train() does not
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-    return History(trainable_weights(trainer) - start, trainer.state.global_step, seen)
+    return History(vector() - start, trainer.state.global_step, seen, sums)
+
+
+def lost_weights(whole: History, resumed: History, step: int) -> list[str]:
+    """The tensors with which a resumed run does not begin as the checkpoint's run went on."""
+    begun = resumed.sums.get(step, {})
+    return [name for name, total in whole.sums.get(step, {}).items() if begun.get(name, total) != total]
 
 
 def resume_fault(whole: History, resumed: History, step: int) -> str:
     """Where a resumed run first parts from the uninterrupted one."""
+    if lost_weights(whole, resumed, step):
+        return "resume-weights"
     rest = [noted for noted in whole.batches if noted[0] >= step]
     for ours, theirs in itertools.zip_longest(resumed.batches, rest):
         if ours is None or theirs is None:
@@ -120,7 +136,7 @@ def resume(setup: Setup) -> Verdict:
             :8
         ]
         broken: dict[str, dict[int, float]] = {}
-        tolerance = SMALLEST_DIFFERENCE
+        tolerance, lost = SMALLEST_DIFFERENCE, list[str]()
         for step in checkpoints:
             resumed = history(setup, folder / "resumed", folder / "whole" / f"checkpoint-{step}")
             error = relative_gap(resumed.update, whole.update)
@@ -131,19 +147,18 @@ def resume(setup: Setup) -> Verdict:
                 tolerance = max(tolerance, TIMES_THE_NOISE * setup.memo["resume noise"])
             if error > tolerance:
                 broken.setdefault(resume_fault(whole, resumed, step), {})[step] = error
+                lost = lost or lost_weights(whole, resumed, step)
     if tolerance > TOO_NOISY or not checkpoints:
         raise NotRun("two uninterrupted runs differ" if checkpoints else "the run saved no checkpoint")
-    return [
-        Difference(
-            fault,
-            f"Resumed from step {min(errors)} of {whole.last_step}, the run {RESUME_FAULTS[fault]}, and its "
-            f"whole update is {errors[min(errors)]:.1%} off.",
-            max(errors.values()),
-            tolerance,
-            {"checkpoints that differ": list(errors), "checkpoints tried": checkpoints},
-        )
-        for fault, errors in broken.items()
-    ] or f"from each of {len(checkpoints)} checkpoints"
+    found = []
+    for fault, errors in broken.items():
+        step, what = min(errors), RESUME_FAULTS[fault].format(lost=len(lost), all=len(whole.sums[0]))
+        message = f"Resumed from step {step} of {whole.last_step}, the run {what}."
+        message += f" Its whole update is {errors[step]:.1%} off."
+        example: dict[str, Any] = {"checkpoints that differ": list(errors), "checkpoints tried": checkpoints}
+        example |= {"weights": lost[:8]} if fault == "resume-weights" else {}
+        found.append(Difference(fault, message, max(errors.values()), tolerance, example))
+    return found or f"from each of {len(checkpoints)} checkpoints"
 
 
 def start_of_run(

@@ -44,6 +44,7 @@ def select(data: Any, rows: list[int]) -> Any:
 
 
 def first_part(data: Any) -> Any:
+    """The data set itself, or the first of several."""
     return next(iter(data.values())) if isinstance(data, Mapping) else data
 
 
@@ -74,6 +75,8 @@ class Setup:
     """A Trainer, or the dict of the small form, with the function that builds it if there is one."""
 
     def __init__(self, run: Any, make: Callable[[], Any] | None = None, shrink: bool = False) -> None:
+        if isinstance(run, nn.Module | tuple):  # a bare model, perhaps with its tokenizer
+            run = {"model": run[0] if isinstance(run, tuple) else run, "rows": []}
         self.run, self.make, self.shrink = run, make, shrink
         self.trainer: Any = None if isinstance(run, Mapping) else run
         self.given: dict[str, Any] = {}  # the constructor's arguments, if it was watched

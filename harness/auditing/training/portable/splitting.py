@@ -60,22 +60,26 @@ def compare_split(
             if error > 100 * tolerance
             else []
         )
-    scale = multiple_of(got, expected)
+    scale, found = multiple_of(got, expected), []
     if relative_gap(got, scale * expected) > tolerance:
         copied, unit = copies()
         scale = multiple_of(copied, unit)
-        clean = relative_gap(copied / scale, unit) < max(tolerance, abs(scale - 1) / 4) if scale else False
-        scale = scale if clean and abs(scale - 1) > 100 * tolerance else 1.0
-    found = []
+        turned = relative_gap(copied, scale * unit)
+        # A trainer that generates also shuffles, so its batches are no exact copies.
+        if turned > tolerance and abs(scale - 1) < 0.1 and not setup.generates:
+            error = relative_gap(copied, unit)
+            message = f"copies of one batch give a gradient that is {error:.2%} off that batch's own."
+            return [difference("term-scale", message, error)]
+        scale = scale if abs(scale - 1) > max(100 * tolerance, 4 * turned) else 1.0
     if scale != 1:
         found.append(
             difference(
                 "scale", f"the gradient is {scale:.3g} times the whole batch's.{losses}", abs(scale - 1)
             )
         )
-    if (rest := relative_gap(got / scale, expected)) > tolerance:
+    if scale and (rest := relative_gap(got, scale * expected)) > tolerance:
         parts = steps(setup, rows, batch).gradients
-        if gap_from_span(expected, parts) <= max(tolerance, rest / 20):
+        if gap_from_span(expected, parts) <= rest / 20:
             found.append(
                 difference(
                     "weighting",

@@ -43,6 +43,7 @@ class Steps(NamedTuple):
 
     @property
     def mean(self) -> Tensor:
+        """The mean gradient of the steps."""
         if not self.gradients:
             raise NotRun("the loop made no optimizer step")
         return self.gradients[0] if len(self.gradients) == 1 else torch.stack(self.gradients).mean(0)
@@ -66,7 +67,7 @@ def recording_optimizer(model: nn.Module, gradients: list[Tensor]) -> Any:
 
 @contextlib.contextmanager
 def training_a_copy(setup: Setup) -> Iterator[str]:
-    """A temporary folder, and no autocast. A gradient that would reach the user's own model stops the run."""
+    """A temporary folder, and no autocast or compiler. A gradient for the user's own model stops the run."""
 
     def refuse(gradient: Tensor) -> None:
         raise NotRun(
@@ -84,6 +85,7 @@ def training_a_copy(setup: Setup) -> Iterator[str]:
         stack.enter_context(
             mock.patch.multiple(torch.autocast, __enter__=lambda self: self, __exit__=lambda *a: None)
         )
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield stack.enter_context(tempfile.TemporaryDirectory())
 
 
@@ -204,11 +206,9 @@ def steps(
             plain = {"max_grad_norm": 0.0, "lr_scheduler_type": "constant", "lr_scheduler_kwargs": {}}
             run = batched_trainer(setup, rows, batch, window, folder, **plain | changes)
             parts, collator = vars(run), "data_collator"
-            parts.update(
-                neftune_noise_alpha=None,
-                lr_scheduler=None,
-                **{"num_iterations": 1} if setup.generates else {},
-            )
+            parts.update(neftune_noise_alpha=None, lr_scheduler=None)
+            if setup.generates:  # GKD tosses a coin for whether a batch is written or read
+                parts.update(num_iterations=1, lmbda=float(parts.get("lmbda") == 1))
             keep_order(setup, run)
         if fixed:
             parts[collator] = fixed_collator(setup, parts[collator])

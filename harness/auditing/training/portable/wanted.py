@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from headcheck.auditing.training.portable.setups import Setup
+from headcheck.auditing.training.portable.setups import Setup, head_model
 
 # For each token: True if it should be predicted, False if not, and None if either will do.
 Flags = list[bool | None]
@@ -70,7 +70,9 @@ def prompt_and_answer(
     if prompt and not chat:
         tail = tokens_of(setup, answer, row)[0]
         spellings.append((head + tail, [on_prompt] * len(head) + [on_answer] * len(tail)))
-    return Wanted(spellings, not chat and on_answer is not None, chat, len(head))
+    return Wanted(
+        spellings, not chat and head_model(setup.model).get_output_embeddings() is not None, chat, len(head)
+    )
 
 
 def tokenized_row(setup: Setup, row: Mapping[str, Any]) -> Wanted:
@@ -121,7 +123,10 @@ def wanted_from(setup: Setup, row: Any) -> list[Wanted]:
         hasattr(setup.trainer, "beta") or hasattr(setup.trainer.args, "dataset_text_field")
     ):
         return []
-    learned = None if setup.given.get("data_collator") else True  # the user's own collator may mask more
+    stock = (
+        hasattr(setup.trainer, "beta") or type(setup.collator).__name__ == "DataCollatorForLanguageModeling"
+    )
+    learned = True if stock and not setup.given.get("data_collator") else None  # the user's own may mask more
     if formatting := setup.given.get("formatting_func"):
         text = formatting(row)
     elif "prompt" in row and "completion" in row:
