@@ -41,10 +41,8 @@ def passes(setup: Setup, rows: list[int], batch: int, moved: bool = True) -> lis
         @functools.wraps(forward)
         def watched(*args: Any, **kwargs: Any) -> Any:
             output = forward(*args, **kwargs)
-            states, inputs = (
-                output[0],
-                dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs,
-            )
+            states, names = output[0], inspect.signature(forward).parameters
+            inputs = dict(zip(names, args, strict=False)) | kwargs
             if states.ndim == 3 and torch.is_grad_enabled():
                 states.requires_grad_().register_hook(
                     lambda gradient: seen.append(Pass(forward, inputs, states.detach(), gradient.any(-1)))
@@ -90,23 +88,20 @@ def packed_documents(
     if any(len(row) > 1 for row in rows) or not setup.setting("packing"):
         return rows, True
     for i, row in enumerate(rows):
-        ends = [
-            0,
-            *(n + 1 for n, place in enumerate(row[0]) if ids[i, place] == setup.token("eos")),
-            len(row[0]),
-        ]
+        stops = [n + 1 for n, place in enumerate(row[0]) if ids[i, place] == setup.token("eos")]
+        ends = [0, *stops, len(row[0])]
         rows[i] = [row[0][a:b] for a, b in itertools.pairwise(ends) if b > a + 1]
     return rows, False
 
 
 def packing(setup: Setup) -> Verdict:
     """In a real step, the documents of a packed row get the states and labels that they get alone."""
-    rows = setup.ragged(2)
-    collated = {} if setup.generates else batches(setup, rows, 2)[0]
+    rows = setup.ragged(4)
+    collated = {} if setup.generates else batches(setup, rows, 4)[0]
     collated = collated if isinstance(collated, Mapping) and "input_ids" in collated else {}
     errors, crossings, marked = [], 0, True
     example: dict[str, Any] = {"rows": rows}
-    for call in passes(setup, rows, 2):
+    for call in passes(setup, rows, 4):
         if (ids := call.inputs.get("input_ids")) is None or ids.shape != call.scored.shape:
             continue
         documents, marked = packed_documents(setup, call, collated)
@@ -122,7 +117,9 @@ def packing(setup: Setup) -> Verdict:
         )
         example["attention mask given"] = call.inputs.get("attention_mask") is not None
     if not errors:
-        raise DoesNotApply("no row was seen to hold more than one document")
+        joined = collated and any(len(row) > 1 for row in document_places(collated))
+        packs = joined or setup.setting("packing")
+        raise (NotRun if packs else DoesNotApply)("no row was seen to hold more than one document")
     found, worst = [], max(errors)
     setup.memo["documents leak"] = worst > allowed(setup)
     if not marked:
@@ -142,31 +139,31 @@ def packing(setup: Setup) -> Verdict:
 
 def pad_embedding_matters(setup: Setup, rows: list[int]) -> Verdict:
     """For batches that all have one width: what the pad token is embedded as has no effect on a step."""
-    pad, changed = setup.token("pad"), []
+    pad, padded = setup.token("pad"), []
+
+    def shift(module: Any, inputs: Any, output: Tensor) -> Any:
+        padded.append(bool((inputs[0] == pad).any()))
+        return output + (inputs[0] == pad)[..., None] * torch.linspace(-1, 1, output.shape[-1]).to(output)
 
     def disturb(model: Any) -> None:
-        def hook(module: Any, inputs: Any, output: Tensor) -> Tensor:
-            changed.append(bool((inputs[0] == pad).any()))
-            shifted: Tensor = output + (inputs[0] == pad)[..., None] * torch.linspace(
-                -1, 1, output.shape[-1]
-            ).to(output)
-            return shifted
-
-        head_model(model).get_input_embeddings().register_forward_hook(hook)
+        head_model(model).get_input_embeddings().register_forward_hook(shift)
 
     if pad in (None, setup.token("eos"), setup.token("bos")):
         raise NotRun("every batch has the same width, and the pad is also a real token")
-    error = relative_gap(
-        steps(setup, rows, len(rows), prepare=disturb).mean, steps(setup, rows, len(rows)).mean
-    )
-    if not any(changed):
-        raise NotRun("no row was padded")
+    disturbed, plain = steps(setup, rows, len(rows), prepare=disturb), steps(setup, rows, len(rows))
+    if not any(padded):
+        raise DoesNotApply("no row was padded")
+    if (error := relative_gap(disturbed.mean, plain.mean)) <= allowed(setup):
+        return "the pad token's embedding has no effect"
     message = f"Another embedding for the pad token changes the gradient by {error:.1%}."
-    return (
-        [Difference("padding-changes-step", message, error, allowed(setup), {"rows": rows})]
-        if error > allowed(setup)
-        else "the pad token's embedding has no effect"
-    )
+    return [Difference("padding-changes-step", message, error, allowed(setup), {"rows": rows})]
+
+
+def tokens_read(calls: list[Pass]) -> int:
+    """How many tokens the masks of these calls keep, or 0 if one has no mask."""
+    if any(call.inputs.get(key) is None for call in calls for key in ("input_ids", "attention_mask")):
+        return 0
+    return sum(int(real_tokens(call.inputs).sum()) for call in calls)
 
 
 def company(setup: Setup) -> Verdict:
@@ -179,40 +176,26 @@ def company(setup: Setup) -> Verdict:
     rows, tolerance = order[:2] + order[-2:], allowed(setup)
     example = {"short rows": rows[:2], "long rows": rows[2:]}
     apart, together = passes(setup, rows, 2), passes(setup, rows, 4)
-    if not any(call.scored.any() for call in apart):  # no backbone to watch, so judge by the gradient
+    if not any(call.scored.any() for call in apart):
+        # With no backbone to watch only the gradient is left, and a loss that couples rows changes that too.
         error = gap_from_span(steps(setup, rows, 4).mean, steps(setup, rows, 2).gradients)
         message = f"Short and long rows together give a gradient {error:.1%} off any weighting of their own."
-        return (
-            [Difference("padding-changes-step", message, error, tolerance, example, False)]
-            if error > tolerance
-            else "by the gradient"
-        )
-    if len({call.states.shape[1] for call in apart + together}) == 1:
-        return pad_embedding_matters(setup, rows)
-    alone, mixed = (
-        torch.cat([call.states[call.scored] for call in calls]).double() for calls in (apart, together)
-    )
-    if all(
-        call.inputs.get("attention_mask") is not None and call.inputs.get("input_ids") is not None
-        for call in apart + together
-    ):
-        own, kept = (
-            sum(int(real_tokens(call.inputs).sum()) for call in calls) for calls in (apart, together)
-        )
-        if kept < own:
-            message = f"Beside long rows, short rows are cut: {kept} of {own} tokens reach the model."
-            return [Difference("truncated-by-company", message, own - kept, 0, example)]
+        found = Difference("padding-changes-step", message, error, tolerance, example, fails=False)
+        return [found] if error > tolerance else "by the gradient"
+    if (kept := tokens_read(together)) < (own := tokens_read(apart)):
+        message = f"Beside long rows, short rows are cut: {kept} of {own} tokens reach the model."
+        return [Difference("truncated-by-company", message, own - kept, 0, example)]
+    alone, mixed = (torch.cat([c.states[c.scored] for c in calls]).double() for calls in (apart, together))
     if len(mixed) != len(alone):
         message = f"Four rows are scored at {len(mixed)} positions in one batch, and at {len(alone)} in two."
         fault = "padding-scored" if len(mixed) > len(alone) else "truncated-by-company"
-        usual = (
-            "QuestionAnswering" in type(head_model(setup.model)).__name__
-        )  # whose softmax spans the padding
+        # The softmax of every stock head for spans runs over the padding too.
+        usual = "QuestionAnswering" in type(head_model(setup.model)).__name__
         return [Difference(fault, message, abs(len(mixed) - len(alone)), 0, example, fails=not usual)]
     error = float((torch.cdist(mixed, alone).min(1).values / mixed.norm(dim=1).clamp(min=1e-12)).max())
-    message = f"Beside long rows, the states that short rows are scored on are up to {error:.1%} off."
-    return (
-        [Difference("padding-changes-step", message, error, tolerance, example)]
-        if error > tolerance
-        else f"at {len(alone)} scored positions"
-    )
+    if error > tolerance:
+        message = f"Beside long rows, the states that short rows are scored on are up to {error:.1%} off."
+        return [Difference("padding-changes-step", message, error, tolerance, example)]
+    if len({call.states.shape[1] for call in apart + together}) == 1:
+        return pad_embedding_matters(setup, rows)
+    return f"at {len(alone)} scored positions"
