@@ -98,20 +98,18 @@ def report(pairs, live, results):
     """Print a table of every fault, and return whether the audit found them all."""
     print("| Fault | Releases | Reported as | Audit | pytest-torch | Found after the fix |")
     print("|---" * 6 + "|")
-    found, peer_found, peer_alarms = [], [], 0
+    found, peer_found = [], []
     for pair in pairs:
         before, after = (results[pins(pair, side)][pair["setup"]] for side in ("before", "after"))
         found.append(pair["fault"] in before["findings"] and pair["fault"] not in after["findings"])
         peer_found.append(
             any(v == "failed" and after["peer"][k] == "passed" for k, v in before["peer"].items())
         )
-        peer_alarms += "failed" in after["peer"].values()
         releases = "{package} {before} to {after}".format(**pair)
         marks = ["found" if hit else "no" for hit in (found[-1], peer_found[-1])]
         others = ", ".join(f"`{fault}`" for fault in after["findings"])
         print("|", " | ".join([pair["what"], releases, f"`{pair['fault']}`", *marks, others]), "|")
     print(f"\nOf {len(pairs)} pairs the audit found {sum(found)}, and pytest-torch {sum(peer_found)}.")
-    print(f"pytest-torch also fails a check on {peer_alarms} of the fixed releases.\n")
     for fault in live:
         result = results[pins(fault)][fault["setup"]]
         found.append(fault["fault"] in result["findings"])

@@ -244,10 +244,6 @@ def cpo_accumulating():
     return trl_trainer("CPO", "pairs", accumulation=3)
 
 
-def orpo_accumulating():
-    return trl_trainer("ORPO", "pairs", accumulation=3)
-
-
 def kto_accumulating():
     return trl_trainer("KTO", "verdicts", accumulation=3)
 

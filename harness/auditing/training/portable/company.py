@@ -85,7 +85,7 @@ def packed_documents(
     same = "position_ids" in collated and torch.equal(collated["input_ids"].to(ids), ids)
     rows = document_places(collated if same else call.inputs)
     rows = [[places for places in row if (ids[i, places] != pad).any()] for i, row in enumerate(rows)]
-    if any(len(row) > 1 for row in rows) or not setup.setting("packing"):
+    if any(len(row) > 1 for row in rows) or not setup.packs:
         return rows, True
     for i, row in enumerate(rows):
         stops = [n + 1 for n, place in enumerate(row[0]) if ids[i, place] == setup.token("eos")]
@@ -118,15 +118,16 @@ def packing(setup: Setup) -> Verdict:
         example["attention mask given"] = call.inputs.get("attention_mask") is not None
     if not errors:
         joined = collated and any(len(row) > 1 for row in document_places(collated))
-        packs = joined or setup.setting("packing")
-        raise (NotRun if packs else DoesNotApply)("no row was seen to hold more than one document")
+        raise (NotRun if joined or setup.packs else DoesNotApply)(
+            "no row was seen to hold more than one document"
+        )
     found, worst = [], max(errors)
     setup.memo["documents leak"] = worst > allowed(setup)
     if not marked:
         message = (
             f"Nothing marks where the packed documents begin, and their states are up to {worst:.0%} off."
         )
-        meant = setup.setting("packing_strategy", "wrapped") == "wrapped"
+        meant = setup.setting("packing") and setup.setting("packing_strategy", "wrapped") == "wrapped"
         return [Difference("packed-without-boundaries", message, worst, allowed(setup), example, not meant)]
     if worst > allowed(setup):
         message = f"Packed documents see those before them, and their states are up to {worst:.0%} off."

@@ -160,7 +160,7 @@ def raw_data(setup: Setup) -> Verdict:
     complaints = [(fault, ids) for faults, ids in verdicts for fault in sorted(faults or ())]
     complaints += lost_texts(built, unseen, epoch)
     own_way = built.given.get("data_collator") or built.setting("dataset_kwargs") or built.generates
-    if not own_way and (limit := length_limit(built)):
+    if not own_way and not built.packs and (limit := length_limit(built)):
         complaints += [("too-long", s.ids) for s in epoch.documents if len(s.ids) > limit + SPECIAL_TOKENS]
     new = [(fault, ids) for fault, ids in complaints if fault not in setup.memo.get("label faults", ())]
     if complaints and not new:

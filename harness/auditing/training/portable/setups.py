@@ -115,6 +115,11 @@ class Setup:
         """Whether a step trains on text that the model writes, as in GRPO."""
         return hasattr(self.trainer, "generation_config") or self.setting("num_generations") is not None
 
+    @property
+    def packs(self) -> bool:
+        """Whether the settings ask for several documents in one row."""
+        return bool(self.setting("packing") or self.setting("padding_free"))
+
     @functools.cached_property
     def pool(self) -> Any:
         """The rows that the checks draw on, which they name by their place here."""
