@@ -110,7 +110,7 @@ class Slot:
                 self._declined.add(plan)
                 channel.close()
         while len(self._parents) > MAX_PARENTS:
-            self._release(next(other for other in self._parents if other.fork is None or other != plan))
+            self._release(next(iter(self._parents)))
         return plan in self._parents
 
     def _fork_from(self, plan: Plan, job: Job, orders: Orders) -> Record | None:

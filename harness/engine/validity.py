@@ -79,7 +79,7 @@ class Validation:
 
         A suite may make up new tests in every run. They take their verdict from what holds them.
         """
-        if test in self.tests or test in self.dropped or test == SESSION_END:
+        if test == SESSION_END or test in self.tests or test in self.order:
             return test
         known = {place for seen in self.order for place in enclosing(seen)}
         return next((place for place in enclosing(test) if place in known), test.partition("::")[0])

@@ -72,9 +72,8 @@ class Forkable:
         while frame is not None:
             if frame.f_code.co_filename.startswith(self._private):
                 return True
-            if frame.f_code.co_name == "<module>" or frame.f_globals.get("__name__") in _ASK_THE_SYSTEM:
-                return (
-                    frame.f_globals.get("__name__") == "__main__" and "PYTEST_CURRENT_TEST" in os.environ
-                )  # a plugin's fixture
+            module = frame.f_globals.get("__name__")
+            if module in _ASK_THE_SYSTEM or (frame.f_code.co_name == "<module>" and module != "__main__"):
+                return False
             frame = frame.f_back
-        return False
+        return "PYTEST_CURRENT_TEST" in os.environ  # then it is a plugin's fixture

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import select
 import signal
@@ -15,25 +16,27 @@ from headcheck.engine.orders import NEW_PARENT, RUN
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MADV_COLLAPSE = 25  # Linux 6.1 and later; elsewhere the call fails and nothing changes
-_LIBC = ctypes.CDLL(None) if os.name == "posix" else None
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def adopt_orphans(adopt: bool = True) -> None:
     """Become the parent of each descendant whose own parent ends."""
-    assert _LIBC is not None
-    _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, int(adopt), 0, 0, 0)
+    _libc().prctl(_PR_SET_CHILD_SUBREAPER, int(adopt), 0, 0, 0)
 
 
 def use_huge_pages() -> None:
     """Merge the heap's pages, since a fork copies an entry for each page and an exit frees them."""
-    assert _LIBC is not None
     size = 2**21
     for fields in map(str.split, Path("/proc/self/maps").read_text().splitlines()):
         if fields[1] == "rw-p" and fields[5:] in ([], ["[heap]"]):
             start, end = (int(address, 16) for address in fields[0].split("-"))
             start, end = start + -start % size, end - end % size
             if start < end:
-                _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
+                _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
 
 
 def has_children() -> bool:

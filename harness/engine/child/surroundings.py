@@ -14,7 +14,7 @@ import hypothesis.configuration
 
 from headcheck.engine.child import subprocesses
 from headcheck.engine.model import Subject, Suite
-from headcheck.engine.workspace import Workspace
+from headcheck.engine.workspace import Workspace, remove_tree
 
 _SOURCE = Path(subprocesses.__file__).read_text("utf-8")
 # `python -I`, `python -E`, `env -i`, and a shell command that sets or removes the variable.
@@ -51,10 +51,11 @@ def _redirect_subprocesses(space: Workspace, subject: Subject, roots: list[Path]
     packages = {name.partition(".")[0] for name in files}
     _installed.update(name for name in packages if name in sys.modules or importlib.util.find_spec(name))
     terms = [str(space.site), *map(str, roots)], str(space.private), mapped
-    space.site.mkdir(exist_ok=True)
-    (space.site / "sitecustomize.py").write_text(
-        f"{_SOURCE}\nRedirection{terms!r}.customize_site()\n", "utf-8"
-    )
+    script, text = space.site / "sitecustomize.py", f"{_SOURCE}\nRedirection{terms!r}.customize_site()\n"
+    if not script.exists() or script.read_text("utf-8") != text:
+        remove_tree(space.site)  # with its bytecode
+        space.site.mkdir()
+        script.write_text(text, "utf-8")
     redirection = subprocesses.Redirection(*terms)
     redirection.install()
     os.environ["PYTHONPATH"] = redirection.environment(os.environ)["PYTHONPATH"]
