@@ -150,8 +150,8 @@ ENTRYPOINT ["bash", "/opt/headcheck/source/run_autograder"]
 
 QUESTION = """\
 <pl-question-panel>
-  <p>Upload your tests, and your implementation if one is asked for.</p>
-  <pl-file-upload file-names="test_@MODULE@.py" optional-file-patterns="*.py"></pl-file-upload>
+  <p>Upload what the assignment asks for: test_@MODULE@.py, @MODULE@.py, or both. Zip a package.</p>
+  <pl-file-upload optional-file-patterns="*.py,*.ipynb,*.zip"></pl-file-upload>
 </pl-question-panel>
 <pl-submission-panel>
   <pl-external-grader-results></pl-external-grader-results>

@@ -66,7 +66,7 @@ def _students_of_canvas(lines: list[Line]) -> list[Line] | None:
     columns = lines[0].cells.keys() if lines else set()
     if "id" not in columns or not ({"student", "section"} <= columns or "pointspossible" in names):
         return None
-    start = next((index for index, line in enumerate(lines) if line["id"]), 0)
+    start = next((index for index, line in enumerate(lines) if line["id"] or line["section"]), 0)
     others = ("pointspossible", "studenttest")
     return [line for line, name in zip(lines[start:], names[start:], strict=True) if name not in others]
 
@@ -115,6 +115,8 @@ def _enrolled(line: Line, from_canvas: bool, worksheet: Worksheet | None) -> Enr
     late = line.flag("late")
     if late is None and _LATE.search(line["status"]):
         late = True
+    elif late is None and participant and "extension" in line["status"].lower():
+        late = False  # the worksheet's due date leaves an extension out
     # Moodle's own dates are in the user's language and calendar, and its status already says who was late.
     due, submitted = (
         line.moment(column, day_ends=column == "due", or_skip=bool(participant))

@@ -19,8 +19,10 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
 
+from headcheck.support.decoding import named_encoding
 from headcheck.support.errors import HeadcheckError
 from headcheck.support.names import decode_name, printable
+from headcheck.support.notes import note
 from headcheck.support.trees import ENVIRONMENT_MARKS
 
 MAX_ARCHIVE_BYTES = 512 * 2**20
@@ -39,6 +41,7 @@ _DAMAGE = (
     ValueError,
     NotImplementedError,
 )
+_ASSUMED = "some names are not UTF-8, so a western code page was assumed (--encoding names another)"
 _LINK = "links are not followed"
 _CLUTTER = re.compile(
     r"(?i)\..*|__MACOSX|__pycache__|node_modules|site-packages|Thumbs\.db|desktop\.ini|.*\.(egg-info|pyc)"
@@ -146,6 +149,8 @@ def open_zip(name: str, stream: IO[bytes], stack: ExitStack) -> Folder:
         archive = stack.enter_context(zipfile.ZipFile(stream))
     except _DAMAGE:
         raise Damaged("it is not a zip, or is cut short") from None
+    if not named_encoding() and any(map(_is_in_a_code_page, archive.infolist())):
+        note(f"{name}.zip: {_ASSUMED}")
     return _archive_folder(name, (_zip_entry(archive, info) for info in archive.infolist()))
 
 
@@ -176,7 +181,7 @@ _Entry = tuple[str, tuple[int, Callable[[], IO[bytes]]] | str | None]
 
 
 def _zip_entry(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> _Entry:
-    path = _zip_name(info)
+    path = decode_name(_stored_name(info))
     if path.endswith(("/", "\\")):
         return path, None
     if stat.S_ISLNK(info.external_attr >> 16):
@@ -191,16 +196,22 @@ def _zip_entry(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> _Entry:
     return path, (info.file_size, partial(archive.open, info))
 
 
-def _zip_name(info: zipfile.ZipInfo) -> str:
+def _stored_name(info: zipfile.ZipInfo) -> bytes:
+    """An entry's path as bytes, in UTF-8 if the zip has it so."""
     if info.flag_bits & 0x800:
-        return info.orig_filename
+        return info.orig_filename.encode()
     raw, extra = info.orig_filename.encode("cp437"), info.extra
     while len(extra) >= 4:
         kind, size = struct.unpack("<HH", extra[:4])
         if kind == 0x7075 and extra[5:9] == struct.pack("<L", zlib.crc32(raw)):  # Info-ZIP's Unicode path
-            return decode_name(extra[9 : 4 + size])
+            return extra[9 : 4 + size]
         extra = extra[4 + size :]
-    return decode_name(raw)
+    return raw
+
+
+def _is_in_a_code_page(info: zipfile.ZipInfo) -> bool:
+    raw = _stored_name(info)
+    return raw.decode(errors="ignore").encode() != raw
 
 
 def _tar_entry(archive: tarfile.TarFile, info: tarfile.TarInfo) -> _Entry:

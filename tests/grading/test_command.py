@@ -173,6 +173,12 @@ def test_a_failure_of_ours_is_blank_and_exits_3(graded, monkeypatch, error):
     assert re.search("Look at: studentb: .*the worker died", text)
 
 
+def test_no_line_that_grade_prints_commands_a_log(lay_out, tmp_path):
+    code, text = grade(lay_out({"::error::a/work.rar": ""}, "class.zip"), tmp_path / "out")
+    assert code == 1 and "error::a" in text
+    assert not [line for line in text.splitlines() if line.lstrip().startswith("::")]
+
+
 def test_a_broken_setup_is_not_a_class_of_zeros(lay_out, tmp_path):
     assignment = shutil.copytree(EXAMPLE, tmp_path / "assignment")
     (assignment / "decoys" / "by_points.py").write_text("import not_installed\n")

@@ -172,12 +172,13 @@ def test_broken_gradescope_metadata_is_named(lay_out):
         ("学生", "gbk", "gbk"),
     ],
 )
-def test_zip_names_of_unstated_encoding(tmp_path, zipped, name, encoding, named):
+def test_zip_names_of_unstated_encoding(tmp_path, zipped, caplog, name, encoding, named):
     raw = name.encode(encoding)
     data = zipped({"#" * len(raw) + "/test_heads.py": A}).replace(b"#" * len(raw) + b"/", raw + b"/")
     (tmp_path / "class.zip").write_bytes(data)
     with using_encoding(named):
         assert list(read(tmp_path / "class.zip")[1]) == [name]
+    assert ("class.zip: some names are not UTF-8" in caplog.text) == (encoding != "utf-8" and not named)
 
 
 def test_a_zips_unicode_path_field_wins(lay_out):

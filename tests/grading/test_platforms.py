@@ -164,6 +164,12 @@ def test_a_moodle_participant_is_matched_however_the_folder_names_them(enrolled,
     assert (students[name].person.email, notes) == ("a@example.edu", [])
 
 
+def test_a_moodle_extension_is_not_late(enrolled):
+    roster = "Identifier,Full name,Status,Due date,Grade,Last modified (submission),Last modified (grade)\n"
+    roster += "Participant 1,A a,Submitted - Extension granted until 12 March,9 March 2026,,10 March 2026,-"
+    assert not enrolled(["A a_1_assignsubmission_file/heads.py"], roster)[0]["A a"].late
+
+
 def test_moodle_due_dates_decide_lateness(enrolled):
     due = '"Monday, 9 March 2026, 11:59 PM"'
     roster = f"""Identifier,Full name,Due date,Grade,Last modified (submission),Last modified (grade)
