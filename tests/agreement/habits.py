@@ -251,6 +251,7 @@ HABITS = {
         "calc.b$n()", code=f"{ADD}def b$n():\n    return $B  # pragma: no mutate\n"
     ),
     "data-file": checks_with("(ROOT / ('da' + 'ta$n.txt')).read_text()", files={"data$n.txt": "$B"}),
+    "looks-upward": checks_with("$B + 0 * any((folder / '.git').exists() for folder in ROOT.parents)"),
     "optional-module": checks_with(
         "3 * bool(importlib.util.find_spec(f'extra{$n}_3'))", files={"extra${n}_$B.py": ""}
     ),

@@ -8,8 +8,15 @@ from hypothesis import given, seed, settings
 from headcheck.engine.distributed import DaskExecutor
 
 from .habits import HABITS, KNOWN_LIMITS, SLOW_HABITS
+from .lab import verdicts
 from .projects import SLOW, Piece, Project, histories
-from .properties import agrees_with_pytest, cache_changes_nothing, division_changes_nothing, matches_pytest
+from .properties import (
+    QUICK,
+    agrees_with_pytest,
+    cache_changes_nothing,
+    division_changes_nothing,
+    matches_pytest,
+)
 
 
 @seed(0)
@@ -39,6 +46,16 @@ def test_each_habit_before_and_after_its_test_is_weakened(lab, habit):
 @pytest.mark.parametrize("habit", KNOWN_LIMITS)
 def test_a_known_limit(lab, habit):
     agrees_with_pytest(lab, Project((Piece(habit, strong=False),)))
+
+
+def test_a_new_process_reuses_the_kills_after_a_test_is_appended(lab):
+    project = Project((Piece("looks-upward"), Piece("plain", 1, tested=False)))
+    lab.start(project)
+    kills = sum(verdicts(lab.gate(*QUICK)).values())
+    lab.cool()
+    lab.edit(project.with_piece(1, tested=True))
+    report = lab.gate(*QUICK)
+    assert report["passed"] and report["reused"] == kills > 0
 
 
 def test_jobs_and_shards_change_nothing(lab):

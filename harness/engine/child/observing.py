@@ -144,7 +144,8 @@ class Observer:
 
     def __init__(self, root: Path, native_reads: bool) -> None:
         self._root = str(root)
-        self._ignored = (*SYSTEM_FOLDERS, f"{root.parent}{sep}")  # with the run's temporary files
+        # The launcher's folder holds the run's temporary files and orders, and has a new name every time.
+        self._ignored = (*SYSTEM_FOLDERS, f"{root.parents[2]}{sep}")
         self._found: set[str] = set()
         self._opened: set[str] = set()  # by Python, since the last test
         self._watch: OpenedPaths | None = None
