@@ -31,7 +31,7 @@ def draw_histories():
 HISTORIES = draw_histories()
 
 
-@pytest.mark.parametrize("number", range(len(HISTORIES)))
+@pytest.mark.parametrize("number", range(len(HISTORIES)), ids="{:03}".format)
 def test_a_project_and_an_edit(lab, scheduler, number):
     project, edited = HISTORIES[number]
     print(project, edited, sep="\n")  # shown if it fails

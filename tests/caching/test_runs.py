@@ -68,7 +68,7 @@ def test_what_pytest_reads_to_find_the_tests_is_left_out(idle):
             {"existence:.", "existence:test_it.py", "existence:no"},
         ),
         (
-            "os.getenv('A'); b'B' in os.environb; os.environ.copy(); dict(os.environ.items())",
+            "os.getenv('A'); b'B' in os.environb; os.environ.copy(); dict(os.environ)",
             {"variable:A", "variable:B", "variable:"},
         ),
         (

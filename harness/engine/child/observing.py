@@ -60,19 +60,22 @@ def _watch_variables(read: Callable[[str], None]) -> Callable[[], None]:
     """Call `read` with each variable that is looked up, or with "" when all are. Returns what ends that."""
     environ: Any = type(os.environ)
     get, walk = environ.__getitem__, environ.__iter__
+    copiers: set[object] = set()  # instructions that walk all variables, and so may look up each in turn
+
+    def instruction() -> object:
+        outer = (
+            frame for module, frame in _callers() if module not in (f"{__name__}.", "os.", "collections.abc.")
+        )
+        return next(((id(frame.f_globals), frame.f_lineno, frame.f_lasti) for frame in outer), None)
 
     def get_watched(variables: object, name: Any) -> Any:
-        # `copy` and `items` look up every name, which `walk_watched` has already told.
-        if name and isinstance(name, str | bytes) and not is_copying(sys._getframe(1)):
+        if name and isinstance(name, str | bytes) and not (copiers and instruction() in copiers):
             read(fsdecode(name))
         return get(variables, name)
 
-    def is_copying(frame: FrameType) -> bool:
-        in_python = frame.f_globals.get("__name__") in ("os", "collections.abc")
-        return in_python and frame.f_code.co_name in ("copy", "__iter__")
-
     def walk_watched(variables: object) -> Any:
         read("")
+        copiers.add(instruction())
         return walk(variables)
 
     def end() -> None:
