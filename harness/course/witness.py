@@ -1,4 +1,4 @@
-"""A shrunk input on which a mutant and the reference differ, found by the assignment's own properties."""
+"""Find witnesses: shrunk inputs on which the properties tell a mutant from the reference."""
 
 import dataclasses
 import threading
@@ -18,7 +18,7 @@ _LOCK = threading.Lock()
 def witnesses(
     assignment: Assignment, executor: Executor, options: Options, mutants: list[Curated]
 ) -> dict[str, dict[str, str]]:
-    """By mutant id. A mutant that the properties do not kill has none."""
+    """A witness for each mutant, by its id. A mutant that the properties do not kill has none."""
     keys = {mutant.id: ("witness", assignment.fingerprint, mutant.id) for mutant in mutants}
     with _LOCK:
         for key in keys.values():

@@ -65,8 +65,8 @@ def test_the_line_follows_an_edit_above_it_with_the_cache_on(course, folder):
         assert api.verify(work, assignment=course).findings[2]["line"] == f"hw.py:{4 + added}"
 
 
-def test_a_name_that_the_properties_cannot_import_is_one_finding(check, course):
-    report = check({"hw.py": FAULTY.replace("def save", "def store")}, load_assignment(course))["verify"]
+def test_a_name_that_the_properties_cannot_import_is_one_finding(course, folder):
+    report = api.verify(folder({"hw.py": FAULTY.replace("def save", "def store")}), assignment=course)
     assert [(kind, len(names)) for kind, names in named(report)] == [("import", 7)]
     assert "cannot import name 'save'" in as_text(report) and "Broken" not in as_text(report)
 
