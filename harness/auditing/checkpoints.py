@@ -9,15 +9,14 @@ import torch
 
 from headcheck.auditing import scope
 from headcheck.auditing.findings import ModelError, Recipe
-from headcheck.auditing.guard import no_progress_bars
 from headcheck.auditing.options import Options
 from headcheck.auditing.portable import loading
 from headcheck.auditing.portable.directory import load_directory
-from headcheck.auditing.subject import Loaded
+from headcheck.auditing.subject import Loaded, Origin
 from headcheck.auditing.tokenizing import ASK_TO_TRUST, load_tokenizer, stored_tokenizer
 from headcheck.support.errors import UsageError
 from headcheck.support.extras import need
-from headcheck.support.hub import HUB_NAME, Place
+from headcheck.support.hub import HUB_NAME, Place, no_progress_bars
 
 _SEQUENCE, _TOKEN = "AutoModelForSequenceClassification", "AutoModelForTokenClassification"
 _SPANS = "AutoModelForQuestionAnswering"
@@ -44,7 +43,7 @@ _LANGUAGE_HEADS = {
 _ONNX_FILES = ("model.onnx", "onnx/model.onnx")
 
 
-def from_recipe(name: str, recipe: Recipe, origin: str, first: Callable[[], Any] | None = None) -> Loaded:
+def from_recipe(name: str, recipe: Recipe, origin: Origin, first: Callable[[], Any] | None = None) -> Loaded:
     """Load a model as its scripts will. `first` gives it, if that work is already done."""
 
     def load(seed: int) -> Any:
@@ -117,7 +116,7 @@ def _checkpoint(place: Place, config: dict[str, Any], options: Options, classes:
     arguments = _transformer(place, config, options) | {"auto": auto}
     if headless and (classes := 1 if options.kind in ("reward", "cross-encoder", "regression") else classes):
         arguments["num_labels"] = classes
-    loaded = from_recipe(str(place), Recipe(loading.load_transformer, arguments), "checkpoint")
+    loaded = from_recipe(str(place), Recipe(loading.load_transformer, arguments), Origin.CHECKPOINT)
     loaded.headless = headless
     if headless:
         loaded.notes.append(f"The checkpoint names no such head, and was loaded with {auto}; --kind chooses.")
@@ -163,7 +162,7 @@ def _adapter(place: Place, config: dict[str, Any], options: Options, tokenizer: 
         "pad_id": getattr(tokenizer, "pad_token_id", None),
         "vocabulary": size,
     }
-    loaded = from_recipe(str(place), Recipe(loading.load_adapter, given), "adapter")
+    loaded = from_recipe(str(place), Recipe(loading.load_adapter, given), Origin.ADAPTER)
     loaded.tokenizer, loaded.headless = tokenizer, headless
     return loaded
 
@@ -180,7 +179,7 @@ def _sentence_model(place: Place, modules: list[Any], options: Options) -> Loade
     if kind not in ("SentenceTransformer", "CrossEncoder", "SparseEncoder"):
         raise UsageError(f"{place}: a {kind} is not a kind of model that can be audited")
     arguments = _transformer(place, place.json("config.json") or {}, options) | {"kind": kind}
-    return from_recipe(str(place), Recipe(loading.load_sentence_model, arguments), "checkpoint")
+    return from_recipe(str(place), Recipe(loading.load_sentence_model, arguments), Origin.CHECKPOINT)
 
 
 def _directory(place: Place, config: dict[str, Any], options: Options, tokenizer: Any) -> Loaded:
@@ -194,7 +193,7 @@ def _directory(place: Place, config: dict[str, Any], options: Options, tokenizer
 
     recipe = Recipe(load_directory, {"folder": _absolute(folder), "dtype": options.dtype, "device": device})
     try:
-        loaded = Loaded(load(0), str(place), recipe=recipe, load=load, origin="directory")
+        loaded = Loaded(load(0), str(place), recipe=recipe, load=load, origin=Origin.DIRECTORY)
     except ValueError as error:
         raise UsageError(str(error)) from None
     loaded.labels = config["tl_head"]["labels"]

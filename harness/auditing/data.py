@@ -1,4 +1,4 @@
-"""Labelled examples, from CSV, TSV, JSON Lines or JSON."""
+"""Read labelled examples from CSV, TSV, JSON Lines or JSON."""
 
 import json
 import random
@@ -27,16 +27,20 @@ _EXPECTED = "text and label, tokens and labels, input_ids and label, or chosen a
 
 @dataclass
 class Data:
+    """The examples of `--data`."""
+
     name: str
     rows: list[dict[str, Any]]  # a sample, each with the "place" where it stands
     labels: list[int | str]  # every distinct one in the file
 
     @property
     def pairs(self) -> bool:
+        """Whether they are chosen and rejected answers."""
         return "chosen" in self.rows[0]
 
     @property
     def classes(self) -> int | None:
+        """How many classes a head needs for these labels."""
         numbers = [label for label in self.labels if isinstance(label, int)]
         return None if self.pairs else max(2, len(self.labels), *(n + 1 for n in numbers))
 
@@ -81,6 +85,7 @@ def _row(record: Any) -> dict[str, Any]:
 
 
 def read_data(source: str | Path | list[dict[str, Any]], seed: int) -> Data:
+    """Read and check every row of a file or a list, and keep a seeded sample."""
     if isinstance(source, str | Path):
         name, records = str(source), _records(Path(source))
     else:

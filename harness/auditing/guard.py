@@ -1,4 +1,4 @@
-"""Leaving a caller's model, and the process, as they were found."""
+"""Leave a caller's model, and the process, as they were found."""
 
 import contextlib
 import copy

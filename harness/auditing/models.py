@@ -29,7 +29,7 @@ from headcheck.auditing.checks import (
 )
 from headcheck.auditing.data import Data
 from headcheck.auditing.findings import Finding, Inapplicable, ModelError, Outcome, Skip
-from headcheck.auditing.guard import no_progress_bars, release_memory, untouched
+from headcheck.auditing.guard import release_memory, untouched
 from headcheck.auditing.kinds import kind_of
 from headcheck.auditing.meter import HALF
 from headcheck.auditing.options import Options
@@ -39,8 +39,9 @@ from headcheck.auditing.report import LEFT_OUT
 from headcheck.auditing.results import About, Audit, Entry, Padding, Parameters, Result, Safety, Severity
 from headcheck.auditing.script import script
 from headcheck.auditing.signatures import takes_rewards, takes_states
-from headcheck.auditing.subject import Audited, Loaded, Subject
+from headcheck.auditing.subject import Audited, Loaded, Origin, Subject
 from headcheck.support.errors import HarnessError
+from headcheck.support.hub import no_progress_bars
 
 Checks = Mapping[str, Callable[[Any], Outcome]]
 
@@ -157,7 +158,7 @@ def _widened(s: Subject, others: list[Subject]) -> Iterator[None]:
                     padding.need_padding(view)
                     padding.in_own_dtype(view)
             try:
-                stack.enter_context(s.meter.computing_in("float32", keep=s.loaded.origin == "memory"))
+                stack.enter_context(s.meter.computing_in("float32", keep=s.loaded.origin is Origin.MEMORY))
                 s.meter.run(measurements.twice, batch=s.sample)
                 for view in others:
                     stack.enter_context(view.meter.computing_in("float32"))
@@ -308,7 +309,7 @@ def audit_model(target: targets.Target, tokenizer: Any, options: Options, data: 
         if options.loss is not None:
             loaded.loss = sources.load(targets.resolve(options.loss), None, Options(pooling=True))
         stack.enter_context(no_progress_bars())
-        if loaded.origin == "memory":
+        if loaded.origin is Origin.MEMORY:
             stack.enter_context(untouched(loaded.model))
             if options.dtype or options.device:
                 stack.enter_context(

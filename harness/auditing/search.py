@@ -1,17 +1,16 @@
-"""Hypothesis's search for the smallest input that shows a fault, within a budget of model runs."""
+"""Search with Hypothesis for the smallest input that shows a fault, within a budget of model runs."""
 
 import contextlib
 from collections.abc import Callable, Iterable
 from random import Random
-from typing import Any, TypeVar
-from unittest import mock
+from typing import TypeVar
 
 from hypothesis import HealthCheck, Phase, Verbosity, find, settings
 from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample, Unsatisfiable
-from hypothesis.internal.conjecture import providers
 
 from headcheck.auditing.findings import Evidence, Skip
+from headcheck.engine.child.hypothesis_internals import without_local_constants
 
 T = TypeVar("T")
 SHRINKS = 25
@@ -20,13 +19,6 @@ SHRINKS = 25
 def _size(evidence: Evidence) -> tuple[int, int]:
     mask = evidence.arguments.get("batch", evidence.arguments).get("mask") or [[]]
     return len(mask) * len(mask[0]), len(repr(evidence.arguments))
-
-
-def _without_local_constants() -> contextlib.AbstractContextManager[Any]:
-    """Hypothesis would draw on constants in the caller's source, and cache them in their folder."""
-    if not hasattr(providers, "_get_local_constants"):
-        return contextlib.nullcontext()
-    return mock.patch.object(providers, "_get_local_constants", type(vars(providers)["_local_constants"]))
 
 
 def smallest(
@@ -66,7 +58,7 @@ def smallest(
         suppress_health_check=list(HealthCheck),
         verbosity=Verbosity.quiet,
     )
-    with contextlib.suppress(NoSuchExample, Unsatisfiable), _without_local_constants():
+    with contextlib.suppress(NoSuchExample, Unsatisfiable), without_local_constants():
         find(strategy, fails, settings=options, random=Random(seed))
     if not wrong:
         any(map(fails, corners))

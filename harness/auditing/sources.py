@@ -9,7 +9,7 @@ from headcheck.auditing.findings import Recipe
 from headcheck.auditing.options import Options
 from headcheck.auditing.portable import loading
 from headcheck.auditing.signatures import takes_rewards
-from headcheck.auditing.subject import Loaded
+from headcheck.auditing.subject import Loaded, Origin
 from headcheck.auditing.targets import Target
 from headcheck.auditing.tokenizing import load_tokenizer, own_tokenizer
 from headcheck.support.errors import UsageError
@@ -21,7 +21,7 @@ def _file(target: Target, made: loading.Made, options: Options) -> Loaded:
     arguments = {"path": target.path, "source": target.source, "name": target.attribute}
     recipe = Recipe(loading.load_from_file, arguments | {"dtype": options.dtype, "device": options.device})
     loaded = from_recipe(
-        target.name, recipe, "file", lambda: loading.model_of(made, options.dtype, options.device)
+        target.name, recipe, Origin.FILE, lambda: loading.model_of(made, options.dtype, options.device)
     )
     beside = loaded.model.came_with()
     found = (beside.get(key) for key in ("tokenizer", "tok", "TOKENIZER"))
@@ -37,7 +37,7 @@ def _file(target: Target, made: loading.Made, options: Options) -> Loaded:
         recipe = Recipe(loading.load_from_file, recipe.arguments | {"name": losses[0]})
         name = f"{target.name.rpartition(':')[0]}:{losses[0]}"
         loaded.loss = Loaded(
-            loading.model_and_tokenizer(beside[losses[0]])[0], name, recipe=recipe, origin="beside"
+            loading.model_and_tokenizer(beside[losses[0]])[0], name, recipe=recipe, origin=Origin.BESIDE
         )
     return loaded
 
@@ -68,6 +68,6 @@ def load(target: Target, tokenizer: Any, options: Options, classes: int | None =
         raise UsageError(f"{loaded.name}: some weights are on the meta device: load the whole model first")
     if tokenizer is not None:
         loaded.tokenizer = tokenizer
-    elif loaded.tokenizer is None and not options.pooling and loaded.origin != "adapter":
+    elif loaded.tokenizer is None and not options.pooling and loaded.origin is not Origin.ADAPTER:
         loaded.tokenizer = own_tokenizer(loaded.model, options)
     return loaded

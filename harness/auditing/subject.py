@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import enum
 import functools
 import re
 from collections import Counter
@@ -30,6 +31,17 @@ T = TypeVar("T")
 _ADAPTERS = r"lora|ia3|adapter|prompt_encoder|lo(ha|kr)_|hada_|oft_|vera_|fourierft_|hra_|ln_tuning"
 
 
+class Origin(enum.Enum):
+    """Where a model came from."""
+
+    MEMORY = "handed over by the caller"
+    CHECKPOINT = "a folder or a hub repository"
+    ADAPTER = "a PEFT adapter on its base"
+    DIRECTORY = "a classifier directory"
+    FILE = "file.py:name"
+    BESIDE = "a loss that stands in the model's file"
+
+
 @dataclass
 class Loaded:
     """A model and where it came from."""
@@ -39,7 +51,7 @@ class Loaded:
     tokenizer: Any = None
     recipe: Recipe = field(default_factory=lambda: Recipe(load_pickled))
     load: Callable[[int], Any] | None = None  # gives it again, under a seed
-    origin: str = "memory"  # or "checkpoint", "adapter", "directory" or "file"
+    origin: Origin = Origin.MEMORY
     headless: bool = False  # the checkpoint never claimed to have a head
     loss: "Loaded | None" = None  # a pairwise loss that goes with it
     labels: list[str] = field(default_factory=list)  # its classes' names, where the model does not hold them

@@ -1,4 +1,4 @@
-"""Tiny random sequence classifiers of many architectures. Run this file to print the table of the docs."""
+"""Tiny random models of many architectures. Run this file to print the table of the docs."""
 
 import contextlib
 import io
@@ -38,6 +38,19 @@ DECODERS = (
     "phi3 qwen2 qwen3 stablelm starcoder2"
 )
 ARCHITECTURES = sorted([*ENCODERS.split(), *DECODERS.split()])
+# By the audit's kind: the head, and the architectures that must pass with it.
+KINDS = {
+    "causal-lm": (
+        "CausalLM",
+        f"{DECODERS} codegen cohere ctrl gemma3_text granite mpt olmo2 olmoe qwen2_moe xglm",
+    ),
+    "masked-lm": (
+        "MaskedLM",
+        "albert bert deberta-v2 distilbert electra longformer modernbert mpnet roberta xlm",
+    ),
+    "question-answering": ("QuestionAnswering", "bart bert deberta-v2 distilbert gpt2 llama roberta t5"),
+    "seq2seq-lm": ("Seq2SeqLM", "bart m2m_100 mt5 pegasus t5"),
+}
 SPECIAL = {
     "big_bird": {"attention_type": "original_full"},
     "longformer": {"attention_window": 8},
@@ -46,7 +59,7 @@ SPECIAL = {
 }
 
 
-def build(architecture, folder):
+def build(architecture, folder, head="SequenceClassification"):
     """Three layers, weights wide enough to show a leak, and a pad embedding that is not zero."""
     kind = type(transformers.AutoConfig.for_model(architecture))
     stored = kind().to_dict()
@@ -57,7 +70,7 @@ def build(architecture, folder):
                 settings[own] = value
     config = kind(**settings | SPECIAL.get(architecture, {}))
     torch.manual_seed(0)
-    model = transformers.AutoModelForSequenceClassification.from_config(config)
+    model = getattr(transformers, f"AutoModelFor{head}").from_config(config)
     tables = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
     for name, p in model.named_parameters():
         if p.ndim > 1 and p.requires_grad:
@@ -66,7 +79,7 @@ def build(architecture, folder):
             p.data.normal_(std=0.1)
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    template = "<s> $A" if architecture in DECODERS.split() else "<s> $A </s>"
+    template = "<s> $A" if architecture in DECODERS.split() or head == "CausalLM" else "<s> $A </s>"
     core.post_processor = processors.TemplateProcessing(template, None, [("<s>", 0), ("</s>", 2)])
     tokens = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
     model.save_pretrained(folder)

@@ -10,7 +10,7 @@ import pytest
 import headcheck
 from headcheck.support.schema import schema
 
-sys.path.insert(0, str(Path(__file__).parent))  # for zoo, real and architectures
+sys.path.insert(0, str(Path(__file__).parent))  # for zoo, styles, real and architectures
 
 
 @pytest.fixture(autouse=True)

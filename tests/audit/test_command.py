@@ -62,7 +62,8 @@ def test_a_fault_is_reported_in_every_format_and_its_script_runs_without_headche
 
 
 def test_a_models_text_stays_text(run):
-    _, out = run("shouts", "--junit", "r.xml", "--markdown", "r.md")
+    _, out = run("shouts", "--junit", "r.xml", "--markdown", "r.md", "--html", "r.html")
+    assert "&lt;script&gt;" in (page := Path("r.html").read_text()) and "<script>" not in page
     assert "\x1b" not in out
     assert "<script>" in ElementTree.parse("r.xml").find(".//failure").text
     assert "<script>" not in MarkdownIt().render(Path("r.md").read_text())
@@ -87,6 +88,10 @@ def test_a_required_check_may_neither_warn_nor_be_skipped(run):
         ('waivers.padding = "r"\nrequire = ["merge"]', 1, "required, but skipped"),
         ('waivers = [{check = "padding"}]', 2, "needs a reason"),
         ('waivers.paddin = "r"', 2, "did you mean padding?"),
+        ('waivers = [{reason = "r"}]', 2, "names a check or a fault"),
+        ('waivers.padding = " "', 2, "must be a reason"),
+        ('waivers = [{fault = "nothing", reason = "r"}]', 2, "there is no fault 'nothing'"),
+        ("require = 3", 2, "must be a list of checks"),
         ("waive = []", 2, "no setting 'waive': did you mean waivers?"),
     ],
 )

@@ -32,6 +32,12 @@ def test_every_form_gives_the_same_rows(content, tmp_path):
     ]
 
 
+def test_how_the_file_was_read_is_told(tmp_path, caplog):
+    (tmp_path / "data").write_bytes("Reviews\ntext,label\ncafé,0\nfine,1".encode("cp1252"))
+    read_data(tmp_path / "data", 0)
+    assert "read as Windows-1252" in caplog.text and "left out as a title" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

@@ -1,10 +1,13 @@
 """Judged both ways, on tiny models: every planted fault is named, and no sound model fails."""
 
+import math
+
 import pytest
 import torch
 import zoo
 
 from headcheck import impl
+from headcheck.api import HarnessError
 from headcheck.impl import heads
 
 
@@ -22,7 +25,7 @@ ONE_FOR_EACH_CHECK = {check: name for name, (check, _, _) in reversed(zoo.FAULTY
 @pytest.mark.parametrize("name", cases(zoo.FAULTY, ONE_FOR_EACH_CHECK))
 def test_a_planted_fault_is_named_and_its_script_reproduces_it(name, audit, reproduces):
     check, fault, _ = zoo.FAULTY[name]
-    report = audit(f"{zoo.__file__}:{name}", only=[check, "padding"] if name == "nan_leak" else [check])
+    report = audit(f"{zoo.__file__}:{name}", only=check)
     assert not report
     assert (check, fault) in named(report.findings)
     assert {entry["fault"] for entry in report.findings} == {fault}
@@ -35,6 +38,7 @@ def test_a_planted_fault_is_named_and_its_script_reproduces_it(name, audit, repr
 def test_a_sound_model_passes(name, audit):
     report = audit(f"{zoo.__file__}:{name}")
     assert report, str(report)
+    assert not [entry for entry in report.warnings if entry["check"] != "checkpoint"]
     assert not [entry for entry in report.skipped if "raised" in entry["reason"]]
 
 
@@ -62,6 +66,44 @@ def test_inputs_that_the_tokenizer_cannot_make_only_warn(audit):
         ("masked-ids", "reads-ids-under-mask"),
     ]
     assert report
+
+
+def test_what_is_true_of_most_correct_models_is_only_a_remark(audit):
+    report = audit(zoo.bert("ForTokenClassification"), zoo.tokenizer, examples=1)
+    assert report and not report.warnings
+    assert ("padding-other-side", "position-shift") in named(report.remarks)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", list(zoo.FAULTY)[::4])
+def test_only_changes_no_result(name, audit):
+    for check in audit(model := f"{zoo.__file__}:{name}", examples=1).checks:
+        if check["status"] != "skipped" and "remark" not in check["detail"]:
+            assert check in audit(model, examples=1, only=check["check"]).checks
+
+
+def test_only_runs_what_a_check_builds_on(audit):
+    model = zoo.Classifier(pool=zoo.mean_by_product, encode=zoo.states_with_nan)
+    report = audit(model, zoo.tokenizer, examples=1, only="nan-padding")
+    assert named(report.findings) == [("nan-padding", "nan-from-padding")]
+    assert "padding ran because another check needs it" in report.notes[0]
+
+
+@pytest.mark.parametrize(("spoil", "fault"), [(math.nan, "nan-from-padding"), (1.0, "padding-in-half")])
+def test_padding_is_tried_in_the_models_own_dtype_at_many_widths(spoil, fault, audit, reproduces):
+    def pool(h, mask):
+        special = h.dtype == torch.float16 and h.shape[1] == 32 and not mask.all()
+        return zoo.mean(h, mask) + (spoil if special else 0)
+
+    model = zoo.Classifier(pool=pool).half()
+    [finding] = audit(model, zoo.tokenizer, examples=1, only="padding").findings
+    assert finding["fault"] == fault and reproduces(finding, model)
+
+
+def test_a_patch_that_torch_ignores_stops_the_audit(audit, monkeypatch):
+    monkeypatch.setattr(torch.nn.Dropout, "forward", lambda self, x: torch.dropout(x, self.p, self.training))
+    with pytest.raises(HarnessError, match="dropout cannot be patched"):
+        audit(zoo.mean, pooling=True)
 
 
 def test_one_fault_does_not_hide_another(audit):

@@ -15,6 +15,9 @@ SOUND = {
     "intfloat/e5-small-v2": ("embedding", "mean"),
     real.RERANKER: ("cross-encoder", "cls"),
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("sequence-classifier", "cls"),
+    real.GPT2: ("causal-lm", None),
+    "distilbert/distilbert-base-uncased": ("masked-lm", None),
+    "distilbert/distilbert-base-cased-distilled-squad": ("question-answering", None),
     "dslim/bert-base-NER": ("token-classifier", None),
 }
 
@@ -38,7 +41,8 @@ def test_a_fault_planted_in_a_real_model_is_named(name, audit, reproduces):
 
 
 def test_a_checkpoint_without_a_head_is_named():
-    [finding] = headcheck.audit("distilbert/distilbert-base-uncased", only="checkpoint", examples=1).findings
+    name = "distilbert/distilbert-base-uncased"
+    [finding] = headcheck.audit(name, kind="sequence-classifier", only="checkpoint", examples=1).findings
     assert "pre_classifier.weight" in finding["counterexample"]["parameters"]
 
 

@@ -1,8 +1,6 @@
 """Check a sentence-transformers model through `encode` itself, under each of its prompts."""
 
-import contextlib
-
-from headcheck.auditing.findings import Evidence, Finding, Inapplicable, ModelError, Outcome
+from headcheck.auditing.findings import Evidence, Finding, Inapplicable, Outcome
 from headcheck.auditing.portable import measurements
 from headcheck.auditing.portable.calling import Batch, Call
 from headcheck.auditing.signatures import is_a
@@ -36,8 +34,8 @@ def _in_company(s: Subject, prompt: str | None) -> Evidence | None:
 def _prompt_is_pooled(s: Subject, name: str, plain: Vocabulary) -> Finding | None:
     """With `include_prompt=False`, the hidden states of the prompt must not reach the embedding."""
     prompt, batch = s.model.prompts[name], _texts(s, 5)
-    rows = [plain.encode(text).ids for text in (prompt + batch["texts"][0], prompt)]
-    shared = min(shared_start(*rows), len(rows[1]) - plain.suffix)
+    rows = [plain.encode(prompt + word).ids for word in plain.words[:2]]
+    shared = min(shared_start(*rows), len(plain.encode(prompt).ids) - plain.suffix)
     if not (positions := list(range(plain.prefix, shared))):
         return None
     found = s.meter.measure(
@@ -75,7 +73,6 @@ def encode(s: Subject) -> Outcome:
     if names and s.loaded.tokenizer and any(getattr(m, "include_prompt", True) is False for m in s.model):
         plain = Vocabulary(s.model, s.loaded.tokenizer, None)
         for name in names:
-            with contextlib.suppress(ModelError):
-                if pooled := _prompt_is_pooled(s, name, plain):
-                    return pooled
+            if pooled := _prompt_is_pooled(s, name, plain):
+                return pooled
     return "with no prompt" + "".join(f", {name!r}" for name in names)

@@ -119,7 +119,7 @@ def _unpacked_rnns(s: Subject, batch: Batch) -> list[str]:
 
     def note(module: nn.Module, inputs: Any) -> None:
         if module in names and inputs and isinstance(inputs[0], torch.Tensor):
-            found.append(names[module])  # type: ignore[index]
+            found.append(names[module])
 
     with nn.modules.module.register_module_forward_pre_hook(note):
         if names:

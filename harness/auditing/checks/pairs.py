@@ -15,7 +15,7 @@ from headcheck.auditing.meter import Meter
 from headcheck.auditing.options import Options
 from headcheck.auditing.portable import functions as measurements
 from headcheck.auditing.signatures import pair_role, parameters, takes_rewards
-from headcheck.auditing.subject import Audited, Loaded, Subject, device_of
+from headcheck.auditing.subject import Audited, Loaded, Origin, Subject, device_of
 from headcheck.oracles import objectives as oracle
 from headcheck.oracles.arrays import Floats, sigmoid
 from headcheck.oracles.losses import pairwise_reward_loss
@@ -190,7 +190,8 @@ def _averaging(s: PairLoss) -> Finding | None:
             return s.meter.raising(measurements.pairs_together_and_alone, error, pairs=pairs)
 
     def rounded(drawn: RewardPairs) -> Pairs:
-        return s.pairs(*(r.double().round(decimals=2).tolist() for r in (drawn.chosen, drawn.rejected)))
+        good, bad = (r.double().round(decimals=2).tolist() for r in (drawn.chosen, drawn.rejected))
+        return s.pairs(good, bad)
 
     corner = s.pairs([1.0, -0.5, 0.2], [0.0, 1.5, -2.0])
     if not (found := s.search(reward_pairs([torch.float32], [1.0]).map(rounded), compare, [corner])):
@@ -237,7 +238,7 @@ def pair_loss(s: PairLoss, overflow_fails: bool = True) -> Outcome:
 def of_reward_model(s: Subject, kind: str) -> Outcome | None:
     """Check the loss of chosen and rejected rewards that a model comes with; None if it has none."""
     given, method = s.loaded.loss, ""
-    if given is None or (given.origin == "beside" and kind != "reward"):
+    if given is None or (given.origin is Origin.BESIDE and kind != "reward"):
         names = [
             name for name in dir(type(s.model)) if "loss" in name and callable(getattr(type(s.model), name))
         ]

@@ -1,4 +1,4 @@
-"""Which positions a head reads, told by giving it chosen hidden states and comparing with the oracles.
+"""Tell which positions a head reads, by giving it chosen hidden states and comparing with the oracles.
 
 Whatever the head does after pooling, it gives the same output for states `h` as for their pooled vector put
 at every position. So the pool that it computes is the oracle for which those two agree.

@@ -10,7 +10,7 @@ from headcheck.auditing.portable import storing
 from headcheck.auditing.portable.calling import Batch, gap, outputs
 from headcheck.auditing.portable.loading import load_transformer
 from headcheck.auditing.signatures import is_a
-from headcheck.auditing.subject import Subject
+from headcheck.auditing.subject import Origin, Subject
 from headcheck.support.names import listed
 
 
@@ -36,7 +36,7 @@ def _claimed(s: Subject, name: str) -> bool:
 
 def _pretrained(s: Subject, name: str) -> bool:
     """Whether a file's model has this weight from `from_pretrained`, whatever later loads left out."""
-    modules = s.model.named_modules() if s.loaded.origin == "file" and name not in s.adapters else ()
+    modules = s.model.named_modules() if s.loaded.origin is Origin.FILE and name not in s.adapters else ()
     return any(
         name.startswith(p) and is_a(m, "transformers") and vars(m).get("name_or_path") for p, m in modules
     )
@@ -106,7 +106,7 @@ def checkpoint(s: Subject) -> Outcome:
             if found.wrong or not drawn:
                 break
     absent = [name for name in getattr(s.model, "absent_weights", []) if not _pretrained(s, name)]
-    used = [n for n in absent if s.loaded.origin == "adapter" or n.rpartition(".")[0] in s.anatomy.head]
+    used = [n for n in absent if s.loaded.origin is Origin.ADAPTER or n.rpartition(".")[0] in s.anatomy.head]
     if not found.wrong and not used:
         return f"{listed(drawn)} are drawn at random, and not used" if drawn else ""
     if found.wrong:
@@ -117,15 +117,15 @@ def checkpoint(s: Subject) -> Outcome:
     names = [name for name in drawn if "original_module" not in name] or drawn or used
     s.facts.fresh_head = any(name.rpartition(".")[0] in s.anatomy.head for name in names)
     meant = s.options.fresh or (
-        s.loaded.headless and s.loaded.origin == "checkpoint" and bool(s.options.data)
+        s.loaded.headless and s.loaded.origin is Origin.CHECKPOINT and bool(s.options.data)
     )
     meant = meant and all(
         name.rpartition(".")[0] in s.anatomy.head for name in names if name in drawn and "pooler" not in name
     )
-    new = s.loaded.origin == "file" and not any(_claimed(s, name) for name in names)
+    new = s.loaded.origin is Origin.FILE and not any(_claimed(s, name) for name in names)
     if new:
         message, meant = f"{message} The file loads no checkpoint for them, so they count as new.", True
-    adapter = s.loaded.origin == "adapter" or (is_a(s.model, "peft") and not new)
+    adapter = s.loaded.origin is Origin.ADAPTER or (is_a(s.model, "peft") and not new)
     fault = (
         "adapter-without-head" if adapter and not any("lora" in name for name in names) else "missing-weights"
     )
@@ -155,7 +155,7 @@ def round_trip(s: Subject) -> Outcome:
     """Saving and loading changes no output."""
     if s.is_function:
         raise Skip("a function is not saved: audit its module")
-    if s.loaded.origin == "adapter" and "adapter-without-head" in s.faults:
+    if s.loaded.origin is Origin.ADAPTER and "adapter-without-head" in s.faults:
         raise Skip("the stored adapter is already incomplete")
     problem = None
     for how in _ways_to_save(s):

@@ -162,7 +162,7 @@ def _search(s: Subject) -> Labels | Skip:
         for form in _forms(s, expression):
             labels = Labels(form, s.width, pad_id=s.vocabulary.pad_id if s.predicts_tokens else None)
             try:
-                gives = _gives_loss(s, expression, labels.add(batch, 1))
+                gives = _gives_loss(s, expression, labels.add(batch, 1, one_class=True))
             except ModelError as error:
                 reason, raised = reason if raised else Skip(f"{expression} raises {error}"), True
                 continue

@@ -56,7 +56,8 @@ def _draw(s: Subject, form: Form, batch: Batch) -> Draw:
 
 def _fit(seen: Match, candidates: Sequence[Formula], offsets: bool) -> Match:
     """The first candidate that gives the losses: exactly, or else scaled, or else with an offset too."""
-    losses, close, table = seen.losses, seen.tolerance, []
+    losses, close = seen.losses, seen.tolerance
+    table: list[tuple[Formula, Floats]] = []
     for formula in candidates:
         if not np.isfinite(values := seen.values(formula)).all():
             continue
@@ -66,7 +67,7 @@ def _fit(seen: Match, candidates: Sequence[Formula], offsets: bool) -> Match:
             return replace(seen, formula=formula)
         table.append((formula, values))
     for formula, values in table if np.ptp(losses) > 10 * close else []:
-        slope = float(values @ losses / max(values @ values, 1e-300))
+        slope = float(values @ losses) / max(float(values @ values), 1e-300)
         if np.abs(slope * values - losses).max() <= close:
             return replace(seen, formula=formula, slope=slope)
     for formula, values in table if offsets and np.ptp(losses) > 100 * close else []:

@@ -96,7 +96,7 @@ def tensors_in(result: Any, name: str = "") -> dict[str, Tensor]:
         parts: Mapping[Any, Any] = dict(enumerate([i for i in items if getattr(i, "ndim", 1)] or items[:1]))
     else:
         parts = parts_of(result) if not name or isinstance(result, Mapping | tuple) else {}
-    found = {}
+    found: dict[str, Tensor] = {}
     for key, part in parts.items():
         if key != "loss" and (isinstance(part, Tensor) or not str(key).endswith(INTERNALS)):
             found |= tensors_in(part, f"{name}.{key}" if name else str(key))

@@ -35,6 +35,7 @@ class StoredClassifier(nn.Module):
         self.load_state_dict(weights)
 
     def attend(self, attn: Any, x: Tensor, visible: Tensor) -> Any:
+        """Multi-head attention over the positions that are `visible`."""
         heads = (self.sizes["n_heads"], -1)
         q, k, v = (p(x).unflatten(2, heads).transpose(1, 2) for p in (attn.q_proj, attn.k_proj, attn.v_proj))
         return attn.out_proj(F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2).flatten(2))
@@ -62,4 +63,5 @@ class StoredClassifier(nn.Module):
 
 
 def load_directory(folder: str, dtype: str | None, device: str) -> Any:
+    """Load a classifier directory without the reference."""
     return StoredClassifier(folder).to(device, getattr(torch, dtype or "float32"))

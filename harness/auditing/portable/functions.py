@@ -24,10 +24,12 @@ def pooled_and_alone(model: Any, call: Call, h: Any, mask: Any, dtype: str) -> P
 
 
 def pooled_and_expected(model: Any, call: Call, h: Any, mask: Any, dtype: str, expected: Any) -> Pair:
+    """The function's result, and the one that its oracle gave."""
     return pooled(model, call, h, mask, dtype).detach(), torch.tensor(expected, dtype=torch.float64)
 
 
 def pooled_twice(model: Any, call: Call, h: Any, mask: Any, dtype: str) -> Pair:
+    """The results of two calls on one input."""
     return pooled(model, call, h, mask, dtype).detach(), pooled(model, call, h, mask, dtype).detach()
 
 

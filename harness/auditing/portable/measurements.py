@@ -140,7 +140,8 @@ def before_the_change(
     got, expected = results
     start = got.shape[1] - len(batch["mask"][0]) if call.get("token_axis") is not None else 0
     real = torch.tensor(batch["mask"])[:, :keep].bool() if call.get("token_axis") is not None else ...
-    return tuple(out[:, max(0, start) :][:, :keep].detach().cpu()[real] for out in (got, expected))
+    got, expected = (out[:, max(0, start) :][:, :keep].detach().cpu()[real] for out in (got, expected))
+    return got, expected
 
 
 def with_other_prompt_states(model: Any, call: Call, batch: Batch, positions: list[int]) -> Pair:

@@ -1,4 +1,4 @@
-"""Every use that the engine makes of Hypothesis's private names.
+"""Every use that headcheck makes of Hypothesis's private names.
 
 The reference and each mutant must get the same examples, so `patch` checks each name that this rests on.
 """
@@ -6,6 +6,7 @@ The reference and each mutant must get the same examples, so `patch` checks each
 import dis
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import hypothesis
@@ -36,6 +37,14 @@ def patch() -> None:
     HYPOTHESIS.speed_up(strategies, name, _uses_draw(vars(strategies).get(name)))
     # With libcst installed, each failure would be turned into a patch that adds an @example.
     sys.modules["hypothesis.extra._patching"] = None  # type: ignore[assignment]
+
+
+def without_local_constants() -> AbstractContextManager[Any]:
+    """For a while, keep Hypothesis from drawing on constants in the caller's source, or caching them."""
+    from unittest import mock
+
+    HYPOTHESIS.require(providers, "_local_constants", "_get_local_constants")
+    return mock.patch.object(providers, "_get_local_constants", type(vars(providers)["_local_constants"]))
 
 
 def seed(number: int, examples: int | None, shrink: bool) -> None:
