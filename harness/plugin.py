@@ -4,6 +4,8 @@ pytest loads it in every project. So it imports nothing heavy, and without a `--
 every import alone that is not evidently for a built-in assignment.
 """
 
+from __future__ import annotations
+
 import ast
 import importlib.abc
 import importlib.machinery
@@ -65,7 +67,7 @@ class _Source(importlib.abc.SourceLoader):
 class _Modules:
     """An implementation of several modules, served as in a run of headcheck's own."""
 
-    def __init__(self, label: str, sources: Mapping[str, str], subject: "Subject") -> None:
+    def __init__(self, label: str, sources: Mapping[str, str], subject: Subject) -> None:
         from headcheck.engine.child.binding import Binder
         from headcheck.engine.compiling import marshalled
 
