@@ -48,7 +48,7 @@ def shared_states() -> list[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def hub_switches(**switches: bool) -> Iterator[None]:
+def hub_switches(**switches: Any) -> Iterator[None]:
     """Set switches of huggingface_hub, which reads its variables only once."""
     constants = sys.modules.get("huggingface_hub.constants")
     with mock.patch.multiple(constants, create=True, **switches) if constants else contextlib.nullcontext():
@@ -110,7 +110,7 @@ def intercepting(owner: Any, look: Callable[[dict[str, Any]], None]) -> Any:
 
 
 @contextlib.contextmanager
-def when_imported(name: str, act: Callable[[Any], None]) -> Iterator[None]:
+def when_imported(name: str, act: Callable[[Any], Any]) -> Iterator[None]:
     """Call `act` on a module now if it is imported, or else as soon as it is."""
 
     def find_spec(wanted: str, path: Any, target: Any = None) -> Any:

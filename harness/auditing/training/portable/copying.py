@@ -118,7 +118,7 @@ def modules_of(run: Any) -> dict[str, nn.Module]:
     return found
 
 
-def trainable_weights(run: Any) -> dict[str, nn.Parameter]:
+def trainable_weights(run: Any) -> dict[str, Any]:
     """The weights that a run's model and loss train, by name."""
     found: dict[int, tuple[str, nn.Parameter]] = {}
     for owner, module in modules_of(run).items():
@@ -180,7 +180,8 @@ def copy_trainer(setup: Setup, rows: list[int], folder: str, weights: bool = Tru
     )
     trainer.control = TrainerControl()
     trainer.state = TrainerState(stateful_callbacks=[trainer.control])
-    trainer.callback_handler = CallbackHandler([DefaultFlowCallback], trainer.model, None, None, None)
+    handler: Any = CallbackHandler
+    trainer.callback_handler = handler([DefaultFlowCallback], trainer.model, None, None, None)
     trainer._train_batch_size = settings.train_batch_size
     trainer.create_accelerator_and_postprocess()
     trainer.accelerator.native_amp, trainer.accelerator.scaler = False, None

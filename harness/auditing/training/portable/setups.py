@@ -39,7 +39,8 @@ def head_model(model: Any) -> Any:
 def select(data: Any, rows: list[int]) -> Any:
     """These rows of a data set, in its own type where that matters. Of several data sets, the first."""
     if isinstance(data, Mapping):
-        return type(data)({key: select(part, rows) for key, part in list(data.items())[:1]})
+        kind: Any = type(data)
+        return kind({key: select(part, rows) for key, part in list(data.items())[:1]})
     return data.select(rows, keep_in_memory=True) if comes_from(data, "datasets") else [data[i] for i in rows]
 
 

@@ -64,7 +64,7 @@ def small_config(original: Any) -> Any:
 def small_checkpoints() -> Iterator[None]:
     """In here `from_pretrained` reads only the config, and gives a small model with random weights."""
 
-    def from_pretrained(kind: Any, name: Any, *args: Any, config: Any = None, **options: Any) -> Any:
+    def from_pretrained(kind: Any, /, name: Any, *args: Any, config: Any = None, **options: Any) -> Any:
         if not hasattr(config, "to_dict"):
             config = kind.config_class.from_pretrained(config or name, **options)
         config = small_config(config)

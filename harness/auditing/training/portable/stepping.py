@@ -126,7 +126,12 @@ def batches(setup: Setup, rows: list[int], batch: int) -> list[Any]:
         collate = copy_parts(setup, {"collate": setup.collator}, {}, False)["collate"]
         return list(DataLoader(select(setup.pool, rows), batch, collate_fn=collate))
     with tempfile.TemporaryDirectory() as folder:
-        changes = {"weights": False, "dataloader_drop_last": False, "deepspeed": None, "fsdp": []}
+        changes: dict[str, Any] = {
+            "weights": False,
+            "dataloader_drop_last": False,
+            "deepspeed": None,
+            "fsdp": [],
+        }
         trainer = batched_trainer(setup, rows, batch, 1, folder, **changes)
         vars(trainer)["precompute_ref_log_probs"] = False
         keep_order(setup, trainer)
