@@ -52,6 +52,7 @@ class Difference:
 
 
 def numbers(leaf: Leaf) -> Sequence[float]:
+    """An array's elements, row-major. There are none if it was too large to keep."""
     return array("d", leaf.numbers or b"")
 
 

@@ -40,31 +40,37 @@ Leaves = dict[str, Leaf]
 
 
 def is_tensor(value: object) -> bool:
+    """Whether it is a torch tensor. Like the tests below, this imports nothing."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
 def is_ndarray(value: object) -> bool:
+    """Whether it is a NumPy array or scalar."""
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, numpy.ndarray | numpy.generic)
 
 
 def is_torch_module(value: object) -> bool:
+    """Whether it is a `torch.nn.Module`."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
 def is_mock(value: object) -> bool:
+    """Whether it is a mock of `unittest.mock`, whatever class its spec claims."""
     mock = sys.modules.get("unittest.mock")
     return mock is not None and issubclass(type(value), mock.NonCallableMock)
 
 
 def is_table(value: object) -> bool:
+    """Whether it is a pandas DataFrame or Series."""
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
 def dtype_name(value: Any) -> str:
+    """An array's or tensor's dtype without its library, such as `float32`."""
     return str(value.dtype).removeprefix("torch.")
 
 

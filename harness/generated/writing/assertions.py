@@ -94,6 +94,7 @@ def _words(error: BaseException | None) -> str:
 
 
 def contrast(original: Trial, mutant: Trial) -> Contrast:
+    """Compare two trials of one scenario, leaving rounding aside."""
     if original.error or mutant.error:
         same = type(original.error) is type(mutant.error)
         reworded = original.raised_on_purpose and _words(original.error) not in str(mutant.error)

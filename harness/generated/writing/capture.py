@@ -201,4 +201,5 @@ def start(namespace: dict[str, Any], tests: list[str]) -> None:
 
 
 def unpack(attachments: list[str]) -> list[Captured]:
+    """The scenarios that `start` attached to a run. They are pickles, so call this only in the search."""
     return [pickle.loads(base64.b64decode(text)) for text in attachments]

@@ -21,6 +21,8 @@ Each was run, and passes on the code as it was and fails on the mutants that it 
 
 @dataclass(frozen=True)
 class Draft:
+    """The parts of one test function. `lines` are its statements, not yet indented."""
+
     name: str
     claim: str  # its docstring
     style: Style

@@ -61,6 +61,7 @@ def _about(mutant: Planned) -> str:
 
 
 def source_of(module: str, tests: Sequence[Test]) -> str:
+    """The file of these tests, with a comment on each mutant that a test kills."""
     return file_source(module, [(test.draft, [_about(mutant) for mutant in test.mutants]) for test in tests])
 
 

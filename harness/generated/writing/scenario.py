@@ -34,6 +34,7 @@ _OPERATORS = {
 
 
 def snake_case(name: str) -> str:
+    """`MeanPool` gives `mean_pool`."""
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().strip("_")
 
 

@@ -66,11 +66,14 @@ DEFAULT, NO_NUMBER = Fixed("..."), Fixed("(None)")
 
 
 def number_source(number: Any) -> str:
+    """A number as Python source, including infinity and NaN."""
     return f"float('{number}')" if isinstance(number, float) and not math.isfinite(number) else repr(number)
 
 
 @dataclass(frozen=True)
 class Number(Value):
+    """A bool, int or float, which the search may vary."""
+
     value: float
 
     def source(self, script: Script, name: str = "value") -> str:
@@ -129,6 +132,8 @@ class Array(Value):
 
 @dataclass(frozen=True)
 class Branch(Value):
+    """A node that holds other nodes."""
+
     parts: tuple[Value, ...] = field(default=(), kw_only=True)  # type: ignore[misc]
 
     def holding(self, parts: Sequence[Value]) -> Self:
@@ -168,6 +173,8 @@ class Template(Branch):
 
 @dataclass(frozen=True)
 class Parameter:
+    """A parameter of a recorded call, and how its argument may be passed."""
+
     name: str
     passing: Literal["position", "either", "keyword"]
     default: Value | None = None  # an argument equal to it is left out

@@ -19,6 +19,7 @@ Draw = st.DrawFn
 
 
 def arrays_in(scenario: Scenario) -> list[tuple[Address, Array]]:
+    """Every array and tensor of a scenario, with its address."""
     return [(address, node) for address, node in walk(scenario) if isinstance(node, Array)]
 
 
@@ -37,6 +38,7 @@ def is_numeric(value: Value) -> bool:
 
 
 def with_elements(array: Array, elements: Sequence[float], dtype: str | None = None) -> Array:
+    """The array with other elements, cast to its dtype or to `dtype`."""
     dtype = dtype or array.dtype
     cast: Callable[[float], float] = bool if dtype == "bool" else float if "float" in dtype else int
     kept = (value if "float" in dtype or math.isfinite(value) else 0 for value in elements)
@@ -108,6 +110,7 @@ def resize(
 
 
 def with_gradients(scenario: Scenario) -> Scenario:
+    """The scenario with `requires_grad` on every floating tensor that is not a mask."""
     for address, array in arrays_in(scenario):
         if array.library == "torch" and array.is_floating and not is_mask(array):
             scenario = scenario.replaced(address, replace(array, requires_grad=True))
@@ -279,6 +282,7 @@ def _vary_all(draw: Draw, scenario: Scenario, constants: Sequence[float]) -> Sce
 
 
 def with_new_elements(scenario: Scenario, seed: int) -> Scenario:
+    """The scenario with every array `refilled`."""
     dice = random.Random(seed)
     for address, array in arrays_in(scenario):
         if array.elements:
