@@ -107,19 +107,17 @@ SWEEP = (
         "src/itsdangerous/encoding.py",
         "flit; pytest 8",
         ("freezegun", "pytest<9"),
-        3,
+        parts=6,
     ),
     Package("shortuuid", "1.0.13", "shortuuid/cli.py", "Poetry; a console script; unittest"),
     Package("markupsafe", "3.0.2", "src/markupsafe/_native.py", "a C extension beside the Python"),
-    Package(
-        "semver", "3.0.4", "src/semver/cli.py", "doctests; a console script; coverage", ("pytest-cov",), 2
-    ),
+    Package("semver", "3.0.4", "src/semver/cli.py", "doctests; a console script", ("pytest-cov",), parts=3),
     Package("cachetools", "5.5.2", "src/cachetools/keys.py", "unittest; mixins"),
+    Package("inflection", "0.6.1", "inflection/__init__.py", "tables at module level", parts=8),
     Package("pytorch-warmup", "0.2.0", "pytorch_warmup/untuned.py", "torch; optimizers", parts=2),
-    Package("entmax", "1.0", "entmax/losses.py", "torch; custom gradients", parts=3),
-    Package("numpy-financial", "1.0.0", "numpy_financial/_financial.py", "NumPy; Decimal", parts=6),
-    Package("transforms3d", "0.4.2", "transforms3d/reflections.py", "NumPy; tests within the package"),
-    Package("inflection", "0.6.1", "inflection/__init__.py", "tables of patterns at module level", parts=4),
+    Package("entmax", "1.0", "entmax/losses.py", "torch; custom gradients", parts=24),
+    Package("numpy-financial", "1.0.0", "numpy_financial/_financial.py", "NumPy; Decimal", parts=2),
+    Package("transforms3d", "0.4.2", "transforms3d/reflections.py", "NumPy; a slow suite", parts=12),
 )
 
 

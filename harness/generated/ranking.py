@@ -48,6 +48,8 @@ def rank(entry: Entry) -> Rank:
         return Rank.SETTLED
     if entry["status"] != "survived":
         return Rank.UNCOVERED if entry["status"] == "uncovered" else Rank.NO_VERDICT
+    if (written := entry.get("written")) and written["test"]:  # it fails on the mutant and passes without
+        return Rank.PROVEN
     return {"unnoticed": Rank.PROVEN, "indistinct": Rank.INDISTINCT, None: Rank.UNKNOWN}[entry["kind"]]
 
 

@@ -152,6 +152,11 @@ def test_proven_differences_come_first_grouped_by_function(crowded):
     assert headings == ["g", "h", "unused", "doubtful"]
 
 
+def test_a_written_test_proves_a_difference(crowded):
+    crowded.mutants[0]["written"] = {"test": "test_a.py::test", "style": "pin", "reason": None}
+    assert str(crowded).startswith(f"doubtful in {FILE}: a proven difference")
+
+
 def test_ten_annotations_go_to_what_matters_most(crowded):
     errors = [line for line in crowded.render("github").splitlines() if line.startswith("::error")]
     assert [int(line.split(",line=")[1].split(",")[0]) for line in errors] == [30, 40, *range(13, 21)]
