@@ -18,6 +18,7 @@ from pathlib import Path
 
 PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+MAX_BYTES = 4 * 2**30  # for each process of a timed command
 
 
 @dataclass(frozen=True)
@@ -127,12 +128,24 @@ class Cost:
     cpu_seconds: float
 
 
-def timed(tree: Path, arguments: list[str], codes: tuple[int, ...] = (0,), **variables: str) -> Cost:
-    """Run `python ARGUMENTS` in `tree`. It must end with one of `codes`."""
+def _limit_memory() -> None:
+    """A mutant may allocate without end, and not every tool stops it."""
+    resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
+
+
+def timed(
+    tree: Path,
+    arguments: list[str],
+    codes: tuple[int, ...] = (0,),
+    program: Path | str = sys.executable,
+    **variables: str,
+) -> Cost:
+    """Run `PROGRAM ARGUMENTS` in `tree`. It must end with one of `codes`."""
     before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
     done = subprocess.run(
-        [sys.executable, *arguments],
+        [program, *arguments],
         cwd=tree,
+        preexec_fn=_limit_memory,
         env=os.environ | ONE_THREAD | variables,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -4,7 +4,7 @@
 sample of each module's mutants is then written into the tree, where a new pytest process runs the whole
 suite, up to its first failure.
 
-HEADCHECK_BENCH_AGREEMENT=4,0 sets the sample's size for each project, and its seed.
+HEADCHECK_BENCH_AGREEMENT=8,0 sets the sample's size for each project, and its seed.
 HEADCHECK_BENCH_PACKAGES names a folder that keeps the installed projects, and their reports, between runs.
 """
 
@@ -26,7 +26,7 @@ from .packages import SWEEP
 
 pytestmark = pytest.mark.full
 
-SIZE, SEED = map(int, os.environ.get("HEADCHECK_BENCH_AGREEMENT", "4,0").split(","))
+SIZE, SEED = map(int, os.environ.get("HEADCHECK_BENCH_AGREEMENT", "8,0").split(","))
 LABELS = Path(__file__).parent / "survivors.toml"
 CPU_SECONDS = 60  # the slowest suite takes under 20
 # `python -m pytest`, within limits on CPU time and memory.
@@ -95,7 +95,7 @@ def test_verdicts_equal_those_of_plain_pytest(benchmark, gated, package):
     assert differing == []
 
 
-def test_the_survivors_put_first_are_more_often_real(gated):
+def test_the_survivors_put_first_are_real(gated):
     labels, counts = tomllib.loads(LABELS.read_text("utf-8")), Counter()
     for package in SWEEP:
         for entry in gated(package)[1]["mutants"]:
@@ -107,4 +107,4 @@ def test_the_survivors_put_first_are_more_often_real(gated):
         f"{counts['noise', True]} are noise and {counts['real', True]} real."
     )
     assert counts.total() >= 100
-    assert counts["real", True] / first > counts["real", False] / (counts.total() - first)
+    assert counts["noise", True] < first / 5 and counts["real", True] >= real / 2

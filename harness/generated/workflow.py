@@ -51,6 +51,8 @@ def find_target(request: Request, executor: Executor) -> Target:
         from headcheck.generated.reference import reference_target
 
         found = reference_target(request, executor)
+        if request.assignment == "heads":  # the default, so perhaps not what was meant
+            note("mutating the reference of the `heads` assignment. For a project of your own, give --source")
     ignored = (*found.config.ignore_operators, *request.ignore_operators)
     return dataclasses.replace(found, config=dataclasses.replace(found.config, ignore_operators=ignored))
 
