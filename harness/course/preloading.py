@@ -1,6 +1,6 @@
 """Choose the slow imports that the warm parent does once, in place of every run."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from headcheck.course.modules import imported_names, top_of
 
@@ -23,7 +23,9 @@ def heavy_imports(sources: Iterable[str]) -> tuple[str, ...]:
     texts = list(sources)
     names = {name for text in texts for name in imported_names(text) if top_of(name) in _HEAVY}
     libraries = set(map(top_of, names))
-    deferred = {
-        late for owner, word, late in _DEFERRED if owner in libraries and any(word in t for t in texts)
-    }
-    return tuple(sorted(libraries | names | deferred))
+    return tuple(sorted({*libraries, *names, *deferred_imports(libraries, texts)}))
+
+
+def deferred_imports(libraries: Collection[str], texts: Collection[str]) -> list[str]:
+    """The parts of these libraries that load on first use, and that this code seems to use."""
+    return [late for owner, word, late in _DEFERRED if owner in libraries and any(word in t for t in texts)]

@@ -125,7 +125,9 @@ class Hunter:
             alive = dataclasses.replace(alive, status="survived")
         # Any test may depend on what an import has computed, so there all of them reach the mutant.
         in_calls = site.in_functions and site.probes.isdisjoint(validation.import_reach)
-        quick = self._quick and in_calls and not self._reached_by_skipped(site)
+        # A change to a signature or a decorator can break the import of a function that no test calls.
+        seen = site.certain or bool(reached)
+        quick = self._quick and in_calls and seen and not self._reached_by_skipped(site)
         whole = whole and not quick and not (site.certain and self._spared(mutant.id))
 
         variant = self.runner.variant(mutant)

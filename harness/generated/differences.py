@@ -65,11 +65,11 @@ def precision_of(dtypes: Iterable[str]) -> str:
 def _shown(leaf: Leaf | None) -> str:
     if leaf is None:
         return "missing"
-    if leaf.form == "array":
+    if leaf.form == "array" and leaf.type != "float":
         return (
             f"{leaf.dtype}{list(leaf.shape)}" if leaf.shape or not leaf.numbers else f"{numbers(leaf)[0]:.6g}"
         )
-    if leaf.form == "exact":
+    if leaf.form in ("exact", "array"):
         return leaf.text
     return f"a {leaf.type}" + (f" of {leaf.text}" if leaf.text else "")
 
@@ -118,10 +118,16 @@ def _compare_numbers(original: Leaf, mutant: Leaf, precision: str) -> Difference
     count = sum(gap > allowed for gap in gaps.values())
     digits = next((n for n in (6, 9, 12) if f"{old[worst]:.{n}g}" != f"{new[worst]:.{n}g}"), 17)
     parts = 2 if original.dtype.startswith("complex") else 1
+
+    def shown(number: float) -> str:
+        if original.dtype == "bool":
+            return str(bool(number))
+        return repr(number) if original.type == "float" else f"{number:.{digits}g}"
+
     return Difference(
         "value" if count else "rounding",
-        f"{old[worst]:.{digits}g}" if original.dtype != "bool" else str(bool(old[worst])),
-        f"{new[worst]:.{digits}g}" if original.dtype != "bool" else str(bool(new[worst])),
+        shown(old[worst]),
+        shown(new[worst]),
         _unravel(worst // parts, original.shape),
         count,
         len(old),

@@ -61,14 +61,16 @@ def _changes(original: Call, mutant: Call) -> Iterator[tuple[Difference, str]]:
     """Each way in which two calls with equal arguments differ, with a sentence for it."""
     if original.error != mutant.error:
         old, new = (f"raised {call.error}" if call.error else "returned" for call in (original, mutant))
-        yield Difference("value", old, new), f"it {new}, where the original {old}"
+        yield Difference("value", old, new), f"{new}, where the original {old}"
         return
     precision = original.precision
     results = list(differences(original.result, mutant.result, precision))
     # Whether a gradient is tracked comes last: if one is lost, the gradient itself says more.
     tracking = [(path, found) for path, found in results if path.endswith(".requires_grad")]
     for path, found in results:
-        if (path, found) not in tracking:
+        if path == RESULT and found.aspect == "value" and not found.index and found.size <= 1:
+            yield found, f"returned {found.mutant}, where the original returned {found.original}"
+        elif (path, found) not in tracking:
             yield found, found.describe(path)
     for (output, given), found in differences(original.gradients, mutant.gradients, precision):
         subject = f"{given}.grad" if output == RESULT else f"from {output}, {given}.grad"
@@ -101,7 +103,8 @@ def compare(original: Calls, again: Calls, mutant: Calls) -> Finding:
                 break
             for found, sentence in _changes(usual, changed):
                 if found.is_real:
-                    return Finding("unnoticed", f"in {test}, " * bool(test) + f"{usual.shown}: {sentence}")
+                    gap = " " if sentence.startswith(("returned", "raised")) else ": "
+                    return Finding("unnoticed", f"in {test}, " * bool(test) + usual.shown + gap + sentence)
                 settled = settled and found.aspect == "rounding"
                 rounding.append(found)
     every = [call for calls in original.values() for call in calls]

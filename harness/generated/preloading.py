@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from headcheck.course.preloading import deferred_imports
 from headcheck.generated.layout import Layout, imported_names
 from headcheck.generated.snapshot import is_under
 
@@ -30,6 +31,4 @@ def libraries_to_preload(
     statements = b"\n".join(found for path in code for found in _UNCONDITIONAL.findall(files[path]))
     inside = tuple(f"{name}." for name in names)
     parts = sorted(name for name in imported_names(statements) if name.startswith(inside) and "*" not in name)
-    if "torch" in names and any(b"optim" in files[path] for path in code):
-        parts.append("torch._dynamo")  # every optimizer imports it
-    return (*names, *parts)
+    return (*names, *parts, *deferred_imports(names, [files[path].decode("latin-1") for path in code]))

@@ -211,9 +211,12 @@ def _sentences(entry: Entry, tests: int) -> list[str]:
     if entry["reason"]:
         label = "Listed as equivalent" if entry["status"] == "equivalent" else "No verdict"
         lines.append(f"{label}: {entry['reason']}")
-    if entry["kind"]:
+    written = entry.get("written")
+    if entry["kind"] == "indistinct" and written and written["test"]:
+        lines.append("The tests' inputs did not tell it from the original, but another input does")
+    elif entry["kind"]:
         lines.append(f"{KINDS[entry['kind']]}: {entry['evidence']}")
-    if written := entry.get("written"):
+    if written:
         why = written["reason"]
         lines.append(f"No test written: {UNWRITTEN[why]}" if why else f"Test written: {written['test']}")
     if reached := entry["reached_by"]:

@@ -40,7 +40,7 @@ def _tests_lines(check: Report, marks: Marks, weights: Points) -> list[str]:
 
 def _implementation_lines(verify: Report | None, marks: Marks, weights: Points, module: str) -> list[str]:
     earned, most = marks.implementation, weights.implementation
-    heading = f"{module}.py: {earned:g} of {most:g}."
+    heading = f"Implementation of {module}: {earned:g} of {most:g}."
     if verify is None or verify.get("problem"):
         return [heading, "  No property could be checked." if verify else "  None was found."]
     held, counted = verify.get("held"), verify.get("counted")

@@ -154,7 +154,9 @@ def test_proven_differences_come_first_grouped_by_function(crowded):
 
 def test_a_written_test_proves_a_difference(crowded):
     crowded.mutants[0]["written"] = {"test": "test_a.py::test", "style": "pin", "reason": None}
-    assert str(crowded).startswith(f"doubtful in {FILE}: a proven difference")
+    first = str(crowded).partition("\n\n")[0]
+    assert first.startswith(f"doubtful in {FILE}: a proven difference")
+    assert "but another input does" in first and "No input told" not in first
 
 
 def test_ten_annotations_go_to_what_matters_most(crowded):

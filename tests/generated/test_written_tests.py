@@ -188,7 +188,11 @@ def test_no_test_pins_the_order_of_a_set(tmp_path):
 
 @pytest.fixture(scope="module")
 def pooling(tmp_path_factory):
-    return Run("unasserted-tensors", tmp_path_factory.mktemp("pooling"), operators="tensor")
+    return Run(
+        Path(__file__).parents[2] / "examples" / "pooling",
+        tmp_path_factory.mktemp("pooling"),
+        operators="tensor",
+    )
 
 
 UNMASKED, UNSHIFTED = "return hidden.mean(dim=1)", "raised = torch.exp(scores)"

@@ -161,7 +161,7 @@ def test_feedback(run, lay_out, out):
         "Tests: 30 of 60.",
         "  They killed 3 of the 4 graded mutants: 60 × 3/4 = 45.",
         "  While a required mutant survives (s1), the most is 60 × 0.5 = 30.",
-        "heads.py: 0 of 40.",
+        "Implementation of heads: 0 of 40.",
         "  None was found.",
         "Together: 30 + 0 = 30.",
         "Your instructor changed the points by -5, from 30 to 25: a day late",

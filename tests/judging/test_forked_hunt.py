@@ -200,6 +200,12 @@ def test_quick_gives_a_survivor_the_tests_that_reach_it_or_that_probes_cannot_fo
         assert not w.hunt(at_import, quick=True).quick and w.calls["t.py::other"]
 
 
+def test_quick_runs_the_suite_on_a_change_that_may_be_felt_without_a_call(project):
+    w = project({"weak": weak})
+    assert not w.hunt("local", quick=True).quick and w.calls["t.py::weak"]
+    assert project({"uses": lambda m, run: m.unused()}).hunt("local", quick=True).quick
+
+
 def lifted(m, run):
     if m.add(2, 3) == 5:
         run.end("skipped", "right")
