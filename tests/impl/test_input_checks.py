@@ -30,6 +30,7 @@ def classifier():
 
 
 REFUSALS = [
+    ("singular: give labels of both", lambda: impl.logistic_regression_fit([[1.0], [1.0]], [0, 1], 0.0)),
     (r"ids must be \[B, T\], not \[2\]", lambda: heads.hidden_states(bert(), [1, 2])),
     ("whole numbers", lambda: heads.hidden_states(bert(), [[1.5]])),
     (r"h must be \[B, T, d\]", lambda: heads.pool(torch.ones(2, 3), None, "cls")),

@@ -70,6 +70,13 @@ def test_train_classifier_and_predict_serve_a_token_head():
     assert heads.predict(clf, clf.backbone.ids).tolist() == labels
 
 
+def test_train_classifier_leaves_a_frozen_weight_s_gradient_alone():
+    clf = heads.SequenceClassifier(FixedEncoder(torch.ones(2, 1, 2)), 2, 2)
+    clf.classifier.bias.requires_grad_(False).grad = torch.ones(2)
+    heads.train_classifier(clf, clf.backbone.ids, [0, 1], 1, 2, 0.5, 0)
+    torch.testing.assert_close(clf.classifier.bias.grad, torch.ones(2))
+
+
 def test_predict_of_no_rows_is_int64():
     found = heads.predict(heads.SequenceClassifier(nn.Identity(), 2, 2), np.zeros((0, 3), dtype=int))
     assert (found.shape, found.dtype) == ((0,), np.int64)

@@ -213,6 +213,13 @@ def test_a_loaded_model_trains_and_outlives_its_file(model):
     assert heads.trainable_fraction(loaded) == 1.0
 
 
+def test_a_file_is_whole_when_it_is_synced(tmp_path, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: sizes.append(os.fstat(descriptor).st_size))
+    files.write_files(tmp_path, {"small": b"abc"})
+    assert sizes == [3]
+
+
 @pytest.mark.parametrize("existing", [True, False])
 @pytest.mark.parametrize("failing_call", [1, 2])
 @pytest.mark.parametrize(("owner", "step"), [(os, "fsync"), (Path, "replace")])
