@@ -348,3 +348,14 @@ def test_an_adapter_that_changes_its_base_is_loaded_onto_the_original(faults):
 def test_checks_that_need_the_factory_are_listed_as_not_run():
     report = headcheck.audit(setups.trl_trainer("SFT", "text"), only=["seed", "ranks", "raw-data", "labels"])
     assert report["unchecked"][0].startswith("raw-data, ranks, seed: it needs the function that builds")
+
+
+def test_packing_is_checked_where_the_head_calls_the_decoder_itself(audit):
+    def make():
+        collator, sizes = (
+            transformers.DataCollatorWithFlattening(),
+            {"ffn_dim": 48, "word_embed_proj_dim": 32},
+        )
+        return setups.language_model("OPTForCausalLM", collator=collator, config=sizes)
+
+    assert audit(make, only=["packing"])["skipped"] == []

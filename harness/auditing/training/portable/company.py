@@ -36,6 +36,8 @@ def passes(setup: Setup, rows: list[int], batch: int, moved: bool = True) -> lis
 
     def watch(model: Any) -> None:
         backbone = head_model(model).base_model
+        if list(dict(backbone.named_children())) == ["decoder"]:  # as in OPT, whose head calls it directly
+            backbone = backbone.decoder
         forward = backbone.forward
 
         @functools.wraps(forward)
