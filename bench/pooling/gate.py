@@ -1,7 +1,6 @@
 """The targets of the CPU pool. Each is a ratio of two times from the same rounds, so needs no baseline."""
 
 from .contenders import OURS, SENTENCE_TRANSFORMERS
-from .grid import MAIN_DTYPES
 from .measuring import CORRECT
 
 ATTEMPTS = 4
@@ -9,7 +8,9 @@ ATTEMPTS = 4
 
 def targets(case, figures):
     """For each target that applies: its name, whose time ours is divided by, and the most that may give."""
-    if (case.how, case.direction) == ("mean", "forward") and case.is_large and case.dtype in MAIN_DTYPES:
+    if (case.how, case.direction) == ("mean", "backward") and case.is_large:
+        yield "near a bare write", "limit", 1.25
+    if (case.how, case.direction) == ("mean", "forward") and case.is_large:
         yield "near a bare read", "limit", 1.25
         if case.padding == 0.5 and SENTENCE_TRANSFORMERS in figures:
             yield "15 times sentence-transformers", SENTENCE_TRANSFORMERS, 1 / 15

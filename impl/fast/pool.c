@@ -31,7 +31,7 @@ struct call {
 };
 
 enum {
-    STREAMS = 8,            /* distant places that a thread reads at once: one cannot keep the memory busy */
+    STREAMS = 6,            /* distant places that a thread reads at once: one cannot keep the memory busy */
     AHEAD = 256,            /* bytes that each stream is fetched ahead */
     LISTED = 2048,          /* positions of the mask that are turned into addresses at a time */
     WIDEST = 4096,          /* columns at a time, so that their sums stay in the first-level cache */
@@ -72,7 +72,7 @@ INLINE bits narrow(enum dtype dtype, floats value) {
     return CHOOSE(value != value, 0x7e00, rounded | (x >> 16 & 0x8000));
 }
 
-#define EIGHT(f) (((f(0) + f(1)) + (f(2) + f(3))) + ((f(4) + f(5)) + (f(6) + f(7))))
+#define ALL_STREAMS(f) (((f(0) + f(1)) + (f(2) + f(3))) + (f(4) + f(5)))
 #define DOUBLES(k) *(const doubles *)(x[k] + at)
 #define FLOATS(k) *(const floats *)(x[k] + at)
 #define EVEN(k) widen(dtype, *(const bits *)(x[k] + at) << 16)
@@ -85,17 +85,17 @@ INLINE bits narrow(enum dtype dtype, floats value) {
  */
 INLINE void add_vector(enum dtype dtype, char *restrict sums, const char *const *x, int64_t at) {
     if (dtype == FLOAT64) {
-        *(doubles *)(sums + at) += EIGHT(DOUBLES);
+        *(doubles *)(sums + at) += ALL_STREAMS(DOUBLES);
     } else if (dtype == FLOAT32) {
-        *(floats *)(sums + at) += EIGHT(FLOATS);
+        *(floats *)(sums + at) += ALL_STREAMS(FLOATS);
 #ifdef __F16C__
     } else if (dtype == FLOAT16) {
-        const floats lower = EIGHT(LOWER), upper = EIGHT(UPPER);
+        const floats lower = ALL_STREAMS(LOWER), upper = ALL_STREAMS(UPPER);
         *(floats *)(sums + 2 * at) += lower;
         *(floats *)(sums + 2 * at + 32) += upper;
 #endif
     } else {
-        const floats even = EIGHT(EVEN), odd = EIGHT(ODD);
+        const floats even = ALL_STREAMS(EVEN), odd = ALL_STREAMS(ODD);
         *(floats *)(sums + 2 * at) += even;
         *(floats *)(sums + 2 * at + 32) += odd;
     }

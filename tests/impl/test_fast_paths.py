@@ -69,10 +69,10 @@ def test_property(path, name):
 
 
 def check_seams(dtype):
-    """Around a vector, a cache line, eight streams, a list of addresses, and the widest sums."""
+    """Around a vector, a cache line, six streams, a list of addresses, and the widest sums."""
     generator = torch.Generator().manual_seed(0)
     widths = [(2, 11, width) for width in (1, 7, 15, 16, 17, 31, 33, 4096, 4099)]
-    lengths = [(2, length, 3) for length in (7, 8, 9, 17, 2048, 2049)]
+    lengths = [(2, length, 3) for length in (5, 6, 7, 13, 2048, 2049)]
     for rows, length, width in [*widths, *lengths, (130, 2, 5), (1, 40, 4099)]:
         mask = torch.rand(rows, length, generator=generator) < 0.7
         mask[0], mask[:, length // 2] = True, True
