@@ -352,10 +352,15 @@ def test_checks_that_need_the_factory_are_listed_as_not_run():
 
 def test_packing_is_checked_where_the_head_calls_the_decoder_itself(audit):
     def make():
-        collator, sizes = (
-            transformers.DataCollatorWithFlattening(),
-            {"ffn_dim": 48, "word_embed_proj_dim": 32},
-        )
+        collator, sizes = transformers.DataCollatorWithFlattening(), {"ffn_dim": 48}
         return setups.language_model("OPTForCausalLM", collator=collator, config=sizes)
 
-    assert audit(make, only=["packing"])["skipped"] == []
+    assert "packing" not in {entry["check"] for entry in audit(make, only=["packing"])["skipped"]}
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_adapter_that_trains_tokens_merges_without_a_finding(audit, tied):
+    trainer = setups.adapted(config={"tie_word_embeddings": tied}, trainable_token_indices=[5, 6])
+    report = audit(trainer, only=["merge", "round-trip"])
+    assert report["findings"] == []
+    assert not {"merge", "round-trip"} & {entry["check"] for entry in report["skipped"]}

@@ -46,21 +46,26 @@ def adapted_copy(setup: Setup, trained: bool = True) -> Any:
     return model
 
 
-def adapter_outputs(model: Any) -> Tensor:
-    """The logits, or the states if there is no head, for a fixed batch of ids."""
+def probe_ids(model: Any) -> Tensor:
+    """A fixed batch of ids, among which are the tokens whose embeddings the adapter trains."""
     inner = head_model(model)
     if inner is None:
         raise NotRun("the adapter is not on a transformers model")
     size = min(inner.config.get_text_config().vocab_size, 1000)
-    ids = torch.randint(min(4, size - 1), size, (4, 12), generator=torch.Generator().manual_seed(0)).to(
-        inner.device
-    )
-    for config in getattr(model, "peft_config", {}).values():
-        tokens = getattr(config, "trainable_token_indices", None) or []
+    ids = torch.randint(min(4, size - 1), size, (4, 12), generator=torch.Generator().manual_seed(0))
+    for config in model.peft_config.values():
+        tokens = (
+            getattr(config, "trainable_token_indices", None) or getattr(config, "token_indices", None) or []
+        )
         tokens = [i for part in tokens.values() for i in part] if isinstance(tokens, dict) else tokens
         ids[0, : len(tokens[:12])] = torch.tensor(tokens[:12], dtype=ids.dtype)
+    return ids.to(inner.device)
+
+
+def adapter_outputs(model: Any, ids: Tensor) -> Tensor:
+    """The logits, or the states if there is no head."""
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    inputs |= {"decoder_input_ids": ids} if inner.config.is_encoder_decoder else {}
+    inputs |= {"decoder_input_ids": ids} if head_model(model).config.is_encoder_decoder else {}
     with torch.no_grad():
         output: Tensor = model.eval()(**inputs)[0].float()
     return output
@@ -69,17 +74,18 @@ def adapter_outputs(model: Any) -> Tensor:
 def unchanged_by(setup: Setup, changes: dict[tuple[str, str], Change]) -> Verdict:
     """Apply each change, keyed by its fault and its name, to a copy of its own, and compare the outputs."""
     trained = adapted_copy(setup)
-    expected, rounded = adapter_outputs(trained), copy_module(trained)
+    ids = probe_ids(trained)  # once: a merged model no longer says which tokens it trained
+    expected, rounded = adapter_outputs(trained, ids), copy_module(trained)
     for p in rounded.parameters():
         if p.is_floating_point():
             p.data *= 1 + torch.finfo(p.dtype).eps * torch.randn_like(p)
-    setup.memo["adapter noise"] = relative_gap(adapter_outputs(rounded), expected)
+    setup.memo["adapter noise"] = relative_gap(adapter_outputs(rounded, ids), expected)
     tolerance = max(SMALLEST_DIFFERENCE, TIMES_THE_NOISE * setup.memo["adapter noise"])
     found: dict[str, Difference] = {}
     done, refusal = [], "nothing applies"
     for (fault, name), change in changes.items():
         try:
-            error = relative_gap(adapter_outputs(change(copy_module(trained))), expected)
+            error = relative_gap(adapter_outputs(change(copy_module(trained)), ids), expected)
         except Exception as problem:  # not every method of PEFT offers every operation
             refusal = (
                 str(problem)
@@ -168,7 +174,7 @@ def adapter_rescale(setup: Setup) -> Verdict:
     def leaving(context: Callable[[Any], contextlib.AbstractContextManager[Any]]) -> Change:
         def change(model: Any) -> Any:
             with context(model):
-                adapter_outputs(model)
+                adapter_outputs(model, probe_ids(model))
             return model
 
         return change
