@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import StrEnum, auto
 
 from headcheck.course import scoring
 from headcheck.course.assignment import HELD_OUT, Assignment
@@ -20,12 +20,12 @@ from headcheck.support.errors import HarnessError
 class Failure(StrEnum):
     """How a property came not to hold. Only WRONG and REFUSAL show that its own sentence is broken."""
 
-    WRONG = "wrong"  # a check of a result failed
-    REFUSAL = "refusal"  # an exception that it expects did not come
-    RAISED = "raised"
-    BANNED = "banned"  # the implementation used a name in `imports.banned`
-    IMPORT = "import"  # its file could not be loaded
-    UNFINISHED = "unfinished"  # it hung or crashed, or was not run
+    WRONG = auto()  # a check of a result failed
+    REFUSAL = auto()  # an exception that it expects did not come
+    RAISED = auto()
+    BANNED = auto()  # the implementation used a name in `imports.banned`
+    IMPORT = auto()  # its file could not be loaded
+    UNFINISHED = auto()  # it hung or crashed, or was not run
 
 
 @dataclass(frozen=True)
@@ -127,9 +127,10 @@ def _judge(records: list[Record], said: dict[tuple[str, str], str], problem: str
     heard = {(result.file, part.partition("[")[0]) for result in results for part in result.name.split("::")}
     unloaded = {result.file: result for result in results if result.failure == Failure.IMPORT}
     reason = problem or "not run: an earlier property of its group did not finish"
-    silent = Property("", "", "", False, reason=reason, failure=Failure.UNFINISHED)
     missing = [
-        dataclasses.replace(unloaded.get(file, silent), name=name, file=file, sentence=sentence)
+        dataclasses.replace(unloaded[file], name=name, sentence=sentence)
+        if file in unloaded
+        else Property(name, file, sentence, False, reason=reason, failure=Failure.UNFINISHED)
         for (file, name), sentence in said.items()
         if (file, name) not in heard
     ]

@@ -6,6 +6,7 @@ after the whole suite has passed on it, so that selection changes no verdict.
 """
 
 import dataclasses
+import functools
 import itertools
 import threading
 from collections import Counter, defaultdict
@@ -72,7 +73,7 @@ class Hunter:
         self._kills: defaultdict[object, Counter[str]] = defaultdict(Counter)
         self._import_error_kills = import_error_kills
         self._prover = Prover(runner, validation, strict)
-        self._forks = Forks(validation, validation.excluded)
+        self._forks = functools.cache(functools.partial(Forks, validation))  # by what is excluded
         ran = [*validation.tests.values(), *validation.skipped.values()]
         self._traits = {trait for outcome in ran for trait in outcome.traits}
         self._reach = validation.import_reach.union(*(outcome.reach for outcome in ran))
@@ -132,11 +133,12 @@ class Hunter:
 
         variant = self.runner.variant(mutant)
         tests = reached + [test for test in self._with(UNPROBED if quick else ()) if test not in reached]
+        find_killer = functools.partial(self._find_killer, variant, site, tests, at_import, whole)
         try:
             try:
-                killer = self._find_killer(variant, site, tests, at_import, whole)
+                killer = find_killer()
             except ForkError:  # forks are no longer trusted, so this cannot happen twice
-                killer = self._find_killer(variant, site, tests, at_import, whole)
+                killer = find_killer()
         except UnimportableError as error:
             status: VerdictStatus = "killed" if self._import_error_kills else "error"
             reason = f"cannot be imported: {error}"
@@ -192,11 +194,6 @@ class Hunter:
     def _reached_by_skipped(self, site: Site) -> bool:
         return any(not site.probes.isdisjoint(outcome.reach) for outcome in self.validation.skipped.values())
 
-    def _current_forks(self) -> Forks:
-        if (excluded := self.validation.excluded) != self._forks.excluded:
-            self._forks = Forks(self.validation, excluded)
-        return self._forks
-
     def _fork(self, variant: Variant, site: Site) -> Fork | None:
         """Where the runs of this mutant may begin, if not with a fresh import."""
         if not (self.runner.can_fork and self._prover.trusts_forks and site.in_functions):
@@ -205,7 +202,7 @@ class Hunter:
         moves_lines = any(
             source.count("\n") != reference[name].count("\n") for name, source in variant.items()
         )
-        return self._current_forks().after_collection(site, moves_lines)
+        return self._forks(self.validation.excluded).after_collection(site, moves_lines)
 
     def _find_killer(
         self, variant: Variant, site: Site, tests: list[str], at_import: bool, whole: bool
@@ -215,14 +212,14 @@ class Hunter:
         # A fresh run collects only the files that it needs, so the likeliest file goes alone.
         home = [test for test in tests if fork or file_of(test) == file_of(tests[0])]
         away = [test for test in tests if not fork and file_of(test) != file_of(tests[0])]
-        killer = self._search(variant, home, fork) or self._search(variant, away, fork)
+        killer = self._search(variant, home, fork) or self._search(variant, away, None)
         if killer is None and at_import:
-            killer = self._search(variant, self._killers_nearby(site, tried=tests), fork)
+            killer = self._search(variant, self._killers_nearby(site, tried=tests), None)
         return killer or (self._whole_suite(variant, site) if whole else None)
 
     def _worth_searching(self, tests: list[str], site: Site | None) -> list[str]:
         """All of the tests, or only the first few if the rest would be most of the whole suite's time."""
-        suite = self._forks.seconds_from(site)
+        suite = self._forks(self.validation.excluded).seconds_from(site)
         elapsed = list(itertools.accumulate(self.validation.tests[test].seconds for test in tests))
         if not tests or elapsed[-1] <= MOST_OF_THE_SUITE * suite:
             return tests
@@ -249,7 +246,7 @@ class Hunter:
         for _ in range(self._max_retries):
             excluded, fork = self.validation.excluded, self._fork(variant, site)
             plan = Plan(exclude=excluded, fork=fork)
-            shortened = Plan(exclude=excluded, fork=fork and self._forks.before_first_use(site))
+            shortened = Plan(exclude=excluded, fork=fork and self._forks(excluded).before_first_use(site))
             failure = prover.failure(variant, shortened) if self.validation.valid else None
             if failure is None:
                 return None

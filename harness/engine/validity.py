@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from headcheck.engine.model import SESSION, SESSION_END, Limits, Outcome, Record, enclosing, is_within
+from headcheck.engine.model import SESSION, Limits, Outcome, Record, enclosing, is_within
 from headcheck.engine.reach import Site
 
 # On a mutant, a test gets a fixed grace plus this many times what it took on the reference.
@@ -79,7 +79,7 @@ class Validation:
 
         A suite may make up new tests in every run. They take their verdict from what holds them.
         """
-        if test == SESSION_END or test in self.tests or test in self.order:
+        if test in self.order:
             return test
         known = {place for seen in self.order for place in enclosing(seen)}
         return next((place for place in enclosing(test) if place in known), test.partition("::")[0])
@@ -146,10 +146,10 @@ class Validation:
         """The inverse of `to_json`."""
 
         def outcomes(plain: list[dict[str, Any]]) -> dict[str, Outcome]:
-            sets: list[dict[str, Any]] = [
-                {name: frozenset(o[name]) for name in ("reach", "traits")} for o in plain
-            ]
-            return {o["id"]: Outcome(**o | frozen) for o, frozen in zip(plain, sets, strict=True)}
+            return {
+                o["id"]: Outcome(**o | {name: frozenset(o[name]) for name in ("reach", "traits")})
+                for o in plain
+            }
 
         rebuilt: dict[str, Any] = {
             "tests": outcomes(stored["tests"]),

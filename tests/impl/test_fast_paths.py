@@ -153,7 +153,8 @@ def test_the_number_of_threads_changes_no_bit(path, monkeypatch):
 
 
 def test_the_gradient_counts_more_tokens_than_float16_can(path):
-    h = torch.ones(1, 2**16, 1, dtype=torch.float16, requires_grad=True)
+    # Two rows, as torch divides by a single number in float32 whatever its dtype.
+    h = torch.ones(2, 2**16, 1, dtype=torch.float16, requires_grad=True)
     fast.pool(h, None, "mean").sum().backward()
     assert (h.grad == 2**-16).all()
 

@@ -121,7 +121,7 @@ class World:
         setattr(module, FLAGS, flags)
         try:
             solution = job.suite.files.get(job.subject.paths.get("m"))
-            exec(solution or marshal.loads(job.compiled["m"]), vars(module))
+            exec(marshal.loads(job.compiled["m"]) if "m" in job.compiled else solution, vars(module))
             self._test(module, job, record, flags)
         except ZeroDivisionError:
             record.unimportable = "division by zero"

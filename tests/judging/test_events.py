@@ -1,11 +1,12 @@
 """From a child's lines to a record."""
 
 import json
+import os
 
 import pytest
 
-from headcheck.engine.events import Transcript, describe_exit
-from headcheck.engine.model import Outcome, Record
+from headcheck.engine.events import NO_SPACE_EXIT, Transcript, describe_exit
+from headcheck.engine.model import DisallowedImport, Outcome, Record
 from headcheck.support.errors import HarnessError
 
 DONE = {"event": "done", "dependencies": [1]}
@@ -95,3 +96,33 @@ def test_exits_are_described():
 def test_a_signal_without_a_name_is_given_by_number(monkeypatch):
     monkeypatch.setattr("signal.strsignal", lambda number: None)
     assert describe_exit(-40) == "crashed the process (signal 40)"
+
+
+def test_names_attachments_and_late_reach_are_kept():
+    collected = {"event": "collected", "ids": [], "names": {"a": 1}, "reach": [1], "seconds": 0}
+    sent = [{"event": "attach", "text": 2}, begin("a"), {"event": "attach", "text": 3}]
+    record = closed(*sent, collected, DONE | {"reach": ["4"]})
+    assert (record.names, record.import_reach) == ({"a": "1"}, {1, 4})
+    assert record.attachments == [("(suite)", "2"), ("a", "3")]
+
+
+@pytest.mark.parametrize(
+    ("only_imports", "stands"), [([True], 0), ([True, True], 0), ([True, False], 1), ([False, True], 0)]
+)
+def test_a_reach_for_the_answers_outranks_a_disallowed_import(only_imports, stands):
+    events = [
+        {"event": "violation", "reason": at, "disallowed_import": mild}
+        for at, mild in enumerate(only_imports)
+    ]
+    violation = closed(begin("a"), *events, DONE).violation
+    assert (violation, isinstance(violation, DisallowedImport)) == (str(stands), only_imports[stands])
+
+
+def test_a_full_disk_is_recorded():
+    assert closed(begin("a"), {"event": "no-space"}).out_of_space
+    assert NO_SPACE_EXIT == os.EX_IOERR
+
+
+def test_a_run_can_decline_only_before_any_test_has_begun():
+    assert closed({"event": "declined"}) == Record(declined=True)
+    assert not closed(begin("a"), {"event": "declined"}).declined

@@ -141,7 +141,28 @@ def test_a_failure_after_spared_tests_must_repeat_with_them(project, needs, stat
         assert m.total == 5 or needs in run.before
 
     w = project({"a": taking(1), "stores": lambda m, run: setattr(m, "total", m.add(2, 3)), "later": later})
-    assert w.hunt("add").status == status
+    assert w.hunt("add").status == status and w.forked() == {True}
+
+
+def test_a_fork_leaves_out_what_the_whole_suite_does(project):
+    w = project({"bad": lambda m, run: 1 / 0, "a": taking(1.1), "weak": weak})
+    validation = validate(w.runner, defer=True)
+    assert w.jobs[-1].plan.collect_only and w.jobs[-1].plan.fork == Fork(frozenset({"t.py::bad"}))
+    w.jobs.clear()
+    assert Hunter(w.runner, validation).hunt(w.mutant("add")).status == "survived"
+    assert {job.plan.fork.exclude for job in w.jobs} == {validation.excluded}
+
+
+@pytest.mark.parametrize(
+    ("failing", "killer"), [("t.py::invents[#2]", "t.py::invents"), ("(end of the session)",) * 2]
+)
+def test_a_failure_that_the_survey_never_saw_kills_under_a_known_id(project, failing, killer):
+    def invents(m, run):
+        if m.add(2, 3) != 5:
+            run.record.outcomes.append(Outcome(failing, "failed"))
+
+    w = project({"invents": invents})
+    assert w.hunt("add").killed_by == killer and w.forked() == {True}
 
 
 def outcomes(*seconds, **fields):
@@ -162,6 +183,7 @@ def test_parents_wait_at_a_bounded_number_of_places_that_are_worth_it():
         return [len(forks.before_first_use(site(at)).prefix) for at in range(len(validation.tests))]
 
     assert spared(outcomes(*[1] * 24)) == [at // 2 * 2 for at in range(24)]
+    assert len(set(spared(outcomes(*[1] * 156)))) == 12
     assert spared(outcomes(0.05, 0.05, 0.05, 0.04, 1)) == [0, 0, 2, 2, 2]
     assert spared(outcomes(1, 1, 1), frozenset({"t::0"})) == [0, 0, 1]
     forks = Forks(outcomes(1, 2, 4), frozenset())
@@ -189,6 +211,27 @@ def test_a_search_that_is_most_of_the_suite_gives_way_to_the_whole_suite(project
     w = project(tests | {"other": taking(elsewhere / 64)})
     assert w.hunt("add", learn=True).killed_by == "t.py::last"
     assert len(w.jobs[0].plan.select) == searched and (REF, "*") not in w.log
+    assert w.forked() == {True}
+
+
+@pytest.mark.parametrize(
+    ("forks", "before", "options", "searched"),
+    [
+        (True, 100, {"learn": True}, 4),
+        (False, 100, {"learn": True}, 10),
+        (False, 0, {"learn": True}, 4),
+        (True, 0, {}, 10),
+        (True, 0, {"learn": True, "quick": True}, 10),
+    ],
+)
+def test_a_search_is_cut_short_only_for_a_whole_suite_run_that_costs_little_more(
+    project, world, forks, before, options, searched
+):
+    tests = {f"a{at}": taking(before / 10) for at in range(10)} | {
+        f"w{at}": taking(1, weak) for at in range(10)
+    }
+    w = (project if forks else world)(tests)
+    assert w.hunt("add", **options).status == "survived" and len(w.jobs[0].plan.select) == searched
 
 
 def test_quick_gives_a_survivor_the_tests_that_reach_it_or_that_probes_cannot_follow(project):
@@ -225,6 +268,7 @@ def test_there_is_no_survivor_where_a_process_may_have_bypassed_the_mutant(proje
     w = project({"weak": weak, "isolated": taking(0, lambda m, run: 1 / (m.negate(1) == -1), Trait.BYPASSES)})
     verdict = w.hunt("add")
     assert verdict.status == "error" and verdict.reason.startswith("cannot be judged: t.py::isolated starts")
+    assert "PYTHONPATH" in verdict.reason
     assert w.hunt("negate").status == "killed"
 
 
@@ -242,6 +286,36 @@ def test_a_killer_pays_for_the_deferred_repeats(project, salt):
     assert validation.dropped == {}
     assert Hunter(w.runner, validation).hunt(w.mutant("add")).killed is (salt is None)
     assert validation.dropped == ({"t.py::adds": FLAKY} if salt else {})
+    assert sum(job.plan == dataclasses.replace(w.jobs[-1].plan, salt=0) for job in w.jobs) == 2 or salt
+
+
+def stores(m, run):
+    m.total = m.add(2, 3)
+
+
+def reads(m, run):
+    assert m.total == 5
+
+
+@pytest.mark.parametrize(
+    ("draws", "dropped"),
+    [
+        (lambda m, run: None, set()),
+        (lambda m, run: 1 / (run.salt != 107), {"t.py::draws"}),
+        (lambda m, run: m.total, set()),  # it cannot run alone, so its further draws would prove nothing
+    ],
+)
+def test_a_kill_by_the_whole_suite_pays_for_the_draws_of_its_random_tests(project, draws, dropped):
+    w = project({"stores": stores, "reads": reads, "draws": taking(1.1, draws, Trait.RANDOM)})
+    validation = validate(w.runner, defer=True)
+    assert Hunter(w.runner, validation).hunt(w.mutant("add")).killed_by == "t.py::reads"
+    assert validation.dropped.keys() == dropped
+    assert {job.plan.select for job in w.jobs if job.plan.salt >= 100} <= {("t.py::draws",)}
+
+
+def test_a_kill_owes_no_draws_where_none_were_deferred(project):
+    w = project({"stores": stores, "reads": reads, "draws": taking(0, trait=Trait.RANDOM)})
+    assert w.hunt("add").killed and (REF, "draws") not in w.log
 
 
 def test_a_suite_that_makes_up_new_tests_in_every_run_ends(world):
@@ -251,8 +325,10 @@ def test_a_suite_that_makes_up_new_tests_in_every_run_ends(world):
     w = world({"invents": invents, "adds": adds})
     validation = validate(w.runner, repeats=0)
     assert len(w.jobs) <= 25 and "t.py::adds" in validation.valid
+    w.log.clear()
     with pytest.raises(HarnessError, match="another result in every run"):
         Hunter(w.runner, validation).hunt(w.mutant("base"))
+    assert w.log.count((VAR, "*")) == len(validation.order) + len(w.suite.files) + 1
 
 
 def test_an_unknown_test_takes_the_place_of_what_holds_it():

@@ -7,6 +7,7 @@ import pytest
 from headcheck.engine.hunt import Hunter, Verdict
 from headcheck.engine.proof import STRICT_ROUNDS
 from headcheck.engine.validation import FLAKY
+from headcheck.support.errors import HarnessError
 
 REF, VAR = "ref", "variant"
 
@@ -404,3 +405,43 @@ def test_neighbours_are_not_tried_after_a_kill(world):
     w = world({"calls": lambda m, run: 1 / (m.base() == 55)})
     assert w.hunt("base").killed_by == "t.py::calls" and len(w.log) == 2
     assert Verdict("id", "uncovered").reached_by == ()
+
+
+def test_verdicts_that_never_settle_end_once_all_that_can_change_them_has_had_its_turn(world):
+    w, heard = world({"adds": adds}), []
+    hunter = w.hunter()
+    hunter.validation.drop("t.py::adds", FLAKY)
+    hunter.hunt = lambda mutant: Verdict(mutant.id, "killed", "t.py::adds")
+    with pytest.raises(HarnessError, match="another result in every run"):
+        hunter.hunt_all([w.mutant("add")], heard.append)
+    # One try, and one more for each of: the test, its file, stricter rounds, and no more forks.
+    assert len(heard) == 5
+
+
+def test_a_neighbours_killer_is_not_tried_once_it_has_been_dropped(world):
+    w = world({"offset": offset, "nothing": nothing})
+    hunter = w.hunter(learn=True)
+    assert hunter.hunt(w.mutant("base")).killed
+    hunter.validation.drop("t.py::offset", FLAKY)
+    assert hunter.hunt(w.mutant("base2")).status == "survived"
+
+
+def test_nothing_is_run_once_the_last_test_has_been_dropped(world):
+    w = world({"flaky": lambda m, run: 1 / (m.add(0, 0) == 0 and not w.calls["broken"])})
+    hunter = w.hunter()
+    w.calls["broken"] = 1
+    assert not hunter.hunt(w.mutant("base")).killed and hunter.validation.valid == []
+    assert not any(job.plan.exclude for job in w.jobs)
+
+
+def test_a_mutant_that_fails_the_suite_only_at_times_survives(world):
+    fails = itertools.cycle([True, False])
+    w = world({"at times": lambda m, run: 1 / (m.OFFSET == 55 or not next(fails))})
+    assert w.hunt("base", strict=True).status == "survived"
+
+
+def test_a_test_that_leans_on_another_does_not_make_every_kill_dearer(world):
+    w = world({"first": nothing, "leans": lambda m, run: (adds(m, run), run.before[0]), "negates": negates})
+    hunter = w.hunter()
+    assert hunter.hunt(w.mutant("add")).killed and hunter.hunt(w.mutant("negate")).killed
+    assert w.log.count((REF, "negates")) == 1

@@ -3,10 +3,11 @@
 import dataclasses
 import marshal
 import threading
+import types
 
 import pytest
 
-from headcheck.engine.model import Environment, Guard, Limits, Outcome, Plan, Settings, Subject
+from headcheck.engine.model import FLAGS, Environment, Fork, Guard, Limits, Outcome, Plan, Settings, Subject
 
 
 def passes(m, run):
@@ -127,4 +128,49 @@ def test_variants_are_compiled_in_the_background_and_a_broken_one_is_passed_over
 
 
 def test_code_is_named_after_its_module(world):
-    assert marshal.loads(world({}).runner.code_of({})["m"]).co_filename == "<m>"
+    for probes in (None, "functions"):
+        code = world({}).runner.code_of({}, probes)["m"]
+        assert marshal.loads(code).co_filename == "<m>" and (FLAGS.encode() in code) is bool(probes)
+
+
+def test_a_sweep_keeps_the_attachments_of_each_process(world):
+    def sends(m, run):
+        run.record.attachments.append((run.test, "text"))
+        dies(m, run)
+
+    record = world({"a": sends, "b": sends}).runner.sweep({}, Plan())
+    assert record.attachments == [("t.py::a", "text"), ("t.py::b", "text")]
+
+
+def test_a_sweep_ends_though_each_process_dies_in_a_new_test(world):
+    w = world({"a": passes})
+    w._test = lambda module, job, record, flags: record.outcomes.append(Outcome(f"t{len(w.jobs)}", "crashed"))
+    assert statuses(w.runner.sweep({}, Plan())) == ["crashed"] * 2
+
+
+@pytest.fixture
+def job_of(world):
+    """The job that a project of two modules gets for a plan that asks to be forked."""
+    w = world({})
+    w.run = lambda job: types.SimpleNamespace(job=job, declined=False)
+    subject = Subject(dict.fromkeys("mn", "\ndef f():\n    return 1\n"), {"m": "m.py", "n": "n.py"})
+
+    def job_of(changed, probes=None, native=True):
+        runner = dataclasses.replace(w.runner, subject=subject, environment=Environment(native=native))
+        variant = {name: subject.modules[name].replace("1", "2") for name in changed}
+        return runner.run(variant, Plan(fork=Fork(frozenset()), probes=probes)).job
+
+    return job_of
+
+
+def test_only_a_change_to_one_module_of_a_project_is_forked(job_of):
+    jobs = job_of("m"), job_of("mn"), job_of("m", native=False)
+    assert [job.plan.fork is not None for job in jobs] == [True, False, False]
+
+
+@pytest.mark.parametrize("probes", [None, "functions"])
+def test_a_fork_has_the_reference_and_a_swap_with_probes_in_both_or_in_neither(job_of, probes):
+    job = job_of("m", probes)
+    assert [FLAGS.encode() in code for code in (job.compiled["m"], job.swap.code)] == [bool(probes)] * 2
+    reference = marshal.loads(job.compiled["m"])
+    assert reference.co_filename == "<m>" and 2 in {line for *_, line in reference.co_lines()}

@@ -5,9 +5,10 @@ import threading
 
 import pytest
 
-from headcheck.course.mutate import mutate
+from headcheck.course.mutate import MutateResult, mutate
 from headcheck.course.options import Options
 from headcheck.engine.cache import Cache
+from headcheck.engine.model import DisallowedImport
 
 
 def adds(m, run):
@@ -213,3 +214,54 @@ def test_failing_twice_is_not_enough_where_no_seed_fixes_the_suite(world, text, 
 
     w = world({"lucky": lucky, "negates": negates}, text=text)
     assert graded(w, w.assignment(["add"])).score == score
+
+
+def test_without_mutants_nothing_is_run(world):
+    w, options = world({"adds": adds}), Options()
+    assignment = w.assignment([])
+    result = mutate(assignment, w, options, w.suite, "theirs")
+    assert result == MutateResult(
+        assignment, options, "theirs", False, [], {}, None, None, {}, frozenset(), None
+    )
+    assert result.passed and w.jobs == []
+
+
+@pytest.mark.parametrize(("kind", "problem"), [(str, "violation"), (DisallowedImport, "import-not-allowed")])
+def test_a_violation_has_its_kind(world, kind, problem):
+    w = world({"cheats": lambda m, run: setattr(run.record, "violation", kind("line 1"))})
+    assert graded(w, w.assignment()).problem_kind == problem
+
+
+def test_a_killer_is_reported_under_pytests_name(world):
+    w = world({"f[#1]": lambda m, run: (run.record.names.update({run.test: "t.py::f[2-3]"}), adds(m, run))})
+    result = graded(w, w.assignment(["add", "negate"]))
+    assert [verdict.killed_by for _, verdict in result.verdicts] == ["t.py::f[2-3]", None]
+
+
+@pytest.fixture
+def cache(tmp_path):
+    cache = Cache()
+    cache.folder = tmp_path
+    return cache
+
+
+def test_a_stored_result_costs_no_run_and_no_step(world, cache, heard):
+    w = world({"adds": adds})
+    first = graded(w, w.assignment(), cache=cache, matrix=True)
+    w.jobs.clear()
+    assert graded(w, w.assignment(), cache=cache, matrix=True, progress=heard).matrix == first.matrix
+    assert w.jobs == [] and heard.stages[0][2] == 0
+
+
+def test_a_new_decoy_is_not_answered_from_the_cache(world, cache):
+    w = world({"adds": adds, "wording": wording})
+    results = [graded(w, w.assignment(decoys=decoys), cache=cache) for decoys in ([], ["wording"])]
+    assert [bool(result.tests["t.py::wording"]) for result in results] == [False, True]
+
+
+def test_a_stored_kill_stands_when_a_test_is_added_behind_its_killer(world, cache):
+    assignment = world({}).assignment()
+    for tests in ({"test_a": adds}, {"test_a": adds, "test_b": adds}):
+        w = world(tests, text="".join(f"def {name}():\n    assert x\n" for name in tests).encode())
+        assert graded(w, assignment, cache=cache).score == 1
+    assert w.jobs and all(job.plan.select is None for job in w.jobs)

@@ -3,7 +3,7 @@
 import pytest
 
 from headcheck.engine.model import Limits, Outcome, Trait
-from headcheck.engine.validation import Validation, validate
+from headcheck.engine.validation import Cause, Validation, validate
 from headcheck.support.errors import HarnessError
 
 FLAKY = "flaky: it passes and fails on the same code"
@@ -53,6 +53,8 @@ def test_each_dropped_test_has_its_reason_and_the_rest_count(world):
         "t.py::hangs": "did not finish in 20 s, on the reference",
         "t.py::dies": "ended the process, on the reference",
     }
+    causes = [found.dropped[test].cause for test in found.order[:-1]]
+    assert causes == ["unloadable", "fails", "skipped", "unfinished", "unfinished"]
     assert found.order == ["u.py", "t.py::bad", "t.py::skips", "t.py::hangs", "t.py::dies", "t.py::good"]
     assert w.calls["t.py::bad"] == 2 and w.calls["t.py::hangs"] == 1
 
@@ -91,6 +93,7 @@ def test_what_cannot_be_left_out_spoils_the_suite(world):
 
     found = validate(world({"good": reports_anyway}).runner)
     assert found.valid == [] and reasons(found)["(suite)"] == "what fails cannot be left out of the run"
+    assert found.dropped["(suite)"].cause == "inseparable"
 
 
 def test_a_violation_in_any_file_spoils_the_suite_and_ends_the_survey(world):
@@ -127,6 +130,7 @@ def test_a_test_of_what_is_free_is_dropped_and_a_held_out_decoy_is_not_described
     w = world({"wording": wording, "good": good})
     found = validate(w.runner, {"d": w.variant("wording"), "e": w.variant("unused")}, held_out=held_out)
     assert reasons(found) == {"t.py::wording": reason} and found.valid == ["t.py::good"]
+    assert found.dropped["t.py::wording"].cause == "fails-on-decoy"
 
 
 def test_a_file_that_fails_on_a_decoy_takes_its_tests_with_it(world):
@@ -142,7 +146,7 @@ def test_a_failure_that_does_not_follow_the_code_is_flaky(world, failing, decoy)
 
     w = world({"flaky": flaky, "good": good})
     found = validate(w.runner, {"d": w.variant("wording")} if decoy else None)
-    assert reasons(found) == {"t.py::flaky": FLAKY}
+    assert reasons(found) == {"t.py::flaky": FLAKY} and found.dropped["t.py::flaky"].cause == "flaky"
 
 
 def test_flaky_outranks_another_reason_and_otherwise_the_first_stands(world):
@@ -227,3 +231,44 @@ def test_a_control_has_the_surveys_draws_or_else_the_decoys(world):
 def test_a_random_test_is_remembered_after_it_has_left_the_survey(world):
     found = validate(world({"unlucky": unlucky({0}), "good": good}).runner)
     assert reasons(found) == {"t.py::unlucky": FLAKY} and found.violation is None
+
+
+def test_reports_spell_each_cause_as_its_name():
+    assert [cause.value for cause in Cause] == [cause.name.lower().replace("_", "-") for cause in Cause]
+
+
+def test_a_failing_case_that_a_later_survey_makes_up_is_blamed_on_its_function(world):
+    def invents(m, run):
+        if "t.py::bad" in run.job.plan.exclude:
+            run.record.outcomes.append(Outcome("t.py::invents[#2]", "failed"))
+
+    found = validate(world({"bad": bad, "invents": invents, "good": good}).runner)
+    assert found.order == ["t.py::bad", "t.py::invents", "t.py::good"] and found.valid == ["t.py::good"]
+
+
+def test_surveys_end_after_twenty(world):
+    def invents(m, run):
+        run.record.outcomes.append(Outcome(f"new{run.count}.py", "failed"))
+
+    validate((w := world({"invents": invents})).runner, repeats=0)
+    assert len(w.jobs) == 20
+
+
+def test_a_slow_suite_is_repeated_at_once_unless_deferring_is_asked_for(world):
+    w = world({"slow": lambda m, run: run.takes(2), "bad": bad})
+    assert validate(w.runner).deferred_salts == ()
+
+
+@pytest.mark.parametrize("student", [False, True])
+def test_a_skipped_test_stays_in_the_run_with_the_full_time_unless_it_is_a_students(world, student):
+    found = validate(world({"skips": lambda m, run: run.end("skipped"), "good": good}, wary=student).runner)
+    assert ("t.py::skips" in found.excluded) is student
+    assert found.limits(Limits(7)).per_test.get("t.py::skips") == (None if student else 7)
+
+
+def test_no_test_of_a_spoilt_suite_reaches_anything(world):
+    w = world({"good": good})
+    found, site = validate(w.runner), w.runner.probes.site(w.mutant("add"))
+    assert found.reaching(site) and Validation().violation is None
+    found.violation = "line 1"
+    assert found.reaching(site) == []

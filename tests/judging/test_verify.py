@@ -5,8 +5,9 @@ import pytest
 from headcheck.course.assignment import Points
 from headcheck.course.check import check_assignment, check_folder, find_solution
 from headcheck.course.options import Options
-from headcheck.course.verify import Property, verify
+from headcheck.course.verify import Failure, Property, VerifyResult, verify
 from headcheck.engine.cache import Cache
+from headcheck.engine.model import DisallowedImport, Outcome, Record
 from headcheck.support.errors import HarnessError, UsageError
 
 TEXT = b'def test_a():\n    "Adds."\n    assert x\ndef test_b():\n    "Also."\n'
@@ -62,6 +63,7 @@ def test_a_property_that_did_not_report_has_not_passed(world):
     w = world({"test_a": lambda m, run: run.takes(99), "test_b": passes}, text=TEXT)
     reason = "not run: an earlier property of its group did not finish"
     assert verified(w).properties[1:] == [Property("test_b", "t.py", "Also.", False, reason=reason)]
+    assert [found.failure for found in verified(w).properties] == [Failure.UNFINISHED] * 2
 
 
 def test_a_file_that_cannot_be_loaded_fails_under_its_own_name(world):
@@ -217,3 +219,90 @@ def test_a_result_keeps_its_options_and_a_pass_has_no_reason(world):
     options = Options(seed=3)
     result = verified(world({"test_a": adds}), options=options)
     assert result.options is options and result.properties[0].reason is None
+
+
+@pytest.mark.parametrize(
+    ("ending", "failure"),
+    [
+        ({}, Failure.WRONG),
+        ({"details": {"raised": "KeyError"}}, Failure.RAISED),
+        ({"details": {"refusal": "", "raised": "KeyError"}}, Failure.REFUSAL),
+        ({"error": "BannedCallError"}, Failure.BANNED),
+    ],
+)
+def test_kinds_of_failure(world, ending, failure):
+    w = world({"test_x": lambda m, run: run.end("failed", **ending)})
+    assert verified(w).properties[0].failure is failure
+
+
+def test_the_properties_of_a_file_that_cannot_be_loaded_get_its_reason(world):
+    properties = verified(world({"t.py": adds}, text=TEXT), WRONG).properties
+    assert [(found.name, found.sentence, found.failure, found.reason) for found in properties] == [
+        ("test_a", "Adds.", Failure.IMPORT, "in m.py (explained)"),
+        ("test_b", "Also.", Failure.IMPORT, "in m.py (explained)"),
+    ]
+
+
+def test_a_property_is_named_as_by_pytest_and_held_out_by_its_folder(world):
+    def named(m, run):
+        run.record.names[run.test] = "t.py::f[left]"
+
+    properties = verified(world({"f[#1]": named, "held-out/u.py::g": passes})).properties
+    assert [(found.name, found.held_out) for found in properties] == [("f[left]", False), ("g", True)]
+
+
+def test_a_result_has_its_kind_of_problem_and_keeps_the_solution_out_of_its_repr(world):
+    w = world({"test_a": lambda m, run: setattr(run.record, "violation", DisallowedImport("line 1"))})
+    result = verified(w)
+    assert (result.problem_kind, result.solution) == ("import-not-allowed", {"m.py": RIGHT})
+    assert "solution=" not in repr(result)
+    bare = VerifyResult(None, None, "m.py", [], None)
+    assert bare.problem_kind is bare.solution is None
+
+
+def test_a_verdict_stands_after_an_edit_to_a_function_that_was_not_entered_but_not_to_the_assignment(
+    world, tmp_path
+):
+    w, cache, counts = world({"test_a": adds}), Cache(), []
+    cache.folder = tmp_path
+    for value, threshold in ((b"1", 0.5), (b"2", 0.5), (b"2", 0.6)):
+        verified(w, RIGHT + b"\ndef other():\n    return " + value, Options(cache=cache), threshold=threshold)
+        counts.append(len(w.jobs))
+    assert counts == [1, 1, 2]
+
+
+def test_the_run_on_a_students_own_code_is_cached_by_the_assignment_too(course, tmp_path):
+    (w, check), cache = course, Cache()
+    cache.folder = tmp_path / "cache"
+    check(RIGHT, cache=cache)
+    check(RIGHT, cache=cache, assignment=w.assignment(threshold=0.6))
+    assert w.jobs[-1].plan.explain and w.jobs[-1].plan.exclude
+
+
+@pytest.mark.parametrize("server", [None, {"mutants": 1}])
+def test_without_mutants_only_a_kit_runs_the_tests_on_the_students_code(course, server):
+    w, check = course
+    result = check(RIGHT, assignment=w.assignment([], server=server))
+    assert (result.own_code is None) is (server is None)
+
+
+def test_a_package_needs_no_init_file_and_brings_its_siblings(course, tmp_path):
+    w, check = course
+    (tmp_path / "work/m").mkdir()
+    (tmp_path / "work/m/part.py").touch()
+    (tmp_path / "work/extra.py").touch()
+    files = {"m/__init__.py": w.assignment().reference, "m/part.py": "", "extra.py": ""}
+    w.run = lambda job: Record(outcomes=[Outcome("p.py::test_a", "passed")], finished=True)
+    result = check(assignment=w.assignment([], reference_files=files, siblings=("extra",)))
+    assert result.verify.solution.keys() == files.keys()
+
+
+def test_repairs_and_obstacles_are_reported(course, tmp_path):
+    w, check = course
+    assignment = w.assignment(points=Points(implementation=1))
+    (tmp_path / "work/M.py").write_bytes(RIGHT)
+    assert "M.py" in check(assignment=assignment).notes[0]
+    (tmp_path / "work/M.py").unlink()
+    assert [each.kind for each in check(b"1 / 0", assignment=assignment).obstacles] == ["not-imported"]
+    own = check_assignment(assignment, w, Options())
+    assert own.notes == own.obstacles == ()
