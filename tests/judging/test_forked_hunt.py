@@ -234,6 +234,13 @@ def test_a_search_is_cut_short_only_for_a_whole_suite_run_that_costs_little_more
     assert w.hunt("add", **options).status == "survived" and len(w.jobs[0].plan.select) == searched
 
 
+def test_a_dropped_test_adds_nothing_to_the_time_of_the_whole_suite(project):
+    w = project({f"w{at}": taking(0.1, weak) for at in range(10)} | {"slow": taking(19)})
+    hunter = w.hunter(learn=True)
+    hunter.validation.drop("t.py::slow", FLAKY)
+    assert hunter.hunt(w.mutant("add")).status == "survived" and len(w.jobs[0].plan.select) == 4
+
+
 def test_quick_gives_a_survivor_the_tests_that_reach_it_or_that_probes_cannot_follow(project):
     w = project({"weak": weak, "other": taking(0), "spawns": taking(0, trait=Trait.SPAWNS)})
     verdict = w.hunt("add", quick=True)
