@@ -12,6 +12,7 @@ import functools
 import json
 import os
 import random
+import tempfile
 import tomllib
 from collections import Counter
 from pathlib import Path
@@ -38,6 +39,13 @@ runpy.run_module("pytest", run_name="__main__", alter_sys=True)
 """
 
 
+def run_gate(project, package, report, *options):
+    command = ["-P", "-m", "headcheck", "mutate", "--generated", "--source", package.source]
+    done = project.run(*command, "--no-cache", f"--json={report}", *options)
+    assert done.returncode in (0, 1), done.stderr[-3000:]
+    return json.loads(report.read_bytes())
+
+
 @pytest.fixture(scope="module")
 def gated(tmp_path_factory):
     """Installs a package and runs the gate on it, once. Gives the installation and the report."""
@@ -46,11 +54,7 @@ def gated(tmp_path_factory):
     @functools.cache
     def gate(package):
         project, report = package.install(home / package.name), home / package.name / "report.json"
-        command = ["-P", "-m", "headcheck", "mutate", "--generated", "--source", package.source]
-        command += [f"--shard=1/{package.parts}", "--no-cache", f"--json={report}"]
-        done = project.run(*command)
-        assert done.returncode in (0, 1), done.stderr[-3000:]
-        return project, json.loads(report.read_bytes())
+        return project, run_gate(project, package, report, f"--shard=1/{package.parts}")
 
     return gate
 
@@ -95,11 +99,32 @@ def test_verdicts_equal_those_of_plain_pytest(benchmark, gated, package):
     assert differing == []
 
 
-def test_the_survivors_put_first_are_real(gated):
+def survivors(report):
+    return [entry for entry in report["mutants"] if entry["status"] == "survived"]
+
+
+def searched(package, project, report):
+    """The survivors again, once `--write-tests` has looked for inputs that tell them apart."""
+    if not survivors(report):
+        return []
+    with tempfile.TemporaryDirectory(dir=project.tree, prefix="written") as folder:
+        result = Path(folder, "report.json")
+        options = ["--quick", f"--write-tests={folder}", *(f"--only={e['id']}" for e in survivors(report))]
+        return survivors(run_gate(project, package, result, *options))
+
+
+UNSEARCHED = pytest.mark.xfail(reason="most real survivors need an input that no test gives", strict=True)
+
+
+@pytest.mark.parametrize(
+    "search", [pytest.param(False, id="recorded calls", marks=UNSEARCHED), pytest.param(True, id="searched")]
+)
+def test_the_survivors_put_first_are_real(gated, search):
     labels, counts = tomllib.loads(LABELS.read_text("utf-8")), Counter()
     for package in SWEEP:
-        for entry in gated(package)[1]["mutants"]:
-            if entry["status"] == "survived" and (label := labels.get(package.name, {}).get(entry["id"])):
+        project, report = gated(package)
+        for entry in searched(package, project, report) if search else survivors(report):
+            if label := labels.get(package.name, {}).get(entry["id"]):
                 counts[label.partition(":")[0], rank(entry) is Rank.PROVEN] += 1
     first, real = counts["real", True] + counts["noise", True], counts["real", True] + counts["real", False]
     print(
