@@ -1,6 +1,7 @@
 """`--write-tests` from end to end. Plain pytest, on an edited copy, is the judge of each written test."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -117,6 +118,17 @@ def test_nothing_is_overwritten_and_the_gate_still_fails(shop):
     assert (folder / "test_shop_survivors.py").read_text() == "# mine\n"
     assert sorted(os.listdir(folder)) == ["test_shop_survivors.py", "test_shop_survivors_2.py"]  # noqa: PTH208
     assert not shop.report
+
+
+def test_a_default_that_the_tests_always_override_gets_a_test(tmp_path, monkeypatch):
+    (tmp_path / "pyproject.toml").touch()
+    (tmp_path / "fees.py").write_text("def fee(total, rate=3):\n    return total * rate\n")
+    (tmp_path / "test_fees.py").write_text("import fees\ndef test_fee():\n    assert fees.fee(2, 5) == 10\n")
+    monkeypatch.chdir(tmp_path)
+    report = api.gate(source="fees.py", write_tests="written", no_cache=True)
+    (survivor,) = [entry for entry in report["mutants"] if entry["status"] == "survived"]
+    assert "rate=4" in survivor["diff"] and survivor["written"]["style"] == "pin"
+    assert re.search(r"fee\(\d\)", (tmp_path / "written/test_fees_survivors.py").read_text())
 
 
 def test_the_search_is_contained_and_writes_no_test_with_a_side_effect(tmp_path):

@@ -35,6 +35,7 @@ from headcheck.generated.writing.variations import (
     arrays_in,
     nudged,
     variations,
+    with_a_default,
     with_dtype,
     with_gradients,
     with_new_elements,
@@ -286,7 +287,8 @@ class _Search:
             return self.is_over
 
         for position, trial in enumerate(recorded):
-            ends_the_search((position, trial.scenario))
+            for scenario in (trial.scenario, *with_a_default(trial.scenario)):
+                ends_the_search((position, scenario))
         if recorded and not self.is_over:
             settings = hypothesis.settings(
                 max_examples=MAX_EXAMPLES,

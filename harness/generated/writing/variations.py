@@ -9,7 +9,16 @@ from dataclasses import replace
 from hypothesis import strategies as st
 
 from headcheck.generated.writing.scenario import Scenario
-from headcheck.generated.writing.values import NO_NUMBER, Address, Array, Collection, Number, Value, walk
+from headcheck.generated.writing.values import (
+    NO_NUMBER,
+    Address,
+    Arguments,
+    Array,
+    Collection,
+    Number,
+    Value,
+    walk,
+)
 
 MAX_GROWN = 4096  # elements
 SPELLED_OUT = 64  # a random array that is resized to this many elements gets real ones
@@ -115,6 +124,15 @@ def with_gradients(scenario: Scenario) -> Scenario:
         if array.library == "torch" and array.is_floating and not is_mask(array):
             scenario = scenario.replaced(address, replace(array, requires_grad=True))
     return scenario
+
+
+def with_a_default(scenario: Scenario) -> Iterator[Scenario]:
+    """The scenario without each optional numeric argument in turn, as a default is not otherwise used."""
+    for address, node in walk(scenario):
+        if isinstance(node, Arguments) and all(p.passing != "position" for p in node.parameters):
+            for position, (parameter, part) in enumerate(zip(node.parameters, node.parts, strict=True)):
+                if parameter.default and is_numeric(part):
+                    yield scenario.replaced((*address, position), parameter.default)
 
 
 def with_dtype(scenario: Scenario, dtype: str) -> Scenario:
