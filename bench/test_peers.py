@@ -89,12 +89,9 @@ class Project:
     package: Package
     source: str
     tests: tuple[str, ...] = ()  # by default, all
-    without: tuple[str, ...] = ()  # test files that fail under mutmut on the unchanged code
 
     def lay_out(self, tree):
         settings = self.package.fetch(tree) / "pyproject.toml"
-        for file in self.without:
-            (tree / file).unlink()
         text = re.sub(r'addopts = \["--cov.*', "", settings.read_text())  # coverage would slow only mutmut
         ours = {"tests": self.tests} if self.tests else {}
         theirs = {"source_paths": [self.package.source], "pytest_add_cli_args_test_selection": self.tests}
@@ -105,8 +102,8 @@ class Project:
 
 PROJECTS = {
     "inflection": Project(INFLECTION, INFLECTION.source),
-    "click": Project(
-        Package("click", "8.5.1", "src"), "src/click/parser.py", without=("tests/test_context.py",)
+    "humanize": Project(
+        Package("humanize", "4.12.3", "src"), "src/humanize/number.py", ("tests/test_number.py",)
     ),
     "cachetools": Project(Package("cachetools", "8.0.5", "src"), "src/cachetools/__init__.py"),
     "peft": Project(
