@@ -145,15 +145,13 @@ class Validation:
     def from_json(cls, stored: dict[str, Any]) -> Self:
         """The inverse of `to_json`."""
 
-        def outcomes(plain: list[dict[str, Any]]) -> dict[str, Outcome]:
-            return {
-                o["id"]: Outcome(**o | {name: frozenset(o[name]) for name in ("reach", "traits")})
-                for o in plain
-            }
+        def outcome(plain: dict[str, Any]) -> Outcome:
+            sets: dict[str, Any] = {name: frozenset(plain[name]) for name in ("reach", "traits")}
+            return Outcome(**plain | sets)
 
         rebuilt: dict[str, Any] = {
-            "tests": outcomes(stored["tests"]),
-            "skipped": outcomes(stored["skipped"]),
+            "tests": {o["id"]: outcome(o) for o in stored["tests"]},
+            "skipped": {o["id"]: outcome(o) for o in stored["skipped"]},
             "dropped": {test: Drop(Cause(cause), why) for test, (cause, why) in stored["dropped"].items()},
             "random_tests": set(stored["random_tests"]),
             "import_reach": frozenset(stored["import_reach"]),

@@ -80,7 +80,7 @@ def _blank_tracebacks(hidden: frozenset[int]) -> None:
                 yield frame, (entry.tb_lineno, None, None, None)
             entry = entry.tb_next
 
-    def extract_shown(cls: type, frames: Iterable[Any], **options: Any) -> Any:
+    def extract_shown(cls: type, /, frames: Iterable[Any], **options: Any) -> Any:
         return extract(cls, ((shown(frame), place) for frame, place in frames), **options)
 
     vars(traceback)["_walk_tb_with_full_positions"] = walk_shown
