@@ -22,7 +22,6 @@ TOOLS = ("headcheck", "headcheck_quick", "mutmut", "moonbuggy", "fermut", "irrad
 FILES = {
     "inflection": ("inflection/__init__.py", "test_inflection.py"),
     "cachetools": ("src/cachetools/func.py", "tests"),
-    "humanize": ("src/humanize/number.py", "tests/test_number.py"),
 }
 
 

@@ -92,6 +92,7 @@ class Project:
 
     def lay_out(self, tree):
         settings = self.package.fetch(tree) / "pyproject.toml"
+        settings.touch()
         text = re.sub(r'addopts = \["--cov.*', "", settings.read_text())  # coverage would slow only mutmut
         ours = {"tests": self.tests} if self.tests else {}
         theirs = {"source_paths": [self.package.source], "pytest_add_cli_args_test_selection": self.tests}
@@ -102,9 +103,7 @@ class Project:
 
 PROJECTS = {
     "inflection": Project(INFLECTION, INFLECTION.source),
-    "humanize": Project(
-        Package("humanize", "4.12.3", "src"), "src/humanize/number.py", ("tests/test_number.py",)
-    ),
+    "roma": Project(Package("roma", "1.6", "roma"), "roma/euler.py", ("test/test_euler.py",)),
     "cachetools": Project(Package("cachetools", "8.0.5", "src"), "src/cachetools/__init__.py"),
     "peft": Project(
         Package("peft", "0.22.0", "src"), "src/peft/tuners/vblora/layer.py", ("tests/test_vblora.py",)
