@@ -58,10 +58,10 @@ def _with_recorder(source: str, index: int) -> str:
 
 
 def _changes(original: Call, mutant: Call) -> Iterator[tuple[Difference, str]]:
-    """Each way in which two calls with equal arguments differ, with a sentence for it."""
+    """Each way in which two calls with equal arguments differ, with the words that follow the call."""
     if original.error != mutant.error:
         old, new = (f"raised {call.error}" if call.error else "returned" for call in (original, mutant))
-        yield Difference("value", old, new), f"{new}, where the original {old}"
+        yield Difference("value", old, new), f" {new}, where the original {old}"
         return
     precision = original.precision
     results = list(differences(original.result, mutant.result, precision))
@@ -69,21 +69,21 @@ def _changes(original: Call, mutant: Call) -> Iterator[tuple[Difference, str]]:
     tracking = [(path, found) for path, found in results if path.endswith(".requires_grad")]
     for path, found in results:
         if path == RESULT and found.aspect == "value" and not found.index and found.size <= 1:
-            yield found, f"returned {found.mutant}, where the original returned {found.original}"
+            yield found, f" returned {found.mutant}, where the original returned {found.original}"
         elif (path, found) not in tracking:
-            yield found, found.describe(path)
+            yield found, f": {found.describe(path)}"
     for (output, given), found in differences(original.gradients, mutant.gradients, precision):
         subject = f"{given}.grad" if output == RESULT else f"from {output}, {given}.grad"
-        yield found, f"the gradient differs, and no assertion checks it: {found.describe(subject)}"
+        yield found, f": the gradient differs, and no assertion checks it: {found.describe(subject)}"
     for path, found in tracking:
-        yield found, found.describe(path)
+        yield found, f": {found.describe(path)}"
     for path, found in differences(original.changed, mutant.changed, precision):
         if found.aspect != "presence":
-            yield found, f"afterwards {found.describe(path)}"
+            yield found, f": afterwards {found.describe(path)}"
         elif path in mutant.changed:
-            yield found, f"it changed {path}, which the original leaves alone"
+            yield found, f": it changed {path}, which the original leaves alone"
         else:
-            yield found, f"it left {path} alone, which the original changes"
+            yield found, f": it left {path} alone, which the original changes"
 
 
 def _repeats(call: Call, again: Call | None) -> bool:
@@ -103,8 +103,7 @@ def compare(original: Calls, again: Calls, mutant: Calls) -> Finding:
                 break
             for found, sentence in _changes(usual, changed):
                 if found.is_real:
-                    gap = " " if sentence.startswith(("returned", "raised")) else ": "
-                    return Finding("unnoticed", f"in {test}, " * bool(test) + usual.shown + gap + sentence)
+                    return Finding("unnoticed", f"in {test}, " * bool(test) + usual.shown + sentence)
                 settled = settled and found.aspect == "rounding"
                 rounding.append(found)
     every = [call for calls in original.values() for call in calls]

@@ -57,13 +57,18 @@ SINGLE = np.array([0.1, 0.7], dtype=np.float32)
         (SINGLE, SINGLE.astype(float), "result has dtype float64, not float32"),
         (np.float32([-1e9, 0.5]), np.float32([-1e9, 0.6]), "result[1] is 0.6, not 0.5"),
         (np.array([10**9]), np.array([10**9 + 1]), "result[0] is 1000000001, not 1000000000"),
-        ("a" * 500 + "b", "a" * 500 + "c", f"returned ...{'a' * 20}c', where the original returned ...a"),
+        (
+            "a" * 500 + "b",
+            "a" * 500 + "c",
+            f"returned ...{'a' * 20}c', where the original returned ...{'a' * 20}b'",
+        ),
     ],
 )
 def test_the_evidence_says_where_and_how_large(original, mutant, evidence):
     found = finding(original, mutant)
     assert found.kind == "unnoticed"
-    assert found.evidence.removeprefix("in test, f(1)").lstrip(": ").startswith(evidence)
+    gap = " " if evidence.startswith("returned") else ": "
+    assert found.evidence.startswith(f"in test, f(1){gap}{evidence}")
 
 
 @pytest.mark.parametrize(
