@@ -15,6 +15,7 @@ import pytest
 
 from headcheck.course.assignment import Assignment, Points
 from headcheck.course.patches import Curated
+from headcheck.engine.cache import Cache
 from headcheck.engine.hunt import Hunter
 from headcheck.engine.model import (
     FLAGS,
@@ -226,6 +227,13 @@ def world(monkeypatch):
     chance = random.Random(0)
     monkeypatch.setattr(random, "SystemRandom", lambda: chance)
     return World
+
+
+@pytest.fixture
+def cache(tmp_path):
+    cache = Cache()
+    cache.folder = tmp_path / "cache"
+    return cache
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import pytest
 
 from headcheck.course.mutate import MutateResult, mutate
 from headcheck.course.options import Options
-from headcheck.engine.cache import Cache
 from headcheck.engine.model import DisallowedImport
 
 
@@ -138,15 +137,15 @@ def test_the_matrix_has_every_killer(world, heard):
     assert heard.stages[-1] == ["Running every test on every mutant", 2, 2]
 
 
-def test_a_result_is_reused_until_something_that_it_read_changes(world, tmp_path):
+def test_a_result_is_reused_until_something_that_it_read_changes(world, cache, tmp_path):
     data = tmp_path / "data.txt"
 
     def reads(m, run):
         run.record.dependencies.append(f"content:{data}")
         adds(m, run)
 
-    w, cache = world({"reads": reads}), Cache()
-    assignment, cache.folder = w.assignment(), tmp_path / "cache"
+    w = world({"reads": reads})
+    assignment = w.assignment()
 
     def runs(assignment=assignment, **options):
         w.jobs.clear()
@@ -166,9 +165,9 @@ def test_witnesses_are_for_survivors_that_are_not_held_out(world):
     assert mutate(assignment, w, Options(hints="symptom"), theirs).witnesses == {}
 
 
-def test_asking_for_the_ungraded_mutants_is_another_result(world, tmp_path):
-    w, cache = world({"adds": adds}), Cache()
-    assignment, cache.folder = w.assignment(["add", w.mutant("negate", graded=False)]), tmp_path
+def test_asking_for_the_ungraded_mutants_is_another_result(world, cache):
+    w = world({"adds": adds})
+    assignment = w.assignment(["add", w.mutant("negate", graded=False)])
     assert [len(graded(w, assignment, cache=cache, all_mutants=every).verdicts) for every in (0, 1)] == [1, 2]
 
 
@@ -236,13 +235,6 @@ def test_a_killer_is_reported_under_pytests_name(world):
     w = world({"f[#1]": lambda m, run: (run.record.names.update({run.test: "t.py::f[2-3]"}), adds(m, run))})
     result = graded(w, w.assignment(["add", "negate"]))
     assert [verdict.killed_by for _, verdict in result.verdicts] == ["t.py::f[2-3]", None]
-
-
-@pytest.fixture
-def cache(tmp_path):
-    cache = Cache()
-    cache.folder = tmp_path
-    return cache
 
 
 def test_a_stored_result_costs_no_run_and_no_step(world, cache, heard):

@@ -6,7 +6,6 @@ from headcheck.course.assignment import Points
 from headcheck.course.check import check_assignment, check_folder, find_solution
 from headcheck.course.options import Options
 from headcheck.course.verify import Failure, Property, VerifyResult, verify
-from headcheck.engine.cache import Cache
 from headcheck.engine.model import DisallowedImport, Outcome, Record
 from headcheck.support.errors import HarnessError, UsageError
 
@@ -110,13 +109,13 @@ def test_an_unscored_property_earns_nothing_but_still_costs(world, source, unsco
     assert verified(w, source, points=Points(unscored=unscored)).score == score
 
 
-def test_a_verdict_is_reused_until_something_that_it_read_changes(world, tmp_path):
+def test_a_verdict_is_reused_until_something_that_it_read_changes(world, cache, tmp_path):
     def reads(m, run):
         m.add(1, 2)
         run.record.dependencies.append(f"content:{tmp_path / 'data'}")
 
-    w, cache = world({"test_a": reads}), Cache()
-    cache.folder, counts = tmp_path / "cache", []
+    w = world({"test_a": reads})
+    counts = []
     for source in (RIGHT, RIGHT, WRONG, None):
         if source is None:
             (tmp_path / "data").touch()
@@ -164,9 +163,8 @@ def test_a_folder_passes_on_its_tests_and_on_its_code_if_it_has_any(course, hear
     assert (result.passed, result.own_code) == (False, None)
 
 
-def test_the_run_on_a_students_own_code_is_cached_by_that_code(course, tmp_path):
-    (w, check), cache = course, Cache()
-    cache.folder = tmp_path / "cache"
+def test_the_run_on_a_students_own_code_is_cached_by_that_code(course, cache):
+    w, check = course
     assert [check(source, cache=cache).own_code[0].status for source in (RIGHT, WRONG, RIGHT)] == [
         "passed",
         "failed",
@@ -261,19 +259,17 @@ def test_a_result_has_its_kind_of_problem_and_keeps_the_solution_out_of_its_repr
 
 
 def test_a_verdict_stands_after_an_edit_to_a_function_that_was_not_entered_but_not_to_the_assignment(
-    world, tmp_path
+    world, cache
 ):
-    w, cache, counts = world({"test_a": adds}), Cache(), []
-    cache.folder = tmp_path
+    w, counts = world({"test_a": adds}), []
     for value, threshold in ((b"1", 0.5), (b"2", 0.5), (b"2", 0.6)):
         verified(w, RIGHT + b"\ndef other():\n    return " + value, Options(cache=cache), threshold=threshold)
         counts.append(len(w.jobs))
     assert counts == [1, 1, 2]
 
 
-def test_the_run_on_a_students_own_code_is_cached_by_the_assignment_too(course, tmp_path):
-    (w, check), cache = course, Cache()
-    cache.folder = tmp_path / "cache"
+def test_the_run_on_a_students_own_code_is_cached_by_the_assignment_too(course, cache):
+    w, check = course
     check(RIGHT, cache=cache)
     check(RIGHT, cache=cache, assignment=w.assignment(threshold=0.6))
     assert w.jobs[-1].plan.explain and w.jobs[-1].plan.exclude
