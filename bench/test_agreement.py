@@ -113,7 +113,9 @@ def searched(package, project, report):
         return survivors(run_gate(project, package, result, *options))
 
 
-UNSEARCHED = pytest.mark.xfail(reason="most real survivors need an input that no test gives", strict=True)
+UNSEARCHED = pytest.mark.xfail(
+    reason="most real survivors need an input that no test gives", raises=AssertionError, strict=True
+)
 
 
 @pytest.mark.parametrize(
