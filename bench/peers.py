@@ -13,7 +13,7 @@ from mutmut.stats import status_by_exit_code
 
 from headcheck.engine.local import available_cores
 from headcheck.engine.reach import Function, outer_functions
-from headcheck.generated.plan import Planned
+from headcheck.gate.finding.plan import Planned
 
 from .packages import PIP, Cost, timed
 

@@ -19,8 +19,8 @@ from pathlib import Path
 
 import pytest
 
-from headcheck.generated.ranking import Rank, rank
-from headcheck.generated.report import is_alive
+from headcheck.gate.reporting.ranking import Rank, rank
+from headcheck.gate.reporting.report import is_alive
 from headcheck.mutants.operators.source import line_starts
 
 from .packages import SWEEP

@@ -21,8 +21,8 @@ import tomli_w
 
 from headcheck.engine.cache import Cache
 from headcheck.engine.local import available_cores
-from headcheck.generated.plan import plan
-from headcheck.generated.target import project
+from headcheck.gate.finding.plan import plan
+from headcheck.gate.project.target import project
 
 from . import peers
 from .packages import INFLECTION, Package, headcheck

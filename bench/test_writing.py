@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from headcheck import api
-from headcheck.generated.writing.run import Writer
+from headcheck.gate.writing.run import Writer
 
 from .packages import INFLECTION, Package, timed
 

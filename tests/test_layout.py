@@ -4,14 +4,15 @@ import ast
 import graphlib
 import inspect
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
 from headcheck import api
-from headcheck.moved import MOVED
 
 ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "src" / "headcheck"
 MAY_IMPORT = {
     "impl": ("headcheck.impl",),
     "impl/fast": (),
@@ -56,19 +57,18 @@ def test_the_oracles_use_numpy_alone():
     assert used - sys.stdlib_module_names == {"headcheck", "numpy"}
 
 
-# Within harness/, what each part may import.
+# Within src/headcheck/, what each part may import.
 BASE = {"support"}
 ENGINE = BASE | {"engine", "sandbox"}
-THIRD = {"course", "grading", "bundles", "generated", "auditing", "recipes"}
+THIRD = {"course", "grading", "bundles", "gate", "auditing", "recipes"}
 FLOORS = {
-    "moved": set(),
     "support": set(),
     "sandbox": BASE,
     "engine": ENGINE,
     "course": ENGINE,
     "grading": ENGINE | {"course"},
     "bundles": ENGINE | {"course", "grading"},
-    "generated": ENGINE | {"course"},
+    "gate": ENGINE | {"course"},
     "auditing": ENGINE,
     "recipes": ENGINE,
     "api": ENGINE | THIRD,
@@ -78,10 +78,10 @@ FLOORS = {
 
 
 def harness_imports():
-    """For each module of harness/, the others that it imports: at the top, in a function, or for types."""
+    """For each of its modules, the others that it imports: at the top, in a function, or for types."""
     files = {
-        ".".join(path.relative_to(ROOT / "harness").with_suffix("").parts).removesuffix(".__init__"): path
-        for path in modules("harness")
+        ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in modules("src/headcheck")
     }
 
     def home(name):
@@ -115,16 +115,14 @@ def test_no_modules_import_each_other_in_a_cycle():
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
 
 
-def test_our_own_code_uses_no_old_import_path():
-    folders = ("harness", "tools", "properties")
-    used = {
-        name.removeprefix("headcheck.") + "."
-        for f in folders
-        for path in modules(f)
-        for name in imports(path)
-        if name.startswith("headcheck.")
-    }
-    assert [name for name in used for old in MOVED if name.startswith(f"{old}.")] == []
+@pytest.mark.skipif(sys.platform == "win32", reason="git may check a link out as a file")
+def test_type_checkers_find_each_folder_where_it_is_installed():
+    tools = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]
+    installed = {name: ROOT / folder for name, folder in tools["setuptools"]["package-dir"].items()}
+    with_code = {name: folder for name, folder in installed.items() if (folder / "__init__.py").exists()}
+    linked = {f"headcheck.{link.name}": link.resolve() for link in (ROOT / "typings" / "headcheck").iterdir()}
+    assert linked | {"headcheck": PACKAGE} == with_code
+    assert set(tools["mypy"]["packages"]) == set(with_code)
 
 
 def test_each_function_of_the_interface_is_documented_and_typed():

@@ -18,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLE = ROOT / "tests" / "released" / "data" / "project"
 OLDEST_TESTS = [
-    *(f"tests/{name}" for name in ("audit", "finetuning", "generated", "grading", "harness", "policy")),
+    *(f"tests/{name}" for name in ("audit", "finetuning", "gate", "grading", "harness", "policy")),
     *(f"tests/{name}" for name in ("released", "support", "test_distributed.py")),
 ]
 

@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 from headcheck.auditing.catalog import MODEL_CHECKS as CHECKS
 from headcheck.auditing.faults import FAULTS
 from headcheck.cli import main
-from headcheck.generated.settings import read_config
+from headcheck.gate.settings import read_config
 
 POOLS = """
 import torch

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from headcheck.generated import gate
-from headcheck.generated.stored import read_report
+from headcheck.gate.judging import gate
+from headcheck.gate.reporting.stored import read_report
 from headcheck.support.errors import UsageError
 
 

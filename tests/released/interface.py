@@ -1,4 +1,4 @@
-"""Describe the installed headcheck's interface: its modules, names, signatures, commands and flags.
+"""Describe the installed headcheck's interface: its documented names, signatures, commands and flags.
 
 To record a release, run this with that release installed: `python interface.py > data/interface.json`.
 """
@@ -8,26 +8,20 @@ import dataclasses
 import importlib
 import inspect
 import json
-import pkgutil
 
-# What is promised beside every `__all__`. None stands for all the public functions and classes of the module.
-PROMISED = {
-    "headcheck.verify": None,
-    "headcheck.mutate": None,
-    "headcheck.check": None,
-    "headcheck.report.documents": None,
-    "headcheck.assignment": ["load_assignment", "Assignment"],
-    "headcheck.options": ["Options"],
-    "headcheck.engine.cache": ["Cache"],
-    "headcheck.engine.local": ["LocalExecutor"],
-    "headcheck.engine.distributed": ["DaskExecutor"],
-    "headcheck.snapshot": ["take_suite", "take_solution"],
-    "headcheck.progress": None,
-    "headcheck.errors": None,
-    "headcheck.cli": ["main"],
+# The modules that the manual shows, with the names that it gives; an empty list is their `__all__`.
+DOCUMENTED = {
+    "headcheck": [],
+    "headcheck.api": [],
+    "headcheck.impl": [],
+    "headcheck.impl.encoder": [],
+    "headcheck.impl.fast": [],
     "headcheck.impl.gpt2_weights": ["load_gpt2"],
-    "headcheck.auditing.api": ["audit"],
-    "headcheck.auditing.report": ["AuditReport"],
+    "headcheck.impl.heads": [],
+    "headcheck.impl.surgery": [],
+    "headcheck.impl.tabular": [],
+    "headcheck.properties.strategies": [],
+    "headcheck.sandbox": ["available"],
 }
 
 
@@ -77,29 +71,19 @@ def commands():
 
 def _names(path):
     module = importlib.import_module(path)
-    own = [
-        n
-        for n, v in vars(module).items()
-        if getattr(v, "__module__", None) == module.__name__ and n[0] != "_"
-    ]
-    names = [*getattr(module, "__all__", ()), *((PROMISED[path] or own) if path in PROMISED else ())]
+    names = DOCUMENTED[path] or module.__all__
     things = {name: getattr(module, name) for name in names}
     return {name: {"parameters": parameters(it), "members": members(it)} for name, it in things.items()}
 
 
 def describe():
     import headcheck
-    from headcheck.assignment import load_assignment
-    from headcheck.assignment_file import built_in
+    from headcheck.course.assignment import load_assignment
+    from headcheck.course.assignment_file import built_in
 
-    packages = ["headcheck", *(f"headcheck.{name}" for name in ("impl", "oracles", "properties", "mutants"))]
-    walks = (pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}.") for name in packages)
-    modules = sorted({*packages, *(module.name for walk in walks for module in walk)})
-    modules = [name for name in modules if not name.rpartition(".")[2].startswith(("__main__", "test_"))]
     return {
         "version": headcheck.__version__,
-        "modules": modules,
-        "names": {path: names for path in modules if (names := _names(path))},
+        "names": {path: _names(path) for path in DOCUMENTED},
         "commands": commands(),
         "mutants": {name: sorted(m.id for m in load_assignment(name).mutants) for name in built_in()},
     }

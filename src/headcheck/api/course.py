@@ -1,0 +1,292 @@
+"""The questions asked of an assignment: verify, mutate, check, start, diff, assignment, draft and kit.
+
+These keywords mean the same everywhere, and are named like the command line's flags:
+
+- `assignment`: a built-in name, an assignment.toml or its folder.
+- `seed`: of every random draw. `profile`: how far the properties search, one of `PROFILES`.
+- `jobs`: runs at a time (default: every core). `scheduler`: the address of a Dask cluster.
+- `timeout`: seconds that one test may take on correct code.
+- `no_cache`: neither read nor write cached results.
+- `encoding`: the code page of text files that are not Unicode.
+- `progress`: hears of each stage; `StderrProgress()` shows them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from headcheck.properties.profiles import PROFILES
+from headcheck.support.decoding import using_encoding
+from headcheck.support.errors import UsageError
+from headcheck.support.outputs import check_outputs
+from headcheck.support.progress import Progress
+
+if TYPE_CHECKING:
+    from headcheck.course.assignment import Assignment
+    from headcheck.course.diff import DiffReport
+    from headcheck.course.kit import KitReport
+    from headcheck.course.options import Options
+    from headcheck.course.soundness import SoundnessReport
+    from headcheck.course.start import StartReport
+    from headcheck.course.view import CourseReport
+    from headcheck.engine.model import Executor
+    from headcheck.gate.drafting.view import DraftReport
+
+__all__ = [
+    "PROFILES",
+    "assignment",
+    "check",
+    "check_outputs",
+    "diff",
+    "draft",
+    "kit",
+    "mutate",
+    "start",
+    "verify",
+]
+
+Place = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def _running(
+    named: Place | Assignment, jobs: int | None, scheduler: str | None, encoding: str | None, **choices: Any
+) -> Iterator[tuple[Assignment, Executor, Options]]:
+    """The assignment, an executor and the options, for as long as the block runs."""
+    from headcheck.course.assignment import Assignment, load_assignment
+    from headcheck.course.runs import options_for
+    from headcheck.engine import executors
+
+    with using_encoding(encoding):
+        loaded = named if isinstance(named, Assignment) else load_assignment(os.fspath(named))
+        options = options_for(loaded, **choices)
+        try:
+            with executors.open_executor(jobs, scheduler) as executor:
+                yield loaded, executor, options
+        finally:
+            options.progress.clear()
+
+
+def _report(document: dict[str, Any], work: Place | None, named: Place) -> CourseReport:
+    from headcheck.course.runs import suggest_assignment
+    from headcheck.course.view import CourseReport
+
+    if work is not None and not document["passed"]:
+        suggest_assignment(Path(work), os.fspath(named))
+    return CourseReport(document)
+
+
+def verify(
+    file: Place | None = None,
+    *,
+    assignment: Place = "heads",
+    seed: int = 0,
+    profile: str = "default",
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    timeout: float | None = None,
+    no_cache: bool = False,
+    encoding: str | None = None,
+    progress: Progress | None = None,
+) -> CourseReport:
+    """Check that an implementation holds every property of an assignment.
+
+    `file` is a module, a package, or a folder that holds one; the default is the reference.
+    """
+    from headcheck.course import verify as verifying
+    from headcheck.course.documents import verify_report
+    from headcheck.course.runs import solution_at
+
+    choices = {
+        "seed": seed,
+        "profile": profile,
+        "timeout": timeout,
+        "no_cache": no_cache,
+        "progress": progress,
+    }
+    with _running(assignment, jobs, scheduler, encoding, **choices) as (loaded, executor, options):
+        path, solution = (None, None) if file is None else solution_at(Path(file), loaded)
+        result = verifying.verify(loaded, executor, options, solution, str(path or "the reference"))
+    return _report(verify_report(result), file, assignment)
+
+
+def mutate(
+    suite: Place | None = None,
+    *,
+    assignment: Place = "heads",
+    hints: str | None = None,
+    matrix: bool = False,
+    all_mutants: bool = False,
+    trusted: bool = False,
+    seed: int = 0,
+    profile: str = "default",
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    timeout: float | None = None,
+    no_cache: bool = False,
+    encoding: str | None = None,
+    progress: Progress | None = None,
+) -> CourseReport:
+    """Find which of an assignment's mutants a file or folder of tests kills; by default, its properties.
+
+    `hints` is "none", "function", "symptom" or "witness". `matrix` runs every test on every mutant, and
+    `all_mutants` runs the ungraded ones too. A `trusted` suite may import and inspect what it likes.
+    If a mutant is itself broken the report has not passed, and its `errors()` say why.
+    """
+    from headcheck.course import mutate as mutating
+    from headcheck.course.documents import mutate_report
+    from headcheck.course.runs import suite_at
+
+    choices = {
+        "seed": seed,
+        "profile": profile,
+        "timeout": timeout,
+        "no_cache": no_cache,
+        "progress": progress,
+    }
+    choices |= {"hints": hints, "matrix": matrix, "all_mutants": all_mutants}
+    with _running(assignment, jobs, scheduler, encoding, **choices) as (loaded, executor, options):
+        if not loaded.mutants:
+            cause = "this kit leaves the mutants to the server" if loaded.server else "it has no mutants"
+            raise UsageError(f"{loaded.path}: {cause}; use `check` or `verify`")
+        path = None if suite is None else Path(suite)
+        tests, own = suite_at(path, loaded)
+        result = mutating.mutate(
+            loaded, executor, options, tests, str(path or "the properties"), trusted or own
+        )
+    return _report(mutate_report(result), suite, assignment)
+
+
+def check(
+    folder: Place | None = None,
+    *,
+    assignment: Place = "heads",
+    hints: str | None = None,
+    matrix: bool = False,
+    all_mutants: bool = False,
+    seed: int = 0,
+    profile: str = "default",
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    timeout: float | None = None,
+    no_cache: bool = False,
+    encoding: str | None = None,
+    progress: Progress | None = None,
+) -> CourseReport:
+    """Verify a folder's implementation and grade its tests; by default, the reference and the properties.
+
+    The keywords are those of `mutate`.
+    """
+    from headcheck.course.check import check_assignment, check_folder
+    from headcheck.course.documents import check_report
+
+    choices = {
+        "seed": seed,
+        "profile": profile,
+        "timeout": timeout,
+        "no_cache": no_cache,
+        "progress": progress,
+    }
+    choices |= {"hints": hints, "matrix": matrix, "all_mutants": all_mutants}
+    with _running(assignment, jobs, scheduler, encoding, **choices) as run:
+        result = check_assignment(*run) if folder is None else check_folder(Path(folder), *run)
+    return _report(check_report(result), folder, assignment)
+
+
+def start(folder: Place, *, assignment: Place = "heads", encoding: str | None = None) -> StartReport:
+    """Write the stubs, the contract and an example test into a folder. No file is overwritten."""
+    from headcheck.course import start as starting
+    from headcheck.course.assignment import load_assignment
+
+    with using_encoding(encoding):
+        return starting.start(Path(folder), load_assignment(os.fspath(assignment)), os.fspath(assignment))
+
+
+def diff(
+    folder: Place,
+    *,
+    assignment: Place = "heads",
+    seed: int = 0,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    timeout: float | None = None,
+    encoding: str | None = None,
+    progress: Progress | None = None,
+) -> DiffReport:
+    """Compare a folder's implementation with the reference. `diff` is None until the folder passes."""
+    from headcheck.course import diff as comparing
+
+    with _running(
+        assignment, jobs, scheduler, encoding, seed=seed, timeout=timeout, progress=progress
+    ) as run:
+        return comparing.diff(Path(folder), *run)
+
+
+def assignment(
+    assignment: Place = "heads",
+    *,
+    seed: int = 0,
+    profile: str = "default",
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    timeout: float | None = None,
+    no_cache: bool = False,
+    encoding: str | None = None,
+    progress: Progress | None = None,
+) -> SoundnessReport:
+    """Check that an assignment is fit to hand out."""
+    from headcheck.course.soundness import soundness_report
+
+    choices = {
+        "seed": seed,
+        "profile": profile,
+        "timeout": timeout,
+        "no_cache": no_cache,
+        "progress": progress,
+    }
+    with _running(assignment, jobs, scheduler, encoding, **choices) as run:
+        return soundness_report(*run)
+
+
+def draft(
+    reference: Place,
+    tests: Place,
+    *,
+    out: Place = ".",
+    module: str | None = None,
+    mutants: int = 12,
+    seed: int = 0,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    timeout: float | None = None,
+    no_cache: bool = False,
+    encoding: str | None = None,
+    progress: Progress | None = None,
+) -> DraftReport:
+    """Write an assignment.toml and up to `mutants` mutants into `out`, from a reference and its tests.
+
+    `module` is the name that the tests import, where they leave that unclear. No file is overwritten.
+    The report's `holes` are the generated mutants that the tests do not notice.
+    """
+    from headcheck.gate.drafting import draft as drafting
+    from headcheck.support.choices import Range, require_numbers
+
+    require_numbers({"mutants": Range(int, 1, 99)}, {"mutants": mutants})
+    with using_encoding(encoding):
+        bare = drafting.bare_assignment(Path(reference), Path(tests), Path(out), module)
+    choices = {"seed": seed, "timeout": timeout, "no_cache": no_cache, "progress": progress}
+    with _running(bare, jobs, scheduler, encoding, **choices) as (_, executor, options):
+        return drafting.draft(bare, mutants, executor, options)
+
+
+def kit(folder: Place, *, assignment: Place = "heads", encoding: str | None = None) -> KitReport:
+    """Write a students' kit into a new folder: the stubs and the public properties, and no answers."""
+    from headcheck.course.assignment import load_assignment
+    from headcheck.course.kit import write_kit
+
+    with using_encoding(encoding):
+        return write_kit(Path(folder), load_assignment(os.fspath(assignment)))

@@ -1,0 +1,1 @@
+"""Say how a survivor behaves differently from the original."""

@@ -1,0 +1,177 @@
+"""Explain why a mutant survived, by comparing the calls of its function on the original and on the mutant.
+
+Either it behaved differently and no assertion noticed, or no input told it from the original. The second is
+no proof of equivalence: it says only that the tests lack an input, if there is one.
+"""
+
+import ast
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from headcheck.engine.compiling import parse
+from headcheck.engine.model import Plan
+from headcheck.engine.parallel import thread_map
+from headcheck.engine.reach import is_jitted, outer_functions
+from headcheck.engine.runner import Runner
+from headcheck.engine.validation import Validation
+from headcheck.gate.explaining.differences import Difference, differences
+from headcheck.gate.explaining.recorder import RESULT, Call
+from headcheck.gate.finding.plan import Planned
+from headcheck.gate.reporting.report import Kind
+from headcheck.support.reporting.blocks import plural
+
+Calls = Mapping[str, Sequence[Call]]  # in order, by the name of the test; outside any test that is empty
+SLOWDOWN = 10  # how much longer a test may take while its calls are recorded
+_DECORATOR = '@__import__("headcheck.gate.explaining.recorder", fromlist=["_"]).record'
+
+
+class Finding(NamedTuple):
+    """What the calls show. `kind` is the fact to act on, and `evidence` is for a reader."""
+
+    kind: Kind | None = None
+    evidence: str = ""
+
+
+def _function_index(mutant: Planned) -> int | None:
+    """Which of its module's functions holds the mutant, if that is one whose calls can be compared."""
+    for index, (function, _) in enumerate(outer_functions(parse(mutant.source))):
+        first = min(part.lineno for part in (function, *function.decorator_list))
+        if first <= mutant.lines[0] <= (function.end_lineno or 0):
+            lazy = any(isinstance(part, ast.Yield | ast.YieldFrom) for part in ast.walk(function))
+            return (
+                None if lazy or is_jitted(function) or isinstance(function, ast.AsyncFunctionDef) else index
+            )
+    return None
+
+
+def _with_recorder(source: str, index: int) -> str:
+    """The source with the recorder on one function: outside @no_grad, but inside @property and its like."""
+    function = list(outer_functions(parse(source)))[index][0]
+    lines = source.split("\n")
+    indent = lines[function.lineno - 1][: function.col_offset]
+    wrappers = list(itertools.takewhile(lambda d: "grad" in ast.unparse(d), function.decorator_list[::-1]))
+    lines.insert((wrappers[-1] if wrappers else function).lineno - 1, indent + _DECORATOR)
+    return "\n".join(lines)
+
+
+def _changes(original: Call, mutant: Call) -> Iterator[tuple[Difference, str]]:
+    """Each way in which two calls with equal arguments differ, with the words that follow the call."""
+    if original.error != mutant.error:
+        old, new = (f"raised {call.error}" if call.error else "returned" for call in (original, mutant))
+        yield Difference("value", old, new), f" {new}, where the original {old}"
+        return
+    precision = original.precision
+    results = list(differences(original.result, mutant.result, precision))
+    # Whether a gradient is tracked comes last: if one is lost, the gradient itself says more.
+    tracking = [(path, found) for path, found in results if path.endswith(".requires_grad")]
+    for path, found in results:
+        if path == RESULT and found.aspect == "value" and not found.index and found.size <= 1:
+            yield found, f" returned {found.mutant}, where the original returned {found.original}"
+        elif (path, found) not in tracking:
+            yield found, f": {found.describe(path)}"
+    for (output, given), found in differences(original.gradients, mutant.gradients, precision):
+        subject = f"{given}.grad" if output == RESULT else f"from {output}, {given}.grad"
+        yield found, f": the gradient differs, and no assertion checks it: {found.describe(subject)}"
+    for path, found in tracking:
+        yield found, f": {found.describe(path)}"
+    for path, found in differences(original.changed, mutant.changed, precision):
+        if found.aspect != "presence":
+            yield found, f": afterwards {found.describe(path)}"
+        elif path in mutant.changed:
+            yield found, f": it changed {path}, which the original leaves alone"
+        else:
+            yield found, f": it left {path} alone, which the original changes"
+
+
+def _repeats(call: Call, again: Call | None) -> bool:
+    return again is not None and call.given == again.given and not any(_changes(call, again))
+
+
+def compare(original: Calls, again: Calls, mutant: Calls) -> Finding:
+    """Compare the mutant's calls with the original's, as far as the original's second run repeats them."""
+    settled = original.keys() == again.keys() == mutant.keys()
+    rounding: list[Difference] = []
+    for test, calls in original.items():
+        for usual, repeated, changed in itertools.zip_longest(
+            calls, again.get(test, []), mutant.get(test, [])
+        ):
+            if not (usual and changed and _repeats(usual, repeated) and usual.given == changed.given):
+                settled = False
+                break
+            for found, sentence in _changes(usual, changed):
+                if found.is_real:
+                    return Finding("unnoticed", f"in {test}, " * bool(test) + usual.shown + sentence)
+                settled = settled and found.aspect == "rounding"
+                rounding.append(found)
+    every = [call for calls in original.values() for call in calls]
+    # Calls that return nothing and change no argument do their work out of sight.
+    visible = any(
+        call.error or call.changed or (call.result and call.result[RESULT].type != "NoneType")
+        for call in every
+    )
+    if not (settled and visible and all(call.whole for call in every)):
+        return Finding()
+    same = "the same result"
+    if rounding:
+        largest = max(rounding, key=lambda found: found.gap)
+        same = f"no difference beyond rounding (at most {largest.gap:.1g}, in {largest.precision})"
+    return Finding(
+        "indistinct", f"{same} in {plural(len(every), 'recorded call')}. Another input may yet differ"
+    )
+
+
+def explain(
+    runner: Runner,
+    validation: Validation,
+    survivors: Sequence[Planned],
+    done: Callable[[Planned, Finding], None],
+) -> None:
+    """Give each survivor's finding to `done`.
+
+    The tests that reach a survivor run once on it. They run twice on the original, which serves all the
+    survivors of that function that the same tests reach.
+    """
+    runner = Runner(
+        runner.executor,
+        runner.environment,
+        runner.suite,
+        runner.subject,
+        dataclasses.replace(runner.settings, guard=None),
+        runner.limits,
+    )
+    limits = validation.limits(runner.limits)
+    limits = dataclasses.replace(
+        limits, per_test={test: SLOWDOWN * seconds for test, seconds in limits.per_test.items()}
+    )
+    groups: Mapping[tuple[str, int | None, tuple[str, ...]], list[Planned]] = defaultdict(list)
+    for mutant in survivors:
+        reaching = set(validation.reaching(runner.probes.site(mutant.mutant)))
+        tests = tuple(test for test in validation.valid if test in reaching)
+        groups[mutant.module, _function_index(mutant), tests].append(mutant)
+
+    def examine(key: tuple[str, int | None, tuple[str, ...]]) -> None:
+        module, index, tests = key
+
+        def calls(source: str) -> Calls:
+            """The function's calls while the tests run. There are none unless all the tests pass."""
+            if not tests or index is None:
+                return {}
+            record = runner.run(
+                {module: _with_recorder(source, index)}, Plan(select=tests, attachments=True), limits
+            )
+            found = defaultdict(list)
+            for test, text in record.attachments if record.finished and not record.failure else ():
+                found[validation.name(test) if "::" in test else ""].append(Call.from_json(text))
+            return found
+
+        source = runner.subject.modules[module]
+        original = calls(source)
+        again = calls(source) if original else {}
+        for mutant in groups[key]:
+            changed = calls(mutant.mutant.apply(source)) if again else {}
+            done(mutant, compare(original, again, changed) if changed else Finding())
+
+    thread_map(examine, list(groups), runner.executor.slots)

@@ -1,0 +1,1 @@
+"""Find the mutants of a project, and choose those to run."""

@@ -1,0 +1,147 @@
+"""The mutants of a target, each with its place and its diff."""
+
+import bisect
+import contextlib
+import dataclasses
+import difflib
+import functools
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from headcheck.engine.cache import Cache
+from headcheck.engine.model import Edit, Mutant
+from headcheck.gate.finding.candidates import Candidate, candidates
+from headcheck.gate.finding.depth import check_depth, recursion_room, refuse_as_too_deep
+from headcheck.gate.finding.ignored import Spans, ignored_lines
+from headcheck.gate.finding.noise import Noise
+from headcheck.gate.finding.wording import wording_spans
+from headcheck.gate.project.target import Target
+from headcheck.gate.reporting.report import Entry, Position
+from headcheck.mutants.operators.source import Source, line_starts
+from headcheck.support.errors import UsageError
+
+MAX_CONTEXT = 300  # characters of a line that a diff shows on either side of the change
+_line_starts = functools.lru_cache(maxsize=64)(line_starts)
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A mutant of one of the target's modules."""
+
+    candidate: Candidate
+    module: str
+    file: str
+    source: str = dataclasses.field(repr=False)
+    muted: bool = False  # left out as noise; a list that names it is not stale
+
+    @property
+    def id(self) -> str:
+        return self.candidate.id
+
+    @property
+    def mutant(self) -> Mutant:
+        """As the engine takes it."""
+        change = self.candidate
+        return Mutant(self.id, self.module, (Edit(change.start, change.end, change.text),))
+
+    def _position(self, offset: int) -> Position:
+        starts = _line_starts(self.source)
+        line = bisect.bisect_right(starts, offset)
+        return {"line": line, "column": offset - starts[line - 1] + 1}
+
+    @functools.cached_property
+    def lines(self) -> range:
+        """The numbers of the lines that it changes."""
+        first, last = (self._position(at)["line"] for at in (self.candidate.start, self.candidate.end))
+        return range(first, last + 1)
+
+    def diff(self) -> str:
+        """The changed lines, as `-` and `+` lines. Of a very long one, only the part near the change."""
+        change, source, starts = self.candidate, self.source, _line_starts(self.source)
+        start, end = starts[self.lines[0] - 1], starts[self.lines[-1]] - 1
+        head = (
+            "..." * (change.start - start > MAX_CONTEXT)
+            + source[max(start, change.start - MAX_CONTEXT) : change.start]
+        )
+        tail = source[change.end : min(end, change.end + MAX_CONTEXT)] + "..." * (
+            end - change.end > MAX_CONTEXT
+        )
+        before = (head + source[change.start : change.end] + tail).split("\n")
+        after = (head + change.text + tail).split("\n")
+        return "\n".join(list(difflib.unified_diff(before, after, n=len(before), lineterm=""))[3:])
+
+    def entry(self) -> Entry:
+        """Its part of the report, before any test has run."""
+        change = self.candidate
+        return {
+            "id": self.id,
+            "status": "uncovered",
+            "killed_by": None,
+            "crash": False,
+            "reason": "",
+            "accepted": False,
+            "operator": change.operator,
+            "function": change.function,
+            "file": self.file,
+            "location": {"start": self._position(change.start), "end": self._position(change.end)},
+            "replacement": change.text,
+            "diff": self.diff(),
+            "reached_by": [],
+            "kind": None,
+            "evidence": "",
+        }
+
+
+def _cached(name: str, code: Source, cache: Cache, slow: Callable[[], None]) -> list[Candidate]:
+    key = ("candidates", name, code.source)
+    if (stored := cache.get(key)) is not None:
+        return [Candidate(**fields | {"origins": tuple(fields["origins"])}) for fields in stored]
+    slow()
+    found = candidates(name, code)
+    cache.put(key, [vars(candidate) for candidate in found])
+    return found
+
+
+@contextlib.contextmanager
+def _naming(file: str) -> Iterator[None]:
+    """Turn the failures that valid Python can cause into a refusal of this file."""
+    try:
+        yield
+    except (RecursionError, MemoryError):
+        refuse_as_too_deep(file)
+    except SyntaxError as error:
+        advice = "Rewrite that line, or list the file under exclude in [tool.headcheck]"
+        raise UsageError(f"{file}:{error.lineno}: libcst cannot parse this: {error.msg}. {advice}") from None
+
+
+@recursion_room()
+def generate(target: Target, cache: Cache, slow: Callable[[], None] = lambda: None) -> list[Planned]:
+    """Every mutant, muted or not, in the order of files and lines. `slow` is called at each cache miss."""
+    sources = {}
+    for name, source in target.subject.modules.items():
+        with _naming(file := target.mutated.get(name) or target.subject.paths.get(name, name)):
+            sources[name] = Source(source)
+            check_depth(sources[name].tree, file)
+    wordings = wording_spans(sources)
+    planned = []
+    for name, file in target.mutated.items():
+        code, wording = sources[name], Spans(wordings[name])
+        ignored, noise = ignored_lines(code, file), Noise(code, wording, target.config)
+        with _naming(file):
+            found = _cached(target.proper_names.get(name, name), code, cache, slow)
+        for candidate in found:
+            mutant = Planned(candidate, name, file, code.source, noise.covers(candidate))
+            if not wording.hold(candidate.start, candidate.end) and ignored.isdisjoint(mutant.lines):
+                planned.append(mutant)
+    return planned
+
+
+def plan(target: Target, cache: Cache) -> list[Planned]:
+    """The mutants of every origin that are not muted."""
+    return [mutant for mutant in generate(target, cache) if not mutant.muted]
+
+
+def shard_of(mutant: str, shards: int) -> int:
+    """The mutant's shard, from 1. It depends on the id alone, so a shard's cache outlasts edits."""
+    return int(hashlib.sha256(mutant.encode()).hexdigest(), 16) % shards + 1

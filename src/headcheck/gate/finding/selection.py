@@ -1,0 +1,73 @@
+"""Choose among the planned mutants, as far as that needs no test run."""
+
+import difflib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from headcheck.gate.finding.plan import Planned, shard_of
+from headcheck.gate.project.target import Target
+from headcheck.gate.request import Request
+from headcheck.gate.settings import ORIGINS, Config
+from headcheck.support.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which mutants a run takes, and how much it does with them."""
+
+    origins: tuple[str, ...] = ORIGINS
+    only: tuple[str, ...] = ()  # ids, or what stands before an id's colon
+    since: str | None = None
+    shard: tuple[int, int] | None = None
+    quick: bool = False  # a survivor gets only the tests that reach it
+    spared: frozenset[str] = frozenset()  # ids that get only the tests that reach them
+
+    @classmethod
+    def of(cls, request: Request, config: Config) -> Self:
+        """What the request chooses, with the project's settings where it is silent."""
+        return cls(
+            request.operators or config.operators,
+            request.only,
+            request.since,
+            request.shard,
+            request.quick,
+        )
+
+
+def _names(mutant: Planned) -> set[str]:
+    """What selects a mutant: its id, the hash in it, and each module, class or function before that."""
+    whole = mutant.id
+    return {whole, whole.partition(":")[2], *(whole[:at] for at, char in enumerate(whole) if char in ":.")}
+
+
+def select(planned: Sequence[Planned], selection: Selection) -> list[Planned]:
+    """The mutants of the chosen operators, names and shard."""
+    only = set(selection.only)
+    known = set().union(*map(_names, planned)) if only else set()
+    for name in selection.only:
+        if name not in known:
+            close = difflib.get_close_matches(name, [mutant.id for mutant in planned], n=1)
+            nearest = f" (the nearest is {close[0]})" if close else ""
+            raise UsageError(f"no mutant is named {name}{nearest}: --list shows them all")
+    shard = selection.shard
+    return [
+        mutant
+        for mutant in planned
+        if not set(mutant.candidate.origins).isdisjoint(selection.origins)
+        and (not only or not only.isdisjoint(_names(mutant)))
+        and (not shard or shard_of(mutant.id, shard[1]) == shard[0])
+    ]
+
+
+def gone(target: Target, planned: Sequence[Planned]) -> Callable[[str], bool]:
+    """Whether a listed id is no more. One from a module that this run does not mutate is left alone."""
+    ids, mutated = {mutant.id for mutant in planned}, {name.rpartition(".")[2] for name in target.mutated}
+
+    def is_gone(mutant: str) -> bool:
+        module = mutant.partition(":")[0].partition(".")[0]
+        if not target.subject.paths:  # a reference is one module of whatever the list was written for
+            return module in mutated and mutant not in ids
+        return mutant not in ids and module not in target.unmutated
+
+    return is_gone

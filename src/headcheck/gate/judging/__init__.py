@@ -1,0 +1,1 @@
+"""Get each mutant's verdict, and decide whether the run passes."""

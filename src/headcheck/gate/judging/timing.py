@@ -1,0 +1,87 @@
+"""Estimate how long the mutants will take, and stop a run whose time budget is spent."""
+
+import contextlib
+import statistics
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+from headcheck.engine.model import Executor
+from headcheck.engine.runner import Runner
+from headcheck.engine.validation import Validation
+from headcheck.gate.finding.plan import Planned
+from headcheck.support.errors import HeadcheckError
+from headcheck.support.notes import note
+from headcheck.support.progress import Progress
+
+SAMPLE = 40  # mutants that an estimate is made from
+START_SECONDS = 0.03  # to start a run and hear its result
+
+
+def duration(seconds: float) -> str:
+    """A rounded time, such as "40 s", "12 min" or "2.5 h"."""
+    if seconds < 100:
+        return f"{max(1, round(seconds))} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def seconds_per_mutant(
+    mutants: Sequence[Planned], runner: Runner, validation: Validation, quick: bool
+) -> tuple[float, float]:
+    """The mean time if the first test kills each mutant that is reached, and if all of those survive."""
+    start = START_SECONDS + validation.import_seconds
+    suite = sum(outcome.seconds for outcome in validation.tests.values())
+    least, most = [], []
+    for mutant in mutants[:: len(mutants) // SAMPLE + 1]:
+        site = runner.probes.site(mutant.mutant)
+        times = [validation.tests[test].seconds for test in validation.reaching(site)]
+        runs = bool(times) or not site.certain
+        least.append(runs * (START_SECONDS + sum(times[:1])))
+        most.append(runs * (start + sum(times) + (0 if quick and site.certain else start + suite)))
+    slots = runner.executor.slots
+    return statistics.fmean(least or [0]) / slots, statistics.fmean(most or [0]) / slots
+
+
+class Forecast(Progress):
+    """Passes progress on, and adds an estimate to the title of each stage while `per_step` is set."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self.per_step: tuple[float, float] | None = None  # the least and the most seconds
+
+    def stage(self, title: str, total: int = 0) -> None:
+        if self.per_step and total:
+            ends = dict.fromkeys(duration(seconds * total) for seconds in self.per_step)
+            title += f" (estimated time: {' to '.join(ends)})"
+        self._progress.stage(title, total)
+
+    def step(self) -> None:
+        self._progress.step()
+
+    def clear(self) -> None:
+        self._progress.clear()
+
+
+@contextlib.contextmanager
+def until(deadline: float | None, executor: Executor) -> Iterator[None]:
+    """Leave the block quietly once `time.monotonic()` reaches the deadline. The executor is then closed."""
+    if deadline is None:
+        yield
+        return
+    spent = threading.Event()
+
+    def stop() -> None:
+        spent.set()
+        executor.close()  # every run in progress raises, and gives no verdict
+
+    timer = threading.Timer(deadline - time.monotonic(), stop)
+    timer.start()
+    try:
+        yield
+    except HeadcheckError:
+        if not spent.is_set():
+            raise
+        note("the time budget is spent: the report has what was known by then")
+    finally:
+        timer.cancel()
+        timer.join()

@@ -1,0 +1,1 @@
+"""What the gate works on: a project's modules, tests and files."""

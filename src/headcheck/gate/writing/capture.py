@@ -1,0 +1,205 @@
+"""Keep the calls that a project's tests make to one module, as scenarios that a new test can repeat.
+
+A trace function sees every call, however the function is decorated, and the lines that it runs. It also sees
+constructors, so that an object can be made again from its arguments. Scenarios are attached to the run as
+pickles, which only the contained search opens.
+"""
+
+import base64
+import contextlib
+import dis
+import inspect
+import os
+import pickle
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from headcheck.engine.child.attachments import attach
+from headcheck.gate.explaining.observations import is_torch_module
+from headcheck.gate.writing.encoding import Birth, Encoder
+from headcheck.gate.writing.scenario import Scenario
+from headcheck.gate.writing.values import Arguments, Value
+
+# For each function: calls that are looked at in one test, and scenarios kept in all.
+MAX_CALLS, MAX_SCENARIOS = 40, 400
+MAX_BYTES = 2**23  # past this, a scenario is kept only if it runs lines that no other has
+MAX_BIRTHS, MAX_HISTORY = 20_000, 12
+_TOOLS = ("_pytest", "pluggy", "hypothesis", "unittest", "importlib", "inspect", "headcheck.engine")
+_CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+Tracer = Callable[[FrameType, str, Any], Any]
+
+
+@dataclass(frozen=True)
+class Captured:
+    """A scenario, and the lines of the module that it ran."""
+
+    scenario: Scenario
+    lines: frozenset[int]
+
+
+@dataclass
+class _Running:
+    frame: FrameType
+    scenario: Scenario | None = None
+    step: tuple[Birth, Arguments] | None = None  # joins the object's history when the call has ended
+    lines: set[int] = field(default_factory=set)
+
+
+def _copied(value: Any, depth: int = 3) -> Any:
+    """Small lists and dicts as they are now, since a constructor may go on to fill them."""
+    if not (depth and type(value) in (list, dict, set) and len(value) <= 100):
+        return value
+    if type(value) is dict:
+        return {key: _copied(part, depth - 1) for key, part in value.items()}
+    return type(value)(_copied(part, depth - 1) for part in value)
+
+
+def _is_resumed(frame: FrameType) -> bool:
+    """A generator's frame is "called" again for each item. RESUME's argument is 0 only at its start."""
+    code, at = frame.f_code.co_code, frame.f_lasti
+    return bool(frame.f_code.co_flags & _SUSPENDS) and (code[at], code[at + 1] & 3) != (
+        dis.opmap["RESUME"],
+        0,
+    )
+
+
+def _function_of(member: Any, code: CodeType) -> Any:
+    """The function with this code, under the descriptors and decorators of a class's or module's member."""
+    for _ in range(10):
+        if getattr(member, "__code__", None) is code:
+            return member
+        inner = (getattr(member, name, None) for name in ("fget", "__func__", "__wrapped__", "func"))
+        member = next(filter(None, inner), None)
+    raise LookupError(code.co_qualname)
+
+
+class _Capture:
+    def __init__(self, namespace: dict[str, Any], tests: frozenset[str]) -> None:
+        self._namespace, self._tests = namespace, tests
+        self._births: dict[int, Birth] = {}
+        self._stack: list[_Running] = []
+        self._calls: Counter[tuple[str, CodeType]] = Counter()
+        self._kept: Counter[str] = Counter()
+        self._seen: set[object] = set()
+        self._bytes = 0
+
+    def trace(self, frame: FrameType, event: str, argument: Any) -> Tracer | None:
+        """Called as each frame starts. A fault here must not fail the test, so it only loses a scenario."""
+        if frame.f_code.co_name == "__init__":
+            with contextlib.suppress(Exception):
+                self._note_birth(frame)
+        if frame.f_globals is not self._namespace:
+            return None
+        running = _Running(frame)
+        if "<" not in frame.f_code.co_qualname and not _is_resumed(frame):
+            with contextlib.suppress(Exception):
+                self._describe(running)
+        self._stack.append(running)
+        return self._trace_lines
+
+    def _trace_lines(self, frame: FrameType, event: str, argument: Any) -> Tracer:
+        if self._stack and self._stack[-1].frame is frame:
+            if event == "line":
+                self._stack[-1].lines.add(frame.f_lineno)
+            elif event == "return":
+                with contextlib.suppress(Exception):
+                    self._finish(self._stack.pop())
+        return self._trace_lines
+
+    def _note_birth(self, frame: FrameType) -> None:
+        if str(frame.f_globals.get("__name__")).startswith(_TOOLS):
+            return
+        instance = frame.f_locals[frame.f_code.co_varnames[0]]
+        if id(instance) not in self._births:  # or this is a base class's constructor
+            given = {name: _copied(value) for name, value in frame.f_locals.items()}
+            self._births[id(instance)] = Birth(instance, given)
+            if len(self._births) > MAX_BIRTHS:
+                del self._births[next(iter(self._births))]
+
+    def _describe(self, running: _Running) -> None:
+        """Encode the arguments now, before the call can change them."""
+        code, given = running.frame.f_code, running.frame.f_locals
+        key = os.environ.get("PYTEST_CURRENT_TEST", ""), code
+        self._calls[key] += 1
+        if self._calls[key] > MAX_CALLS:
+            return
+        *owners, name = code.co_qualname.split(".")
+        owner: Any = sys.modules[self._namespace["__name__"]]
+        for part in owners:
+            owner = getattr(owner, part)
+        mangled = f"_{owners[-1].lstrip('_')}{name}" if owners and name[:2] == "__" != name[-2:] else name
+        member, encoder = vars(owner)[mangled], Encoder(self._births, self._tests)
+        function = _function_of(member, code)
+
+        def arguments(skip: int = 0) -> Arguments:
+            managed = getattr(getattr(member, "__code__", None), "co_filename", "") == contextlib.__file__
+            entered = managed and bool(code.co_flags & inspect.CO_GENERATOR)
+            return replace(encoder.arguments(function, given, skip), entered=entered)
+
+        def scenario(target: object, arguments: Value, attribute: str = "", read: bool = False) -> Scenario:
+            return Scenario(code.co_qualname, attribute, read, parts=(encoder.encode(target), arguments))
+
+        if not owners:
+            running.scenario = scenario(member, arguments())
+        elif isinstance(member, staticmethod) and name != "__new__":
+            running.scenario = scenario(owner, arguments(), mangled)
+        else:
+            self._describe_method(running, mangled, member, arguments(1), scenario)
+
+    def _describe_method(
+        self,
+        running: _Running,
+        name: str,
+        member: Any,
+        arguments: Arguments,
+        scenario: Callable[..., Scenario],
+    ) -> None:
+        receiver = running.frame.f_locals[running.frame.f_code.co_varnames[0]]
+        birth = self._births.get(id(receiver))
+        if name == "__new__":
+            running.scenario = scenario(receiver, arguments)
+        elif name in _CONSTRUCTORS:
+            if birth:
+                made = Encoder(self._births, self._tests).arguments(type(receiver).__init__, birth.given, 1)
+                running.scenario = scenario(type(receiver), made)
+        else:
+            direct = name == "__call__" or (name == "forward" and is_torch_module(receiver))
+            name, read = "" if direct else name, not callable(getattr(member, "__func__", member))
+            if birth and not (self._stack or read) and len(birth.history) < MAX_HISTORY:
+                running.step = birth, replace(arguments, method=name)
+            running.scenario = scenario(receiver, arguments, name, read)
+
+    def _finish(self, running: _Running) -> None:
+        if self._stack:
+            self._stack[-1].lines |= running.lines
+        code, at = running.frame.f_code.co_code, running.frame.f_lasti
+        returned = dis.opname[code[at]].startswith("RETURN")  # and did not raise
+        if running.step and (returned or running.step[1].entered):
+            running.step[0].history.append(running.step[1])
+        if (scenario := running.scenario) is None or scenario.text in self._seen:
+            return
+        route = scenario.function, frozenset(running.lines)
+        room = self._kept[scenario.function] < MAX_SCENARIOS and self._bytes < MAX_BYTES
+        if room or (route not in self._seen and self._bytes < 2 * MAX_BYTES):
+            self._seen |= {scenario.text, route}
+            self._kept[scenario.function] += 1
+            text = base64.b64encode(pickle.dumps(Captured(scenario, route[1]))).decode()
+            self._bytes += len(text)
+            attach(text)
+
+
+def start(namespace: dict[str, Any], tests: list[str]) -> None:
+    """Capture calls into the module whose globals are `namespace`. `tests` are the files of test code."""
+    sys.settrace(_Capture(namespace, frozenset(str(Path.cwd() / path) for path in tests)).trace)
+
+
+def unpack(attachments: list[str]) -> list[Captured]:
+    """The scenarios that `start` attached to a run. They are pickles, so call this only in the search."""
+    return [pickle.loads(base64.b64decode(text)) for text in attachments]

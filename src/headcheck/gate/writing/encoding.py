@@ -1,0 +1,339 @@
+"""Turn live objects into `values` trees, from which a test can make them again."""
+
+import ast
+import builtins
+import functools
+import inspect
+import itertools
+import linecache
+import re
+import sys
+import tempfile
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from headcheck.gate.explaining.observations import (
+    dtype_name,
+    is_mock,
+    is_ndarray,
+    is_table,
+    is_tensor,
+    is_torch_module,
+)
+from headcheck.gate.writing.values import (
+    DEFAULT,
+    NO_NUMBER,
+    Arguments,
+    Array,
+    Collection,
+    Definition,
+    Fixed,
+    Instance,
+    Number,
+    Parameter,
+    Template,
+    TemporaryPath,
+    Value,
+)
+
+MAX_ELEMENTS = 4096  # a larger array keeps only its shape and range
+MAX_NODES, MAX_DEPTH, MAX_TEXT = 600, 12, 2000
+MAX_DEFINITION_LINES = 15
+_ALIASES = {"numpy": "np", "pandas": "pd"}
+_NUMBERS = re.compile(r"(?<!\w)(?<![st]\[)(int|float)\b")  # in an annotation, but not as in list[int]
+_NOT_NUMBERS = re.compile(r"file|path|dir|name|out|stream|key|label|text|msg|message|device|type|mask|^fd$")
+_TEST_FOLDER = re.compile(r"(pytest/[^/]+|tmp\w{8})/?")  # as tmp_path and tempfile name them
+_BUILTIN_ITERATORS = tuple(map(type, (iter([0]), iter((0,)), iter(range(0)), iter(""))))
+
+
+class UnwritableError(Exception):
+    """A value cannot be spelled out in a small test."""
+
+
+@dataclass
+class Birth:
+    """How an object was made, and the methods that were called on it since."""
+
+    instance: object  # held, so that its id is not used again
+    given: Mapping[str, Any]  # the constructor's arguments, by parameter
+    history: list[Arguments] = field(default_factory=list)
+    serial: int = field(default_factory=itertools.count().__next__)
+
+
+def _lookup(owner: object, dotted: str) -> object:
+    return functools.reduce(lambda found, name: getattr(found, name, None), dotted.split("."), owner)
+
+
+def _default(declared: inspect.Parameter) -> Value | None:
+    if declared.default is declared.empty:
+        return None
+    if type(declared.default) in (bool, int, float):
+        return Number(declared.default)
+    hint = declared.annotation
+    numeric = not _NOT_NUMBERS.search(declared.name) if hint is declared.empty else _NUMBERS.search(str(hint))
+    return NO_NUMBER if declared.default is None and numeric else DEFAULT
+
+
+def _import_module(name: str) -> Fixed:
+    top = name.partition(".")[0]
+    if top in _ALIASES:
+        return Fixed(_ALIASES[top] + name.removeprefix(top), (f"import {top} as {_ALIASES[top]}",))
+    return Fixed(name, (f"import {top if top == 'torch' else name}",))
+
+
+@functools.cache
+def _parsed(file: str) -> ast.Module:
+    return ast.parse("".join(linecache.getlines(file)))
+
+
+def _definition_node(value: Any) -> ast.AST:
+    if isinstance(value, type):
+        file, name = str(sys.modules[value.__module__].__file__), value.__name__
+        found: list[ast.AST] = [
+            node for node in ast.walk(_parsed(file)) if isinstance(node, ast.ClassDef) and node.name == name
+        ]
+    else:
+        code: CodeType = value.__code__
+        found = [
+            node
+            for node in ast.walk(_parsed(code.co_filename))
+            if isinstance(node, ast.Lambda | ast.FunctionDef)
+            and (node.lineno, getattr(node, "name", "<lambda>")) == (code.co_firstlineno, code.co_name)
+        ]
+    if len(found) != 1:
+        raise UnwritableError
+    return found[0]
+
+
+class Encoder:
+    """Encodes the values of one call. `tests` holds the files of test code, which no test may import."""
+
+    def __init__(self, births: Mapping[int, Birth], tests: Container[str]) -> None:
+        self._births, self._tests = births, tests
+        self._nodes = 0
+        self._open: list[int] = []
+
+    def encode(self, value: object) -> Value:
+        """Raises UnwritableError if the value is too large, holds itself, or is of an unknown make."""
+        self._nodes += 1
+        if self._nodes > MAX_NODES or len(self._open) > MAX_DEPTH or id(value) in self._open:
+            raise UnwritableError
+        self._open.append(id(value))
+        try:
+            if is_mock(value):
+                return self._mock(value)
+            return self._plain(value) or self._array(value) or self._named(value) or self._object(value)
+        finally:
+            self._open.pop()
+
+    def arguments(self, function: Any, given: Mapping[str, Any], skip: int = 0) -> Arguments:
+        """A call's arguments, from its frame's variables. `skip` leaves out `self`."""
+        found: list[tuple[Parameter, Value]] = []
+        for declared in list(inspect.signature(function).parameters.values())[skip:]:
+            name, value = declared.name, given[declared.name]
+            if declared.kind is declared.VAR_POSITIONAL:
+                found += [(Parameter(name.removesuffix("s"), "position"), self.encode(v)) for v in value]
+            elif declared.kind is declared.VAR_KEYWORD:
+                found += [(Parameter(key, "keyword"), self.encode(v)) for key, v in value.items()]
+            else:
+                default = _default(declared)
+                part = default if default and value is declared.default else self.encode(value)
+                if declared.kind is not declared.POSITIONAL_ONLY:
+                    named = declared.kind is declared.KEYWORD_ONLY
+                    found.append((Parameter(name, "keyword" if named else "either", default), part))
+                elif part is not default:
+                    found.append((Parameter(name, "position"), part))
+        # What comes before *args must be spelled out, even where it is the default.
+        last = max(
+            (n for n, (parameter, _) in enumerate(found) if parameter.passing == "position"), default=0
+        )
+        found[:last] = [
+            (p, self.encode(given[p.name]) if v in (DEFAULT, NO_NUMBER) else v) for p, v in found[:last]
+        ]
+        return Arguments(tuple(p for p, _ in found), parts=tuple(v for _, v in found))
+
+    def _plain(self, value: Any) -> Value | None:
+        kind = type(value)
+        if kind in (bool, int, float):
+            return Number(value)
+        if isinstance(value, PurePath) or (kind is str and value.startswith(tempfile.gettempdir() + "/")):
+            return self._path(value)
+        if value is None or value is ... or kind in (str, bytes, bytearray, complex, range, slice):
+            if len(repr(value)) > MAX_TEXT:
+                raise UnwritableError
+            return Fixed(repr(value).replace(f"{Path.cwd()}/", ""))
+        if kind in (list, tuple):
+            return Collection("list" if kind is list else "tuple", parts=tuple(map(self.encode, value)))
+        if kind is set:
+            return Collection("set", parts=tuple(sorted(map(self.encode, value), key=repr)))
+        if kind is dict:
+            keys, parts = tuple(map(self.encode, value)), tuple(map(self.encode, value.values()))
+            return Collection("dict", keys, parts=parts)
+        if kind is frozenset:
+            return Template("frozenset({})", parts=(self.encode(set(value)),))
+        if kind in _BUILTIN_ITERATORS:
+            _, (whole,), *used = value.__reduce__()
+            return Template("iter({})", parts=(self.encode(whole[used[0] if used else 0 :]),))
+        return None
+
+    def _mock(self, value: Any) -> Value:
+        """A mock with the attributes and return values that it was given, and no record of calls."""
+
+        def settings(mock: Any, prefix: str) -> Iterator[tuple[str, object]]:
+            state = {name: part for name, part in vars(mock).items() if name[0] != "_"}
+            state |= {name: part for name, part in mock._mock_children.items() if is_mock(part)}
+            state |= {"return_value": mock._mock_return_value, "side_effect": mock._mock_side_effect}
+            for name, part in state.items():
+                unset = part is sys.modules["unittest.mock"].DEFAULT or (name, part is None) == (
+                    "side_effect",
+                    True,
+                )
+                if is_mock(part) and prefix.count(".") < 3:
+                    yield from settings(part, f"{prefix}{name}.")
+                elif not (unset or is_mock(part) or name == "method_calls" or name[0] == "_"):
+                    yield prefix + name, part
+
+        given = dict(settings(value, ""))
+        parameters = tuple(Parameter(name, "keyword") for name in given)
+        kind = type(value).__name__
+        made = Arguments(parameters, parts=tuple(map(self.encode, given.values())))
+        return Instance(Fixed(kind, (f"from unittest.mock import {kind}",)), id(value), parts=(made,))
+
+    def _path(self, value: PurePath | str) -> Value:
+        path, temporary = Path(value), Path(tempfile.gettempdir())
+        if not path.is_relative_to(temporary):
+            near = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else value
+            kind = "Path" if isinstance(value, Path) else type(value).__name__
+            return Fixed(f"{kind}({str(near)!r})", (f"from pathlib import {kind}",))
+        inside = path.relative_to(temporary).as_posix()
+        name = _TEST_FOLDER.sub("", inside, count=1) or ("file" if path.is_file() else "")
+        files = [file for file in (sorted(path.rglob("*")) if path.is_dir() else [path]) if file.is_file()]
+        if len(files) > 4 or sum(file.stat().st_size for file in files) > MAX_TEXT:
+            raise UnwritableError
+        held = tuple(((name / file.relative_to(path)).as_posix(), file.read_bytes()) for file in files)
+        return TemporaryPath(name, held, isinstance(value, str))
+
+    def _array(self, value: Any) -> Value | None:
+        if is_table(value):
+            data = value.to_dict("list") if value.ndim == 2 else value.tolist()
+            index = value.index.tolist()
+            parts = [data] if index == list(range(len(index))) else [data, index]
+            text = f"pd.{'DataFrame' if value.ndim == 2 else 'Series'}({{}}{', index={}' * (len(parts) - 1)})"
+            return Template(text, ("import pandas as pd",), parts=tuple(map(self.encode, parts)))
+        if not (is_tensor(value) or is_ndarray(value)):
+            return None
+        torch, dtype, shape = is_tensor(value), dtype_name(value), tuple(value.shape)
+        if not re.fullmatch(r"bool|u?int\d+|b?float\d+", dtype):
+            text = "torch.tensor({})" if torch else f"np.array({{}}, dtype={dtype!r})"
+            library = _import_module("torch" if torch else "numpy")
+            return Template(text, library.imports, parts=(self.encode(value.tolist()),))
+        if not torch and not isinstance(value, sys.modules["numpy"].ndarray):
+            return Template(
+                f"np.{type(value).__name__}({{}})", ("import numpy as np",), parts=(Number(value.item()),)
+            )
+        flat = (value.detach() if torch else sys.modules["numpy"].asarray(value)).reshape(-1)
+        library_name: Any = "torch" if torch else "np"
+        tracked = bool(torch and value.requires_grad)
+        if len(flat) > MAX_ELEMENTS:
+            bounds = (round(flat.min().item(), 2), round(flat.max().item(), 2))
+            return Array(library_name, dtype, shape, None, tracked, bounds)
+        elements = flat.tolist()
+        if "float" in dtype and dtype != "float64":  # 0.1, and not 0.10000000149011612
+            elements = [float(f"{element:.7g}") for element in elements]
+        array = Array(library_name, dtype, shape, tuple(elements), tracked)
+        if torch and isinstance(value, sys.modules["torch"].nn.Parameter):
+            return Template("torch.nn.Parameter({})", parts=(array,))
+        return array
+
+    def _is_test_code(self, module: str) -> bool:
+        return module == "__main__" or getattr(sys.modules.get(module), "__file__", None) in self._tests
+
+    def _named(self, value: Any) -> Value | None:
+        """What can be imported, by its shortest name."""
+        if isinstance(value, ModuleType):
+            if self._is_test_code(value.__name__):
+                raise UnwritableError
+            return _import_module(value.__name__)
+        if isinstance(value, Enum) and value.name in type(value).__members__:
+            return Template(f"{{}}.{value.name}", parts=(self.encode(type(value)),))
+        if isinstance(value, MethodType):
+            return Template(f"{{}}.{value.__name__}", parts=(self.encode(value.__self__),))
+        if not (callable(value) and isinstance(getattr(value, "__name__", None), str)):
+            return None
+        home = getattr(value, "__module__", None) or type(value).__module__
+        if self._is_test_code(home) and isinstance(value, FunctionType | type):
+            return self._definition(value)
+        packages = list(itertools.accumulate(home.split("."), lambda above, name: f"{above}.{name}"))
+        for module, name in itertools.product(
+            [home.lstrip("_"), *packages] if home.startswith("_") else packages,
+            [value.__name__, getattr(value, "__qualname__", value.__name__)],
+        ):
+            if module in sys.modules and _lookup(sys.modules[module], name) is value:
+                if module == "builtins":
+                    return Fixed(name)
+                if module.partition(".")[0] in ("torch", "math", "operator", *_ALIASES):
+                    public = module.partition(".modules")[0]
+                    return Fixed(f"{_import_module(public).code}.{name}", _import_module(public).imports)
+                return Fixed(name, (f"from {module} import {name.partition('.')[0]}",))
+        return None
+
+    def _definition(self, value: Any) -> Value:
+        node = _definition_node(value)
+        code = ast.unparse(node)
+        if code.count("\n") >= MAX_DEFINITION_LINES:
+            raise UnwritableError
+        own = {part.arg for part in ast.walk(node) if isinstance(part, ast.arg)} | {value.__name__}
+        names = [part for part in ast.walk(node) if isinstance(part, ast.Name)]
+        own |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
+        scope = dict(vars(sys.modules[value.__module__]))
+        if isinstance(value, FunctionType):
+            scope |= inspect.getclosurevars(value).nonlocals
+        uses = sorted({name.id for name in names} - own - (vars(builtins).keys() - scope.keys()))
+        if not scope.keys() >= set(uses):
+            raise UnwritableError
+        parts = tuple(self.encode(scope[name]) for name in uses)
+        return Definition(code, getattr(node, "name", ""), tuple(uses), parts=parts)
+
+    def _object(self, value: Any) -> Value:
+        kind = type(value)
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            text = "{}(" + ", ".join(f"{name}={{}}" for name in kind._fields) + ")"
+            return Template(text, parts=(self.encode(kind), *map(self.encode, value)))
+        if birth := self._births.get(id(value)):
+            made = self.arguments(kind.__init__, birth.given, skip=1)
+            finish = ""
+            if is_torch_module(value):
+                doubled = any(dtype_name(parameter) == "float64" for parameter in value.parameters())
+                finish = ".double()" * doubled + ".eval()" * (not value.training)
+            return Instance(self.encode(kind), birth.serial, finish, parts=(made, *birth.history))
+        if kind.__module__.startswith("numpy") and isinstance(value, sys.modules["numpy"].dtype):
+            return Fixed(f"np.dtype({str(value)!r})", ("import numpy as np",))
+        if kind.__module__.startswith("numpy") and kind.__name__ in ("Generator", "RandomState"):
+            maker = "default_rng" if kind.__name__ == "Generator" else "RandomState"
+            return Fixed(f"np.random.{maker}(0)", ("import numpy as np",))
+        if kind.__module__ == "torch._C" and kind.__name__ == "Generator":
+            return Fixed("torch.Generator().manual_seed(0)", ("import torch",))
+        if kind.__init__ is object.__init__ and getattr(value, "__dict__", None) == {}:
+            return Instance(self.encode(kind), id(value), parts=(Arguments(),))
+        return self._from_repr(value)
+
+    def _from_repr(self, value: object) -> Value:
+        """For dates, decimals, dtypes and their like. The search drops a repr that does not run."""
+        kind, text = type(value), repr(value)
+        top = kind.__module__.partition(".")[0]
+        try:
+            names = {node.id for node in ast.walk(ast.parse(text, mode="eval")) if isinstance(node, ast.Name)}
+        except (SyntaxError, ValueError):
+            raise UnwritableError from None
+        if len(text) > MAX_TEXT or not names or not names <= {top, kind.__name__}:
+            raise UnwritableError
+        if kind.__name__ not in names or text.startswith(f"{top}."):
+            return Fixed(text, (f"import {top}",))
+        named = self.encode(kind)
+        if not isinstance(named, Fixed):
+            raise UnwritableError
+        return Fixed(text.replace(kind.__name__, named.code, 1), named.imports)

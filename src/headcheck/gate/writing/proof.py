@@ -1,0 +1,127 @@
+"""Prove drafted tests with pytest itself: each must pass on the original and fail on its mutants."""
+
+import ast
+import dataclasses
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from headcheck.engine.compiling import parse
+from headcheck.engine.model import Plan
+from headcheck.engine.parallel import thread_map
+from headcheck.engine.runner import REFERENCE, Runner
+from headcheck.gate.finding.plan import Planned
+from headcheck.gate.writing.containment import with_files
+from headcheck.gate.writing.drafts import Draft, file_source
+
+# The engine fixes the hash seed, and plain pytest does not. So a test that may have pinned the order of a
+# set of strings also runs in new interpreters with other seeds.
+_OTHER_HASH_SEEDS = """
+import os, subprocess, sys
+from xml.etree import ElementTree
+from headcheck.engine.child.attachments import attach
+
+def test_hash_seeds(tmp_path):
+    for seed in "12345":
+        report = tmp_path / (seed + ".xml")
+        command = [sys.executable, "-m", "pytest", "-oaddopts=", f"--junitxml={{report}}", *{arguments!r}]
+        subprocess.run(command, env=os.environ | {{"PYTHONHASHSEED": seed}}, capture_output=True)
+        for case in ElementTree.parse(report).iterfind(".//testcase[failure]"):
+            attach(case.get("name"))
+"""
+
+
+@dataclass(frozen=True)
+class Test:
+    """A draft under its final name, and the mutants that it is meant to kill."""
+
+    draft: Draft
+    mutants: tuple[Planned, ...]
+
+
+def named_tests(drafts: Mapping[str, Draft], mutants: Sequence[Planned]) -> list[Test]:
+    """One test for each distinct draft, with a name of its own. `drafts` is by mutant id."""
+    served: dict[tuple[str, ...], list[Planned]] = {}
+    for mutant in mutants:
+        if mutant.id in drafts:
+            served.setdefault(tuple(drafts[mutant.id].lines), []).append(mutant)
+    tests: dict[str, Test] = {}
+    for group in served.values():
+        draft = drafts[group[0].id]
+        names = itertools.chain([draft.name], (f"{draft.name}_{n}" for n in itertools.count(2)))
+        name = next(name for name in names if name not in tests)
+        tests[name] = Test(dataclasses.replace(draft, name=name), tuple(group))
+    return list(tests.values())
+
+
+def _about(mutant: Planned) -> str:
+    changed = " ".join(line[1:].strip() for line in mutant.diff().split("\n") if line.startswith("+"))
+    return f"{mutant.id}, line {mutant.lines[0]}: {changed or '(removed)'}"
+
+
+def source_of(module: str, tests: Sequence[Test]) -> str:
+    """The file of these tests, with a comment on each mutant that a test kills."""
+    return file_source(module, [(test.draft, [_about(mutant) for mutant in test.mutants]) for test in tests])
+
+
+def _uses_sets(source: str) -> bool:
+    return any(
+        isinstance(node, ast.Set | ast.SetComp) or getattr(node, "id", None) in ("set", "frozenset", "hash")
+        for node in ast.walk(parse(source))
+    )
+
+
+def _order_dependent(runner: Runner, module: str, path: str, tests: Sequence[Test]) -> set[str]:
+    """The names of the tests that fail under another hash seed."""
+    texts = [test.draft.name for test in tests if re.search("['\"]", "".join(test.draft.lines))]
+    if not (texts and _uses_sets(runner.subject.modules[module])):
+        return set()
+    arguments = [*runner.suite.options, *(f"{path}::{name}" for name in texts)]
+    driver = path.removesuffix(".py") + "_hash_seeds.py"
+    files = {path: source_of(module, tests), driver: _OTHER_HASH_SEEDS.format(arguments=arguments)}
+    limits = dataclasses.replace(runner.limits, test_seconds=runner.limits.suite_seconds)
+    record = with_files(runner, files, driver).run(REFERENCE, Plan(attachments=True), limits)
+    return {name for _, name in record.attachments}
+
+
+def _passing_together(runner: Runner, module: str, path: str, tests: Sequence[Test]) -> list[Test]:
+    """The tests whose file, as it will be saved, passes on the original."""
+    for _ in range(3):
+        if not tests:
+            break
+        record = with_files(runner, {path: source_of(module, tests)}, path).run(REFERENCE, Plan(stop=False))
+        passed = {outcome.id.partition("::")[2] for outcome in record.outcomes if outcome.status == "passed"}
+        if len(kept := [test for test in tests if test.draft.name in passed]) == len(tests):
+            return kept
+        tests = kept
+    return []
+
+
+def prove(runner: Runner, module: str, path: str, tests: Sequence[Test]) -> list[Test]:
+    """The tests that hold, each with only the mutants that it was seen to kill.
+
+    A test runs alone on the original and on each mutant, with the file at `path` in the project's copy.
+    """
+    trial = with_files(runner, {path: source_of(module, tests)}, path)
+
+    def status(pair: tuple[Test, Planned | None]) -> str:
+        test, mutant = pair
+        place = f"{path}::{test.draft.name}"
+        record = trial.run(
+            trial.variant(mutant.mutant) if mutant else REFERENCE, Plan(select=(place,), salt=1)
+        )
+        return next((outcome.status for outcome in record.outcomes if outcome.id == place), "not run")
+
+    pairs = [(test, mutant) for test in tests for mutant in (None, *test.mutants)]
+    statuses = iter(thread_map(status, pairs, runner.executor.slots))
+    proven = []
+    for test in tests:
+        passes = next(statuses) == "passed"
+        killed = tuple(mutant for mutant in test.mutants if next(statuses) == "failed")
+        if passes and killed:
+            proven.append(Test(test.draft, killed))
+    fragile = _order_dependent(runner, module, path, proven)
+    return _passing_together(
+        runner, module, path, [test for test in proven if test.draft.name not in fragile]
+    )

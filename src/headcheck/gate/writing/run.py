@@ -1,0 +1,192 @@
+"""The judge's side of `--write-tests`: capture the tests' calls, search, prove, and save the files."""
+
+import dataclasses
+import fnmatch
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+from headcheck.engine.model import Edit, Limits, Mutant, Plan
+from headcheck.engine.parallel import thread_map
+from headcheck.engine.runner import REFERENCE, Runner
+from headcheck.engine.validation import Validation
+from headcheck.gate.explaining.explain import SLOWDOWN
+from headcheck.gate.finding.plan import Planned
+from headcheck.gate.project.target import Target, test_patterns
+from headcheck.gate.reporting.report import Written
+from headcheck.gate.writing import proof
+from headcheck.gate.writing.containment import contained, search_policy, with_files
+from headcheck.gate.writing.drafts import Draft
+from headcheck.gate.writing.orders import Answer, Order, Orders, order_for
+from headcheck.support.errors import UsageError
+from headcheck.support.files import check_writable, write_atomic
+from headcheck.support.progress import Progress
+
+BATCH = 12  # survivors to a process, or more where one function has more
+SECONDS_EACH = 30  # after which the engine ends a search that cannot be interrupted from within
+_CAPTURE = '\n__import__("headcheck.gate.writing.capture", fromlist=["_"]).start(globals(), {tests!r})\n'
+_DRIVER = """
+def test_search_{number}():
+    from headcheck.gate.writing.search import serve
+
+    serve({orders!r}, {captured!r})
+"""
+
+
+def _batches(orders: Sequence[Order]) -> list[list[Order]]:
+    """A function's survivors stay together, since they can share tests. The split ignores `--jobs`."""
+    batches: list[list[Order]] = []
+    for _, group in itertools.groupby(orders, lambda order: order["function"]):
+        if not batches or len(batches[-1]) >= BATCH:
+            batches.append([])
+        batches[-1] += group
+    return batches
+
+
+class Writer:
+    """Writes tests for a project's survivors into `folder`. Making one checks that it can."""
+
+    def __init__(self, target: Target, folder: Path, allow_uncontained: bool, progress: Progress) -> None:
+        if not target.environment.native:
+            raise UsageError(
+                "--write-tests is for a project of your own: give --source. "
+                "It writes no tests for an assignment, where that is the student's work"
+            )
+        if folder.exists() and not folder.is_dir():
+            raise UsageError(f"{folder}: --write-tests needs a folder, and this is a file")
+        check_writable(folder / "test.py")
+        self._target, self._folder, self._progress = target, folder, progress
+        self._policy = search_policy(target.limits.memory_mib, allow_uncontained)
+        self._patterns = test_patterns(target.root)
+        root, place = target.root.resolve(), folder.resolve()
+        # Where the tests stand in the project's copy, so that they meet the conftest files that they will.
+        self._home = PurePosixPath(place.relative_to(root).as_posix() if place.is_relative_to(root) else ".")
+
+    def _free_names(self, module: str) -> Iterator[str]:
+        """File names that pytest collects, and that neither the folder nor any test of the project has."""
+        pattern = next((p for p in self._patterns if re.fullmatch(r"\w*\*\w*\.py", p)), "test_*.py")
+        stem = re.sub(r"\W", "_", module.partition(".")[2] or module).strip("_") + "_survivors"
+        taken = {PurePosixPath(path).name for path in self._target.suite.files}
+        for number in itertools.count(1):
+            name = pattern.replace("*", stem + f"_{number}" * (number > 1))
+            if name not in taken and not os.path.lexists(self._folder / name):
+                yield name
+
+    def _test_code(self) -> list[str]:
+        """The files of tests and of their helpers."""
+
+        def is_test_code(path: PurePosixPath) -> bool:
+            named = any(fnmatch.fnmatch(path.name, pattern) for pattern in [*self._patterns, "conftest.py"])
+            return named or not {"test", "tests"}.isdisjoint(path.parts)
+
+        code = [path for path in self._target.suite.files if path.endswith(".py")]
+        product = set(self._target.subject.paths.values())
+        return [path for path in code if path not in product and is_test_code(PurePosixPath(path))]
+
+    def _capture(self, runner: Runner, validation: Validation, module: str, orders: Sequence[Order]) -> str:
+        """The calls that the tests make to the survivors' functions, a scenario to a line."""
+        source = runner.subject.modules[module]
+        # An edit that changes nothing has the probes of its whole function.
+        edits = [Edit(order["start"], order["start"], "") for order in orders]
+        probes = {probe for edit in edits for probe in runner.probes.site(Mutant("", module, (edit,))).probes}
+        everywhere = not all(order["function"] for order in orders)
+        everywhere |= not probes.isdisjoint(validation.import_reach)
+        tests = tuple(t for t in validation.valid if everywhere or validation.tests[t].reach & probes)
+        if not tests:
+            return ""
+        limits = validation.limits(runner.limits)
+        limits = dataclasses.replace(limits, per_test={t: SLOWDOWN * s for t, s in limits.per_test.items()})
+        variant = {module: source + _CAPTURE.format(tests=self._test_code())}
+        record = runner.run(variant, Plan(select=tests, stop=False, attachments=True), limits)
+        return "\n".join(text for _, text in record.attachments)
+
+    def _search(self, runner: Runner, module: str, orders: Sequence[Order], captured: str) -> list[Answer]:
+        """An answer for each order, but for those on which the search's process died."""
+        driver, calls = str(self._home / "test_headcheck_search.py"), "headcheck-calls.txt"
+        answers: list[Answer] = []
+        pending = _batches(orders)
+        while pending:  # each round answers or gives up at least one order of each batch
+            files = {calls: captured, driver: ""}
+            for number, batch in enumerate(pending):
+                task: Orders = {
+                    "module": module,
+                    "source": runner.subject.modules[module],
+                    "survivors": batch,
+                }
+                files[name := f"headcheck-orders-{number}.json"] = json.dumps(task)
+                files[driver] += _DRIVER.format(number=number, orders=name, captured=calls)
+            searcher = with_files(runner, files, driver)
+
+            def search(numbered: tuple[int, list[Order]], searcher: Runner = searcher) -> list[Order]:
+                number, batch = numbered
+                seconds = runner.limits.test_seconds + SECONDS_EACH * len(batch)
+                limits = Limits(seconds, 2 * seconds, runner.limits.memory_mib)
+                plan = Plan(select=(f"{driver}::test_search_{number}",), attachments=True)
+                record = searcher.run(REFERENCE, plan, limits)
+                answers.extend(json.loads(text) for _, text in record.attachments)
+                done = len(record.attachments)
+                for _ in batch[: done + 1]:
+                    self._progress.step()
+                return batch[done + 1 :]
+
+            pending = [
+                rest for rest in thread_map(search, list(enumerate(pending)), runner.executor.slots) if rest
+            ]
+        return answers
+
+    def _save(self, module: str, source: str) -> Path:
+        """Save under a new name. The name is claimed first, so that nothing can be overwritten."""
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            path = self._folder / next(self._free_names(module))
+            path.touch(exist_ok=False)
+        except OSError as error:
+            raise UsageError(f"{self._folder}: cannot be written: {error.strerror}") from None
+        write_atomic(path, source)
+        return path
+
+    def _write_module(
+        self, runner: Runner, validation: Validation, module: str, mutants: Sequence[Planned]
+    ) -> dict[str, Written]:
+        orders = [
+            order_for(m.id, m.source, m.candidate.start, m.candidate.end, m.candidate.text) for m in mutants
+        ]
+        self._progress.stage(f"Searching for tests of {module}", len(orders))
+        written: dict[str, Written] = {
+            mutant.id: {"test": None, "style": None, "reason": "no-call"} for mutant in mutants
+        }
+        if not (captured := self._capture(runner, validation, module, orders)):
+            return written
+        runner = contained(runner, self._policy)
+        answers = {answer["id"]: answer for answer in self._search(runner, module, orders, captured)}
+        for mutant, entry in written.items():
+            entry["reason"] = answers[mutant]["reason"] or "not-proven" if mutant in answers else "unfinished"
+        drafts = {mutant: Draft(**answer["draft"]) for mutant, answer in answers.items() if answer["draft"]}
+        if not drafts:
+            return written
+        self._progress.stage(f"Proving the tests of {module}")
+        place = str(self._home / next(self._free_names(module)))
+        if tests := proof.prove(runner, module, place, proof.named_tests(drafts, mutants)):
+            path = self._save(module, proof.source_of(module, tests))
+            for test in tests:
+                name = f"{path.as_posix()}::{test.draft.name}"
+                written |= {
+                    m.id: {"test": name, "style": test.draft.style, "reason": None} for m in test.mutants
+                }
+        return written
+
+    def write(
+        self, runner: Runner, validation: Validation, survivors: Sequence[Planned]
+    ) -> dict[str, Written]:
+        """Write a file for each module. Returns, by id, each survivor's test or why it has none."""
+        runner = Runner(
+            runner.executor, runner.environment, runner.suite, runner.subject, runner.settings, runner.limits
+        )
+        written: dict[str, Written] = {}
+        for module in dict.fromkeys(mutant.module for mutant in survivors):
+            mutants = [mutant for mutant in survivors if mutant.module == module]
+            written |= self._write_module(runner, validation, module, mutants)
+        return written

@@ -1,0 +1,58 @@
+"""Several suites, --quick, --matrix, the estimate, the time budget, an interrupt, and a monorepo."""
+
+import pytest
+
+from headcheck import api
+from headcheck.engine import executors
+from headcheck.engine.executors import open_executor
+from headcheck.gate.judging.timing import duration
+
+
+def test_several_suites_and_the_matrix(calc):
+    calc.write({"test_again.py": "import calc\ndef test_add():\n    assert calc.add(1, 1) == 2\n"})
+    report = calc.report("test_add.py", "test_again.py", "--matrix", "--no-explain")
+    both = ["test_add.py::test_add", "test_again.py::test_add"]
+    assert [entry["killers"] for entry in report["mutants"]] == [both, []]
+    assert [(len(test["kills"]), test["adds_kill"]) for test in report["tests"]] == [(1, True), (1, False)]
+    assert "Tests that add no kill: test_again.py::test_add" in calc.out
+    assert "estimated time: " in calc.err
+
+
+def test_a_quick_survivor_is_marked_and_never_reused_by_a_full_run(calc):
+    calc.edit("test_times.py", "== 6", "> 0")
+    assert calc.mutants("--quick", "--no-explain")["return a / b"]["quick"] and "--quick" in calc.out
+    assert not calc.mutants("--no-explain")["return a / b"]["quick"]
+
+
+def test_a_spent_time_budget_gives_a_partial_report_that_does_not_pass(calc, monkeypatch):
+    monkeypatch.setattr(executors, "open_executor", open_executor)  # the budget closes it
+    calc.write({"test_slow.py": "import time\ndef test():\n    time.sleep(50)\n"})
+    report = calc.report("--time-budget", "0.5", "--fail-under", "0")
+    assert report["problems"] == ["the time budget ran out with 2 mutants not run"]
+    assert report["scope"]["partial"] and "Passed" not in calc.out
+
+
+def test_an_interrupt_says_what_was_done_and_the_next_run_goes_on(calc, caplog, warm_executor, monkeypatch):
+    class Interrupting(api.Progress):
+        def step(self):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(warm_executor, "slots", 1)
+    with pytest.raises(KeyboardInterrupt):
+        api.gate(progress=Interrupting())
+    assert "stopped after 1 of 2 mutants: 1 killed by an assertion" in caplog.text
+    assert api.gate().reused == 1
+
+
+def test_a_merge_keeps_the_project_s_folder_in_a_monorepo(calc, monkeypatch, tmp_path_factory):
+    calc.git("init", "..")
+    (calc.root / "test_times.py").unlink()
+    files = [tmp_path_factory.mktemp("shards") / "report.json" for _ in range(2)]
+    for number, file in enumerate(files, 1):
+        api.gate(shard=(number, 2)).write(file)
+    monkeypatch.chdir(files[0].parent)
+    assert api.merge_shards(files).render("github").startswith("::error file=project/calc.py,line=6,")
+
+
+def test_durations():
+    assert list(map(duration, (0.2, 99, 150, 9000))) == ["1 s", "99 s", "2 min", "2.5 h"]
