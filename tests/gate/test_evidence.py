@@ -1,6 +1,7 @@
-"""Nothing passes unseen: untested lines, broken test files, skips, git's failures, earlier baselines."""
+"""Nothing passes unseen: untested lines, broken test files, skips, git's failures, empty baselines."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -96,22 +97,11 @@ def test_a_git_command_that_fails_is_an_error_in_its_own_words(calc, monkeypatch
     assert "dubious ownership" in calc.err and "not in a repository" not in calc.err
 
 
-def test_an_earlier_baseline_lets_structural_survivors_fail_only_on_changed_lines(calc):
+@pytest.mark.parametrize("text", ["", "# A baseline [structural: included]\n"])
+def test_an_empty_baseline_accepts_no_survivor(calc, text):
     calc.edit("calc.py", "    return a + b", "    a.bit_length()\n    return a + b")
-    calc.edit("calc.py", "    return a * b", "    b.bit_length()\n    return a * b")
-    known = ("--baseline", "known.txt")
-    assert calc.command(*known, "--update-baseline") == 0
-    calc.commit()
-    assert calc.command(*known, *ALL, "--fail-under", "1") == 0 and calc.out.count("SURVIVED") == 2
-
-    calc.edit("calc.py", "a.bit_length()", "a.bit_count()")
-    assert calc.report(*known, *ALL, "--since", "HEAD")["problems"] == ["1 new survivor"]
-    assert calc.command(*known, *ALL, "--since", "HEAD", "--update-baseline") == 0
-    assert calc.command(*known, *ALL) == 0 and "predates" in calc.out
-
-    assert calc.command(*known, *ALL, "--update-baseline") == 0
-    calc.edit("calc.py", "b.bit_length()", "b.bit_count()")
-    assert calc.report(*known, *ALL)["problems"] == ["1 new survivor"]
+    Path("known.txt").write_text(text)
+    assert calc.report("--baseline", "known.txt", *ALL)["problems"] == ["1 new survivor"]
 
 
 def test_a_baseline_outlasts_renaming_a_parameter(calc):

@@ -79,13 +79,6 @@ def test_only_failed_checks_count_in_the_assertion_score():
     assert gate.judge(found)["assertion_score"] == 0.25
 
 
-@pytest.mark.parametrize("threshold", [None, 1])
-def test_provisional_mutants_lower_the_score_and_fail_nothing(threshold):
-    mutants = [entry("a", "killed"), entry("b", "survived", provisional=True)]
-    judged = gate.judge(report(fail_under=threshold, baseline=True, mutants=mutants))
-    assert judged["passed"] and judged["score"] == 0.5
-
-
 def test_the_lists_excuse_survivors_and_go_stale():
     found = report("survived", "uncovered", "survived", "killed", "timeout")
     equivalents = {"m0": "why", "m3": "wrong", "old": "gone", "elsewhere": "not run"}

@@ -81,10 +81,19 @@ def test_an_assignment_gives_the_verdict_and_the_fields_that_it_gave(name, words
     assert [now.get(key) for key in ("passed", "score")] == [was.get(key) for key in ("passed", "score")]
 
 
-def test_a_grades_folder_keeps_its_grades_and_its_override(capsys):
-    def table(folder):
-        return list(csv.DictReader((folder / "grades.csv").read_text("utf-8").splitlines()))
+def table(folder):
+    return list(csv.DictReader((folder / "grades.csv").read_text("utf-8").splitlines()))
 
+
+def test_a_grades_folder_of_the_second_release_keeps_its_grades():
+    folder = Path("a5d406f", "grades")
+    words = ["grade", "class", "--out", str(folder), "--roster", "roster.csv", "--allow-uncontained", *COURSE]
+    assert cli.main(words) == 0
+    was = table(DATA / folder)
+    assert [{column: row[column] for column in was[0]} for row in table(folder)] == was
+
+
+def test_a_grades_folder_keeps_its_grades_and_its_override(capsys):
     words = ["grade", "class", "--out", "grades", "--roster", "roster.csv", "--allow-uncontained", *COURSE]
     assert cli.main([*words, "--only", "student-b"]) == 0
     assert "are the same as" in capsys.readouterr().out
@@ -102,14 +111,24 @@ def test_generated_mutants_keep_their_ids(monkeypatch, capsys):
         cli.main(["mutate", "--generated", "--list", "--source", "prices.py", "--source", "pooling.py"]) == 0
     )
     listed = set(re.findall(r"\S+:[0-9a-f]{8}", capsys.readouterr().out))
-    assert set((DATA / "mutant-ids.txt").read_text().split()) <= listed
+    for path in ("mutant-ids.txt", "a5d406f/mutant-ids.txt"):
+        assert set((DATA / path).read_text().split()) <= listed
 
 
 def test_a_baseline_and_equivalents_pass_the_gate_that_they_passed(monkeypatch):
     monkeypatch.chdir("project")
-    was, now = stored("reports/generated.json"), report_of("mutate", "--generated")
+    was = stored("a5d406f/reports/generated.json")
+    now = report_of("mutate", "--generated", "--baseline", "../a5d406f/baseline.txt")
     assert now["passed"] and now["stale"] == [] and fields(was) <= fields(now)
     assert verdicts(was).items() <= verdicts(now).items()
+
+
+def test_a_baseline_from_before_the_structural_operators_accepts_what_it_did_and_no_more(monkeypatch):
+    monkeypatch.chdir("project")
+    was, now = stored("reports/generated.json"), report_of("mutate", "--generated")
+    assert now["problems"] == ["1 new survivor"] and now["stale"] == [] and fields(was) <= fields(now)
+    assert verdicts(was).items() <= verdicts(now).items()
+    assert report_of("mutate", "--generated", "--update-baseline")["passed"]
 
 
 def test_shards_merge():

@@ -145,9 +145,6 @@ class Run:
             entry["written"] = self._written[mutant.id]
         if is_alive(entry) and (tests := skipped.covering(mutant)):
             entry["skipped_tests"] = [name(test) for test in tests]
-        new = self._lists.predates_structural and mutant.candidate.origins == ("structural",)
-        if new and self._lines[mutant.file].written.isdisjoint(mutant.lines):
-            entry["provisional"] = True
         return entry
 
     def _digest(self) -> str:

@@ -143,9 +143,7 @@ def run_gate(request: Request, progress: Progress) -> Report:
 
     report, is_gone = run.report() | {"gate": rule}, gone(target, generated)
     if request.update_baseline:
-        lists = lists.updated(report, generated, is_gone, selection.origins)
-        for entry in () if lists.predates_structural else report["mutants"]:
-            entry.pop("provisional", None)
+        lists = lists.updated(report, generated, is_gone)
     gate.apply_lists(report, lists.equivalents, lists.accepted, is_gone)
     credit_tests(report)
     return gate.judge(report)

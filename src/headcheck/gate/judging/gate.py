@@ -63,16 +63,16 @@ def judge(report: Report) -> Report:
     """The report with its scores, `problems` and `passed` filled in."""
     counted = [entry for entry in report["mutants"] if entry["status"] != "equivalent"]
     threshold, problems = report["gate"]["fail_under"], list(_lacking_evidence(report))
-    judged = _share([entry for entry in counted if not entry.get("provisional")], is_killed)
+    score = _share(counted, is_killed)
     # One shard's score says nothing of the whole, so the threshold waits for the merge.
-    if threshold is not None and not report["scope"]["shard"] and judged < threshold - 1e-12:
-        problems.append(f"the score of {percent(judged)} is under {threshold * 100:g}%")
+    if threshold is not None and not report["scope"]["shard"] and score < threshold - 1e-12:
+        problems.append(f"the score of {percent(score)} is under {threshold * 100:g}%")
     if (threshold is None or report["gate"]["baseline"]) and (alive := new_survivors(report)):
         problems.append(plural(len(alive), "new survivor" if report["gate"]["baseline"] else "survivor"))
     if stale := sum(entry["list"] == "equivalents" for entry in report["stale"]):
         problems.append(plural(stale, "stale equivalent"))
     return report | {
-        "score": _share(counted, is_killed),
+        "score": score,
         "assertion_score": _share(counted, is_asserted),
         "problems": problems,
         "passed": not problems,

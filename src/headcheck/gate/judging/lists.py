@@ -1,7 +1,7 @@
 """The two files that a project commits: equivalents, with reasons, and the baseline of known survivors."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -18,8 +18,6 @@ _EXAMPLE = '"module.function:0123abcd" = "why no input can tell it from the orig
 _HEADER = (
     "# Mutants that survived when this file was written. `headcheck mutate --generated` fails only on others."
 )
-# In the header of a baseline that has seen the structural mutants. Without it, theirs are provisional.
-_STRUCTURAL = "[structural: included]"
 
 
 def read_equivalents(path: Path) -> dict[str, str]:
@@ -59,7 +57,6 @@ class Lists:
     equivalents: dict[str, str] = field(default_factory=dict)
     baseline: Path | None = None
     accepted: dict[str, str] = field(default_factory=dict)  # the baseline's ids, each with its line
-    predates_structural: bool = False  # the baseline exists, and was written without those operators
 
     @classmethod
     def read(cls, equivalents: Path | None, baseline: Path | None, updating: bool) -> Self:
@@ -71,7 +68,7 @@ class Lists:
         reasons = read_equivalents(equivalents) if equivalents else {}
         if baseline is None or (updating and not baseline.exists()):
             return cls(reasons, baseline)
-        return cls(reasons, baseline, read_baseline(baseline), _STRUCTURAL not in read_text(baseline))
+        return cls(reasons, baseline, read_baseline(baseline))
 
     def has(self, mutant: str) -> bool:
         """Whether either list names this id."""
@@ -88,13 +85,7 @@ class Lists:
                 accepted.setdefault(mutant.id, _baseline_line(mutant))
         return replace(self, accepted=accepted)
 
-    def updated(
-        self,
-        report: Report,
-        planned: Sequence[Planned],
-        is_gone: Callable[[str], bool],
-        origins: Collection[str],
-    ) -> Self:
+    def updated(self, report: Report, planned: Sequence[Planned], is_gone: Callable[[str], bool]) -> Self:
         """Write the baseline anew for the mutants that got a verdict, and keep its lines for the others."""
         if self.baseline is None or not any(test["valid"] for test in report["tests"]):
             return self
@@ -106,12 +97,5 @@ class Lists:
             for id, status in judged.items()
             if status in ("survived", "uncovered") and id not in self.equivalents
         }
-        # An earlier baseline has seen the structural mutants only once a run has taken all of them.
-        whole = len(report["mutants"]) == report["scope"]["generated"] and kept.keys() <= by_id.keys()
-        if self.predates_structural or not self.baseline.exists():
-            seen = "structural" in origins and (whole or not self.predates_structural)
-        else:
-            seen = True
-        header = f"{_HEADER} {_STRUCTURAL}" if seen else _HEADER
-        write_atomic(self.baseline, "\n".join([header, *sorted(lines.values())]) + "\n")
-        return replace(self, accepted=lines, predates_structural=not seen)
+        write_atomic(self.baseline, "\n".join([_HEADER, *sorted(lines.values())]) + "\n")
+        return replace(self, accepted=lines)

@@ -49,10 +49,10 @@ def _remarks(report: Report) -> Iterator[_Annotation]:
 
 def _findings(report: Report) -> Iterator[_Annotation]:
     """Survivors by rank, then the changed lines that no test runs."""
-    for group, entries in ranked(new_survivors(report, provisional=True)).items():
+    for group, entries in ranked(new_survivors(report)).items():
         for entry in entries:
             yield _Annotation(
-                "warning" if report["passed"] or group.provisional else "error",
+                "warning" if report["passed"] else "error",
                 f"Mutant {entry['status']}: {entry['id']}",
                 "\n".join([entry["diff"][: MAX_MESSAGE // 2], *explanation(entry)]),
                 entry["file"],

@@ -32,7 +32,6 @@ _TITLES = {
 class Group(NamedTuple):
     """The mutants of one rank in one function."""
 
-    provisional: bool
     rank: Rank
     file: str
     function: str
@@ -54,9 +53,8 @@ def rank(entry: Entry) -> Rank:
 
 
 def ranked(entries: Iterable[Entry]) -> dict[Group, list[Entry]]:
-    """By rank and then in the order given, grouped by function. What fails the gate comes first."""
+    """By rank and then in the order given, grouped by function."""
     groups: dict[Group, list[Entry]] = defaultdict(list)
     for entry in entries:
-        provisional = entry.get("provisional", False)
-        groups[Group(provisional, rank(entry), entry["file"], entry["function"])].append(entry)
-    return dict(sorted(groups.items(), key=lambda item: (item[0].provisional, item[0].rank)))
+        groups[Group(rank(entry), entry["file"], entry["function"])].append(entry)
+    return dict(sorted(groups.items(), key=lambda item: item[0].rank))

@@ -66,7 +66,6 @@ class Entry(TypedDict):
     evidence: str
     written: NotRequired[Written]
     quick: NotRequired[bool]  # a survivor that got only the tests that reach it
-    provisional: NotRequired[bool]  # its operator is newer than the baseline, so it cannot fail the gate
     skipped_tests: NotRequired[list[str]]  # that would likely have covered it
     killers: NotRequired[list[str]]  # under --matrix
 
@@ -158,10 +157,9 @@ def is_alive(entry: Entry) -> bool:
     return entry["status"] in ("survived", "uncovered", "error")
 
 
-def new_survivors(report: Report, provisional: bool = False) -> list[Entry]:
-    """The living mutants that the baseline does not accept. The provisional ones only if asked for."""
-    new = (entry for entry in report["mutants"] if is_alive(entry) and not entry["accepted"])
-    return [entry for entry in new if provisional or not entry.get("provisional")]
+def new_survivors(report: Report) -> list[Entry]:
+    """The living mutants that the baseline does not accept."""
+    return [entry for entry in report["mutants"] if is_alive(entry) and not entry["accepted"]]
 
 
 def place(entry: Entry) -> str:
@@ -228,8 +226,6 @@ def _sentences(entry: Entry, tests: int) -> list[str]:
         lines.append("--quick: the rest of the suite was not run on it")
     if names := entry.get("skipped_tests"):
         lines.append(f"Skipped, and would likely have covered it: {listed(names, tests)}")
-    if entry.get("provisional") and is_alive(entry) and not entry["accepted"]:
-        lines.append("Its operator is newer than the baseline, so it does not fail the gate")
     return lines
 
 

@@ -11,7 +11,6 @@ from headcheck.gate.reporting.report import (
     is_asserted,
     is_killed,
     left_out,
-    new_survivors,
     percent,
     skipped,
     tally,
@@ -102,11 +101,6 @@ def notes(report: Report) -> list[str]:
         found.append(f"Changes since {scope['since']} touch {part}")
     if accepted := sum(entry["accepted"] for entry in report["mutants"]):
         found.append(f"The baseline accepts {plural(accepted, 'survivor')}")
-    if provisional := len(new_survivors(report, provisional=True)) - len(new_survivors(report)):
-        found.append(
-            f"The baseline predates the structural operators: their {plural(provisional, 'survivor')} will "
-            "fail only on changed lines, until --update-baseline"
-        )
     if outdated := sum(stale["list"] == "baseline" for stale in report["stale"]):
         found.append(f"--update-baseline would remove {plural(outdated, 'mutant')}, now killed or gone")
     if written := [entry["written"]["test"] for entry in report["mutants"] if "written" in entry]:

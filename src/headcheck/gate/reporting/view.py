@@ -54,8 +54,6 @@ def _mutant_case(entry: Entry) -> Case:
     if entry["accepted"] or not is_alive(entry):
         why = "in the baseline" if entry["accepted"] else f"equivalent: {entry['reason']}"
         return Case(file, entry["id"], "skipped", why, body, where)
-    if entry.get("provisional") and entry["status"] != "error":
-        return Case(file, entry["id"], "skipped", "newer than the baseline", body, where)
     return Case(
         file, entry["id"], "error" if entry["status"] == "error" else "failure", entry["status"], body, where
     )
@@ -102,7 +100,7 @@ class GateReport(reporting.Report):
     def blocks(self) -> Iterator[Block]:
         report = self._report
         only = report["scope"]["only"]
-        shown = report["mutants"] if only else new_survivors(report, provisional=True)
+        shown = report["mutants"] if only else new_survivors(report)
         if not any(test["valid"] for test in report["tests"]):
             shown = []
         # In a long report, one function that no test calls must not crowd out the others.
