@@ -148,6 +148,39 @@ def test_the_python_interface_returns_the_class_and_prints_nothing(graded, capsy
         api.grade(graded.root / "class.zip", graded.out, due="1/2/2026", **keywords)
 
 
+def test_the_folder_remembers_its_options_and_refuses_another_assignment(graded, capsys):
+    (graded.root / "mine.csv").write_text("submission,points\nstudentc,3\nstudente,4\n")
+    graded.again("--overrides", graded.root / "mine.csv", "--column", "HW (1)")
+    before = {name: (graded.out / name).read_bytes() for name in ("grades.csv", "canvas.csv")}
+    root = graded.root.rename(graded.root.with_name("moved"))
+    words = ["grade", str(root / "class.zip"), "--out", str(root / "out"), "--allow-uncontained"]
+    assert main(words) == 0
+    assert "5 kept from an earlier run." in capsys.readouterr().out
+
+    namesake = shutil.copytree(EXAMPLE, root / "namesake")
+    (namesake / "test_model.py").write_text("def test_of_next_week():\n    assert True\n")
+    for other in ("heads", namesake):
+        assert main([*words, "--assignment", str(other)]) == 2
+        assert "holds the grades of intervals" in capsys.readouterr().err
+    (root / "mine.csv").unlink()
+    assert main(words) == 2
+    assert "mine.csv, which is gone" in capsys.readouterr().err
+    assert {name: (root / "out" / name).read_bytes() for name in before} == before
+
+
+@pytest.mark.parametrize(
+    "name", ["grades.csv", "index.html", "reports/a.json", "feedback/a.txt", ".unpacked/a"]
+)
+def test_someone_elses_files_are_not_overwritten(lay_out, name):
+    out = lay_out({"reports/lab1.txt": "a report", name: "mine"}, "course")
+    code, text = grade(lay_out({"a/test_a.py": WEAK}), out)
+    assert (code, "was not written by `headcheck grade`" in text, (out / name).read_text()) == (
+        2,
+        True,
+        "mine",
+    )
+
+
 def test_a_damaged_record_is_graded_again(graded):
     path = graded.out / "reports" / "studentb.json"
     record = json.loads(path.read_text("utf-8"))

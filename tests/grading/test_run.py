@@ -142,9 +142,7 @@ def test_one_bad_submission_affects_no_other_and_is_no_zero(run, lay_out, out):
     assert list(rows["studenta"])[:4] == ["submission", "score", "passed", "points"]
     assert (rows["studentb"]["late"], rows["studentb"]["required_missed"]) == ("true", "s1")
     points = ["80", "30", "", "", "", "0"]
-    assert [(r["ID"], r["Heads"]) for r in table(out / "canvas.csv")] == list(
-        zip("123456", points, strict=True)
-    )
+    assert {r["ID"]: r["Heads"] for r in table(out / "canvas.csv")} == {"1": "80", "2": "30", "6": "0"}
     assert [r["Grade"] for r in table(out / "moodle.csv")] == points
     jsonschema.Draft202012Validator.check_schema(schema("grade"))
     for name in rows:
@@ -183,7 +181,10 @@ def test_a_rosters_canvas_id_is_not_imported_as_an_sis_id(run, lay_out, out):
 
 
 def test_moodle_import(run, lay_out, out):
-    run(lay_out({"Student Á_7_assignsubmission_file/test_heads.py": "s1"}))
+    root = lay_out({"Student Á_7_assignsubmission_file/test_heads.py": "s1"})
+    run(root)  # without a worksheet, nothing says that 7 is not the number of a group
+    assert table(out / "moodle.csv")[0]["Identifier"] == ""
+    run(root, roster=[Enrolled(Person("Student Á", moodle_id="7"))])
     assert (out / "moodle.csv").read_text("utf-8").splitlines() == [
         "Identifier,Full name,Email address,Grade,Last modified (grade)",
         "Participant 7,Student Á,,15,",
@@ -290,12 +291,18 @@ def test_one_grader_to_a_folder(out):
         assert store.scratch.is_dir()
 
 
-def test_someone_elses_grades_are_not_overwritten(lay_out):
-    with (
-        pytest.raises(UsageError, match=r"grades\.csv was not written by"),
-        open_store(lay_out({"grades.csv": "x"})),
-    ):
-        pass
+def test_an_edited_file_is_kept_before_it_is_rewritten(run, lay_out, out):
+    root = lay_out({"a/test_heads.py": "s1"})
+    run(root)
+    run(root, overrides={"a": Override(1)})
+    assert not (out / "edited").exists()
+    for name in ("grades.csv", "feedback/a.txt"):
+        (out / name).write_text(f"my own {name}")
+    assert run(root)["a"]["points"] == "15"
+    assert sorted(path.read_text() for path in (out / "edited").iterdir()) == [
+        "my own feedback/a.txt",
+        "my own grades.csv",
+    ]
 
 
 class Page(HTMLParser):

@@ -93,11 +93,24 @@ def test_a_grades_folder_of_the_second_release_keeps_its_grades():
     assert [{column: row[column] for column in was[0]} for row in table(folder)] == was
 
 
+@pytest.mark.parametrize("folder", ["grades", "a5d406f/grades"])
+def test_a_grades_folder_asks_once_for_the_options_that_it_did_not_record(folder, capsys):
+    words = ["grade", "class", "--out", folder, "--allow-uncontained"]
+    for given, said in [
+        ([], "graded with --assignment"),
+        (COURSE, "graded with --roster"),
+        (["--roster", "roster.csv", "--assignment", "heads"], "is another assignment"),
+    ]:
+        assert cli.main([*words, *given]) == 2
+        assert said in capsys.readouterr().err
+    assert table(Path(folder)) == table(DATA / folder)
+
+
 def test_a_grades_folder_keeps_its_grades_and_its_override(capsys):
     words = ["grade", "class", "--out", "grades", "--roster", "roster.csv", "--allow-uncontained", *COURSE]
     assert cli.main([*words, "--only", "student-b"]) == 0
     assert "are the same as" in capsys.readouterr().out
-    assert cli.main(words) == 0
+    assert cli.main(["grade", "class", "--out", "grades", "--allow-uncontained"]) == 0
     was, now = table(DATA / "grades"), table(Path("grades"))
     assert [{column: row[column] for column in was[0]} for row in now] == was
     assert was[2]["points"] == "7.5"

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headcheck.bundles.platforms import PLATFORMS as _PLATFORMS
-from headcheck.support.decoding import using_encoding
+from headcheck.support.decoding import named_encoding, using_encoding
 from headcheck.support.errors import UsageError
 from headcheck.support.progress import Progress
 
@@ -26,11 +26,11 @@ PLATFORMS = tuple(_PLATFORMS)
 Place = str | os.PathLike[str]
 
 
-def _deadline(due: str | datetime | None) -> datetime | None:
+def _deadline(due: str | None) -> datetime | None:
     from headcheck.grading.tables import parse_moment
 
     try:
-        return None if due is None else parse_moment(str(due), day_ends=True)
+        return None if due is None else parse_moment(due, day_ends=True)
     except ValueError as problem:
         raise UsageError(f"--due {due!r}: {problem}") from None
 
@@ -39,7 +39,7 @@ def grade(
     source: Place,
     out: Place,
     *,
-    assignment: Place = "heads",
+    assignment: Place | None = None,
     roster: Place | None = None,
     due: str | datetime | None = None,
     overrides: Place | None = None,
@@ -62,6 +62,8 @@ def grade(
     `out` runs only what has changed. `log` is called with a line on the class, and one as each student ends.
 
     `roster` and `overrides` are CSV files, `due` is the deadline, and `column` is the heading in canvas.csv.
+    `out` remembers those, the assignment, `hints`, `seed`, `timeout` and `encoding`, and refuses another
+    assignment. In a new folder the assignment is "heads" unless one is named.
     With `only`, that student's grade is made again, with the recorded seed unless `seed` is given, and no
     grade changes. That report is true if no verdict differs from the record.
     """
@@ -69,14 +71,31 @@ def grade(
     from headcheck.course.runs import options_for
     from headcheck.engine.executors import open_executor
     from headcheck.grading.classes import opened
+    from headcheck.grading.memory import recall
+    from headcheck.grading.store import MARK, Store
 
-    with using_encoding(encoding):
-        loaded, deadline = load_assignment(os.fspath(assignment)), _deadline(due)
-        # The reports in `out` are the only cache.
+    memory = recall(Store(Path(out)))
+    given: dict[str, object] = {
+        "assignment": assignment,
+        "roster": roster,
+        "overrides": overrides,
+        "column": column,
+    }
+    given |= {"due": due and str(due), "encoding": encoding or named_encoding()}
+    chosen = memory.fill_in(given | {"hints": hints, "seed": seed, "timeout": timeout})
+    with using_encoding(chosen["encoding"]):
+        loaded = load_assignment(os.fspath(chosen["assignment"] or "heads"))
+        memory.require_same(loaded)
         options = options_for(
-            loaded, seed=seed or 0, hints=hints, timeout=timeout, no_cache=True, progress=progress
+            loaded,
+            seed=chosen["seed"] or 0,
+            hints=chosen["hints"],
+            timeout=chosen["timeout"],
+            no_cache=True,  # the reports in `out` are the only cache
+            progress=progress,
         )
-        listed, decided = (None if sheet is None else Path(sheet) for sheet in (roster, overrides))
+        listed, decided = (chosen[key] and Path(chosen[key]) for key in ("roster", "overrides"))
+        deadline = _deadline(chosen["due"])
         try:
             with (
                 opened(
@@ -84,8 +103,10 @@ def grade(
                 ) as found,
                 open_executor(jobs, scheduler) as executor,
             ):
+                if only is None or not Path(out, MARK).exists():
+                    memory.keep(loaded, chosen)
                 if only is None:
-                    return found.grade(executor, options, column)
+                    return found.grade(executor, options, chosen["column"])
                 return found.replay(only, executor, options, seed)
         finally:
             options.progress.clear()

@@ -25,9 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         required=True,
         metavar="DIR",
-        help="for the results; a second run resumes the first",
+        help="for the results; a second run resumes the first, with its options",
     )
-    common.add_assignment(parser)
+    text = "a built-in assignment or an assignment.toml (default: the one that DIR remembers, or heads)"
+    add("--assignment", metavar="NAME_OR_TOML", help=text)
     add("--roster", type=Path, metavar="CSV", help="the class list, to show missing work and fill in ids")
     add("--due", metavar="TIME", help="work submitted after this is shown as late")
     add("--overrides", type=Path, metavar="CSV", help="your own decisions (default: DIR/overrides.csv)")
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--only", metavar="NAME", help="replay one recorded grade and compare; changes no grade")
     add("--allow-uncontained", action="store_true", help="go on even where a protection is missing")
     common.add_executor(parser)
-    parser.set_defaults(seed=None)  # a replay's is the recorded one
+    parser.set_defaults(seed=None)  # DIR remembers it
 
 
 def _say(text: str) -> None:

@@ -146,7 +146,7 @@ def opened(
         decisions = read_overrides(sheet, students) if sheet else {}
         tell(f"{assignment.name}: {len(found.submissions)} found in {source} ({found.shape})")
         policy = class_policy(assignment, [source, out, *sheets], protections_here(tell, allow_uncontained))
-        with open_store(out):
+        with open_store(out) as store:
             if overrides is None:
                 store.offer_overrides()
             yield OpenClass(

@@ -48,9 +48,12 @@ def _columns(row: Row, max_points: float) -> dict[str, Cell]:
 
 
 def canvas_csv(rows: list[Row], column: str) -> str:
-    """A gradebook for Canvas to import, with the points under the heading `column`."""
+    """A gradebook for Canvas to import, with the points under the heading `column`.
+
+    A student with no grade has no row, since a blank cell would erase the grade that Canvas has.
+    """
     table: list[list[Cell]] = [["Student", "ID", "SIS User ID", "SIS Login ID", "Section", column]]
-    for row in rows:
+    for row in (row for row in rows if row.points is not None):
         who = row.student.person
         sis_id = "" if who.student_id == who.canvas_id else who.student_id  # a roster's `id` may be either
         table.append([who.name, who.canvas_id, sis_id, who.login, who.section, row.points])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from headcheck.grading import moodle
 from headcheck.grading.matching import is_under_own_name, match
-from headcheck.grading.people import Enrolled, Person, Student, Submission, Worksheet, is_group_name
+from headcheck.grading.people import Enrolled, Person, Student, Submission, Worksheet
 from headcheck.grading.tables import Line, Sheet
 from headcheck.support.errors import UsageError
 from headcheck.support.names import fold, listed, same_key
@@ -145,16 +145,6 @@ def _free_name(name: str, who: Person, taken: set[str]) -> str:
     return name
 
 
-def _doubtful_moodle_ids(strangers: list[Submission], roster: list[Enrolled]) -> set[str]:
-    """The unmatched submissions whose number may be a group's, and so must not be imported as a person's."""
-    numbered = [each for each in strangers if each.person.moodle_id]
-    participants = {entry.person.moodle_id for entry in roster}
-    groups = any(is_group_name(each.person.name) for each in numbered) or any(
-        is_group_name(entry.group) for entry in roster
-    )
-    return {each.name for each in numbered if groups or each.person.moodle_id in participants}
-
-
 def enrol(
     submissions: list[Submission], roster: list[Enrolled] | None, due: datetime | None = None
 ) -> tuple[list[Student], list[str]]:
@@ -165,7 +155,7 @@ def enrol(
     entries = roster or []
     owners, whole = match(submissions, entries)
     strangers = [each for each in submissions if each.name not in owners]
-    unnumbered = _doubtful_moodle_ids(strangers, entries)
+    unnumbered = {each.name for each in strangers if each.person.moodle_id}  # it may be a group's number
     shared = {name for name in whole if name in owners and not entries[owners[name][0]].submission}
     shared |= {name for name, found in owners.items() if len(found) > 1}
     taken = {same_key(each.name) for each in submissions if each.name not in shared}

@@ -19,7 +19,7 @@ from headcheck.grading.page import Pitfall, class_page
 from headcheck.grading.people import Student, Submission
 from headcheck.grading.points import Marks, Report, mark, maximum
 from headcheck.grading.rows import Row, row_of, withheld
-from headcheck.grading.store import CLASS_FILES, REPORT_VERSION, Store, update
+from headcheck.grading.store import CLASS_FILES, REPORT_VERSION, Store
 from headcheck.grading.unpack import Refused, unpack
 from headcheck.support.errors import HarnessError, UsageError
 from headcheck.support.names import printable
@@ -156,7 +156,7 @@ def grade_class(
         with writing:
             if not closed.is_set():
                 for path, text in texts.items():
-                    update(path, text)
+                    store.write(path, text)
         return done
 
     waiting = iter(students)
@@ -187,4 +187,4 @@ def publish(rows: list[Row], grader: Grader, store: Store, column: str, notes: l
     page = class_page(grader.title, rows, grader.pitfalls, grader.weights, notes, footer)
     texts = grades_csv(rows, most), canvas_csv(rows, column), moodle_csv(rows), page
     for name, text in zip(CLASS_FILES, texts, strict=True):
-        update(store.folder / name, text)
+        store.write(store.folder / name, text)

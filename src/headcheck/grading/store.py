@@ -1,10 +1,12 @@
-"""Keep the output folder: its lock, and the report that records each submission's grade."""
+"""Keep the output folder: its lock, its files, and the report that records each submission's grade."""
 
+import hashlib
 import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import filelock
@@ -15,10 +17,14 @@ from headcheck.grading.points import Report
 from headcheck.support.errors import UsageError
 from headcheck.support.files import write_atomic
 from headcheck.support.names import file_stem
+from headcheck.support.notes import note
 from headcheck.support.schema import schema
 
 REPORT_VERSION = 1
 CLASS_FILES = ("grades.csv", "canvas.csv", "moodle.csv", "index.html")
+MARK = "headcheck-grades.json"
+_SCRATCH, _DIGESTS = ".unpacked", ".written"
+_OURS = (*CLASS_FILES, MARK, "reports", "feedback", "replays", _SCRATCH, _DIGESTS)
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class Store:
     @property
     def scratch(self) -> Path:
         """Where submissions are unpacked while they are graded."""
-        return self.folder / ".unpacked"
+        return self.folder / _SCRATCH
 
     @property
     def overrides(self) -> Path:
@@ -45,12 +51,18 @@ class Store:
     def require_apart_from(self, inputs: list[Path]) -> None:
         """Refuse inputs that a run would overwrite or remove."""
         folder = self.folder.resolve()
-        ours = [folder / name for name in (*CLASS_FILES, "reports", "feedback", "replays", self.scratch.name)]
+        ours = [folder / name for name in _OURS]
         for path in inputs:
             if path.resolve() == folder or any(map(path.resolve().is_relative_to, ours)):
                 raise UsageError(
                     f"{path}: the results would be written over it; move it, or choose another --out"
                 )
+
+    def require_unused(self) -> None:
+        """Refuse a folder that has anything of its own under a name that we write."""
+        for path in (self.folder / name for name in _OURS):
+            if path.is_file() or (path.is_dir() and any(path.iterdir())):
+                raise UsageError(f"{path} was not written by `headcheck grade`; choose another --out")
 
     def report(self, name: str) -> Path:
         """The record of a submission's grade."""
@@ -82,28 +94,43 @@ class Store:
         found = (self.folder / "reports").glob("*.json")
         return sorted(path.stem for path in found if path.name.casefold() not in ours)
 
+    @cached_property
+    def _written(self) -> set[str]:
+        """The digest of every text that we have written here. A folder with no list has its files trusted."""
+        path = self.folder / _DIGESTS
+        if not path.exists():
+            found = [*(self.folder / name for name in CLASS_FILES), *self.folder.glob("feedback/*.txt")]
+            write_atomic(path, "".join(f"{_digest(file.read_bytes())}\n" for file in found if file.is_file()))
+        return set(path.read_text("utf-8").split())
 
-def update(path: Path, text: str) -> None:
-    """Write `path` atomically, unless it says this already."""
-    with suppress(OSError):
-        if path.read_bytes() == text.encode(errors="backslashreplace"):
+    def write(self, path: Path, text: str) -> None:
+        """Write a file of the folder. One that the instructor has edited is first copied to `edited/`."""
+        new, written = text.encode(errors="backslashreplace"), self._written
+        old = path.read_bytes() if path.is_file() else None
+        if old == new:
             return
-    write_atomic(path, text)
+        if path.suffix != ".json":
+            if old and _digest(old) not in written:
+                copy = self.folder / "edited" / f"{path.stem}-{_digest(old)[:8]}{path.suffix}"
+                write_atomic(copy, old)
+                note(f"{path} had been edited, and is kept as {copy}. Change a grade with an override.")
+            written.add(_digest(new))
+            with (self.folder / _DIGESTS).open("a") as digests:
+                digests.write(f"{_digest(new)}\n")
+        write_atomic(path, new)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
 
 
 @contextmanager
 def open_store(folder: Path) -> Iterator[Store]:
     """Lock `folder` for this process alone. The lock ends with the process, however that ends."""
     store = Store(folder)
-    if not (folder / "reports").is_dir():
-        for name in (*CLASS_FILES, "feedback"):
-            if (folder / name).exists():
-                raise UsageError(
-                    f"{folder / name} was not written by `headcheck grade`; choose another --out"
-                )
     lock = filelock.FileLock(folder / ".lock", timeout=0)
     try:
-        (folder / "reports").mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
         raise UsageError(f"{folder}: another `headcheck grade` is writing here; wait for it to end") from None
