@@ -88,6 +88,7 @@ def _script_name(entry: Fields) -> str:
 class AuditReport(Report):
     """An audit's JSON report, by key or attribute. It is true if the audit passed, and prints as text."""
 
+    quotes_programs = True
     _scripts: Path | None = None  # the folder that `write_scripts` filled
 
     def __repr__(self) -> str:

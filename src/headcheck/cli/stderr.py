@@ -5,13 +5,13 @@ import logging
 import sys
 from collections.abc import Iterator
 
-from headcheck.api import printable, without_commands
+from headcheck.api import own_credentials, printable, without_commands
 
 
 def say(text: str) -> None:
     """Print a line, in place of the progress bar if one is showing."""
     start = "\r\033[K" if sys.stderr.isatty() else ""
-    print(start + without_commands(printable(text)), file=sys.stderr, flush=True)
+    print(start + without_commands(printable(own_credentials().hide(text))), file=sys.stderr, flush=True)
 
 
 class _Notes(logging.Handler):

@@ -11,6 +11,7 @@ from typing import Self
 from headcheck.engine.launch import Launcher, launch
 from headcheck.engine.model import Environment, Job, Record
 from headcheck.engine.parents import Slot
+from headcheck.engine.secrets import hide_secrets
 from headcheck.support.errors import HarnessError
 
 # A disk with less room than the first is full. With less than the second, a run that says so is believed.
@@ -80,7 +81,7 @@ class LocalExecutor:
                         self._lost.append(self._parents.pop(environment))
                 raise HarnessError(str(error)) from error
             _require_room(record, launcher.folder)
-            return record
+            return hide_secrets(record, job)
         finally:
             self._free.put(number)
 

@@ -18,6 +18,7 @@ from headcheck.support.pytest_settings import INI_FILES
 
 if TYPE_CHECKING:
     from headcheck.sandbox import Policy
+    from headcheck.support.redaction import Secrets
 
 Status = Literal["passed", "skipped", "failed", "crashed", "timeout"]
 # Where probes record reach: at each statement, of the reference only, or at each function, of any variant.
@@ -307,6 +308,7 @@ class Record:
     names: dict[str, str] = field(default_factory=dict)  # pytest's ids, where they differ from ours
     # What the code sent, in order, each with the id of what was running. A crash or timeout loses none.
     attachments: list[tuple[str, str]] = field(default_factory=list)
+    secrets: Secrets | None = field(default=None, compare=False)  # which the attachments may hold
     forked: bool = False  # it began at its plan's fork, with the whole suite collected
     declined: bool = False  # it could not begin there, and nothing was run
     out_of_space: bool = False  # a failure may be the disk's fault

@@ -154,14 +154,17 @@ def explain(
 
     def examine(key: tuple[str, int | None, tuple[str, ...]]) -> None:
         module, index, tests = key
+        hide: Callable[[str], str] = str
 
         def calls(source: str) -> Calls:
             """The function's calls while the tests run. There are none unless all the tests pass."""
+            nonlocal hide
             if not tests or index is None:
                 return {}
             record = runner.run(
                 {module: _with_recorder(source, index)}, Plan(select=tests, attachments=True), limits
             )
+            hide = record.secrets.hide if record.secrets else hide
             found = defaultdict(list)
             for test, text in record.attachments if record.finished and not record.failure else ():
                 found[validation.name(test) if "::" in test else ""].append(Call.from_json(text))
@@ -172,6 +175,7 @@ def explain(
         again = calls(source) if original else {}
         for mutant in groups[key]:
             changed = calls(mutant.mutant.apply(source)) if again else {}
-            done(mutant, compare(original, again, changed) if changed else Finding())
+            kind, evidence = compare(original, again, changed) if changed else Finding()
+            done(mutant, Finding(kind, hide(evidence)))
 
     thread_map(examine, list(groups), runner.executor.slots)

@@ -8,7 +8,7 @@ from headcheck.support.names import listed
 Status = Literal["killed", "timeout", "survived", "uncovered", "equivalent", "error"]
 Kind = Literal["unnoticed", "indistinct"]
 ListName = Literal["equivalents", "baseline"]
-Unwritten = Literal["no-call", "no-difference", "no-small-test", "not-proven", "unfinished"]
+Unwritten = Literal["no-call", "no-difference", "no-small-test", "secret", "not-proven", "unfinished"]
 VERSION = 1
 
 KINDS: dict[Kind, str] = {
@@ -19,6 +19,7 @@ UNWRITTEN: dict[Unwritten, str] = {
     "no-call": "the tests make no call to it that a small test can repeat",
     "no-difference": "no input that was tried told it from the original",
     "no-small-test": "it differs, but no small test holds: the input is too large, or the result unsteady",
+    "secret": "the test would give away the value of an environment variable",
     "not-proven": "the test that was found did not hold under pytest",
     "unfinished": "the search crashed or ran out of time",
 }

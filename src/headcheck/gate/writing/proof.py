@@ -14,6 +14,7 @@ from headcheck.engine.runner import REFERENCE, Runner
 from headcheck.gate.finding.plan import Planned
 from headcheck.gate.writing.containment import with_files
 from headcheck.gate.writing.drafts import Draft, file_source
+from headcheck.support.redaction import Secrets
 
 # The engine fixes the hash seed, and plain pytest does not. So a test that may have pinned the order of a
 # set of strings also runs in new interpreters with other seeds.
@@ -29,6 +30,16 @@ def test_hash_seeds(tmp_path):
         subprocess.run(command, env=os.environ | {{"PYTHONHASHSEED": seed}}, capture_output=True)
         for case in ElementTree.parse(report).iterfind(".//testcase[failure]"):
             attach(case.get("name"))
+"""
+# A test that fails once the secrets are others has pinned something that was made from one.
+_OTHER_SECRETS = """
+import codecs, os, pytest
+
+@pytest.fixture(autouse=True)
+def other_secrets(monkeypatch):
+    digits = str.maketrans("0123456789", "1234567890")
+    for name in os.environ.keys() & {names!r}:
+        monkeypatch.setenv(name, codecs.encode(os.environ[name], "rot13").translate(digits))
 """
 
 
@@ -85,12 +96,16 @@ def _order_dependent(runner: Runner, module: str, path: str, tests: Sequence[Tes
     return {name for _, name in record.attachments}
 
 
-def _passing_together(runner: Runner, module: str, path: str, tests: Sequence[Test]) -> list[Test]:
-    """The tests whose file, as it will be saved, passes on the original."""
+def _passing_together(
+    runner: Runner, module: str, path: str, tests: Sequence[Test], footer: str = ""
+) -> list[Test]:
+    """The tests whose file, as it will be saved or with a `footer`, passes on the original."""
     for _ in range(3):
         if not tests:
             break
-        record = with_files(runner, {path: source_of(module, tests)}, path).run(REFERENCE, Plan(stop=False))
+        record = with_files(runner, {path: source_of(module, tests) + footer}, path).run(
+            REFERENCE, Plan(stop=False)
+        )
         passed = {outcome.id.partition("::")[2] for outcome in record.outcomes if outcome.status == "passed"}
         if len(kept := [test for test in tests if test.draft.name in passed]) == len(tests):
             return kept
@@ -98,7 +113,7 @@ def _passing_together(runner: Runner, module: str, path: str, tests: Sequence[Te
     return []
 
 
-def prove(runner: Runner, module: str, path: str, tests: Sequence[Test]) -> list[Test]:
+def prove(runner: Runner, module: str, path: str, tests: Sequence[Test], secrets: Secrets) -> list[Test]:
     """The tests that hold, each with only the mutants that it was seen to kill.
 
     A test runs alone on the original and on each mutant, with the file at `path` in the project's copy.
@@ -122,6 +137,7 @@ def prove(runner: Runner, module: str, path: str, tests: Sequence[Test]) -> list
         if passes and killed:
             proven.append(Test(test.draft, killed))
     fragile = _order_dependent(runner, module, path, proven)
-    return _passing_together(
-        runner, module, path, [test for test in proven if test.draft.name not in fragile]
-    )
+    proven = [test for test in proven if test.draft.name not in fragile]
+    if names := sorted({name for name, _ in secrets.values}):
+        proven = _passing_together(runner, module, path, proven, _OTHER_SECRETS.format(names=names))
+    return _passing_together(runner, module, path, proven)

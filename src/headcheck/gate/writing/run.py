@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from headcheck.engine.model import Edit, Limits, Mutant, Plan
+from headcheck.engine.model import Edit, Limits, Mutant, Plan, Record
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner
 from headcheck.engine.validation import Validation
@@ -21,6 +21,7 @@ from headcheck.gate.writing import proof
 from headcheck.gate.writing.containment import contained, search_policy, with_files
 from headcheck.gate.writing.drafts import Draft
 from headcheck.gate.writing.orders import Answer, Order, Orders, order_for
+from headcheck.gate.writing.secrets import without_secrets
 from headcheck.support.errors import UsageError
 from headcheck.support.files import check_writable, write_atomic
 from headcheck.support.progress import Progress
@@ -86,8 +87,10 @@ class Writer:
         product = set(self._target.subject.paths.values())
         return [path for path in code if path not in product and is_test_code(PurePosixPath(path))]
 
-    def _capture(self, runner: Runner, validation: Validation, module: str, orders: Sequence[Order]) -> str:
-        """The calls that the tests make to the survivors' functions, a scenario to a line."""
+    def _capture(
+        self, runner: Runner, validation: Validation, module: str, orders: Sequence[Order]
+    ) -> Record:
+        """A run whose attachments are the calls that the tests make to the survivors' functions."""
         source = runner.subject.modules[module]
         # An edit that changes nothing has the probes of its whole function.
         edits = [Edit(order["start"], order["start"], "") for order in orders]
@@ -96,12 +99,11 @@ class Writer:
         everywhere |= not probes.isdisjoint(validation.import_reach)
         tests = tuple(t for t in validation.valid if everywhere or validation.tests[t].reach & probes)
         if not tests:
-            return ""
+            return Record()
         limits = validation.limits(runner.limits)
         limits = dataclasses.replace(limits, per_test={t: SLOWDOWN * s for t, s in limits.per_test.items()})
         variant = {module: source + _CAPTURE.format(tests=self._test_code())}
-        record = runner.run(variant, Plan(select=tests, stop=False, attachments=True), limits)
-        return "\n".join(text for _, text in record.attachments)
+        return runner.run(variant, Plan(select=tests, stop=False, attachments=True), limits)
 
     def _search(self, runner: Runner, module: str, orders: Sequence[Order], captured: str) -> list[Answer]:
         """An answer for each order, but for those on which the search's process died."""
@@ -158,18 +160,28 @@ class Writer:
         written: dict[str, Written] = {
             mutant.id: {"test": None, "style": None, "reason": "no-call"} for mutant in mutants
         }
-        if not (captured := self._capture(runner, validation, module, orders)):
+        record = self._capture(runner, validation, module, orders)
+        if not (record.attachments and record.secrets):
             return written
+        captured = "\n".join(text for _, text in record.attachments)
         runner = contained(runner, self._policy)
         answers = {answer["id"]: answer for answer in self._search(runner, module, orders, captured)}
+        drafts: dict[str, Draft] = {}
         for mutant, entry in written.items():
-            entry["reason"] = answers[mutant]["reason"] or "not-proven" if mutant in answers else "unfinished"
-        drafts = {mutant: Draft(**answer["draft"]) for mutant, answer in answers.items() if answer["draft"]}
+            answer = answers.get(mutant)
+            if answer is None:
+                entry["reason"] = "unfinished"
+            elif answer["draft"] is None:
+                entry["reason"] = answer["reason"]
+            elif draft := without_secrets(Draft(**answer["draft"]), record.secrets):
+                drafts[mutant], entry["reason"] = draft, "not-proven"
+            else:
+                entry["reason"] = "secret"
         if not drafts:
             return written
         self._progress.stage(f"Proving the tests of {module}")
         place = str(self._home / next(self._free_names(module)))
-        if tests := proof.prove(runner, module, place, proof.named_tests(drafts, mutants)):
+        if tests := proof.prove(runner, module, place, proof.named_tests(drafts, mutants), record.secrets):
             path = self._save(module, proof.source_of(module, tests))
             for test in tests:
                 name = f"{path.as_posix()}::{test.draft.name}"

@@ -92,6 +92,8 @@ class FitReport(reporting.Report):
 class ConformReport(reporting.Report):
     """How a scorer's answers compare with the oracle's, for each kind of test vector."""
 
+    quotes_programs = True
+
     def blocks(self) -> list[Block]:
         return [Code("\n".join(conform_lines(self)))]
 

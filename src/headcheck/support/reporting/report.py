@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headcheck.support.errors import UsageError
+from headcheck.support.redaction import own_credentials
 
 if TYPE_CHECKING:
     from headcheck.support.reporting.blocks import Block, Case
@@ -19,7 +20,11 @@ class Report(Mapping[str, Any]):
     A subclass says what it shows with `blocks` and `cases`, and gets every format from those.
     """
 
+    quotes_programs = False  # it has the words of users' code that the engine did not run
+
     def __init__(self, fields: Mapping[str, Any]) -> None:
+        if self.quotes_programs:
+            fields = own_credentials().hide_within(fields)
         self._fields = dict(fields)
 
     def __getitem__(self, key: str) -> Any:

@@ -1,0 +1,63 @@
+"""Take the secrets out of a run's record, before the judge, its cache or any report can hold them."""
+
+import dataclasses
+import functools
+import sys
+from pathlib import Path
+
+from headcheck.engine.caching.dependencies import Kind, split
+from headcheck.engine.launch import variables
+from headcheck.engine.model import Job, Outcome, Record
+from headcheck.support.redaction import DOTENV_NAME, Secrets, Variable, dotenv_near, dotenv_variables
+
+_PATHS = (Kind.CONTENT, Kind.EXISTENCE, Kind.NATIVE)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Readable:
+    """What a job's runs could read."""
+
+    variables: tuple[Variable, ...]
+    suite: str  # its digest
+    job: Job = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=8)
+def _secrets(readable: _Readable) -> Secrets:
+    job, found = readable.job, list(readable.variables)
+    files = job.suite.files
+    for path, data in files.items():
+        if DOTENV_NAME.fullmatch(path.rpartition("/")[2]):
+            found += dotenv_variables(data)
+    if job.environment.native:
+        found += dotenv_near([Path.cwd(), Path.home()])
+    code = [data.decode(errors="replace") for path, data in files.items() if path.endswith(".py")]
+    return Secrets(
+        found, "\n".join([sys.prefix, str(Path.cwd()), *files, *code, *job.subject.modules.values()])
+    )
+
+
+def hide_secrets(record: Record, job: Job) -> Record:
+    """The record without them. Attachments are not text to show, so their reader gets `secrets` instead."""
+    secrets = _secrets(_Readable(tuple(variables(job.environment).items()), job.suite.digest, job))
+
+    def hidden(outcome: Outcome) -> Outcome:
+        if not (outcome.reason or outcome.details):
+            return outcome
+        reason, details = secrets.hide(outcome.reason), secrets.hide_within(outcome.details)
+        return dataclasses.replace(outcome, reason=reason, details=details)
+
+    def storable(dependency: str) -> str:
+        kind, name = split(dependency)
+        if kind in _PATHS and name not in job.suite.files and secrets.hide(name) != name:
+            return Kind.UNSEEN.of("secret")
+        return dependency
+
+    record.outcomes = list(map(hidden, record.outcomes))
+    record.names = secrets.hide_within(record.names)
+    record.dependencies = list(map(storable, record.dependencies))
+    record.unimportable = record.unimportable and secrets.hide(record.unimportable)
+    record.violation = record.violation and type(record.violation)(secrets.hide(record.violation))
+    if job.plan.attachments:
+        record.secrets = secrets
+    return record
