@@ -15,9 +15,3 @@ def test_the_light_install_has_the_same_bounds_and_nothing_heavy():
     whole, light = (set(project["project"]["dependencies"]) for project in (WHOLE, LIGHT))
     assert light < whole
     assert not {Requirement(line).name for line in light} & {"numpy", "safetensors", "torch"}
-
-
-def test_the_light_install_has_every_package():
-    included = LIGHT["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
-    for package, folder in WHOLE["tool"]["setuptools"]["package-dir"].items():
-        assert folder == "docs" or included[f"../../{folder}"] == package.replace(".", "/")

@@ -1,4 +1,3 @@
-import base64
 import json
 import os
 import shutil
@@ -34,9 +33,6 @@ class StandIn:
                 self.script = Path(shutil.copy(self.programs / "run_autograder", root / "autograder"))
                 self.script.chmod(archive.getinfo("run_autograder").external_attr >> 16)
             self.results = root / "autograder/results/results.json"
-        elif platform == "classroom":
-            self.programs, self.work, self.results = out / ".github/headcheck", out, root / "step-output"
-            self.script = self.programs / "run_autograder"
         elif platform == "classroom50":
             self.programs, self.work = out, root / "checkout"
             self.script, self.results = out / "autograder.py", self.work / "result.json"
@@ -45,7 +41,7 @@ class StandIn:
             self.programs, self.work = out / "image", root / "grade/student"
             self.script, self.results = self.programs / "run_autograder", root / "grade/results/results.json"
         self.work.mkdir(exist_ok=True)
-        self.variables = os.environ | {"HEADCHECK_ROOT": str(root), "GITHUB_OUTPUT": str(self.results)}
+        self.variables = os.environ | {"HEADCHECK_ROOT": str(root)}
         self.variables |= dict.fromkeys(("CLASSROOM", "ASSIGNMENT", "COMMIT_URL", "RELEASE_URL"), "x")
         self.variables |= {"SUBMISSION_TAG": "submit/1", "RUNNER_TEMP": str(root / "temp")}
 
@@ -56,9 +52,8 @@ class StandIn:
         return self
 
     def borrow_python(self):
-        """In place of setup.sh: this interpreter, with the bundle's wheel ahead of any other headcheck."""
-        [wheel] = self.programs.glob("*.whl")
-        shutil.unpack_archive(wheel, self.root / "site", "zip")
+        """In place of setup.sh: this interpreter, with the bundle's own ahead of any other headcheck."""
+        shutil.unpack_archive(self.programs / "headcheck.zip", self.root / "site")
         self.variables |= {"HEADCHECK_PYTHON": sys.executable, "PYTHONPATH": str(self.root / "site")}
         return self
 
@@ -72,11 +67,7 @@ class StandIn:
             assert not self.results.exists()
             return {"error": self.log}
         assert done.returncode == 0, self.log
-        text = self.results.read_text()
-        if self.platform == "classroom":
-            assert text.startswith("result=") and text.count("\n") == 1
-            text = base64.b64decode(text.removeprefix("result="))
-        return json.loads(text)
+        return json.loads(self.results.read_text())
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 """What a bundle holds, and what writing one may replace."""
 
-import base64
-import hashlib
 import io
 import json
 import shutil
@@ -13,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from headcheck import api
-from headcheck.bundles import results, wheel
+from headcheck.bundles import results, shipping
 from headcheck.bundles.packing import pack
 from headcheck.bundles.results import Grade, Part
 from headcheck.cli import main
@@ -27,8 +25,8 @@ def bundle(platform, out, *options):
     return main(["bundle", platform, "--out", str(out), *map(str, options)])
 
 
-def test_the_wheel_is_whole_and_can_be_made_again_from_itself(tmp_path):
-    archive = zipfile.ZipFile(io.BytesIO(wheel.wheel()))
+def test_the_package_is_whole_and_can_be_made_again_from_itself(tmp_path):
+    archive = zipfile.ZipFile(io.BytesIO(shipping.package()))
     assert {entry.date_time[0] for entry in archive.infolist()} == {1980}
     names = archive.namelist()
     assert {
@@ -40,19 +38,14 @@ def test_the_wheel_is_whole_and_can_be_made_again_from_itself(tmp_path):
         "headcheck/mutants/heads/assignment.toml",
     } < {*names}
     assert not any(name.endswith(".pyc") for name in names)
-    recorded = dict(line.split(",")[:2] for line in archive.read(names[-1]).decode().splitlines())
-    assert list(recorded) == names
-    for name in names[:-1]:
-        digest = base64.urlsafe_b64decode(recorded[name].removeprefix("sha256=") + "=")
-        assert digest == hashlib.sha256(archive.read(name)).digest()
     archive.extractall(tmp_path)
     code = """
 import os, sys
 from headcheck.course.assignment import load_assignment
 from headcheck.course.assignment_file import built_in
-from headcheck.bundles import wheel
+from headcheck.bundles import shipping
 assert all(load_assignment(name).path.is_relative_to(os.getcwd()) for name in built_in())
-sys.stdout.buffer.write(wheel.wheel())
+sys.stdout.buffer.write(shipping.package())
 """
     again = zipfile.ZipFile(io.BytesIO(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)))
     assert [(e.filename, e.CRC) for e in again.infolist()] == [
@@ -63,12 +56,12 @@ sys.stdout.buffer.write(wheel.wheel())
 def test_classroom_gets_no_trace_of_what_is_held_out(tmp_path, course, capsys):
     with (course / "assignment.toml").open("a") as file:
         file.write('\n[rule]\nrequired = ["secret", "touching"]  # a secret comment\n')
-    assert bundle("classroom", tmp_path / "repo", "--assignment", course) == 0
+    assert bundle("classroom50", tmp_path / "repo", "--assignment", course) == 0
     said = capsys.readouterr().out
-    assert "Left out, as students can read the repository" in said and "GitHub Classroom is retired" in said
-    files = [path for path in (tmp_path / "repo").rglob("*") if path.is_file() and path.suffix != ".whl"]
+    assert "Left out, as students can read the bundle" in said
+    files = [path for path in (tmp_path / "repo").rglob("*") if path.is_file() and path.suffix != ".zip"]
     assert not any("secret" in path.name + path.read_text() for path in files)
-    packed = load_assignment(tmp_path / "repo/.github/headcheck/assignment")
+    packed = load_assignment(tmp_path / "repo/assignment")
     assert [m.id for m in packed.mutants if m.required] == ["touching"] and len(packed.mutants) == 6
 
 
@@ -114,8 +107,8 @@ def test_a_second_bundle_replaces_the_first_but_not_the_question(tmp_path, cours
     ("platform", "out", "theirs"),
     [
         ("gradescope", "a.zip", "a.zip"),
-        ("classroom", ".", ".github/workflows/classroom.yml"),
-        ("classroom", "a", "a"),
+        ("classroom50", ".", "autograder.py"),
+        ("classroom50", "a", "a"),
     ],
 )
 def test_other_files_are_never_replaced(tmp_path, capsys, platform, out, theirs):
@@ -127,7 +120,7 @@ def test_other_files_are_never_replaced(tmp_path, capsys, platform, out, theirs)
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
-@pytest.mark.parametrize("platform", ["gradescope", "classroom50", "classroom", "prairielearn"])
+@pytest.mark.parametrize("platform", ["gradescope", "classroom50", "prairielearn"])
 def test_the_setup_script_parses(tmp_path, platform):
     assert bundle(platform, tmp_path / "b.zip") == 0
     with zipfile.ZipFile(tmp_path / "b.zip") as archive:
@@ -138,10 +131,7 @@ def test_the_setup_script_parses(tmp_path, platform):
 def test_a_students_text_stays_text_and_fits():
     text = "::error::x\n##[error]x\n\udc80" + "𝒳" * 100_000
     grade = Grade("<b>", (Part("a", 1, 2, False, text), Part("b", 2, 2, True, text)))
-    line = results.WRITERS["classroom"](grade)
-    assert len(line) < 2**17
-    for test in json.loads(base64.b64decode(line.removeprefix("result=")))["tests"]:
-        assert "::" not in test["message"] and "##[" not in test["message"]
+    assert len(results.classroom50(grade)["body"]) < 41_000
     page = results.gradescope(grade)
     assert {page["output_format"], *(test["output_format"] for test in page["tests"])} == {"text"}
     assert (page["score"], results.prairielearn(grade)["score"]) == (3, 0.75)

@@ -12,9 +12,9 @@ import pytest
 from headcheck import sandbox
 from headcheck.engine.cache import package_folder
 
-PLATFORMS = ["gradescope", "classroom50", "classroom", "prairielearn"]
+PLATFORMS = ["gradescope", "classroom50", "prairielearn"]
 # 6 points for tests and 4 for the implementation. The held-out mutant, one of 7, survives.
-EARNED = {"gradescope": 9.14, "classroom50": 10, "classroom": 10, "prairielearn": 9.14}
+EARNED = {"gradescope": 9.14, "classroom50": 10, "prairielearn": 9.14}
 SKIPPING = "import pytest\ndef test_a(): pytest.skip('why\\n::error::from the student')"
 FORBID = """import errno, os, pyseccomp, sys
 host = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
@@ -27,10 +27,6 @@ os.execv(sys.argv[1], sys.argv[1:])
 
 def points(platform, result):
     """None where the result gives no grade."""
-    if platform == "classroom":
-        assert result["version"] == 1
-        earned = sum(test["score"] for test in result["tests"])
-        return None if (result["status"], result["max_score"]) == ("error", 0) else earned
     if platform == "prairielearn":
         assert result["gradable"] == ("score" in result)
         return round(10 * result["score"], 2) if result["gradable"] else None
@@ -45,7 +41,7 @@ def test_a_submission_is_graded(stand_in, course, good_work, platform):
     assert points(platform, result) == EARNED[platform], tree.log
     names = [test.get("name") or test["test-name"] for test in result["tests"]]
     assert names == ["Your tests", "Your intervals.py"]
-    assert ("10 of 10 points. Passed." in tree.printed) == platform.startswith("classroom")
+    assert ("10 of 10 points. Passed." in tree.printed) == (platform == "classroom50")
     if platform == "classroom50":
         assert (result["schema"], result["submission"]) == ("classroom50/result/v1", "submit/1")
         assert "6 × 6/6 = 6." in (tree.work / "release-body.md").read_text("utf-8")
@@ -85,8 +81,8 @@ def test_the_time_limit_leaves_a_result(stand_in, course):
 
 def test_work_that_cannot_be_imported_has_no_score_and_commands_no_log(stand_in, course):
     work = {"intervals.py": "raise ValueError('a\\n::error::b')", "test_a.py": SKIPPING}
-    tree = stand_in("classroom", "--assignment", course).borrow_python().hand_in(work)
-    assert points("classroom", tree.run()) is None
+    tree = stand_in("classroom50", "--assignment", course).borrow_python().hand_in(work)
+    assert points("classroom50", tree.run()) is None
     assert "intervals.py:1" in tree.printed and "from the student" in tree.printed
     assert not [line for line in (tree.printed + tree.log).splitlines() if line.lstrip().startswith("::")]
 
@@ -127,7 +123,7 @@ def test_the_real_setup_script_then_heads(stand_in):
     tree.variables["PATH"] = f"{Path(sys.executable).parent}:{tree.variables['PATH']}"
     subprocess.run(["bash", tree.programs / "setup.sh"], env=tree.variables, check=True)
     installed = [path.name for path in tree.root.glob("opt/headcheck/venv/lib/*/site-packages/*")]
-    assert any(name.startswith("headcheck-") for name in installed)
+    assert "headcheck" in installed
     assert not any(name.startswith(("nvidia", "triton", "cuda")) for name in installed)
     work = {
         "heads.py": (package_folder("headcheck.impl") / "heads.py").read_text("utf-8"),

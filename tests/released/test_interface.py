@@ -10,6 +10,7 @@ import pytest
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "data" / "interface.json").read_text())
 TODAY = runpy.run_path(str(HERE / "interface.py"))
+WITHDRAWN = {("bundle", "argument 1"): {"classroom"}}  # GitHub Classroom is retired
 NAMES = [(module, name) for module, names in RELEASED["names"].items() for name in names]
 
 
@@ -33,10 +34,8 @@ def test_every_command_takes_the_flags_that_it_took():
         for flag, was in flags.items():
             now = commands[command][flag]
             assert now["takes_value"] == was["takes_value"], (command, flag)
-            assert now["choices"] is None or set(was["choices"] or ["any"]) <= set(now["choices"]), (
-                command,
-                flag,
-            )
+            kept = set(was["choices"] or ["any"]) - WITHDRAWN.get((command, flag), set())
+            assert now["choices"] is None or kept <= set(now["choices"]), (command, flag)
         required = [{flag for flag in each if each[flag]["required"]} for each in (commands[command], flags)]
         assert required[0] <= required[1], command
 

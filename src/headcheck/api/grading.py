@@ -17,7 +17,7 @@ from headcheck.support.errors import UsageError
 from headcheck.support.progress import Progress
 
 if TYPE_CHECKING:
-    from headcheck.bundles.view import BundleReport
+    from headcheck.bundles.build import BundleReport
     from headcheck.grading.view import ClassReport, ReplayReport
 
 __all__ = ["PLATFORMS", "bundle", "grade"]

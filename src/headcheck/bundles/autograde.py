@@ -10,7 +10,7 @@ from pathlib import Path
 
 from headcheck import sandbox
 from headcheck.bundles.platforms import PLATFORMS
-from headcheck.bundles.results import WRITERS, Grade, Part, failure
+from headcheck.bundles.results import Grade, Part, failure, result_file
 from headcheck.course.assignment import Assignment, load_assignment
 from headcheck.course.options import Options
 from headcheck.course.view import as_text
@@ -94,9 +94,11 @@ def main(settings_file: Path, folder: Path, results: Path) -> None:
     except Exception:  # it may quote the assignment's files, so it goes to the instructor's log alone
         print(_for_a_log(traceback.format_exc()), file=sys.stderr)
         result = failure("the grader failed")
-    if PLATFORMS[settings["platform"]].prints:
+    if not PLATFORMS[settings["platform"]].private:  # students read the log
         print(_for_a_log(result.text), flush=True)
-    write_atomic(results, WRITERS[settings["platform"]](replace(result, seconds=time.monotonic() - started)))
+    write_atomic(
+        results, result_file(settings["platform"], replace(result, seconds=time.monotonic() - started))
+    )
 
 
 if __name__ == "__main__":

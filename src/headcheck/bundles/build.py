@@ -1,28 +1,39 @@
 """Lay out a platform's bundle, and write it without replacing anything that is not an earlier bundle."""
 
-import io
 import json
 import shutil
 import sys
 import uuid
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from headcheck import __version__
-from headcheck.bundles import scripts, wheel
+from headcheck.bundles import scripts, shipping
 from headcheck.bundles.packing import pack
-from headcheck.bundles.platforms import INSTALL_MINUTES, PLATFORMS, SETTINGS, Platform
-from headcheck.bundles.results import WRITERS, failure, out_of_time
-from headcheck.bundles.view import BundleReport
+from headcheck.bundles.platforms import PLATFORMS, SETTINGS, Platform
+from headcheck.bundles.results import failure, out_of_time, result_file
 from headcheck.course.assignment import Assignment
 from headcheck.course.assignment_file import built_in
 from headcheck.support.errors import UsageError
 from headcheck.support.files import write_atomic
+from headcheck.support.reporting import Report
+from headcheck.support.reporting.blocks import Block, Code, Paragraph
 
 RESERVE_SECONDS = 6  # of the platform's limit, to start up, stop and write the result
 MAX_CLASSROOM50_BYTES = 10 * 2**20  # its runner fetches no larger bundle
-_EXECUTABLE = ("setup.sh", "run_autograder")
 _INSTRUCTORS = ("question/info.json", "question/question.html")  # theirs to edit once written
+
+
+class BundleReport(Report):
+    """Where a bundle was written, what it holds, and what to do with it."""
+
+    def blocks(self) -> Iterator[Block]:
+        yield Code(f"Wrote {self['out']}, for the assignment {self['assignment']}.")
+        if counts := [f"{kind} ({count})" for kind, count in self["held_out"].items() if count]:
+            fate = "Included" if self["includes_held_out"] else "Left out, as students can read the bundle"
+            yield Paragraph(f"{fate}: the held-out {' and '.join(counts)}.")
+        yield from map(Paragraph, self["next_step"].replace(". ", ".\n").split("\n"))
 
 
 def _json(document: object) -> bytes:
@@ -41,7 +52,7 @@ def lay_out(
     name: str, assignment: Assignment, seed: int, seconds: int | None, packages: list[str], image: str
 ) -> dict[str, bytes]:
     """The bundle's files, by their paths in it."""
-    platform, pins = PLATFORMS[name], wheel.pins()
+    platform, pins = PLATFORMS[name], shipping.requirements()
     seconds = seconds or platform.seconds
     torch = next((pin.removeprefix("torch==") for pin in pins if pin.startswith("torch==")), None)
     if torch is None:
@@ -49,20 +60,18 @@ def lay_out(
     values = platform.shell | {
         "PYTHON": f"{sys.version_info.major}.{sys.version_info.minor}",
         "TORCH": torch,
-        "WHEEL": wheel.NAME,
         "SECONDS": str(seconds - RESERVE_SECONDS),
-        "MINUTES": str(seconds // 60 + INSTALL_MINUTES),
         "MODULE": assignment.module,
     }
-    constraints = [f"{pin}+cpu" if pin.startswith("torch==") else pin for pin in pins]
+    pinned = [f"{pin}+cpu" if pin.startswith("torch==") else pin for pin in pins]
     programs = {
         "setup.sh": scripts.fill(scripts.SETUP, values),
         "run_autograder": scripts.fill(scripts.RUN, values),
-        "not-graded.txt": WRITERS[name](failure("the grader could not run, or was stopped")).encode(),
-        "out-of-time.txt": WRITERS[name](out_of_time(seconds - RESERVE_SECONDS)).encode(),
-        "constraints.txt": "".join(f"{line}\n" for line in constraints).encode(),
+        "not-graded.txt": result_file(name, failure("the grader could not run, or was stopped")).encode(),
+        "out-of-time.txt": result_file(name, out_of_time(seconds - RESERVE_SECONDS)).encode(),
+        "pinned.txt": "".join(f"{line}\n" for line in pinned).encode(),
         "requirements.txt": "".join(f"{line}\n" for line in ["# Further packages.", *packages]).encode(),
-        wheel.NAME: wheel.wheel(),
+        "headcheck.zip": shipping.package(),
     }
     ours = next((key for key, path in built_in().items() if path.samefile(assignment.path)), None)
     settings = {"platform": name, "built_in": ours, "seed": seed, "jobs": platform.jobs}
@@ -73,23 +82,13 @@ def lay_out(
         }
     files = {platform.programs + path: content for path, content in programs.items()}
     files |= {platform.data + path: content for path, content in data.items()}
-    if name == "classroom":
-        files[".github/workflows/classroom.yml"] = scripts.fill(scripts.WORKFLOW, values)
-    elif name == "classroom50":
+    if name == "classroom50":
         files["autograder.py"] = scripts.fill(scripts.AUTOGRADER, values)
     elif name == "prairielearn":
         files["image/Dockerfile"] = scripts.fill(scripts.DOCKERFILE, values)
         files["question/info.json"] = _question(assignment, image, seconds)
         files["question/question.html"] = scripts.fill(scripts.QUESTION, values)
     return files
-
-
-def _zipped(files: dict[str, bytes]) -> bytes:
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, data in files.items():
-            archive.writestr(wheel.undated(name, executable=name.endswith(_EXECUTABLE)), data)
-    return buffer.getvalue()
 
 
 def _write_zip(files: dict[str, bytes], out: Path, mark: str) -> None:
@@ -99,7 +98,7 @@ def _write_zip(files: dict[str, bytes], out: Path, mark: str) -> None:
                 earlier.getinfo(mark)
         except (OSError, KeyError, zipfile.BadZipFile):
             raise UsageError(f"{out}: exists, and is not an earlier bundle; choose another --out") from None
-    write_atomic(out, _zipped(files))
+    write_atomic(out, shipping.zipped(files))
 
 
 def _write_folder(files: dict[str, bytes], out: Path, platform: Platform, assignment: Assignment) -> None:
@@ -114,12 +113,10 @@ def _write_folder(files: dict[str, bytes], out: Path, platform: Platform, assign
         raise UsageError(f"{assignment.path}: this is the bundle's own copy; name the original")
     write_atomic(out / mark, files[mark])  # first, so that a run that was cut short can be repeated
     shutil.rmtree(packed, ignore_errors=True)
-    for stale in (out / platform.programs).glob("headcheck-*.whl"):
-        stale.unlink()
     for name, content in files.items():
         if name not in _INSTRUCTORS or not (out / name).exists():
             write_atomic(out / name, content)
-        if name.endswith(_EXECUTABLE):
+        if name.endswith(shipping.EXECUTABLE):
             (out / name).chmod(0o755)
 
 
@@ -164,7 +161,7 @@ def make_bundle(
     """Write the bundle for the platform `name`."""
     _require_allowed(name, assignment, seconds, packages)
     platform, files = PLATFORMS[name], lay_out(name, assignment, seed, seconds, packages, image)
-    if name == "classroom50" and len(_zipped(files)) > MAX_CLASSROOM50_BYTES:
+    if name == "classroom50" and len(shipping.zipped(files)) > MAX_CLASSROOM50_BYTES:
         raise UsageError(f"{assignment.path}: its bundle is past Classroom 50's limit of 10 MiB")
     held_out = {
         "mutants": sum(mutant.held_out for mutant in assignment.mutants),

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 SETTINGS = "bundle.json"
-INSTALL_MINUTES = 10  # allowed for setup.sh, where it runs in the same job as the grading
 
 _BESIDE = '$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)'
 _READABLE = "Students can read all that is in it: the reference, the properties, the mutants and the decoys."
@@ -18,11 +17,10 @@ class Platform:
     seconds: int  # the time limit, unless another is chosen
     most_seconds: int  # the longest that it allows
     jobs: int  # the most runs at a time that its memory has room for
-    private: bool  # whether students are kept from the bundle's files
-    programs: str  # where the scripts and the wheel go in the bundle
+    private: bool  # whether students are kept from the bundle's files and the grader's log
+    programs: str  # where the scripts and headcheck go in the bundle
     data: str  # where the settings and the assignment go
     shell: dict[str, str]  # where things are on the platform, as the scripts say it
-    prints: bool = False  # whether students read the grader's log, so that the feedback goes there too
 
 
 PLATFORMS = {
@@ -61,27 +59,6 @@ PLATFORMS = {
             "SUBMISSION": '"$PWD"',
             "RESULTS": "${HEADCHECK_RESULTS:?}",
         },
-        prints=True,
-    ),
-    "classroom": Platform(
-        title="GitHub Classroom",
-        next_step=f"Commit its .github folder to the template repository. {_READABLE} GitHub Classroom is "
-        "retired: the workflow still runs in any repository, and `headcheck bundle classroom50` is for "
-        "a successor.",
-        seconds=600,
-        most_seconds=(6 * 60 - INSTALL_MINUTES) * 60,  # a job of GitHub Actions has six hours
-        jobs=2,
-        private=False,
-        programs=".github/headcheck/",
-        data=".github/headcheck/",
-        shell={
-            "HOME": "${RUNNER_TEMP:-/tmp}/headcheck",
-            "HERE": _BESIDE,
-            "SETTINGS": f'"$here/{SETTINGS}"',
-            "SUBMISSION": '"$here/../.."',
-            "RESULTS": "${GITHUB_OUTPUT:?}",
-        },
-        prints=True,
     ),
     "prairielearn": Platform(
         title="PrairieLearn",

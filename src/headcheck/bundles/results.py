@@ -2,15 +2,12 @@
 
 import json
 import math
-from base64 import b64encode
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from headcheck.grading.points import Report, rounded
 from headcheck.support.reporting.markup import fenced, printable, without_commands
 
-MAX_TEXT = 40_000  # characters; a step's output reaches the next step in a variable of at most 128 KiB
-MAX_CLASSROOM_BYTES = 100_000
+MAX_TEXT = 40_000  # characters
 NOT_A_ZERO = "That is no fault of yours, and it is not a zero. Tell your instructor."
 
 
@@ -64,9 +61,9 @@ def out_of_time(seconds: int) -> Grade:
     )
 
 
-def _cut(text: str, limit: int = MAX_TEXT) -> str:
+def _cut(text: str) -> str:
     text = text.encode(errors="backslashreplace").decode().replace("\0", "")
-    return text if len(text) <= limit else text[:limit] + "\n[The rest is left out.]"
+    return text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "\n[The rest is left out.]"
 
 
 def gradescope(grade: Grade) -> Report:
@@ -94,25 +91,6 @@ def gradescope(grade: Grade) -> Report:
         "extra_data": {"graded": bool(grade.parts), "passed": grade.passed, "protections": grade.protections},
         "tests": tests,
     }
-
-
-def classroom(grade: Grade, limit: int = MAX_TEXT) -> Report:
-    """What GitHub Classroom's reporter reads from a step."""
-
-    def test(name: str, status: str, points: float, message: str) -> Report:
-        # The reporter prints messages to the log, where a line that starts with `::` is a command.
-        inert = _cut(message, limit).replace("::", ":\u200b:").replace("##[", "#\u200b#[")
-        details = {"test_code": "", "filename": "", "line_no": 0, "duration": round(grade.seconds * 1000)}
-        return {"name": name, "status": status, "score": points, "message": inert, **details}
-
-    tests = [
-        test(part.name, "pass" if part.passed else "fail", part.points, "\n\n".join(texts))
-        for index, part in enumerate(grade.parts)
-        for texts in [[part.text] if index else [grade.summary, part.text]]
-    ]
-    status = "error" if not tests else "pass" if grade.passed else "fail"
-    tests = tests or [test("Not graded", "error", 0, grade.summary)]
-    return {"version": 1, "status": status, "max_score": grade.max_points, "tests": tests}
 
 
 def classroom50(grade: Grade) -> Report:
@@ -153,17 +131,7 @@ def prairielearn(grade: Grade) -> Report:
     return {"gradable": True, "score": score, "message": _cut(grade.summary), "tests": tests}
 
 
-def _step_output(grade: Grade) -> str:
-    limit = MAX_TEXT
-    while len(encoded := b64encode(json.dumps(classroom(grade, limit)).encode())) > MAX_CLASSROOM_BYTES:
-        limit //= 2
-    return f"result={encoded.decode()}\n"
-
-
-# The text of each platform's result file.
-WRITERS: dict[str, Callable[[Grade], str]] = {
-    "gradescope": lambda grade: json.dumps(gradescope(grade), indent=2) + "\n",
-    "classroom50": lambda grade: json.dumps(classroom50(grade)),
-    "classroom": _step_output,
-    "prairielearn": lambda grade: json.dumps(prairielearn(grade), indent=2) + "\n",
-}
+def result_file(platform: str, grade: Grade) -> str:
+    """The text of a platform's result file."""
+    write = {"gradescope": gradescope, "classroom50": classroom50, "prairielearn": prairielearn}[platform]
+    return json.dumps(write(grade), indent=2) + "\n"

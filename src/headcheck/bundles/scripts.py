@@ -38,7 +38,8 @@ make_venv
 install --no-deps "torch==@TORCH@+cpu" ||
     install --no-deps "torch==@TORCH@+cpu" \
         --index-url "${HEADCHECK_TORCH_INDEX:-https://download.pytorch.org/whl/cpu}"
-install --constraint "$here/constraints.txt" --requirement "$here/requirements.txt" "$here/@WHEEL@"
+install --requirement "$here/pinned.txt" --requirement "$here/requirements.txt"
+"$home/venv/bin/python" -m zipfile -e "$here/headcheck.zip" "$home/venv/lib/python@PYTHON@/site-packages"
 "$home/venv/bin/python" -P -c 'import torch, headcheck.bundles.autograde'
 echo "headcheck is ready."
 """
@@ -62,40 +63,6 @@ main() {
     esac
 }
 main; exit
-"""
-
-WORKFLOW = """\
-name: Autograding Tests
-on: [push, repository_dispatch]
-permissions:
-  checks: write
-  actions: read
-  contents: read
-jobs:
-  run-autograding-tests:
-    runs-on: ubuntu-latest
-    timeout-minutes: @MINUTES@
-    if: github.actor != 'github-classroom[bot]'
-    steps:
-      - uses: actions/checkout@v5
-        with:
-          persist-credentials: false
-      - uses: actions/setup-python@v6
-        continue-on-error: true
-        with:
-          python-version: "@PYTHON@"
-      - name: Install headcheck
-        continue-on-error: true
-        run: bash .github/headcheck/setup.sh
-      - name: Grade
-        id: headcheck
-        run: bash .github/headcheck/run_autograder
-      - name: Autograding Reporter
-        uses: classroom-resources/autograding-grading-reporter@v1
-        env:
-          HEADCHECK_RESULTS: ${{ steps.headcheck.outputs.result }}
-        with:
-          runners: headcheck
 """
 
 # Classroom 50 runs this with its own Python, in the student's checkout, so it needs no package.

@@ -21,7 +21,7 @@ COMMANDS = {
     "start": "lay out stubs, the contract and an example test",
     "diff": "compare your implementation with the reference, once you pass",
     "grade": "grade a whole class, from its download to the gradebook files",
-    "bundle": "write an autograder for Gradescope, Classroom 50, GitHub Classroom or PrairieLearn",
+    "bundle": "write an autograder for Gradescope, Classroom 50 or PrairieLearn",
     "audit": "does this real model have a known fault?",
     "finetune": "train a text classifier on a pretrained backbone, and predict with it",
     "compare": "train the tabular heads under one protocol, and report on them with plots",
