@@ -133,14 +133,14 @@ def _importer_wants(module: str, public: set[str]) -> bool:
     return 2 * len(used & {"*", *public}) > len(used)
 
 
-def _meant(module: str, found: ModuleSpec | None, beside: Path) -> str | None:
+def _meant(module: str, found: ModuleSpec | None, default: str) -> str | None:
     """The file, or "reference", that an import of a built-in assignment's name asks for; None if neither."""
     from headcheck.course.assignment import load_assignment
 
     assignment = load_assignment(module)
     public = set(assignment.public)
     if found is None:
-        return (str(beside) if beside.is_file() else "reference") if _importer_wants(module, public) else None
+        return default if _importer_wants(module, public) else None
     # It imports without us. All that a solution may lack is the provided blocks.
     defined = {getattr(node, "name", None) for node in _tree(str(found.origin)).body}
     return found.origin if assignment.blocks and len(defined & public) >= MIN_DEFINED else None
@@ -150,7 +150,7 @@ def _holds_python(namespace: ModuleSpec) -> bool:
     return any(any(Path(folder).rglob("*.py")) for folder in namespace.submodule_search_locations or ())
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _AssignmentFinder(importlib.abc.MetaPathFinder):
     """Answers the import of an assignment's module with the implementation that is meant."""
 
     def __init__(self, config: pytest.Config) -> None:
@@ -179,14 +179,15 @@ class _Finder(importlib.abc.MetaPathFinder):
         if name not in self._chosen and (name in self._named or name in self._built_in):
             others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
             found, beside = next(filter(None, others), None), self._here / f"{name}.py"
+            default = str(beside) if beside.is_file() else "reference"
             if found and not found.origin and not _holds_python(found):
                 found = None  # a folder of data that happens to have the name
             if name in self._named and not (found and found.origin):
-                choice: str | None = str(beside) if beside.is_file() else "reference"
+                choice: str | None = default
             elif found and Path(found.origin or "").name != f"{name}.py":
                 choice = None  # a package of the user's
             else:
-                choice = found.origin if found and name in self._named else _meant(name, found, beside)
+                choice = found.origin if found and name in self._named else _meant(name, found, default)
             if choice:
                 self._chosen[name] = _choose(self._named.get(name, name), choice, self._here)[1]
         if name not in self._chosen:
@@ -195,14 +196,14 @@ class _Finder(importlib.abc.MetaPathFinder):
         return source.spec(name)
 
 
-_FINDER = pytest.StashKey[_Finder]()
+_FINDER = pytest.StashKey[_AssignmentFinder]()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """Install the import hook before any conftest.py can import an assignment's module."""
     try:
-        finder = early_config.stash[_FINDER] = _Finder(early_config)
+        finder = early_config.stash[_FINDER] = _AssignmentFinder(early_config)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
     sys.meta_path.insert(0, finder)
@@ -211,5 +212,6 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     """Say which implementation each import was given."""
-    for name, source in config.stash[_FINDER].used.items() if _FINDER in config.stash else ():
-        terminalreporter.write_line(f"headcheck: `import {name}` was {source.label}")
+    if _FINDER in config.stash:
+        for name, source in config.stash[_FINDER].used.items():
+            terminalreporter.write_line(f"headcheck: `import {name}` was {source.label}")

@@ -12,10 +12,10 @@ import pytest
 
 from headcheck import api
 from headcheck.bundles import results, shipping
-from headcheck.bundles.packing import pack
-from headcheck.bundles.results import Grade, Part
+from headcheck.bundles.results import Grade, Section
 from headcheck.cli import main
 from headcheck.course.assignment import load_assignment
+from headcheck.course.packing import pack
 from headcheck.support.files import write_atomic
 
 RETRIEVAL = Path(__file__).parents[2] / "examples" / "retrieval"
@@ -81,13 +81,13 @@ def test_an_extension_of_a_built_in_assignment_stands_alone(tmp_path):
 def test_a_package_assignment_is_packed_with_or_without_its_held_out_properties(tmp_path, private):
     original = shutil.copytree(RETRIEVAL, tmp_path / "course")
     shutil.copytree(original / "solution", original / "decoys" / "as_a_package")
-    files = pack(load_assignment(original), private)
+    files = pack(load_assignment(original), "whole" if private else "public")
     shutil.rmtree(original)
     for name, data in files.items():
         write_atomic(tmp_path / name, data)
     packed = load_assignment(tmp_path)
     assert (packed.files, packed.banned) == (load_assignment(RETRIEVAL).files, ("heapq",))
-    assert list(packed.decoy_files) == ["as_a_package"] and len(packed.mutants) == 7
+    assert packed.decoys["as_a_package"] == packed.files and len(packed.mutants) == 7
     assert any("test_edges" in name for name in files) == (packed.held_out_suite is not None) == private
 
 
@@ -130,7 +130,7 @@ def test_the_setup_script_parses(tmp_path, platform):
 
 def test_a_students_text_stays_text_and_fits():
     text = "::error::x\n##[error]x\n\udc80" + "𝒳" * 100_000
-    grade = Grade("<b>", (Part("a", 1, 2, False, text), Part("b", 2, 2, True, text)))
+    grade = Grade("<b>", (Section("a", 1, 2, False, text), Section("b", 2, 2, True, text)))
     assert len(results.classroom50(grade)["body"]) < 41_000
     page = results.gradescope(grade)
     assert {page["output_format"], *(test["output_format"] for test in page["tests"])} == {"text"}
@@ -152,7 +152,7 @@ def test_a_time_limit_that_the_platform_does_not_allow_is_refused(tmp_path, cour
     [(5.14, 4, [5, 4]), (5.5, 3.5, [6, 3]), (5.4, 0.1, [5, 1]), (0, 0, [0, 0])],
 )
 def test_classroom_50_gets_whole_points_that_add_up(tests, implementation, scores):
-    grade = Grade("```", (Part("a", tests, 6, False, ""), Part("b", implementation, 4, False, "")))
+    grade = Grade("```", (Section("a", tests, 6, False, ""), Section("b", implementation, 4, False, "")))
     written = results.classroom50(grade)
     assert [test["score"] for test in written["result"]["tests"]] == scores
     assert (written["result"]["score"], written["result"]["max-score"]) == (sum(scores), 10)

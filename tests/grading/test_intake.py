@@ -9,7 +9,7 @@ import pytest
 from headcheck.grading import tree
 from headcheck.grading.intake import open_class
 from headcheck.grading.people import Person
-from headcheck.grading.unpack import Refused, unpack
+from headcheck.grading.unpack import Unopenable, unpack
 from headcheck.support.decoding import using_encoding
 from headcheck.support.errors import HarnessError, UsageError
 from headcheck.support.names import file_stem
@@ -151,7 +151,7 @@ def test_gradescope(lay_out, container):
         assert by_name["Student B"].person == Person("Student B", email="b@example.edu")
         assert {s.submitted for s in found.submissions} == {datetime(2026, 3, 2, 4, 30, tzinfo=UTC)}
         assert list(unpack(by_name["Student B"].folder, "heads").files.values()) == [A.encode()]
-        with pytest.raises(Refused, match="has no such folder"):
+        with pytest.raises(Unopenable, match="has no such folder"):
             unpack(by_name["Student C"].folder, "heads")
 
 
@@ -213,7 +213,7 @@ def test_control_characters_never_reach_a_name(lay_out):
 def test_a_linked_submission_is_listed_but_not_followed(lay_out):
     root = lay_out({"student-01/test_heads.py": A})
     (root / "student-02").symlink_to(root / "student-01")
-    with open_class(root, "heads") as found, pytest.raises(Refused, match="links are not followed"):
+    with open_class(root, "heads") as found, pytest.raises(Unopenable, match="links are not followed"):
         unpack(found.submissions[1].folder, "heads")
 
 

@@ -2,14 +2,14 @@
 
 import pytest
 
-from headcheck.course.assignment import Points
+from headcheck.course.marks import Marks
+from headcheck.course.points import Points
 from headcheck.grading.gradebook import moodle_csv
 from headcheck.grading.intake import open_class
 from headcheck.grading.notices import class_notes
 from headcheck.grading.overrides import Override, read_overrides
-from headcheck.grading.points import Marks
 from headcheck.grading.roster import enrol, read_roster
-from headcheck.grading.rows import Row
+from headcheck.grading.rows import GradeRow
 from headcheck.grading.store import Store
 
 CANVAS = """\
@@ -52,7 +52,7 @@ def work_of(students):
 
 
 def rows(students, points=6):
-    return [Row(student, "graded", Marks(tests=points)) for student in students.values()]
+    return [GradeRow(student, "graded", Marks(tests=points)) for student in students.values()]
 
 
 def test_an_unknown_canvas_teammate_is_blank(enrolled):

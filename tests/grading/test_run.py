@@ -9,13 +9,13 @@ from html.parser import HTMLParser
 import jsonschema
 import pytest
 
-from headcheck.course.assignment import Points
+from headcheck.course.marks import mark, rounded
+from headcheck.course.points import Points
+from headcheck.grading.classes import changed_conditions, changed_verdicts
 from headcheck.grading.intake import open_class
 from headcheck.grading.overrides import Override
 from headcheck.grading.page import Pitfall
 from headcheck.grading.people import Enrolled, Person
-from headcheck.grading.points import mark, rounded
-from headcheck.grading.replay import changed_conditions, changed_verdicts
 from headcheck.grading.roster import enrol
 from headcheck.grading.run import Grader, grade_class, publish
 from headcheck.grading.store import open_store

@@ -7,11 +7,11 @@ import zipfile
 
 import pytest
 
-from headcheck.course.handin.draft import Draft
-from headcheck.course.handin.names import name_for_pytest
+from headcheck.course.handin.draft import HandedIn, write_files
+from headcheck.course.handin.names import name_tests, tell_namesakes_apart
 from headcheck.grading import tree
 from headcheck.grading import unpack as limits
-from headcheck.grading.unpack import Refused, Work, unpack
+from headcheck.grading.unpack import Unopenable, Unpacked, unpack
 
 OLD, NEW, OTHER = "def test_a(): assert 1\n", "def test_a(): assert 2\n", "def test_b(): assert 3\n"
 
@@ -22,9 +22,10 @@ def work(lay_out):
 
     def read(files):
         found = unpack(tree.disk_folder(lay_out(files)), "heads")
-        draft = Draft(found.files, "heads", notes=found.notes)
-        name_for_pytest(draft)
-        return Work(draft.files, draft.told(), found.incomplete or bool(draft.doubts))
+        draft = HandedIn(found.files, "heads", notes=found.notes)
+        name_tests(draft)
+        tell_namesakes_apart(draft)
+        return Unpacked(draft.files, draft.told(), found.incomplete or bool(draft.doubts))
 
     return read
 
@@ -182,7 +183,7 @@ def test_nothing_is_written_outside(work, zipped, tmp_path):
     escapes = ["../up.py", "a/../../up.py", "..\\up.py", f"{tmp_path}/absolute.py", "C:\\drive.py"]
     files = {"test_heads.py": NEW, link: str(tmp_path), "link/through.py": "", **dict.fromkeys(escapes, "")}
     found = work({"hw.zip": zipped(files)})
-    found.write(tmp_path / "deep" / "out")
+    write_files(found.files, tmp_path / "deep" / "out")
     written = {str(p.relative_to(tmp_path)) for p in tmp_path.rglob("*.py")}
     assert written == {"deep/out/test_heads.py", "deep/out/link/through.py"}
     assert sum("leads outside" in note for note in found.notes) == len(escapes) - 1  # two are one path
@@ -202,7 +203,7 @@ def test_links_and_pipes_on_disk_are_left_out(lay_out, tmp_path):
 
 def test_a_file_and_a_folder_of_one_name_can_both_be_written(work, zipped, tmp_path):
     found = work({"hw.zip": zipped({"a": "1", "a/b.txt": "2", "x" * 300: "3", "test_heads.py": NEW})})
-    found.write(tmp_path / "out")
+    write_files(found.files, tmp_path / "out")
     assert sorted(p.read_text() for p in (tmp_path / "out").rglob("*") if p.is_file()) == ["1", "2", NEW]
     assert found.notes[0].endswith("its name is too long.")
 
@@ -227,10 +228,10 @@ def test_limits(lay_out, zipped, monkeypatch):
         "only zip, tar": {"hw.rar": "Rar!"},
     }
     for number, (message, files) in enumerate(cases.items()):
-        with pytest.raises(Refused, match=message):
+        with pytest.raises(Unopenable, match=message):
             unpack(tree.disk_folder(lay_out(files, str(number))), "heads")
     monkeypatch.setattr(tree, "MAX_ARCHIVE_BYTES", 100)
-    with pytest.raises(Refused, match="larger than the limit"):
+    with pytest.raises(Unopenable, match="larger than the limit"):
         unpack(tree.disk_folder(lay_out({"hw.zip": nested}, "large")), "heads")
 
 
@@ -248,6 +249,6 @@ def test_a_damaged_archive_is_refused_or_read_but_never_crashes(zipped):
                 OLD.encode(),
                 b"",
             }
-        except Refused:
+        except Unopenable:
             refused += 1
     assert refused > 300

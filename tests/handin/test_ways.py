@@ -11,7 +11,7 @@ from headcheck.course.assignment import load_assignment
 from headcheck.course.check import check_folder
 from headcheck.course.documents import check_report
 from headcheck.course.options import Options
-from headcheck.course.view import as_text
+from headcheck.course.view import CourseReport
 from headcheck.engine.local import LocalExecutor
 from headcheck.support.schema import schema
 
@@ -237,8 +237,8 @@ def test_it_earns_full_marks_with_a_note(check, way):
     files, note = (REPAIRED | MORE_REPAIRED)[way]
     report = check(files)
     earned = report["verify"] and report["verify"]["score"], report["mutate"]["score"], report["obstacles"]
-    assert earned == (1, 1, []), as_text(report)
-    assert all(test["valid"] for test in report["mutate"]["tests"]), as_text(report)
+    assert earned == (1, 1, []), str(CourseReport(report))
+    assert all(test["valid"] for test in report["mutate"]["tests"]), str(CourseReport(report))
     assert note in " ".join(report["notes"])
 
 
@@ -250,7 +250,7 @@ def test_what_cannot_be_repaired_is_named(check, way):
     report = check(files)
     assert [(o["part"], o["kind"], o["blocks_grade"]) for o in report["obstacles"]] == [
         (part, kind, blank)
-    ], as_text(report)
+    ], str(CourseReport(report))
     assert cause in report["obstacles"][0]["cause"] and not report["passed"]
 
 
@@ -272,4 +272,4 @@ def test_an_unwritten_function_costs_only_its_own_part(check):
 def test_reaching_for_the_reference_is_a_zero_with_the_line(check, line):
     report = check(package() | {"test_a.py": f"{line}\n{TESTS}"})
     assert (report["mutate"]["score"], report["obstacles"]) == (0, [])
-    assert "test_a.py:1" in as_text(report)
+    assert "test_a.py:1" in str(CourseReport(report))

@@ -10,7 +10,7 @@ import pytest
 from headcheck import api
 from headcheck.course.assignment import load_assignment
 from headcheck.course.preloading import heavy_imports
-from headcheck.course.view import as_text
+from headcheck.course.view import CourseReport
 from headcheck.support.schema import schema
 
 RETRIEVAL = Path(__file__).parents[2] / "examples" / "retrieval"
@@ -39,7 +39,7 @@ def test_an_assignment_needs_no_mutants(check, course):
     assignment = load_assignment(course())
     assert (assignment.points.tests, assignment.points.implementation) == (0, 100)
     report = check({"hw.py": REFERENCE}, assignment)
-    assert report["passed"] and "Mutants" not in as_text(report)
+    assert report["passed"] and "Mutants" not in str(CourseReport(report))
     assert not check({"notes.txt": ""}, assignment)["passed"]
     with pytest.raises(api.UsageError, match="it has no mutants"):
         api.mutate(assignment=assignment.path)
@@ -54,7 +54,7 @@ def test_a_parametrised_property_counts_once_in_its_part(check, course):
     report = check({"hw.py": REFERENCE.replace("2 * x", "x * x")}, load_assignment(course(PARTS)))
     jsonschema.validate(report, schema("check"))
     assert report["verify"]["score"] == (30 + 10 * 2 / 4) / 40
-    assert "d: 0.5 of 1 property, so 5 of 10 points.\nIn all 35 of 40 points." in as_text(report)
+    assert "d: 0.5 of 1 property, so 5 of 10 points.\nIn all 35 of 40 points." in str(CourseReport(report))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_held_out_property_counts_and_tells_nothing(check):
     faulty = DECOY.replace("    terms = {}\n", "    terms = {}\n    1 / sum(map(len, index.documents))\n")
     report = check({"retrieval.py": faulty}, load_assignment(RETRIEVAL))["verify"]
     assert report["score"] == pytest.approx(1 - 20 / 50 / 5)
-    assert "Held out, and so not shown: 1 failing" in as_text(report)
+    assert "Held out, and so not shown: 1 failing" in str(CourseReport(report))
     assert not any(word in json.dumps(report) for word in ("empty", "edges", "ZeroDivision"))
 
 
@@ -102,7 +102,7 @@ def test_a_banned_name_costs_only_the_part_that_calls_it(check, course, banned, 
     report = check({"hw.py": f"{least}\ndef double(x): return 2 * x"}, assignment)["verify"]
     failed = {found["name"]: found["failure"] for found in report["properties"] if found["failure"]}
     assert failed == ({"test_least": "banned"} if line else {})
-    assert not line or f"Not allowed: hw.py:{line} uses {banned}" in as_text(report)
+    assert not line or f"Not allowed: hw.py:{line} uses {banned}" in str(CourseReport(report))
 
 
 @pytest.mark.parametrize("name", ["heapq.nsmalest", "list.sort"])

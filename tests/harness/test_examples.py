@@ -168,5 +168,5 @@ def test_a_class_of_one_distinct_text_cannot_be_split():
 
 
 def test_reading_needs_no_torch():
-    code = "import sys, headcheck.examples; sys.exit(bool({'torch', 'numpy'} & sys.modules.keys()))"
+    code = "import sys, headcheck.support.examples; sys.exit(bool({'torch', 'numpy'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -4,7 +4,7 @@ import pytest
 
 from headcheck import api
 from headcheck.course.assignment import load_assignment
-from headcheck.course.view import as_text
+from headcheck.course.view import CourseReport
 
 PROPERTIES = '''
 import pytest
@@ -53,7 +53,7 @@ def test_failures_are_grouped_by_cause_with_pitfalls_first_and_argument_checks_l
         ("raised", ["test_save_writes", "test_save_again[1]", "test_save_again[2]"]),
         ("refusal", ["test_total_refuses_text"]),
     ]
-    text = as_text(report)
+    text = str(CourseReport(report))
     assert "Raised at hw.py:4\n  TypeError" in text and text.count("TypeError") == 1
     assert "It adds." in text and "It writes." not in text
 
@@ -68,7 +68,9 @@ def test_the_line_follows_an_edit_above_it_with_the_cache_on(course, folder):
 def test_a_name_that_the_properties_cannot_import_is_one_finding(course, folder):
     report = api.verify(folder({"hw.py": FAULTY.replace("def save", "def store")}), assignment=course)
     assert [(kind, len(names)) for kind, names in named(report)] == [("import", 7)]
-    assert "cannot import name 'save'" in as_text(report) and "Broken" not in as_text(report)
+    assert "cannot import name 'save'" in str(CourseReport(report)) and "Broken" not in str(
+        CourseReport(report)
+    )
 
 
 @pytest.mark.full

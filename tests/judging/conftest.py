@@ -13,8 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from headcheck.course.assignment import Assignment, Points
+from headcheck.course.assignment import Assignment
 from headcheck.course.patches import Curated
+from headcheck.course.points import Points
 from headcheck.engine.cache import Cache
 from headcheck.engine.hunt import Hunter
 from headcheck.engine.model import (
@@ -195,10 +196,10 @@ class World:
             **dict.fromkeys(("hint_level", "most_hints"), "symptom"),
             name="m",
             module="m",
-            reference=SOURCE,
+            files={"m.py": SOURCE},
             independent=False,
             mutants=tuple(self.mutant(m) if isinstance(m, str) else m for m in mutants),
-            decoys={name: self.variant(name)["m"] for name in decoys},
+            decoys={name: {"m.py": self.variant(name)["m"]} for name in decoys},
             held_out_decoys=frozenset(),
             threshold=0.5,
             diff=True,

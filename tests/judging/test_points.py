@@ -2,8 +2,8 @@
 
 import pytest
 
-from headcheck.course.assignment import Points
-from headcheck.grading.points import Marks, mark, maximum, rounded
+from headcheck.course.marks import Marks, mark, maximum, rounded
+from headcheck.course.points import Points
 
 WEIGHTS = Points(tests=60, implementation=40, cap=0.5)
 

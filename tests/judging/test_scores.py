@@ -40,9 +40,9 @@ def test_a_pass_needs_the_threshold_and_every_required_mutant(world, required, t
     assert (result.score, result.passed, result.threshold) == (0.5, passed, threshold)
     assert result.tests == {"t.py::adds": None, "t.py::bad": "fails on the reference: wrong (explained)"}
     assert (result.suite, result.own, result.matrix, result.witnesses) == ("theirs", False, None, {})
-    assert [(m.id, v.status, v.reached_by) for m, v in result.verdicts] == [
-        ("add", "killed", ()),
-        ("negate", "uncovered", ()),
+    assert [(m.id, v.status) for m, v in result.verdicts] == [
+        ("add", "killed"),
+        ("negate", "uncovered"),
     ]
 
 
@@ -116,9 +116,8 @@ def test_a_held_out_decoy_is_not_described(world):
     ("own", "arguments", "guarded", "runs", "on"),
     [
         (True, {}, False, 1, "the reference"),
-        (True, {"decoys": True}, False, 4, "correct implementations"),
         (False, {}, True, 4, "correct implementations"),
-        (False, {"trusted": True, "decoys": False}, False, 1, "the reference"),
+        (False, {"trusted": True}, False, 4, "correct implementations"),
     ],
 )
 def test_other_peoples_tests_are_guarded_and_meet_the_decoys(world, heard, own, arguments, guarded, runs, on):

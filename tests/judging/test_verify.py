@@ -2,10 +2,11 @@
 
 import pytest
 
-from headcheck.course.assignment import Points
-from headcheck.course.check import check_assignment, check_folder, find_solution
+from headcheck.course.check import check_assignment, check_folder
+from headcheck.course.implementations import find_solution
 from headcheck.course.options import Options
-from headcheck.course.verify import Failure, Property, VerifyResult, verify
+from headcheck.course.points import Points
+from headcheck.course.verify import FailureKind, Property, VerifyResult, verify
 from headcheck.engine.model import DisallowedImport, Outcome, Record
 from headcheck.support.errors import HarnessError, UsageError
 
@@ -62,7 +63,7 @@ def test_a_property_that_did_not_report_has_not_passed(world):
     w = world({"test_a": lambda m, run: run.takes(99), "test_b": passes}, text=TEXT)
     reason = "not run: an earlier property of its group did not finish"
     assert verified(w).properties[1:] == [Property("test_b", "t.py", "Also.", False, reason=reason)]
-    assert [found.failure for found in verified(w).properties] == [Failure.UNFINISHED] * 2
+    assert [found.failure for found in verified(w).properties] == [FailureKind.UNFINISHED] * 2
 
 
 def test_a_file_that_cannot_be_loaded_fails_under_its_own_name(world):
@@ -222,10 +223,10 @@ def test_a_result_keeps_its_options_and_a_pass_has_no_reason(world):
 @pytest.mark.parametrize(
     ("ending", "failure"),
     [
-        ({}, Failure.WRONG),
-        ({"details": {"raised": "KeyError"}}, Failure.RAISED),
-        ({"details": {"refusal": "", "raised": "KeyError"}}, Failure.REFUSAL),
-        ({"error": "BannedCallError"}, Failure.BANNED),
+        ({}, FailureKind.WRONG),
+        ({"details": {"raised": "KeyError"}}, FailureKind.RAISED),
+        ({"details": {"refusal": "", "raised": "KeyError"}}, FailureKind.REFUSAL),
+        ({"error": "BannedCallError"}, FailureKind.BANNED),
     ],
 )
 def test_kinds_of_failure(world, ending, failure):
@@ -236,8 +237,8 @@ def test_kinds_of_failure(world, ending, failure):
 def test_the_properties_of_a_file_that_cannot_be_loaded_get_its_reason(world):
     properties = verified(world({"t.py": adds}, text=TEXT), WRONG).properties
     assert [(found.name, found.sentence, found.failure, found.reason) for found in properties] == [
-        ("test_a", "Adds.", Failure.IMPORT, "in m.py (explained)"),
-        ("test_b", "Also.", Failure.IMPORT, "in m.py (explained)"),
+        ("test_a", "Adds.", FailureKind.IMPORT, "in m.py (explained)"),
+        ("test_b", "Also.", FailureKind.IMPORT, "in m.py (explained)"),
     ]
 
 
@@ -289,7 +290,7 @@ def test_a_package_needs_no_init_file_and_brings_its_siblings(course, tmp_path):
     (tmp_path / "work/extra.py").touch()
     files = {"m/__init__.py": w.assignment().reference, "m/part.py": "", "extra.py": ""}
     w.run = lambda job: Record(outcomes=[Outcome("p.py::test_a", "passed")], finished=True)
-    result = check(assignment=w.assignment([], reference_files=files, siblings=("extra",)))
+    result = check(assignment=w.assignment([], files=files, siblings=("extra",)))
     assert result.verify.solution.keys() == files.keys()
 
 

@@ -21,7 +21,7 @@ FILES = [
 
 
 def faults(decoy):
-    source, found = HEADS.decoys[decoy], []
+    source, found = HEADS.decoys[decoy]["heads.py"], []
     for fault in (fault for file in FILES if file["base"] == decoy for fault in file["faults"]):
         assert [source.count(edit["old"]) for edit in fault["edits"]] == [1] * len(fault["edits"]), fault[
             "id"
@@ -48,7 +48,7 @@ def test_every_fault_still_applies():
 @pytest.mark.full
 @pytest.mark.parametrize(("decoy", "seed"), [(name, seed) for seed, name in enumerate(HEADS.decoys, 1)])
 def test_a_correct_solution_raises_no_alarm_on_other_seeds(executor, decoy, seed):
-    solution = {"heads.py": HEADS.decoys[decoy].encode()}
+    solution = {"heads.py": HEADS.decoys[decoy]["heads.py"].encode()}
     result = verify(HEADS, executor, Options(seed=seed), solution, decoy, student=True)
     assert [(found.name, found.reason) for found in result.properties if not found.passed] == []
 
@@ -56,7 +56,7 @@ def test_a_correct_solution_raises_no_alarm_on_other_seeds(executor, decoy, seed
 @pytest.mark.full
 @pytest.mark.parametrize("decoy", HEADS.decoys)
 def test_every_single_fault_is_found(executor, decoy):
-    assignment = dataclasses.replace(HEADS, reference=HEADS.decoys[decoy])
+    assignment = dataclasses.replace(HEADS, files=HEADS.decoys[decoy])
     runner = runner_for(assignment, executor, Options(seed=7), assignment.suite)
     verdicts = Hunter(runner, validate(runner, repeats=0), import_error_kills=True).hunt_all(faults(decoy))
     assert [verdict.id for verdict in verdicts if not verdict.killed] == []

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from headcheck.course.start import StartReport
     from headcheck.course.view import CourseReport
     from headcheck.engine.model import Executor
-    from headcheck.gate.drafting.view import DraftReport
+    from headcheck.gate.drafting.draft import DraftReport
 
 __all__ = [
     "PROFILES",
@@ -54,7 +54,15 @@ Place = str | os.PathLike[str]
 
 @contextlib.contextmanager
 def _running(
-    named: Place | Assignment, jobs: int | None, scheduler: str | None, encoding: str | None, **choices: Any
+    named: Place | Assignment,
+    seed: int,
+    jobs: int | None,
+    scheduler: str | None,
+    timeout: float | None,
+    no_cache: bool,
+    encoding: str | None,
+    progress: Progress | None,
+    **choices: Any,
 ) -> Iterator[tuple[Assignment, Executor, Options]]:
     """The assignment, an executor and the options, for as long as the block runs."""
     from headcheck.course.assignment import Assignment, load_assignment
@@ -63,7 +71,9 @@ def _running(
 
     with using_encoding(encoding):
         loaded = named if isinstance(named, Assignment) else load_assignment(os.fspath(named))
-        options = options_for(loaded, **choices)
+        options = options_for(
+            loaded, seed=seed, timeout=timeout, no_cache=no_cache, progress=progress, **choices
+        )
         try:
             with executors.open_executor(jobs, scheduler) as executor:
                 yield loaded, executor, options
@@ -101,16 +111,11 @@ def verify(
     from headcheck.course.documents import verify_report
     from headcheck.course.runs import solution_at
 
-    choices = {
-        "seed": seed,
-        "profile": profile,
-        "timeout": timeout,
-        "no_cache": no_cache,
-        "progress": progress,
-    }
-    with _running(assignment, jobs, scheduler, encoding, **choices) as (loaded, executor, options):
-        path, solution = (None, None) if file is None else solution_at(Path(file), loaded)
-        result = verifying.verify(loaded, executor, options, solution, str(path or "the reference"))
+    with _running(
+        assignment, seed, jobs, scheduler, timeout, no_cache, encoding, progress, profile=profile
+    ) as run:
+        path, solution = (None, None) if file is None else solution_at(Path(file), run[0])
+        result = verifying.verify(*run, solution, str(path or "the reference"))
     return _report(verify_report(result), file, assignment)
 
 
@@ -141,23 +146,15 @@ def mutate(
     from headcheck.course.documents import mutate_report
     from headcheck.course.runs import suite_at
 
-    choices = {
-        "seed": seed,
-        "profile": profile,
-        "timeout": timeout,
-        "no_cache": no_cache,
-        "progress": progress,
-    }
-    choices |= {"hints": hints, "matrix": matrix, "all_mutants": all_mutants}
-    with _running(assignment, jobs, scheduler, encoding, **choices) as (loaded, executor, options):
+    choices = {"profile": profile, "hints": hints, "matrix": matrix, "all_mutants": all_mutants}
+    with _running(assignment, seed, jobs, scheduler, timeout, no_cache, encoding, progress, **choices) as run:
+        loaded = run[0]
         if not loaded.mutants:
             cause = "this kit leaves the mutants to the server" if loaded.server else "it has no mutants"
             raise UsageError(f"{loaded.path}: {cause}; use `check` or `verify`")
         path = None if suite is None else Path(suite)
         tests, own = suite_at(path, loaded)
-        result = mutating.mutate(
-            loaded, executor, options, tests, str(path or "the properties"), trusted or own
-        )
+        result = mutating.mutate(*run, tests, str(path or "the properties"), trusted or own)
     return _report(mutate_report(result), suite, assignment)
 
 
@@ -184,15 +181,8 @@ def check(
     from headcheck.course.check import check_assignment, check_folder
     from headcheck.course.documents import check_report
 
-    choices = {
-        "seed": seed,
-        "profile": profile,
-        "timeout": timeout,
-        "no_cache": no_cache,
-        "progress": progress,
-    }
-    choices |= {"hints": hints, "matrix": matrix, "all_mutants": all_mutants}
-    with _running(assignment, jobs, scheduler, encoding, **choices) as run:
+    choices = {"profile": profile, "hints": hints, "matrix": matrix, "all_mutants": all_mutants}
+    with _running(assignment, seed, jobs, scheduler, timeout, no_cache, encoding, progress, **choices) as run:
         result = check_assignment(*run) if folder is None else check_folder(Path(folder), *run)
     return _report(check_report(result), folder, assignment)
 
@@ -220,9 +210,7 @@ def diff(
     """Compare a folder's implementation with the reference. `diff` is None until the folder passes."""
     from headcheck.course import diff as comparing
 
-    with _running(
-        assignment, jobs, scheduler, encoding, seed=seed, timeout=timeout, progress=progress
-    ) as run:
+    with _running(assignment, seed, jobs, scheduler, timeout, False, encoding, progress) as run:
         return comparing.diff(Path(folder), *run)
 
 
@@ -241,14 +229,9 @@ def assignment(
     """Check that an assignment is fit to hand out."""
     from headcheck.course.soundness import soundness_report
 
-    choices = {
-        "seed": seed,
-        "profile": profile,
-        "timeout": timeout,
-        "no_cache": no_cache,
-        "progress": progress,
-    }
-    with _running(assignment, jobs, scheduler, encoding, **choices) as run:
+    with _running(
+        assignment, seed, jobs, scheduler, timeout, no_cache, encoding, progress, profile=profile
+    ) as run:
         return soundness_report(*run)
 
 
@@ -278,9 +261,8 @@ def draft(
     require_numbers({"mutants": Range(int, 1, 99)}, {"mutants": mutants})
     with using_encoding(encoding):
         bare = drafting.bare_assignment(Path(reference), Path(tests), Path(out), module)
-    choices = {"seed": seed, "timeout": timeout, "no_cache": no_cache, "progress": progress}
-    with _running(bare, jobs, scheduler, encoding, **choices) as (_, executor, options):
-        return drafting.draft(bare, mutants, executor, options)
+    with _running(bare, seed, jobs, scheduler, timeout, no_cache, encoding, progress) as run:
+        return drafting.draft(*run, mutants)
 
 
 def kit(folder: Place, *, assignment: Place = "heads", encoding: str | None = None) -> KitReport:

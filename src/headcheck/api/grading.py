@@ -11,6 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from headcheck.api.course import Place
 from headcheck.bundles.platforms import PLATFORMS as _PLATFORMS
 from headcheck.support.decoding import named_encoding, using_encoding
 from headcheck.support.errors import UsageError
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 __all__ = ["PLATFORMS", "bundle", "grade"]
 
 PLATFORMS = tuple(_PLATFORMS)
-Place = str | os.PathLike[str]
 
 
 def _deadline(due: str | None) -> datetime | None:

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from headcheck import sandbox
 from headcheck.bundles.platforms import PLATFORMS
-from headcheck.bundles.results import Grade, Part, failure, result_file
+from headcheck.bundles.results import Grade, Section, failure, result_file
 from headcheck.course.assignment import Assignment, load_assignment
+from headcheck.course.marks import Document, mark, maximum
 from headcheck.course.options import Options
-from headcheck.course.view import as_text
+from headcheck.course.view import CourseReport
 from headcheck.engine.local import LocalExecutor, available_cores
 from headcheck.grading.feedback import check_text, notes_lines, points_lines
 from headcheck.grading.grader import class_policy, grader_for
 from headcheck.grading.people import Person, Submission
-from headcheck.grading.points import Report, mark, maximum
 from headcheck.grading.rows import notes_on, withheld
 from headcheck.grading.run import examine
 from headcheck.grading.tree import disk_folder
@@ -27,28 +27,22 @@ from headcheck.support.files import write_atomic
 from headcheck.support.reporting.markup import printable, without_commands
 
 
-def _graded(record: Report, assignment: Assignment) -> Grade:
+def _graded(record: Document, assignment: Assignment) -> Grade:
     check, weights = record["check"], assignment.points
     marks, text = mark(check, weights), check_text(check)
     account = [*points_lines(check, marks, weights, assignment.module), *notes_lines(notes_on(record))]
     if causes := withheld(record):
         headline = "Not graded: part of your work could not be marked. Mend it and hand in again."
         return Grade("\n".join([headline, *causes, "So far:", *account, "", text]))
-    verify = as_text(check["verify"]) if check["verify"] else ""
-    parts = [
-        Part(
-            "Your tests",
-            marks.tests,
-            weights.tests,
-            check["mutate"]["passed"],
-            text.replace(verify, "", 1).lstrip("\n"),
-        )
-    ]
-    parts *= bool(check["mutate"]["mutants"])
+    verify = str(CourseReport(check["verify"])) if check["verify"] else ""
+    parts = []
+    if check["mutate"]["mutants"]:
+        rest = text.replace(verify, "", 1).lstrip("\n")
+        parts.append(Section("Your tests", marks.tests, weights.tests, check["mutate"]["passed"], rest))
     if verify or weights.implementation:
         name, passed = f"{assignment.module}.py", bool(verify) and check["verify"]["passed"]
         said = verify or f"No {name} was handed in."
-        parts.append(Part(f"Your {name}", marks.implementation, weights.implementation, passed, said))
+        parts.append(Section(f"Your {name}", marks.implementation, weights.implementation, passed, said))
     headline = (
         f"{marks.points:g} of {maximum(weights):g} points. {'Passed' if marks.passed else 'Not passed'}."
     )
@@ -59,7 +53,7 @@ def _for_a_log(text: str) -> str:
     return without_commands(printable(text))
 
 
-def grade(settings: Report, bundle: Path, folder: Path, results: Path) -> Grade:
+def grade(settings: Document, bundle: Path, folder: Path, results: Path) -> Grade:
     """Grade the work in `folder` as `headcheck grade` would, with the protections that the platform has."""
     assignment = load_assignment(settings["built_in"] or bundle / "assignment")
     protections = sandbox.available()
@@ -83,7 +77,7 @@ def grade(settings: Report, bundle: Path, folder: Path, results: Path) -> Grade:
         print(f"headcheck: {sandbox.cure(missing)}", file=sys.stderr)
     names = ", ".join(each.name for each in missing)
     said = f"\nThis platform forbids part of the sandbox. Graded without these protections: {names}."
-    return replace(result, summary=result.summary + said * bool(missing), protections=tuple(on))
+    return replace(result, summary=result.summary + (said if missing else ""), protections=tuple(on))
 
 
 def main(settings_file: Path, folder: Path, results: Path) -> None:

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from headcheck import __version__
 from headcheck.bundles import scripts, shipping
-from headcheck.bundles.packing import pack
 from headcheck.bundles.platforms import PLATFORMS, SETTINGS, Platform
 from headcheck.bundles.results import failure, out_of_time, result_file
 from headcheck.course.assignment import Assignment
 from headcheck.course.assignment_file import built_in
+from headcheck.course.packing import pack
 from headcheck.support.errors import UsageError
 from headcheck.support.files import write_atomic
 from headcheck.support.reporting import Report
@@ -77,9 +77,8 @@ def lay_out(
     settings = {"platform": name, "built_in": ours, "seed": seed, "jobs": platform.jobs}
     data = {SETTINGS: _json(settings)}
     if ours is None:
-        data |= {
-            f"assignment/{path}": content for path, content in pack(assignment, platform.private).items()
-        }
+        packed = pack(assignment, "whole" if platform.private else "public")
+        data |= {f"assignment/{path}": content for path, content in packed.items()}
     files = {platform.programs + path: content for path, content in programs.items()}
     files |= {platform.data + path: content for path, content in data.items()}
     if name == "classroom50":

@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import dataclass
 
-from headcheck.grading.points import Report, rounded
+from headcheck.course.marks import Document, rounded
 from headcheck.support.reporting.markup import fenced, printable, without_commands
 
 MAX_TEXT = 40_000  # characters
@@ -12,7 +12,7 @@ NOT_A_ZERO = "That is no fault of yours, and it is not a zero. Tell your instruc
 
 
 @dataclass(frozen=True)
-class Part:
+class Section:
     """The tests or the implementation, with its feedback."""
 
     name: str
@@ -27,7 +27,7 @@ class Grade:
     """A submission's grade. With no parts there is no grade, and `summary` says why."""
 
     summary: str
-    parts: tuple[Part, ...] = ()
+    parts: tuple[Section, ...] = ()
     passed: bool = False
     seconds: float = 0.0
     protections: tuple[str, ...] = ()
@@ -66,7 +66,7 @@ def _cut(text: str) -> str:
     return text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "\n[The rest is left out.]"
 
 
-def gradescope(grade: Grade) -> Report:
+def gradescope(grade: Grade) -> Document:
     """Gradescope's results.json."""
     tests = [
         {
@@ -93,7 +93,7 @@ def gradescope(grade: Grade) -> Report:
     }
 
 
-def classroom50(grade: Grade) -> Report:
+def classroom50(grade: Grade) -> Document:
     """What the bundle's autograder.py writes for Classroom 50, which takes whole points only."""
     left, tests = math.floor(grade.points + 0.5), []
     for part in grade.parts:  # the total is rounded once, halves up, and the last part takes up the rest
@@ -113,7 +113,7 @@ def classroom50(grade: Grade) -> Report:
     }
 
 
-def prairielearn(grade: Grade) -> Report:
+def prairielearn(grade: Grade) -> Document:
     """PrairieLearn's results.json."""
     if not grade.parts:
         return {"gradable": False, "message": _cut(grade.summary), "tests": []}

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
@@ -11,14 +11,14 @@ from typing import Any
 
 from headcheck.course import modules
 from headcheck.course.assignment_file import find, id_of, settings_of
-from headcheck.course.implementations import Implementation, entry_at, entry_in, read_implementation
+from headcheck.course.implementations import entry_at, entry_in, read_implementation
 from headcheck.course.modules import Files, bound_name, module_name, top_of
-from headcheck.course.parts import Points as Points
-from headcheck.course.parts import check_parts, read_points
 from headcheck.course.patches import Curated, read_mutant
+from headcheck.course.points import Points, check_parts, read_points
 from headcheck.course.preloading import heavy_imports
 from headcheck.course.screening import sentences
 from headcheck.course.snapshot import model_suite, top_level_names
+from headcheck.course.stubs import stub_files
 from headcheck.engine.cache import digest
 from headcheck.engine.model import Limits, Subject, Suite
 from headcheck.support.errors import UsageError
@@ -35,13 +35,13 @@ class Assignment:
     module: str
     path: Path
     reference_path: Path  # a file, or a package's folder
-    reference: str  # the source that `import module` runs
+    files: Files  # the reference's sources, by path
     properties: Path  # the model suite
     independent: bool
     contract: Path | None
     example: Path | None
     mutants: tuple[Curated, ...]
-    decoys: dict[str, str]  # by name, the source that `import module` runs
+    decoys: Mapping[str, Files]  # by name
     held_out_decoys: frozenset[str]
     threshold: float
     hint_level: str
@@ -54,9 +54,6 @@ class Assignment:
     preload: tuple[str, ...]
     limits: Limits
     answers: tuple[Path, ...]  # every file that it was read from, except those that students are given
-    # Every file of a reference, or of a decoy, that has more than one or is a package.
-    reference_files: Files = field(default_factory=dict)
-    decoy_files: Mapping[str, Files] = field(default_factory=dict)
     siblings: tuple[str, ...] = ()  # top-level modules that tests import besides `module`
     helpers: tuple[Path, ...] = ()  # the answers that are helper modules, which the properties may use too
     held_out_properties: Path | None = None
@@ -66,9 +63,14 @@ class Assignment:
     server: Mapping[str, int] | None = None  # in a students' kit: how much of each kind it leaves out
 
     @property
-    def files(self) -> Files:
-        """The reference's sources, by path."""
-        return self.reference_files or {f"{self.module}.py": self.reference}
+    def reference(self) -> str:
+        """The source that `import module` runs."""
+        return self.files[modules.entry_path(self.files, self.module)]
+
+    @property
+    def stubs(self) -> Files:
+        """A student's starting code, by path."""
+        return stub_files(self.files, self.public_modules)
 
     @property
     def is_package(self) -> bool:
@@ -114,15 +116,11 @@ class Assignment:
             if name not in present and name.startswith(f"{self.module}.")
         }
 
-    def files_of_decoy(self, name: str) -> Files:
-        """A decoy's sources, by path."""
-        return self.decoy_files.get(name) or {f"{self.module}.py": self.decoys[name]}
-
     @cached_property
     def decoy_variants(self) -> dict[str, dict[str, str]]:
         """Each decoy as the engine takes it: in place of every module of the reference."""
         blank = dict.fromkeys(self.subject.modules, "")
-        found = {name: self.bound(self.files_of_decoy(name)) for name in self.decoys}
+        found = {name: self.bound(files) for name, files in self.decoys.items()}
         return {name: blank | self.forwarders(own) | own for name, own in found.items()}
 
     def _model_suite(self, place: Path) -> Suite:
@@ -174,7 +172,7 @@ class Assignment:
         mutants = [(m.id, m.module, m.edits, m.others, m.graded, m.required) for m in self.mutants]
         rules = self.threshold, self.blocks, self.importable, self.allowed, self.banned, self.limits
         scoring = self.points.unscored, self.points.parts, self.first
-        decoys = {name: sorted(self.files_of_decoy(name).items()) for name in self.decoys}
+        decoys = {name: sorted(files.items()) for name, files in sorted(self.decoys.items())}
         suites = [suite.digest for suite in self.suites]
         code = self.module, sorted(self.files.items()), mutants, decoys
         return digest(code, suites, rules, scoring, self.variables)
@@ -213,10 +211,6 @@ def _variables(table: dict[str, Any]) -> tuple[tuple[str, str], ...]:
     return tuple(sorted((table.get("set", {}) | passed).items()))
 
 
-def _entry_source(found: Implementation, module: str) -> str:
-    return found.sources[modules.entry_path(found.sources, module)]
-
-
 def load_assignment(name_or_toml: str | Path = "heads") -> Assignment:
     """Read a built-in assignment by its name, or an assignment.toml or its folder. Raises UsageError."""
     path = find(str(name_or_toml))
@@ -240,13 +234,13 @@ def assignment_from(settings: dict[str, Any], path: Path) -> Assignment:
         module=module,
         path=path.absolute(),
         reference_path=reference.place,
-        reference=_entry_source(reference, module),
+        files=reference.sources,
         properties=settings["properties"],
         independent=settings.get("independent", False),
         contract=settings.get("contract"),
         example=settings.get("example"),
         mutants=_apply_rule(mutants, rule, path),
-        decoys={name: _entry_source(decoy, module) for name, decoy in decoys.items()},
+        decoys={name: decoy.sources for name, decoy in decoys.items()},
         held_out_decoys=frozenset(id_of(place, module) for place in places if place in secret),
         threshold=rule.get("threshold", 0.8),
         hint_level=min(hints.get("level", "symptom"), most, key=HINT_LEVELS.index),
@@ -259,8 +253,6 @@ def assignment_from(settings: dict[str, Any], path: Path) -> Assignment:
         preload=tuple(imports.get("preload", ())),
         limits=Limits(**{"suite_seconds": 180.0} | limits),
         answers=tuple(p.resolve() for p in (*settings["files"], *(file for _, file in read), *patches)),
-        reference_files={} if [*reference.sources] == [f"{module}.py"] else reference.sources,
-        decoy_files={name: d.sources for name, d in decoys.items() if [*d.sources] != [f"{module}.py"]},
         siblings=shared[1:],
         helpers=tuple(file.resolve() for name, file in read if top_of(module_name(name)) not in shared),
         held_out_properties=settings.get("held_out.properties"),

@@ -64,7 +64,9 @@ def _read(path: Path, seen: tuple[Path, ...] = ()) -> dict[str, Any]:
 
 def id_of(place: Path, module: str) -> str:
     """The id of a mutant or a decoy: its file's name, or its folder's unless that is just the module's."""
-    return place.stem if not place.is_dir() else place.parent.name if place.name == module else place.name
+    if not place.is_dir():
+        return place.stem
+    return place.parent.name if place.name == module else place.name
 
 
 def _members(place: Path, suffix: str, module: str) -> list[Path]:
@@ -81,12 +83,7 @@ def _members(place: Path, suffix: str, module: str) -> list[Path]:
 
 def _listed(places: list[Path], suffix: str, module: str, skip: list[Path]) -> list[Path]:
     found = [member for place in places for member in _members(place, suffix, module)]
-    found = [p for p in found if not p.name.startswith((".", "_")) and not any(map(p.samefile, skip))]
-    ids: dict[str, Path] = {}
-    for path in found:
-        if (other := ids.setdefault(id_of(path, module), path)) != path:
-            raise UsageError(f"{path}: {other} has the same id")
-    return found
+    return [p for p in found if not p.name.startswith((".", "_")) and not any(map(p.samefile, skip))]
 
 
 def settings_of(path: Path) -> dict[str, Any]:
@@ -98,8 +95,11 @@ def settings_of(path: Path) -> dict[str, Any]:
     module, own, named = settings["module"], [*settings["files"], settings["reference"]], settings["mutants"]
     for key, suffix in (("mutants", ".toml"), ("decoys", ".py")):
         secret = settings[f"held_out.{key}"] = _listed(settings[f"held_out.{key}"], suffix, module, own)
-        listed = _listed(settings[key] + secret, suffix, module, own)
-        settings[key] = [file for file in listed if file not in secret]
+        settings[key] = [file for file in _listed(settings[key], suffix, module, own) if file not in secret]
+        ids: dict[str, Path] = {}
+        for file in settings[key] + secret:
+            if (other := ids.setdefault(id_of(file, module), file)) != file:
+                raise UsageError(f"{file}: {other} has the same id")
     if not settings["mutants"] + settings["held_out.mutants"]:
         if named:
             raise UsageError(f"{path}: the mutants' folder has no ID.toml file")

@@ -6,7 +6,7 @@ from pathlib import Path
 from headcheck.course.assignment import Assignment
 from headcheck.course.handin.obstacles import Obstacle, find_obstacles
 from headcheck.course.handin.prepare import prepared
-from headcheck.course.implementations import find_solution as find_solution
+from headcheck.course.implementations import find_solution
 from headcheck.course.mutate import MutateResult, mutate
 from headcheck.course.options import Options, runner_for
 from headcheck.course.snapshot import take_solution, take_suite

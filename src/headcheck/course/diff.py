@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from headcheck.course.assignment import Assignment
-from headcheck.course.check import check_folder, find_solution
+from headcheck.course.check import check_folder
 from headcheck.course.documents import check_report
+from headcheck.course.implementations import find_solution
 from headcheck.course.modules import module_name, top_of
 from headcheck.course.options import Options
 from headcheck.course.snapshot import take_solution

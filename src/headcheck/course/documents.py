@@ -2,22 +2,21 @@
 
 import dataclasses
 import itertools
-from typing import Any
 
 from headcheck import __version__
-from headcheck.course import scoring
 from headcheck.course.assignment import HELD_OUT, HINT_LEVELS
 from headcheck.course.check import CheckResult
 from headcheck.course.findings import findings
+from headcheck.course.marks import Document
 from headcheck.course.mutate import MutateResult
 from headcheck.course.patches import Curated
-from headcheck.course.verify import Failure, Property, VerifyResult, tidy
+from headcheck.course.points import by_part, overall
+from headcheck.course.verify import FailureKind, Property, VerifyResult, tidy
 from headcheck.engine.hunt import Verdict
+from headcheck.engine.redundancy import needed_tests
 
-Report = dict[str, Any]
 
-
-def _heading(kind: str, result: VerifyResult | MutateResult, passed: bool) -> Report:
+def _heading(kind: str, result: VerifyResult | MutateResult, passed: bool) -> Document:
     return {
         "format": f"headcheck.{kind}",
         "version": 1,
@@ -28,10 +27,12 @@ def _heading(kind: str, result: VerifyResult | MutateResult, passed: bool) -> Re
     } | ({} if result.assignment.server is None else {"server": dict(result.assignment.server)})
 
 
-def _property(found: Property, number: int) -> Report:
+def _property(found: Property, number: int) -> Document:
     """The one place that decides what a reader may learn of a property."""
     if found.held_out:  # the line that uses a banned name is the student's own
-        reason = found.reason if found.failure == Failure.BANNED else None if found.passed else "held out"
+        reason = None if found.passed else "held out"
+        if found.failure == FailureKind.BANNED:
+            reason = found.reason
         found = Property(
             f"held-out {number}", HELD_OUT, "", found.passed, found.unwritten, reason, failure=found.failure
         )
@@ -50,7 +51,7 @@ def _property(found: Property, number: int) -> Report:
     }
 
 
-def _findings(result: VerifyResult) -> list[Report]:
+def _findings(result: VerifyResult) -> list[Document]:
     place = {id(found): number for number, found in enumerate(result.properties)}
     return [
         {
@@ -63,17 +64,17 @@ def _findings(result: VerifyResult) -> list[Report]:
     ]
 
 
-def verify_report(result: VerifyResult) -> Report:
+def verify_report(result: VerifyResult) -> Document:
     """The document of schemas/verify.json."""
     points, numbers = result.assignment.points, itertools.accumulate(p.held_out for p in result.properties)
-    tally = scoring.overall(points, result.results)
+    tally = overall(points, result.results)
     return _heading("verify", result, result.passed) | {
         "implementation": result.implementation,
         "profile": result.options.profile,
         "score": result.score,
         "held": tally.held,
         "counted": tally.counted,
-        "parts": [dataclasses.asdict(part) for part in scoring.by_part(points, result.results)],
+        "parts": [dataclasses.asdict(part) for part in by_part(points, result.results)],
         "problem": result.problem,
         "problem_kind": result.problem_kind and result.problem_kind.value,
         "properties": list(map(_property, result.properties, numbers)),
@@ -81,10 +82,10 @@ def verify_report(result: VerifyResult) -> Report:
     }
 
 
-def _described(mutant: Curated, verdict: Verdict, level: str, result: MutateResult) -> Report:
+def _described(mutant: Curated, verdict: Verdict, level: str, result: MutateResult) -> Document:
     """The one place that decides what a reader may learn of a mutant."""
     step = 0 if mutant.held_out and not result.own else HINT_LEVELS.index(level)
-    told: Report = {}
+    told: Document = {}
     if step >= 1:
         told["function"] = mutant.function
     if step >= 3 or (step == 2 and verdict.killed):  # a title names the fault
@@ -98,18 +99,9 @@ def _described(mutant: Curated, verdict: Verdict, level: str, result: MutateResu
     return told
 
 
-def _needed(kills: dict[str, list[str]]) -> set[str]:
-    """A small set of tests that kills all that the suite does. The others add no kill to it."""
-    needed = set(kills)
-    for test in sorted(kills, key=lambda test: -len(kills[test]))[::-1]:
-        if {mutant for other in needed - {test} for mutant in kills[other]}.issuperset(kills[test]):
-            needed.remove(test)
-    return needed
-
-
-def mutate_report(result: MutateResult, hint_level: str | None = None) -> Report:
+def mutate_report(result: MutateResult) -> Document:
     """The document of schemas/mutate.json, cut to the hint level."""
-    level = "witness" if result.own else hint_level or result.options.hints or result.assignment.hint_level
+    level = "witness" if result.own else result.options.hints or result.assignment.hint_level
     mutants = [
         {
             "id": mutant.id,
@@ -124,12 +116,12 @@ def mutate_report(result: MutateResult, hint_level: str | None = None) -> Report
         | ({} if result.matrix is None else {"killers": result.matrix[mutant.id]})
         for mutant, verdict in result.verdicts
     ]
-    tests: list[Report] = [
+    tests: list[Document] = [
         {"id": test, "valid": why is None, "reason": why} for test, why in result.tests.items()
     ]
     if (matrix := result.matrix) is not None:
         kills = {t: [m for m in matrix if t in matrix[m]] for t, why in result.tests.items() if why is None}
-        needed = _needed(kills)
+        needed = needed_tests(kills)
         tests = [
             t | {"kills": kills[t["id"]], "adds_kill": t["id"] in needed} if t["valid"] else t for t in tests
         ]
@@ -145,7 +137,7 @@ def mutate_report(result: MutateResult, hint_level: str | None = None) -> Report
     }
 
 
-def check_report(result: CheckResult, hint_level: str | None = None) -> Report:
+def check_report(result: CheckResult) -> Document:
     """The document of schemas/check.json, cut to the hint level."""
     own_code = [
         {
@@ -158,7 +150,7 @@ def check_report(result: CheckResult, hint_level: str | None = None) -> Report:
     ]
     return _heading("check", result.mutate, result.passed) | {
         "verify": result.verify and verify_report(result.verify),
-        "mutate": mutate_report(result.mutate, hint_level),
+        "mutate": mutate_report(result.mutate),
         "own_code": None if result.own_code is None else own_code,
         "notes": list(result.notes),
         "obstacles": list(map(dataclasses.asdict, result.obstacles)),

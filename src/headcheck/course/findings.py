@@ -6,19 +6,26 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from headcheck.course.assignment import Assignment
-from headcheck.course.parts import function_of, matches
+from headcheck.course.points import function_of, matches
 from headcheck.course.screening import parsed
-from headcheck.course.verify import Failure, Property, VerifyResult
+from headcheck.course.verify import FailureKind, Property, VerifyResult
 
 # What stops whole parts comes first, and a missing check of the arguments last.
-_ORDER = (Failure.BANNED, Failure.IMPORT, Failure.WRONG, Failure.RAISED, Failure.UNFINISHED, Failure.REFUSAL)
+_ORDER = (
+    FailureKind.BANNED,
+    FailureKind.IMPORT,
+    FailureKind.WRONG,
+    FailureKind.RAISED,
+    FailureKind.UNFINISHED,
+    FailureKind.REFUSAL,
+)
 
 
 @dataclass(frozen=True)
-class Finding:
+class FailureGroup:
     """One likely fault. Its first property is the one to show, and the others fail with it."""
 
-    kind: Failure
+    kind: FailureKind
     properties: list[Property]
 
 
@@ -67,12 +74,12 @@ def subjects(assignment: Assignment) -> dict[tuple[str, str], str]:
 def _cause(failed: Property, crashes: Collection[tuple[str | None, str]]) -> tuple[object, ...]:
     """Failures with equal causes are one finding. A wrong result has none that can be seen."""
     raised = failed.line, (failed.raised or "").partition(":")[0]
-    if failed.failure == Failure.RAISED or (failed.line and raised in crashes):
-        return (Failure.RAISED, *raised) if failed.line else (Failure.RAISED, failed.raised)
-    if failed.failure == Failure.REFUSAL:
-        return Failure.REFUSAL, failed.file, function_of(failed.name)
-    if failed.failure == Failure.UNFINISHED:
-        return Failure.UNFINISHED, failed.file
+    if failed.failure == FailureKind.RAISED or (failed.line and raised in crashes):
+        return (FailureKind.RAISED, *raised) if failed.line else (FailureKind.RAISED, failed.raised)
+    if failed.failure == FailureKind.REFUSAL:
+        return FailureKind.REFUSAL, failed.file, function_of(failed.name)
+    if failed.failure == FailureKind.UNFINISHED:
+        return FailureKind.UNFINISHED, failed.file
     return failed.failure, failed.raised or failed.reason
 
 
@@ -117,21 +124,28 @@ def _pitfall(found: Property, assignment: Assignment) -> int:
     return next(places, len(assignment.first))
 
 
-def findings(result: VerifyResult) -> list[Finding]:
+def findings(result: VerifyResult) -> list[FailureGroup]:
     """The failures that may be shown, each in one finding, in the order in which to fix them."""
     assignment = result.assignment
     failed = [p for p in result.properties if p.failure and not (p.unwritten or p.held_out or result.problem)]
     place = {id(found): number for number, found in enumerate(failed)}
-    failed.sort(key=lambda found: (_pitfall(found, assignment), found.failure == Failure.REFUSAL))
-    crashes = {(p.line, (p.raised or "").partition(":")[0]) for p in failed if p.failure == Failure.RAISED}
+    failed.sort(key=lambda found: (_pitfall(found, assignment), found.failure == FailureKind.REFUSAL))
+    crashes = {
+        (p.line, (p.raised or "").partition(":")[0]) for p in failed if p.failure == FailureKind.RAISED
+    }
     causes: dict[tuple[object, ...], list[Property]] = {}
-    for found in (p for p in failed if p.failure != Failure.WRONG):
+    for found in (p for p in failed if p.failure != FailureKind.WRONG):
         causes.setdefault(_cause(found, crashes), []).append(found)
-    groups = [*causes.values(), *_wrong_results([p for p in failed if p.failure == Failure.WRONG], result)]
+    groups = [
+        *causes.values(),
+        *_wrong_results([p for p in failed if p.failure == FailureKind.WRONG], result),
+    ]
 
-    def urgency(finding: Finding) -> tuple[int, ...]:
+    def urgency(finding: FailureGroup) -> tuple[int, ...]:
         shown, rank = finding.properties[0], _ORDER.index(finding.kind)
-        pitfall = _pitfall(shown, assignment) if finding.kind == Failure.WRONG else len(assignment.first)
+        pitfall = _pitfall(shown, assignment) if finding.kind == FailureKind.WRONG else len(assignment.first)
         return rank, pitfall, place[id(shown)]
 
-    return sorted((Finding(group[0].failure or Failure.WRONG, group) for group in groups), key=urgency)
+    return sorted(
+        (FailureGroup(group[0].failure or FailureKind.WRONG, group) for group in groups), key=urgency
+    )

@@ -26,7 +26,9 @@ def entry_in(folder: Path, module: str) -> Path | None:
     package, file = folder / module, folder / f"{module}.py"
     if (package / "__init__.py").is_file():
         return package
-    return file if file.is_file() else package if package.is_dir() and any(package.glob("*.py")) else None
+    if file.is_file():
+        return file
+    return package if package.is_dir() and any(package.glob("*.py")) else None
 
 
 def entry_at(place: Path, module: str) -> Path | None:
@@ -90,16 +92,16 @@ def read_implementation(place: Path, module: str, also: Collection[str] = ()) ->
     has_neighbours = not (entry.parent / "__init__.py").is_file()
     sources: dict[str, str] = {}
     origins: dict[str, Path] = {}
-    found, wanted = {module: entry}, [module, *also]
+    wanted = [module, *also]
     for name in wanted:
-        for path, file in _python_files(found[name], name) if name in found else ():
+        found = entry if name == module else has_neighbours and entry_in(entry.parent, name)
+        if not found or (found == entry and name != module):
+            continue
+        for path, file in _python_files(found, name):
             sources[path], origins[path] = _read_python(file), file
             wanted += sorted({top_of(imported) for imported in imported_names(sources[path])} - {*wanted})
             if len(sources) > MAX_FILES:
                 raise UsageError(f"{place}: it has more than the limit of {MAX_FILES} files")
-        for other in wanted if has_neighbours else ():
-            if other not in found and (helper := entry_in(entry.parent, other)) and helper != entry:
-                found[other] = helper
     for path in list(sources):  # a folder without an __init__.py is a package all the same
         for folder in Path(path).parents[:-1]:
             sources.setdefault(f"{folder.as_posix()}/__init__.py", "")

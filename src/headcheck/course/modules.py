@@ -18,6 +18,11 @@ def module_name(path: str) -> str:
     return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
+def encoded(files: Files) -> dict[str, bytes]:
+    """The sources as a run takes them."""
+    return {path: source.encode() for path, source in files.items()}
+
+
 def top_of(name: str) -> str:
     """The top-level package of a dotted name."""
     return name.partition(".")[0]
@@ -81,8 +86,9 @@ def public_names(files: Files, path: str, seen: tuple[str, ...] = ()) -> tuple[s
         if listed and isinstance(value := getattr(node, "value", None), ast.List | ast.Tuple):
             return tuple(str(item.value) for item in value.elts if isinstance(item, ast.Constant))
     names = defined_names(tree)
-    for node in tree.body if path.endswith("/__init__.py") else ():
-        if isinstance(node, ast.ImportFrom) and (origin := paths.get(source_of(node, path))):
+    is_package = path.endswith("/__init__.py")
+    for node in tree.body:
+        if is_package and isinstance(node, ast.ImportFrom) and (origin := paths.get(source_of(node, path))):
             for alias in node.names:
                 if alias.name != "*":
                     names.append(alias.asname or alias.name)

@@ -1,13 +1,12 @@
 """Run a suite on an assignment's curated mutants, and say which it kills."""
 
 import dataclasses
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 from headcheck.course.assignment import Assignment
 from headcheck.course.options import Options, runner_for
 from headcheck.course.patches import Curated
-from headcheck.course.problems import Problem, kind_of_violation
+from headcheck.course.problems import ProblemKind, kind_of_violation
 from headcheck.course.screening import asserts_something, reads_the_clock
 from headcheck.course.witness import witnesses
 from headcheck.engine.caching.reuse import Reuse
@@ -21,7 +20,7 @@ NO_ASSERTION = "the suite asserts nothing, so it checks nothing"
 NO_TESTS = "no tests were found: pytest looks for test_* functions in files named test_*.py or *_test.py"
 
 
-@dataclass(frozen=True)
+@dataclass
 class MutateResult:
     """The verdict on each mutant, and which tests counted. Without mutants, no test is run."""
 
@@ -29,13 +28,13 @@ class MutateResult:
     options: Options
     suite: str
     own: bool  # the assignment's own properties, which must kill every mutant
-    verdicts: list[tuple[Curated, Verdict]]
-    tests: dict[str, str | None]  # each id, with the reason if it was dropped
-    problem: str | None  # what kept the whole suite from counting
-    matrix: dict[str, list[str]] | None  # mutant id to every test that kills it
-    witnesses: dict[str, dict[str, str]]
+    verdicts: list[tuple[Curated, Verdict]] = field(default_factory=list)
+    tests: dict[str, str | None] = field(default_factory=dict)  # each id, with the reason if it was dropped
+    problem: str | None = None  # what kept the whole suite from counting
+    matrix: dict[str, list[str]] | None = None  # mutant id to every test that kills it
+    witnesses: dict[str, dict[str, str]] = field(default_factory=dict)
     dropped: frozenset[str] = frozenset()  # the engine's ids of what does not count, for a further run
-    problem_kind: Problem | None = None
+    problem_kind: ProblemKind | None = None
 
     @property
     def counted(self) -> list[tuple[Curated, Verdict]]:
@@ -76,16 +75,16 @@ def _named(verdict: Verdict, validation: Validation) -> Verdict:
     return dataclasses.replace(verdict, killed_by=verdict.killed_by and validation.name(verdict.killed_by))
 
 
-def _problem(validation: Validation, suite: Suite) -> tuple[str | None, Problem | None]:
+def _problem(validation: Validation, suite: Suite) -> tuple[str | None, ProblemKind | None]:
     if validation.violation:
         return validation.violation, kind_of_violation(validation.violation)
     if SESSION in validation.dropped:
-        return f"the suite {validation.dropped[SESSION].reason}", Problem.NOT_COLLECTED
+        return f"the suite {validation.dropped[SESSION].reason}", ProblemKind.NOT_COLLECTED
     if not validation.order:
-        return NO_TESTS, Problem.NO_TESTS
+        return NO_TESTS, ProblemKind.NO_TESTS
     if not validation.valid:
-        return "no test passes on every correct implementation", Problem.NO_VALID_TEST
-    return (None, None) if asserts_something(suite.files) else (NO_ASSERTION, Problem.NO_ASSERTION)
+        return "no test passes on every correct implementation", ProblemKind.NO_VALID_TEST
+    return (None, None) if asserts_something(suite.files) else (NO_ASSERTION, ProblemKind.NO_ASSERTION)
 
 
 def _may_be_lucky(validation: Validation, suite: Suite) -> bool:
@@ -94,61 +93,39 @@ def _may_be_lucky(validation: Validation, suite: Suite) -> bool:
     return unsteady or reads_the_clock(suite.files)
 
 
-def _run(
-    runner: Runner, assignment: Assignment, mutants: list[Curated], options: Options, decoys: bool
-) -> dict[str, Any]:
-    progress = options.progress
-    validation, reuse = Validation(), Reuse(runner, options.cache, (assignment.fingerprint, decoys))
-    if runner.suite.targets:
-        progress.stage("Running the tests on " + ("correct implementations" if decoys else "the reference"))
-        variants = assignment.decoy_variants if decoys else {}
+def _hunt(
+    reuse: Reuse, validation: Validation, mutants: list[Curated], options: Options
+) -> tuple[list[Verdict], dict[str, list[str]]]:
+    """The verdict on each mutant, and under `options.matrix` every test that kills it."""
+    progress, strict = options.progress, _may_be_lucky(validation, reuse.runner.suite)
+    hunter = Hunter(reuse.runner, validation, strict=strict)
 
-        def afresh(runner: Runner) -> Validation:
-            runner.compile_ahead([*variants.values(), *map(runner.variant, mutants)])
-            return validate(runner, variants, 3 * decoys, options.threads, assignment.held_out_decoys)
+    def terms(mutant: Mutant, killer: str | None) -> object:
+        """Reports name the first killer, so a kill stands while the same tests are tried before it."""
+        tried = validation.reaching(reuse.runner.probes.site(mutant))
+        return strict, tried[: tried.index(killer)] if killer in tried else tried
 
-        validation = reuse.validate(afresh, keep_failures=True)
+    verdicts = reuse.hunt_all(
+        hunter,
+        mutants,
+        lambda verdict: None if verdict.id in reuse.reused else progress.step(),
+        announce=lambda count: progress.stage("Running the tests on mutants", count),
+        terms=terms,
+        threads=options.threads,
+    )
+    killers, matrix = {verdict.id: verdict.killed_by for verdict in verdicts}, {}
 
-    verdicts = [Verdict(mutant.id, "uncovered") for mutant in mutants]
-    matrix: dict[str, list[str]] | None = {mutant.id: [] for mutant in mutants} if options.matrix else None
-    problem, kind = _problem(validation, runner.suite)
-    if problem is None:
-        strict = _may_be_lucky(validation, runner.suite)
-        hunter = Hunter(reuse.runner, validation, strict=strict)
+    def fill_row(mutant: Curated) -> None:
+        if killer := killers[mutant.id]:
+            if (row := reuse.recall("killers", mutant)) is None:
+                reuse.remember("killers", mutant, row := sorted(hunter.killers(mutant)))
+            matrix[mutant.id] = sorted(map(validation.name, {*row, killer}))
+        progress.step()
 
-        def terms(mutant: Mutant, killer: str | None) -> object:
-            """Reports name the first killer, so a kill stands while the same tests are tried before it."""
-            tried = validation.reaching(reuse.runner.probes.site(mutant))
-            return strict, tried[: tried.index(killer)] if killer in tried else tried
-
-        verdicts = reuse.hunt_all(
-            hunter,
-            mutants,
-            lambda verdict: None if verdict.id in reuse.reused else progress.step(),
-            announce=lambda count: progress.stage("Running the tests on mutants", count),
-            terms=terms,
-            threads=options.threads,
-        )
-        killers = {verdict.id: verdict.killed_by for verdict in verdicts}
-
-        def fill_row(mutant: Curated) -> None:
-            if matrix is not None and (killer := killers[mutant.id]):
-                if (row := reuse.recall("killers", mutant)) is None:
-                    reuse.remember("killers", mutant, row := sorted(hunter.killers(mutant)))
-                matrix[mutant.id] = sorted(map(validation.name, {*row, killer}))
-            progress.step()
-
-        if options.matrix:
-            progress.stage("Running every test on every mutant", len(mutants))
-            thread_map(fill_row, mutants, options.threads or runner.executor.slots)
-    return {
-        "verdicts": {verdict.id: dataclasses.asdict(_named(verdict, validation)) for verdict in verdicts},
-        "dropped": sorted(validation.dropped),
-        "tests": _tests(validation, problem),
-        "problem": problem,
-        "problem_kind": kind,
-        "matrix": matrix,
-    }
+    if options.matrix:
+        progress.stage("Running every test on every mutant", len(mutants))
+        thread_map(fill_row, mutants, options.threads or reuse.runner.executor.slots)
+    return verdicts, matrix
 
 
 def mutate(
@@ -158,32 +135,36 @@ def mutate(
     suite: Suite | None = None,
     name: str = "the properties",
     trusted: bool = False,
-    decoys: bool | None = None,
 ) -> MutateResult:
     """Grade a suite, by default the assignment's own. A trusted one may import and inspect what it likes."""
     own = suite is None
+    result = MutateResult(assignment, options, name, own)
     if not assignment.mutants:
-        return MutateResult(assignment, options, name, own, [], {}, None, None, {})
-    decoys = not own if decoys is None else decoys
+        return result
     mutants = [mutant for mutant in assignment.mutants if mutant.graded or own or options.all_mutants]
     student = None if own or trusted else Role.TESTS
     runner = runner_for(assignment, executor, options, suite or assignment.suite, student=student)
-    found = _run(runner, assignment, mutants, options, decoys)
-    verdicts = [(m, Verdict(**found["verdicts"][m.id] | {"reached_by": ()})) for m in mutants]
-    shown = {}
+    validation, reuse = Validation(), Reuse(runner, options.cache, (assignment.fingerprint, own))
+    decoys = {} if own else assignment.decoy_variants
+
+    def afresh(runner: Runner) -> Validation:
+        runner.compile_ahead([*decoys.values(), *map(runner.variant, mutants)])
+        return validate(runner, decoys, 0 if own else 3, options.threads, assignment.held_out_decoys)
+
+    if runner.suite.targets:
+        options.progress.stage(
+            f"Running the tests on {'the reference' if own else 'correct implementations'}"
+        )
+        validation = reuse.validate(afresh, keep_failures=True)
+    result.problem, result.problem_kind = _problem(validation, runner.suite)
+    verdicts, matrix = [Verdict(mutant.id, "uncovered") for mutant in mutants], dict[str, list[str]]()
+    if result.problem is None:
+        verdicts, matrix = _hunt(reuse, validation, mutants, options)
+    result.verdicts = [(m, _named(verdict, validation)) for m, verdict in zip(mutants, verdicts, strict=True)]
+    result.tests, result.dropped = _tests(validation, result.problem), frozenset(validation.dropped)
+    if options.matrix:
+        result.matrix = {mutant.id: matrix.get(mutant.id, []) for mutant in mutants}
     if (options.hints or assignment.hint_level) == "witness" and not own:
-        survivors = [mutant for mutant, verdict in verdicts if not verdict.killed and not mutant.held_out]
-        shown = witnesses(assignment, executor, options, survivors)
-    return MutateResult(
-        assignment,
-        options,
-        name,
-        own,
-        verdicts,
-        found["tests"],
-        found["problem"],
-        found["matrix"],
-        shown,
-        frozenset(found["dropped"]),
-        found["problem_kind"] and Problem(found["problem_kind"]),
-    )
+        survivors = [m for m, verdict in result.verdicts if not verdict.killed and not m.held_out]
+        result.witnesses = witnesses(assignment, executor, options, survivors)
+    return result

@@ -76,9 +76,3 @@ def read_mutant(path: Path, reference: Implementation, shared: Collection[str]) 
     function = document.get("function", above[-1] if above else "")
     words = document["title"], function, document.get("symptom", ""), tuple(document.get("hints", ()))
     return Curated(first.id, first.module, first.edits, *words, files=files, others=tuple(others))
-
-
-def load_mutant(path: Path, module: str, reference: str) -> Curated:
-    """Read a mutant's file, for a reference that is one module with this source."""
-    file = f"{module}.py"
-    return read_mutant(path, Implementation(Path(file), {file: reference}, {file: Path(file)}), [module])

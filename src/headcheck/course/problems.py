@@ -5,7 +5,7 @@ from enum import StrEnum
 from headcheck.engine.model import DisallowedImport
 
 
-class Problem(StrEnum):
+class ProblemKind(StrEnum):
     """The kind of a result's `problem`. The values are those of `problem_kind` in reports."""
 
     VIOLATION = "violation"  # it reached for the answers, or tampered with the checks
@@ -17,6 +17,8 @@ class Problem(StrEnum):
     NO_ASSERTION = "no-assertion"
 
 
-def kind_of_violation(violation: str) -> Problem:
+def kind_of_violation(violation: str) -> ProblemKind:
     """The kind of problem that a run's violation is."""
-    return Problem.IMPORT_NOT_ALLOWED if isinstance(violation, DisallowedImport) else Problem.VIOLATION
+    return (
+        ProblemKind.IMPORT_NOT_ALLOWED if isinstance(violation, DisallowedImport) else ProblemKind.VIOLATION
+    )

@@ -97,7 +97,8 @@ class _Gatherer:
             mentions = sorted(set(_mentions(source)))
             names = self._names([*above, *self._search])
             for level, mention in (m for m in mentions if m[1].partition("/")[0] in names):
-                for folder in above[level - 1 : level] if level else [*above, *self._search]:
+                folders = above[level - 1 : level] if level else [*above, *self._search]
+                for folder in folders:
                     self._add_mentioned(Path(os.path.normpath(folder / mention)), path, mentions)
 
     @staticmethod
@@ -125,7 +126,9 @@ class _Gatherer:
 def _root(start: Path) -> Path:
     """pytest's rootdir, which test ids start from, raised until it holds the tests' whole package."""
     ini, here = find_settings([start, *start.parents]).file, Path.cwd()
-    root = ini.parent if ini else here if start.is_relative_to(here) else start
+    root = here if start.is_relative_to(here) else start
+    if ini:
+        root = ini.parent
     while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
     return root

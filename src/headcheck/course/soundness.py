@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from headcheck.course.assignment import Assignment
-from headcheck.course.modules import Files
+from headcheck.course.modules import encoded
 from headcheck.course.mutate import mutate
 from headcheck.course.options import Options
-from headcheck.course.parts import function_of
-from headcheck.course.stubs import stub_files
+from headcheck.course.points import function_of
 from headcheck.course.verify import VerifyResult, verify
 from headcheck.engine.model import Executor
 from headcheck.support.reporting import Report
@@ -21,16 +20,12 @@ HEAVY_SHARE = 0.25  # of the implementation's points, for one parametrised prope
 
 
 @dataclass(frozen=True)
-class Finding:
+class Criterion:
     """One check of an assignment."""
 
     check: str
     faults: list[str]  # none, if it holds
     warnings: list[str] = dataclasses.field(default_factory=list)
-
-
-def _encoded(files: Files) -> dict[str, bytes]:
-    return {path: source.encode() for path, source in files.items()}
 
 
 def _weak_grading_of_tests(assignment: Assignment) -> Iterator[str]:
@@ -46,25 +41,27 @@ def _weak_grading_of_tests(assignment: Assignment) -> Iterator[str]:
 def _lopsided_points(result: VerifyResult) -> Iterator[str]:
     points = result.assignment.points
     cases = Counter((p.file, function_of(p.name)) for p in result.properties if points.scores(p.file, p.name))
-    for (_, name), count in cases.items() if points.implementation and not points.parts else ():
+    if points.parts or not points.implementation:
+        return
+    for (_, name), count in cases.items():
         if count > 1 and len(cases) > 1 and (share := count / cases.total()) > HEAVY_SHARE:
             yield f"the {count} cases of {name} earn {share:.0%} of the points for code: set points.parts"
 
 
-def examine(assignment: Assignment, executor: Executor, options: Options) -> Iterator[Finding]:
+def examine(assignment: Assignment, executor: Executor, options: Options) -> Iterator[Criterion]:
     """Yield each check as it ends. Loading the assignment has already shown that every patch applies."""
     if assignment.mutants:
-        yield Finding(
+        yield Criterion(
             f"all {len(assignment.mutants)} patches apply", [], [*_weak_grading_of_tests(assignment)]
         )
     correct = {"the reference": assignment.files}
-    correct |= {f"decoy {name}": assignment.files_of_decoy(name) for name in assignment.decoys}
+    correct |= {f"decoy {name}": files for name, files in assignment.decoys.items()}
     sound = True
     for name, files in correct.items():
-        result = verify(assignment, executor, options, _encoded(files), name)
+        result = verify(assignment, executor, options, encoded(files), name)
         faults = [f"{found.name}: {found.reason}" for found in result.properties if not found.passed]
         warnings = [*_lopsided_points(result)] if files is correct["the reference"] else []
-        yield Finding(
+        yield Criterion(
             f"the model suite passes on {name}", [result.problem] if result.problem else faults, warnings
         )
         sound = sound and not result.problem
@@ -74,14 +71,14 @@ def examine(assignment: Assignment, executor: Executor, options: Options) -> Ite
     if assignment.mutants:
         graded = mutate(assignment, executor, options)
         alive = [f"{m.id} ({m.title}): {v.reason or v.status}" for m, v in graded.verdicts if not v.killed]
-        yield Finding("the model suite kills every mutant", [graded.problem] if graded.problem else alive)
+        yield Criterion("the model suite kills every mutant", [graded.problem] if graded.problem else alive)
 
-    blank = _encoded(stub_files(assignment.files, assignment.public_modules))
+    blank = encoded(assignment.stubs)
     started = verify(assignment, executor, options, blank, "the stubs", student=True)
     free = [p for p in started.properties if p.passed and assignment.points.scores(p.file, p.name)]
     faults = [f"{p.name} passes: list it in points.unscored" for p in free]
     faults = faults if assignment.points.implementation else []
-    yield Finding("the stubs load and earn nothing", [started.problem] if started.problem else faults)
+    yield Criterion("the stubs load and earn nothing", [started.problem] if started.problem else faults)
 
 
 class SoundnessReport(Report):

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from headcheck.course.assignment import Assignment
-from headcheck.course.stubs import stub_files
 from headcheck.support.errors import UsageError
 from headcheck.support.files import read_text, write_atomic
 from headcheck.support.reporting import Report
@@ -37,7 +36,7 @@ def starting_files(assignment: Assignment) -> dict[str, str]:
     module = assignment.module
     plain = _PLAIN_EXAMPLE.format(module=module, name=next(iter(assignment.public), "__name__"))
     files = {
-        **stub_files(assignment.files, assignment.public_modules),
+        **assignment.stubs,
         f"test_{module}.py": read_text(assignment.example) if assignment.example else plain,
     }
     if assignment.contract:

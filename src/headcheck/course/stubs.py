@@ -4,10 +4,9 @@ import ast
 import re
 from collections.abc import Collection, Iterator, Mapping
 
+from headcheck.course.handin.syntax import Function
 from headcheck.course.modules import Files, module_name, public_names, source_of, stored_names
 from headcheck.engine.compiling import parse
-
-Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class _Stubber:
@@ -52,7 +51,8 @@ class _Stubber:
             for s in node.body
             if isinstance(s, ast.Assign | ast.AnnAssign) and not self.text(s).strip().startswith("_")
         ]
-        parts += ["\n".join(map(self.text, fields))] * bool(fields)
+        if fields:
+            parts.append("\n".join(map(self.text, fields)))
         methods = [s for s in node.body if isinstance(s, Function)]
         parts += [
             self.function(s, f"{node.name}.")
@@ -104,7 +104,8 @@ def stubs(reference: str, public: Collection[str]) -> str:
     last = 0
     for node in tree.body:
         if isinstance(node, ast.Import | ast.ImportFrom):
-            head += [""] * (node.lineno > last + 1 and bool(head) and head[-1] != "")
+            if node.lineno > last + 1 and head and head[-1]:
+                head.append("")
             last = node.end_lineno or node.lineno
             head += filter(None, [_import(node, wanted)])
     return ("\n".join(head).strip() + "\n\n" + body).strip() + "\n"

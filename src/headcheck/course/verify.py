@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
-from headcheck.course import scoring
 from headcheck.course.assignment import HELD_OUT, Assignment
 from headcheck.course.options import Options, runner_for
-from headcheck.course.parts import function_of
-from headcheck.course.problems import Problem, kind_of_violation
+from headcheck.course.points import Judged, function_of, score
+from headcheck.course.problems import ProblemKind, kind_of_violation
 from headcheck.engine.caching.reuse import Reuse
 from headcheck.engine.model import SOLUTION, Executor, Outcome, Plan, Record, Role, file_of
 from headcheck.engine.parallel import thread_map
@@ -17,7 +16,7 @@ from headcheck.engine.runner import Runner
 from headcheck.support.errors import HarnessError
 
 
-class Failure(StrEnum):
+class FailureKind(StrEnum):
     """How a property came not to hold. Only WRONG and REFUSAL show that its own sentence is broken."""
 
     WRONG = auto()  # a check of a result failed
@@ -41,7 +40,7 @@ class Property:
     counterexample: str | None = None
     expected: str | None = None
     actual: str | None = None
-    failure: Failure | None = field(default=None, compare=False)
+    failure: FailureKind | None = field(default=None, compare=False)
     raised: str | None = None  # the exception, unless that was a check that failed
     line: str | None = None  # of the implementation, which that exception came through
 
@@ -60,7 +59,7 @@ class VerifyResult:
     implementation: str
     properties: list[Property]
     problem: str | None  # what kept the properties from being checked at all
-    problem_kind: Problem | None = None
+    problem_kind: ProblemKind | None = None
     solution: Mapping[str, bytes] | None = field(default=None, repr=False)
 
     @property
@@ -69,14 +68,14 @@ class VerifyResult:
         return self.problem is None and all(result.passed for result in self.properties)
 
     @property
-    def results(self) -> list[scoring.Result]:
+    def results(self) -> list[Judged]:
         """Each property's file, name and verdict."""
         return [(found.file, found.name, found.passed) for found in self.properties]
 
     @property
     def score(self) -> float:
         """The share of the implementation's points that it earns."""
-        share = scoring.score(self.assignment.points, self.results)
+        share = score(self.assignment.points, self.results)
         return float(self.passed) if share is None else share
 
 
@@ -85,16 +84,16 @@ def tidy(text: str) -> str:
     return text.replace(f"{SOLUTION}/", "")
 
 
-def _failure(outcome: Outcome) -> Failure:
+def _failure(outcome: Outcome) -> FailureKind:
     if outcome.status != "failed":
-        return Failure.UNFINISHED
+        return FailureKind.UNFINISHED
     if outcome.error == "BannedCallError":
-        return Failure.BANNED
+        return FailureKind.BANNED
     if "::" not in outcome.id:
-        return Failure.IMPORT
+        return FailureKind.IMPORT
     if "refusal" in outcome.details:
-        return Failure.REFUSAL
-    return Failure.RAISED if "raised" in outcome.details else Failure.WRONG
+        return FailureKind.REFUSAL
+    return FailureKind.RAISED if "raised" in outcome.details else FailureKind.WRONG
 
 
 def _property(outcome: Outcome, said: dict[tuple[str, str], str]) -> Property:
@@ -112,11 +111,11 @@ def _property(outcome: Outcome, said: dict[tuple[str, str], str]) -> Property:
     return Property(name, file, sentence, False, False, reason, failure=_failure(outcome), **details)
 
 
-def _problem(records: list[Record]) -> tuple[str | None, Problem | None]:
+def _problem(records: list[Record]) -> tuple[str | None, ProblemKind | None]:
     if violation := next(filter(None, (record.violation for record in records)), None):
         return tidy(violation), kind_of_violation(violation)
     if broken := next(filter(None, (record.unimportable for record in records)), None):
-        return tidy(f"it cannot be imported: {broken}"), Problem.UNIMPORTABLE
+        return tidy(f"it cannot be imported: {broken}"), ProblemKind.UNIMPORTABLE
     return None, None
 
 
@@ -125,12 +124,12 @@ def _judge(records: list[Record], said: dict[tuple[str, str], str], problem: str
     results = [_property(outcome, said) for outcome in outcomes]
     # The run is not asked which properties exist: one that did not report has not passed.
     heard = {(result.file, part.partition("[")[0]) for result in results for part in result.name.split("::")}
-    unloaded = {result.file: result for result in results if result.failure == Failure.IMPORT}
+    unloaded = {result.file: result for result in results if result.failure == FailureKind.IMPORT}
     reason = problem or "not run: an earlier property of its group did not finish"
     missing = [
         dataclasses.replace(unloaded[file], name=name, sentence=sentence)
         if file in unloaded
-        else Property(name, file, sentence, False, reason=reason, failure=Failure.UNFINISHED)
+        else Property(name, file, sentence, False, reason=reason, failure=FailureKind.UNFINISHED)
         for (file, name), sentence in said.items()
         if (file, name) not in heard
     ]
@@ -163,7 +162,8 @@ def verify(
             return hopeless[0]
         reuse, shard = job
         record = reuse.sweep(shard, Plan(explain=True, shrink=True), max_hangs=1)
-        hopeless.extend([record] * bool(record.unimportable))
+        if record.unimportable:
+            hopeless.append(record)
         options.progress.step()
         return record
 

@@ -1,12 +1,10 @@
 """What a person reads of a verify, mutate or check report, and what a CI service lists."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from headcheck.course import view_mutants, view_properties
-from headcheck.course.view_properties import Document
-from headcheck.course.view_properties import score_lines as score_lines
-from headcheck.support.reporting import Report, terminal
+from headcheck.course.marks import Document
+from headcheck.support.reporting import Report
 from headcheck.support.reporting.blocks import Block, Case, Gap, Heading, Paragraph, Span, Verdict, plural
 
 
@@ -14,7 +12,7 @@ class CourseReport(Report):
     """The report of `verify`, `mutate` or `check`."""
 
     def _part(self, kind: str) -> Document | None:
-        part: Document | None = self if self["format"] == f"headcheck.{kind}" else self.get(kind)
+        part: Document | None = self._fields if self["format"] == f"headcheck.{kind}" else self.get(kind)
         return part
 
     def title(self) -> str:
@@ -23,11 +21,11 @@ class CourseReport(Report):
     def blocks(self) -> Iterator[Block]:
         match self["format"]:
             case "headcheck.verify":
-                yield from view_properties.blocks(self)
+                yield from view_properties.blocks(self._fields)
             case "headcheck.mutate":
-                yield from view_mutants.blocks(self)
+                yield from view_mutants.blocks(self._fields)
             case _:
-                yield from _check_blocks(self)
+                yield from _check_blocks(self._fields)
         if "server" in self:
             yield Paragraph(Span(left_to_the_server(self["server"]), "warn"))
 
@@ -54,10 +52,10 @@ def _own_code(results: list[Document]) -> Iterator[Block]:
 
 
 def _handed_in(report: Document) -> Iterator[Block]:
-    if notes := report.get("notes"):
+    if notes := report["notes"]:
         yield from (Gap(), Heading("About your files"))
         yield from (Paragraph(note, 2) for note in notes)
-    if obstacles := [each for each in report.get("obstacles", ()) if each["kind"] != "absent"]:
+    if obstacles := [each for each in report["obstacles"] if each["kind"] != "absent"]:
         yield from (Gap(), Heading("Mend this before you hand in", "warn"))
         yield from (Paragraph(f"{each['cause']} {each['advice']}", 2) for each in obstacles)
 
@@ -67,7 +65,9 @@ def _check_blocks(report: Document) -> Iterator[Block]:
     if verified:
         yield from view_properties.blocks(verified)
     if graded["mutants"]:
-        yield from (*[Gap()] * bool(verified), *view_mutants.blocks(graded))
+        if verified:
+            yield Gap()
+        yield from view_mutants.blocks(graded)
     if report["own_code"]:
         yield from (Gap(), *_own_code(report["own_code"]))
     yield from _handed_in(report)
@@ -88,20 +88,9 @@ def _check_blocks(report: Document) -> Iterator[Block]:
 def left_to_the_server(server: Mapping[str, int]) -> str:
     """What a students' kit cannot check, in a sentence."""
     mutants, properties = server.get("mutants"), server.get("properties")
-    left = (
-        [f"which of {plural(mutants, 'mutant')} your tests kill, and whether your tests are valid"]
-        if mutants
-        else []
-    )
-    left += [f"{properties} held-out {'property' if properties == 1 else 'properties'}"] if properties else []
+    left = []
+    if mutants:
+        left.append(f"which of {plural(mutants, 'mutant')} your tests kill, and whether your tests are valid")
+    if properties:
+        left.append(f"{properties} held-out {'property' if properties == 1 else 'properties'}")
     return f"Left to the server: {'; '.join(left) or 'nothing, as it runs these same properties'}."
-
-
-def as_text(report: Mapping[str, Any], width: int = 120) -> str:
-    """A report's JSON document as plain text."""
-    return terminal.as_text(CourseReport(report).blocks(), width)
-
-
-def show(report: Mapping[str, Any]) -> None:
-    """Print a report's JSON document, in colour on a terminal."""
-    CourseReport(report).show()

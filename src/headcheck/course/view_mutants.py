@@ -4,7 +4,8 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
-from headcheck.course.view_properties import Document, evidence
+from headcheck.course.marks import CAUGHT, Document
+from headcheck.course.view_properties import evidence
 from headcheck.engine.model import SESSION
 from headcheck.support.reporting.blocks import (
     Block,
@@ -20,7 +21,6 @@ from headcheck.support.reporting.blocks import (
     plural,
 )
 
-_KILLED = ("killed", "timeout")
 _STYLES: dict[str, Style] = {"killed": "good", "timeout": "good", "uncovered": "warn"}
 
 
@@ -35,8 +35,12 @@ def _table(report: Document) -> Table:
         killer = name if name and (len(files) == 1 or names[name] == 1) else killer
         if len(mutant.get("killers", ())) > 1:
             killer += f" and {len(mutant['killers']) - 1} more"
-        where = f"in {mutant['function']}" if mutant.get("function") else "held out" * mutant["held_out"]
-        mark = "*" if mutant["required"] and starred else "" if mutant["graded"] else " (ungraded)"
+        where = f"in {mutant['function']}" if mutant.get("function") else ""
+        if mutant["held_out"] and not where:
+            where = "held out"
+        mark = "" if mutant["graded"] else " (ungraded)"
+        if mutant["required"] and starred:
+            mark = "*"
         status = Span(mutant["status"], _STYLES.get(mutant["status"], "bad"))
         rows.append([mutant["id"] + mark, status, mutant.get("title", where), Span(killer, "faint")])
     return Table(("mutant", "result", "fault", "killed by"), rows)
@@ -59,7 +63,7 @@ def _summary(report: Document) -> str:
     if report["problem"]:
         return f"score 0: {report['problem']}"
     graded = [mutant for mutant in report["mutants"] if mutant["graded"]]
-    alive = [mutant for mutant in graded if mutant["status"] not in _KILLED]
+    alive = [mutant for mutant in graded if mutant["status"] not in CAUGHT]
     summary = f"score {report['score']:.2f}: {len(graded) - len(alive)} of {len(graded)} mutants killed"
     if report["score"] < report["threshold"]:
         summary += f"; {report['threshold']:.2f} is needed"
@@ -77,7 +81,7 @@ def blocks(report: Document) -> Iterator[Block]:
         yield _table(report)
         if len({mutant["required"] for mutant in mutants}) > 1:
             yield Paragraph(Span("* must be killed", "faint"))
-        if hints := list(_hints([mutant for mutant in mutants if mutant["status"] not in _KILLED])):
+        if hints := list(_hints([mutant for mutant in mutants if mutant["status"] not in CAUGHT])):
             yield from (Gap(), *hints)
     if dropped := [t for t in tests if not t["valid"] and t["reason"] != problem and t["id"] != SESSION]:
         yield from (Gap(), Heading("Dropped, and so not counted:", "warn"))
@@ -94,7 +98,7 @@ def cases(report: Document) -> Iterator[Case]:
     """A JUnit case for each mutant and for the verdict. A survivor fails only if the suite falls short."""
     for mutant in report["mutants"]:
         said = mutant.get("error") or mutant.get("symptom") or mutant["status"]
-        if mutant["status"] in _KILLED:
+        if mutant["status"] in CAUGHT:
             yield Case("mutants", mutant["id"], "passed")
         elif mutant["status"] == "error":
             yield Case("mutants", mutant["id"], "error", said)

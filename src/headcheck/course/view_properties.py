@@ -1,9 +1,9 @@
 """Show a verify report: which properties hold, and why the others do not."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
+from headcheck.course.marks import Document
 from headcheck.support.reporting.blocks import (
     Block,
     Case,
@@ -16,7 +16,6 @@ from headcheck.support.reporting.blocks import (
     Verdict,
 )
 
-Document = Mapping[str, Any]
 MAX_VALUE = 400  # characters of an expected or actual value
 
 
@@ -26,7 +25,7 @@ def evidence(found: Document) -> Iterator[Block]:
         yield Code(found["counterexample"], "python", 4)
     for key in ("expected", "actual"):
         if value := found[key]:
-            yield Paragraph(f"{key + ':':<9} {value[:MAX_VALUE]}{'…' * (len(value) > MAX_VALUE)}", 2)
+            yield Paragraph(f"{key + ':':<9} {value[:MAX_VALUE]}{'…' if value[MAX_VALUE:] else ''}", 2)
 
 
 def _groups(results: list[Document]) -> Table:
@@ -35,9 +34,10 @@ def _groups(results: list[Document]) -> Table:
         members = [result for result in results if result["group"] == group]
         held, unwritten = sum(m["status"] == "passed" for m in members), sum(m["unwritten"] for m in members)
         broken = len(members) - held - unwritten
-        notes = [Span(f"{broken} fail", "bad")] * bool(broken) + [Span(", ")] * bool(broken and unwritten)
-        notes += [Span(f"{unwritten} not written yet", "warn")] * bool(unwritten)
-        rows.append((group, f"{held}/{len(members)}", notes or [Span("ok", "good")]))
+        counts = {"fail": broken, "not written yet": unwritten}
+        said = ", ".join(f"{count} {words}" for words, count in counts.items() if count)
+        state = Span(said, "bad" if broken else "warn") if said else Span("ok", "good")
+        rows.append((group, f"{held}/{len(members)}", state))
     return Table(("group", "hold", ""), rows)
 
 
@@ -55,15 +55,18 @@ def _finding(finding: Document, results: list[Document]) -> Iterator[Block]:
     match finding["kind"]:
         case "wrong" | "refusal":
             yield Heading(f"Broken: {shown['name']}", "bad")
-            yield from [Paragraph(shown["sentence"], 2)] * bool(shown["sentence"])
+            if shown["sentence"]:
+                yield Paragraph(shown["sentence"], 2)
             yield from evidence(shown)
-            yield from [Paragraph(shown["reason"], 2)] * (not shown["actual"])
+            if not shown["actual"]:
+                yield Paragraph(shown["reason"], 2)
             yield from _others(others, f"Perhaps from the same fault, {len(others)} more")
             return
         case "raised":
             where = f"Raised at {finding['line']}" if finding["line"] else "A result could not be used"
             yield from (Heading(where, "bad"), Paragraph(raised, 2))
-            yield from [Code(shown["counterexample"], "python", 4)] * bool(shown["counterexample"])
+            if shown["counterexample"]:
+                yield Code(shown["counterexample"], "python", 4)
         case "banned":
             yield Heading(f"Not allowed: {raised.partition(': ')[2]}", "bad")
         case "import":
@@ -74,28 +77,24 @@ def _finding(finding: Document, results: list[Document]) -> Iterator[Block]:
 
 
 def _findings(report: Document) -> Iterator[Block]:
-    results = report["properties"]
-    if (findings := report.get("findings")) is None:  # a report from before there were any
-        failed = (
-            n for n, result in enumerate(results) if result["status"] == "failed" and not result["unwritten"]
-        )
-        findings = [{"kind": "wrong", "raised": None, "properties": [number]} for number in failed]
+    results, findings = report["properties"], report["findings"]
     for finding in findings:
         yield from (Gap(), *_finding(finding, results))
-    secret = [result for result in results if result.get("held_out") and result["status"] == "failed"]
+    secret = [result for result in results if result["held_out"] and result["status"] == "failed"]
     if secret := [result for result in secret if not result["unwritten"]]:
         yield from (Gap(), Heading(f"Held out, and so not shown: {len(secret)} failing", "bad"))
         yield from (Paragraph(r, 2) for r in {s["reason"]: 0 for s in secret if s["failure"] == "banned"})
-    yield from [Gap()] * bool(findings or secret)
+    if findings or secret:
+        yield Gap()
 
 
 def _properties(count: int) -> str:
     return f"{count} {'property' if count == 1 else 'properties'}"
 
 
-def score_lines(report: Document) -> list[str]:
+def _score_lines(report: Document) -> list[str]:
     """How the score comes from the properties, so that a student can work it out by hand."""
-    if parts := report.get("parts"):
+    if parts := report["parts"]:
         earned = [part["weight"] * part["held"] / (part["counted"] or 1) for part in parts]
         held = [f"{round(part['held'], 3):g} of {_properties(part['counted'])}" for part in parts]
         rows = zip(parts, held, earned, strict=True)
@@ -104,11 +103,9 @@ def score_lines(report: Document) -> list[str]:
             f"In all {round(sum(earned), 2):g} of {sum(p['weight'] for p in parts):g} points. "
             "A property with several cases counts once, by the share of them that hold.",
         ]
-    if "counted" not in report:
-        return []
-    free = len(report["properties"]) - report["counted"]
-    line = f"{report['held']} of {report['counted']} scored properties hold, which is {report['score']:.1%}."
-    return [line + f" Another {free} hold, but earn nothing, as the stubs pass them too." * bool(free)]
+    return [
+        f"{report['held']} of {report['counted']} scored properties hold, which is {report['score']:.1%}."
+    ]
 
 
 def blocks(report: Document) -> Iterator[Block]:
@@ -123,8 +120,8 @@ def blocks(report: Document) -> Iterator[Block]:
         if result["status"] == "passed" and result["reason"]:
             yield Paragraph(Span(f"{result['name']} {result['reason']}", "faint"))
     yield from _findings(report)
-    if not report["passed"] and (report.get("parts") or report.get("counted") != len(results)):
-        yield from map(Paragraph, score_lines(report))
+    if not report["passed"] and (report["parts"] or report["counted"] != len(results)):
+        yield from map(Paragraph, _score_lines(report))
     held, unwritten = sum(r["status"] == "passed" for r in results), sum(r["unwritten"] for r in results)
     waiting = f"; {unwritten} wait for code that is not written yet" if unwritten else ""
     yield Verdict(report["passed"], f"{held} of {len(results)} properties hold{waiting}")

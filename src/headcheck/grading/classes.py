@@ -11,6 +11,7 @@ from typing import Any
 
 from headcheck import __version__
 from headcheck.course.assignment import Assignment
+from headcheck.course.marks import Document, maximum
 from headcheck.course.options import Options
 from headcheck.engine.model import Executor
 from headcheck.grading.grader import class_policy, grader_for, protections_here
@@ -18,16 +19,56 @@ from headcheck.grading.intake import Shape, open_class
 from headcheck.grading.notices import class_notes
 from headcheck.grading.overrides import Directory, Override, read_overrides
 from headcheck.grading.people import Student
-from headcheck.grading.points import maximum
-from headcheck.grading.replay import changed_conditions, changed_verdicts
 from headcheck.grading.roster import enrol, read_roster
-from headcheck.grading.run import examine, feedback_for, grade_class, publish, settle
+from headcheck.grading.run import changed_inputs, examine, feedback_for, grade_class, publish, settle
 from headcheck.grading.store import Store, open_store
 from headcheck.grading.view import ClassReport, ReplayReport, student_cells, student_fields
 from headcheck.sandbox import Policy
 from headcheck.support.errors import HarnessError, UsageError
 from headcheck.support.files import write_json
 from headcheck.support.progress import Progress
+
+
+def _verdicts(check: Document) -> dict[str, str]:
+    mutate, verify = check["mutate"], check["verify"] or {"properties": []}
+    return {
+        "score": f"{mutate['score']:.4g}",
+        "passed": "yes" if check["passed"] else "no",
+        **{f"mutant {mutant['id']}": mutant["status"] for mutant in mutate["mutants"]},
+        **{f"test {test['id']}": "counted" if test["valid"] else "dropped" for test in mutate["tests"]},
+        **{f"property {found['name']}": found["status"] for found in verify["properties"]},
+    }
+
+
+def changed_verdicts(recorded: Document, replayed: Document) -> list[str]:
+    """A line for each verdict that differs between two reports."""
+    old, new = _verdicts(recorded["check"]), _verdicts(replayed["check"])
+    return [
+        f"{what}: was {old.get(what, 'absent')}, is now {new.get(what, 'absent')}"
+        for what in old | new
+        if old.get(what) != new.get(what)
+    ]
+
+
+def changed_conditions(recorded: Document, replayed: Document) -> list[str]:
+    """A line for each way in which the replay is not the recorded run."""
+    lines = []
+    for key in changed_inputs(recorded, replayed):
+        old, new = recorded["inputs"].get(key), replayed["inputs"][key]
+        if key == "versions":
+            lines += [
+                f"{name} was {old.get(name, 'absent')}, and is {new.get(name, 'absent')} here"
+                for name in old | new
+                if old.get(name) != new.get(name)
+            ]
+        elif key == "files":
+            lines.append("the submission's files have changed")
+        elif key in ("assignment", "wording"):
+            lines.append(f"the {key} has changed")
+        else:
+            old, new = (", ".join(v) or "none" if isinstance(v, list) else v for v in (old, new))
+            lines.append(f"{key}: was {old}, is now {new}")
+    return lines
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from headcheck.course.assignment import Points
-from headcheck.course.view import as_text
-from headcheck.grading.points import CAUGHT, Marks, Report, graded_mutants, maximum, rounded
-from headcheck.grading.rows import Row
+from headcheck.course.marks import CAUGHT, Document, Marks, graded_mutants, maximum, rounded
+from headcheck.course.points import Points
+from headcheck.course.view import CourseReport
+from headcheck.grading.rows import GradeRow
 
 
-def check_text(check: Report) -> str:
+def check_text(check: Document) -> str:
     """The check report for its student, less the notes. It says of a held-out mutant only if it died."""
     mutants = [
         {**m, "killed_by": None, "status": "killed" if m["status"] in CAUGHT else "survived"}
@@ -16,10 +16,10 @@ def check_text(check: Report) -> str:
         else m
         for m in check["mutate"]["mutants"]
     ]
-    return as_text({**check, "notes": [], "mutate": {**check["mutate"], "mutants": mutants}})
+    return str(CourseReport({**check, "notes": [], "mutate": {**check["mutate"], "mutants": mutants}}))
 
 
-def _tests_lines(check: Report, marks: Marks, weights: Points) -> list[str]:
+def _tests_lines(check: Document, marks: Marks, weights: Points) -> list[str]:
     mutants, most = graded_mutants(check), weights.tests
     killed = sum(mutant["status"] in CAUGHT for mutant in mutants)
     if not mutants:
@@ -38,7 +38,7 @@ def _tests_lines(check: Report, marks: Marks, weights: Points) -> list[str]:
     return lines
 
 
-def _implementation_lines(verify: Report | None, marks: Marks, weights: Points, module: str) -> list[str]:
+def _implementation_lines(verify: Document | None, marks: Marks, weights: Points, module: str) -> list[str]:
     earned, most = marks.implementation, weights.implementation
     heading = f"Implementation of {module}: {earned:g} of {most:g}."
     if verify is None or verify.get("problem"):
@@ -56,13 +56,14 @@ def _implementation_lines(verify: Report | None, marks: Marks, weights: Points, 
     return [heading, f"  {why} = {earned:g}."]
 
 
-def points_lines(check: Report, marks: Marks, weights: Points, module: str) -> list[str]:
+def points_lines(check: Document, marks: Marks, weights: Points, module: str) -> list[str]:
     """How the points came about, in sums that can be checked by hand."""
     lines = _tests_lines(check, marks, weights)
     if weights.implementation:
         both = bool(lines)
         lines += _implementation_lines(check["verify"], marks, weights, module)
-        lines += [f"Together: {marks.tests:g} + {marks.implementation:g} = {marks.points:g}."] * both
+        if both:
+            lines.append(f"Together: {marks.tests:g} + {marks.implementation:g} = {marks.points:g}.")
     return lines
 
 
@@ -71,7 +72,7 @@ def notes_lines(notes: Sequence[str]) -> list[str]:
     return ["About your files:", *(f"  {note}" for note in notes)] if notes else []
 
 
-def _override_line(row: Row) -> str:
+def _override_line(row: GradeRow) -> str:
     assert row.override
     adjust, reason = row.override.adjust, row.override.reason
     how = "set the grade" if adjust is None else f"changed the points by {adjust:+g}"
@@ -81,7 +82,9 @@ def _override_line(row: Row) -> str:
     return f"Your instructor {how}{': ' + reason if reason else '.'}"
 
 
-def feedback(row: Row, check: Report | None, details: str, weights: Points, title: str, module: str) -> str:
+def feedback(
+    row: GradeRow, check: Document | None, details: str, weights: Points, title: str, module: str
+) -> str:
     """The student's text file. `details` is the rendering of their check report."""
     if row.points is None:
         result = ["Not graded yet."]
@@ -103,8 +106,11 @@ def feedback(row: Row, check: Report | None, details: str, weights: Points, titl
         result.append(
             "The grader failed on this submission. That is no fault of yours, and it is not a zero."
         )
-    result += [_override_line(row)] if row.override else []
-    result += [f"This is the work of {row.student.group}."] * bool(row.student.group)
-    result += ["Handed in late."] * row.student.late
+    if row.override:
+        result.append(_override_line(row))
+    if row.student.group:
+        result.append(f"This is the work of {row.student.group}.")
+    if row.student.late:
+        result.append("Handed in late.")
     parts = [[f"{title}: {row.student.person.name}"], result, notes_lines(row.notes), [details.strip("\n")]]
     return "\n\n".join(filter(None, ("\n".join(part) for part in parts))) + "\n"

@@ -1,22 +1,23 @@
 """Write grades.csv, and the files that Canvas and Moodle import."""
 
+from headcheck.course.marks import Marks
 from headcheck.grading.people import Worksheet
-from headcheck.grading.points import Marks
-from headcheck.grading.rows import Row
+from headcheck.grading.rows import GradeRow
 from headcheck.support.reporting.spreadsheet import to_csv
 
 Cell = str | float | bool | None
 
 
-def grades_csv(rows: list[Row], max_points: float) -> str:
+def grades_csv(rows: list[GradeRow], max_points: float) -> str:
     """The instructor's table, with a row for each student."""
     table = [_columns(row, max_points) for row in rows]
     return to_csv([list(table[0]), *(list(line.values()) for line in table)])
 
 
-def _columns(row: Row, max_points: float) -> dict[str, Cell]:
+def _columns(row: GradeRow, max_points: float) -> dict[str, Cell]:
     marks, who = row.marks, row.student.person
     absent = [f"No {part} found." for part in row.absent if part != "tests"]
+    notes = [row.problem, *row.notes, row.void, "" if row.problem else row.unchecked, *absent]
     return {
         "submission": row.student.name,
         "score": marks.score if marks else None,
@@ -35,19 +36,12 @@ def _columns(row: Row, max_points: float) -> dict[str, Cell]:
         "name": who.name,
         "id": who.student_id or who.canvas_id or who.moodle_id,
         "email": who.email,
-        "notes": " ".join(
-            dict.fromkeys(
-                filter(
-                    None,
-                    (row.problem, *row.notes, row.void, *([] if row.problem else [row.unchecked]), *absent),
-                )
-            )
-        ),
+        "notes": " ".join(dict.fromkeys(filter(None, notes))),
         "group": row.student.group,
     }
 
 
-def canvas_csv(rows: list[Row], column: str) -> str:
+def canvas_csv(rows: list[GradeRow], column: str) -> str:
     """A gradebook for Canvas to import, with the points under the heading `column`.
 
     A student with no grade has no row, since a blank cell would erase the grade that Canvas has.
@@ -60,12 +54,12 @@ def canvas_csv(rows: list[Row], column: str) -> str:
     return to_csv(table)
 
 
-def worksheet_of(rows: list[Row]) -> Worksheet:
+def worksheet_of(rows: list[GradeRow]) -> Worksheet:
     """The words of the roster's Moodle worksheet, or else the English ones."""
     return next(filter(None, (row.student.worksheet for row in rows)), Worksheet())
 
 
-def moodle_csv(rows: list[Row]) -> str:
+def moodle_csv(rows: list[GradeRow]) -> str:
     """A grading worksheet for Moodle to import, in the language of the one that was given as the roster."""
     words = worksheet_of(rows)
     table: list[list[Cell]] = [[words.identifier, words.name, words.email, words.grade, words.modified]]

@@ -12,12 +12,12 @@ from headcheck import __version__, sandbox
 from headcheck.course.assignment import Assignment
 from headcheck.course.check import check_folder
 from headcheck.course.documents import check_report
+from headcheck.course.marks import Document
 from headcheck.course.options import Options
 from headcheck.engine.cache import digest, installed, own_digest, package_folder
 from headcheck.engine.model import Executor
 from headcheck.grading.feedback import check_text
 from headcheck.grading.page import Pitfall
-from headcheck.grading.points import Report
 from headcheck.grading.run import Grader
 from headcheck.support.decoding import named_encoding
 from headcheck.support.errors import HarnessError, UsageError
@@ -90,7 +90,7 @@ class Checker:
         }
         self._lock = threading.Lock()
 
-    def __call__(self, folder: Path) -> Report:
+    def __call__(self, folder: Path) -> Document:
         report = check_report(check_folder(folder, self._assignment, self._executor, self._options))
         for part in ("mutate", "verify"):
             if report[part] and report[part]["problem"]:

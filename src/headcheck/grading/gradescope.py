@@ -20,18 +20,18 @@ _FOLDER = re.compile(r"submission_\d+")
 
 
 @dataclass
-class Entry:
+class FolderMetadata:
     """What the metadata says of one folder."""
 
     submitters: list[dict[str, str]] = field(default_factory=list)
     created: datetime | None = None
 
 
-def read_metadata(file: File) -> dict[str, Entry]:
+def read_metadata(file: File) -> dict[str, FolderMetadata]:
     """The entries by folder name. The file also holds every past result, so it is streamed, not loaded."""
     if file.size > MAX_METADATA_BYTES:
         raise Damaged(f"{METADATA} is larger than the limit of {MAX_METADATA_BYTES // 2**20} MiB")
-    entries: dict[str, Entry] = defaultdict(Entry)
+    entries: dict[str, FolderMetadata] = defaultdict(FolderMetadata)
     try:
         with reading(file) as stream:
             for path, value in _scalars(stream):
@@ -67,7 +67,7 @@ def submissions(nodes: list[Node]) -> tuple[list[Submission], list[Node]]:
     return found, rest
 
 
-def _submitters(entry: Entry, folder: Folder) -> Iterator[Submission]:
+def _submitters(entry: FolderMetadata, folder: Folder) -> Iterator[Submission]:
     """A submission for each member of a group, all with the group's work."""
     for fields in entry.submitters or [{}]:
         name, sid, email = (printable(fields.get(key, "")).strip() for key in ("name", "sid", "email"))

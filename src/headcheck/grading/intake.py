@@ -24,7 +24,7 @@ _PROJECT_FOLDERS = {"test", "tests", "src", "python"}
 
 
 @dataclass(frozen=True)
-class Class:
+class Download:
     """A class's download."""
 
     shape: Shape
@@ -35,7 +35,7 @@ class Class:
 @contextmanager
 def open_class(
     path: Path, module: str, skip: frozenset[Path] = frozenset(), canvas_ids: Collection[str] = ()
-) -> Iterator[Class]:
+) -> Iterator[Download]:
     """The class at `path`, without the resolved paths in `skip`. It can be read until the block ends.
 
     `canvas_ids` are those on the roster, which settle a file name that can be read in two ways.
@@ -65,7 +65,7 @@ def open_class(
 
 def _read_class(
     root: Folder, module: str, stack: ExitStack, packed: bool, canvas_ids: Collection[str]
-) -> Class:
+) -> Download:
     notes = []
     for _ in range(MAX_WRAPPERS + 1):
         nodes, clutter = tree.without_clutter(root.children())
@@ -79,13 +79,13 @@ def _read_class(
         root = inner
     submissions, rest = _by_platform(shape, nodes, canvas_ids)
     if any(_is_project_file(node, module) for node in rest) and _is_one_project(nodes, module):
-        return Class(shape, [], notes)
+        return Download(shape, [], notes)
     for node in rest:
         if _may_be_work(node, module):
             submissions.append(_plain(node))
         else:
             notes.append(_stray(node))
-    return Class(shape, _named_apart(submissions), notes)
+    return Download(shape, _named_apart(submissions), notes)
 
 
 def _stray(node: Node) -> str:

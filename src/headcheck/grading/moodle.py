@@ -23,13 +23,10 @@ def _merged(name: str, parts: list[Node]) -> Folder:
     """One folder for a submission's files and its online text."""
 
     def children() -> list[Node]:
-        return [
-            child
-            for part in parts
-            for child in (
-                part.children() if isinstance(part, Folder) and _FOLDER.fullmatch(part.name) else [part]
-            )
-        ]
+        found: list[Node] = []
+        for part in parts:
+            found += part.children() if isinstance(part, Folder) and _FOLDER.fullmatch(part.name) else [part]
+        return found
 
     return Folder(name, children)
 

@@ -4,12 +4,12 @@ import csv
 import io
 from contextlib import suppress
 
-from headcheck.course.assignment import Points
+from headcheck.course.marks import maximum
+from headcheck.course.points import Points
 from headcheck.grading.gradebook import moodle_csv, worksheet_of
 from headcheck.grading.intake import Shape
 from headcheck.grading.people import Worksheet
-from headcheck.grading.points import maximum
-from headcheck.grading.rows import Row
+from headcheck.grading.rows import GradeRow
 from headcheck.grading.store import Store
 from headcheck.support.names import listed
 
@@ -17,11 +17,11 @@ MOST_NAMED = 20
 _TICK = "tick the box that allows updating records modified more recently in Moodle"
 
 
-def _names(rows: list[Row]) -> str:
+def _names(rows: list[GradeRow]) -> str:
     return listed([row.student.name for row in rows], MOST_NAMED)
 
 
-def _zeros(rows: list[Row], weights: Points, module: str) -> list[str]:
+def _zeros(rows: list[GradeRow], weights: Points, module: str) -> list[str]:
     """Each part that earned nothing in a grade that stands, so that no zero is silent."""
     graded = [row for row in rows if row.status == "graded" and not row.override]
     kinds = {
@@ -40,7 +40,7 @@ def _exported(text: str) -> dict[str, list[str]]:
     return {cells[0]: cells[3:] for cells in csv.reader(io.StringIO(text)) if len(cells) == 5 and cells[0]}
 
 
-def _for_moodle(rows: list[Row], store: Store, most: float) -> list[str]:
+def _for_moodle(rows: list[GradeRow], store: Store, most: float) -> list[str]:
     """Moodle skips in silence a row that is older than the grade it has, or is above its maximum."""
     words, notes, before = worksheet_of(rows), [], {}
     with suppress(OSError, ValueError, csv.Error):
@@ -67,7 +67,7 @@ def _for_moodle(rows: list[Row], store: Store, most: float) -> list[str]:
     return notes
 
 
-def class_notes(rows: list[Row], shape: Shape, weights: Points, module: str, store: Store) -> list[str]:
+def class_notes(rows: list[GradeRow], shape: Shape, weights: Points, module: str, store: Store) -> list[str]:
     """The notes. Call this before the class's files are written, as it compares them with the last run's."""
     most, notes = maximum(weights), _zeros(rows, weights, module)
     if gone := store.strangers([row.student.name for row in rows if row.student.submission]):

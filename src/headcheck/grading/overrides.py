@@ -83,7 +83,9 @@ def read_overrides(path: Path, students: list[Student]) -> dict[str, Override]:
     sheet, directory = Sheet(path), Directory(students)
     own: dict[str, Override] = {}
     shared: dict[str, Override] = {}
-    for line in sheet.lines(_COLUMNS, ["submission"]) if sheet.text.strip() else ():
+    if not sheet.text.strip():
+        return {}
+    for line in sheet.lines(_COLUMNS, ["submission"]):
         override = Override(line.number("points"), line.number("adjust"), line.flag("passed"), line["reason"])
         members = directory.members(line["submission"])
         names = [student.name for student in members or [directory.find(line["submission"], line.where)]]

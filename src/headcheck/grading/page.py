@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import median
 from urllib.parse import quote
 
-from headcheck.course.assignment import Points
-from headcheck.grading.points import maximum, rounded
-from headcheck.grading.rows import Row
+from headcheck.course.marks import maximum, rounded
+from headcheck.course.points import Points
+from headcheck.grading.rows import GradeRow
 from headcheck.support.names import file_stem
 from headcheck.support.reporting.html import page
 
@@ -24,7 +24,7 @@ class Pitfall:
 
 
 def class_page(
-    title: str, rows: list[Row], pitfalls: list[Pitfall], weights: Points, notes: list[str], footer: str
+    title: str, rows: list[GradeRow], pitfalls: list[Pitfall], weights: Points, notes: list[str], footer: str
 ) -> str:
     """The text of index.html."""
     most, suites = maximum(weights), [row for row in rows if row.caught]

@@ -8,7 +8,7 @@ from pathlib import Path
 from headcheck.grading import moodle
 from headcheck.grading.matching import is_under_own_name, match
 from headcheck.grading.people import Enrolled, Person, Student, Submission, Worksheet
-from headcheck.grading.tables import Line, Sheet
+from headcheck.grading.tables import Sheet, SheetRow
 from headcheck.support.errors import UsageError
 from headcheck.support.names import fold, listed, same_key
 
@@ -60,7 +60,7 @@ _UNDATED = "No time of submission to compare with the due date: {}."
 _LATE = re.compile(r"(?i)\b(late|zu spät|en retard)\b")  # in the status of a Moodle worksheet
 
 
-def _students_of_canvas(lines: list[Line]) -> list[Line] | None:
+def _students_of_canvas(lines: list[SheetRow]) -> list[SheetRow] | None:
     """A Canvas gradebook's rows without those about its columns and its test student. None for others."""
     names = [fold(line["student"] or line["last"] + line["first"]) for line in lines]
     columns = lines[0].cells.keys() if lines else set()
@@ -81,7 +81,9 @@ def read_roster(path: Path) -> list[Enrolled]:
     lines = sheet.lines(columns, _KEYS)
     canvas = _students_of_canvas(lines)
     roster: dict[tuple[Person, str], Enrolled] = {}
-    for line in lines if canvas is None else canvas:
+    if canvas is not None:
+        lines = canvas
+    for line in lines:
         if fold(line["student"]) in ("pointspossible", "studenttest") or not any(line[key] for key in _KEYS):
             continue
         entry = _enrolled(line, canvas is not None, worksheet)
@@ -94,13 +96,13 @@ def read_roster(path: Path) -> list[Enrolled]:
     return list(roster.values())
 
 
-def _id(line: Line, column: str) -> str:
+def _id(line: SheetRow, column: str) -> str:
     if re.fullmatch(r"\d[.,]\d+E\+\d+", line[column], re.IGNORECASE):
         raise line.error(column, "a spreadsheet has rounded it; save the column as text")
     return re.sub(r"^(\d+)\.0+$", r"\1", line[column])
 
 
-def _enrolled(line: Line, from_canvas: bool, worksheet: Worksheet | None) -> Enrolled:
+def _enrolled(line: SheetRow, from_canvas: bool, worksheet: Worksheet | None) -> Enrolled:
     number, identifier = _id(line, "id"), line["identifier"]
     canvas_id = number if from_canvas else _id(line, "canvas id")
     participant = re.fullmatch(r"\D+ ?(\d+)", identifier) if worksheet or " " in identifier else None

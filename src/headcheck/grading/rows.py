@@ -4,20 +4,20 @@ import sys
 from dataclasses import dataclass, field
 from typing import Literal
 
+from headcheck.course.marks import CAUGHT, Document, Marks, graded_mutants, rounded
 from headcheck.grading.overrides import Override
 from headcheck.grading.people import Student
-from headcheck.grading.points import CAUGHT, Marks, Report, graded_mutants, rounded
 from headcheck.support.names import printable
 
-Status = Literal["graded", "review", "missing", "refused", "error"]
+GradeStatus = Literal["graded", "review", "missing", "refused", "error"]
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class GradeRow:
     """One student's result."""
 
     student: Student
-    status: Status
+    status: GradeStatus
     marks: Marks | None  # what was measured, which under review is not yet a grade
     override: Override | None = None
     notes: tuple[str, ...] = ()
@@ -50,7 +50,7 @@ class Row:
         return self._earned.passed if self._earned else None
 
 
-def withheld(record: Report) -> list[str]:
+def withheld(record: Document) -> list[str]:
     """The causes for which a checked submission gets no grade until the instructor has looked."""
     obstacles = record["check"].get("obstacles", [])
     causes = [obstacle["cause"] for obstacle in obstacles if obstacle["blocks_grade"]]
@@ -59,7 +59,7 @@ def withheld(record: Report) -> list[str]:
     return list(dict.fromkeys(causes))
 
 
-def notes_on(record: Report) -> tuple[str, ...]:
+def notes_on(record: Document) -> tuple[str, ...]:
     """What was done to a submission's files, in unpacking them and in checking them."""
     return tuple(dict.fromkeys([*record["notes"], *(record["check"] or {}).get("notes", ())]))
 
@@ -68,11 +68,11 @@ def _one_line(text: str | None) -> str:
     return printable(" ".join((text or "").split()))
 
 
-def row_of(student: Student, record: Report, override: Override | None, marks: Marks | None) -> Row:
+def row_of(student: Student, record: Document, override: Override | None, marks: Marks | None) -> GradeRow:
     """The row for a submission's record."""
     check, notes = record["check"], notes_on(record)
     if check is None:
-        return Row(student, record["status"], None, override, notes, record["error"])
+        return GradeRow(student, record["status"], None, override, notes, record["error"])
     tests, verify = check["mutate"]["tests"], check["verify"] or {"properties": []}
     valid, obstacles = sum(test["valid"] for test in tests), check.get("obstacles", [])
     ran = [] if verify.get("problem") else verify["properties"]
@@ -87,7 +87,7 @@ def row_of(student: Student, record: Report, override: Override | None, marks: M
         *notes[: record["incomplete"]],
         *(each["cause"] for each in obstacles if each["kind"] != "absent"),
     ]
-    return Row(
+    return GradeRow(
         student,
         record["status"],
         marks,

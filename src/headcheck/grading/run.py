@@ -11,16 +11,17 @@ from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 
-from headcheck.course.assignment import Points
+from headcheck.course.handin.draft import write_files
+from headcheck.course.marks import Document, Marks, mark, maximum
+from headcheck.course.points import Points
 from headcheck.grading.feedback import feedback
 from headcheck.grading.gradebook import canvas_csv, grades_csv, moodle_csv
 from headcheck.grading.overrides import Override
 from headcheck.grading.page import Pitfall, class_page
 from headcheck.grading.people import Student, Submission
-from headcheck.grading.points import Marks, Report, mark, maximum
-from headcheck.grading.rows import Row, row_of, withheld
+from headcheck.grading.rows import GradeRow, row_of, withheld
 from headcheck.grading.store import CLASS_FILES, REPORT_VERSION, Store
-from headcheck.grading.unpack import Refused, unpack
+from headcheck.grading.unpack import Unopenable, unpack
 from headcheck.support.errors import HarnessError, UsageError
 from headcheck.support.names import printable
 
@@ -35,28 +36,30 @@ class Grader:
     module: str
     weights: Points
     pitfalls: list[Pitfall]
-    inputs: Report  # all but the files that a check depends on; a recorded one is reused if they are equal
-    check: Callable[[Path], Report]
-    render: Callable[[Report], str]
+    inputs: Document  # all but the files that a check depends on; a recorded one is reused if they are equal
+    check: Callable[[Path], Document]
+    render: Callable[[Document], str]
 
 
 @dataclass(frozen=True)
 class Finished:
     """One student's row, and whether their tests had to run."""
 
-    row: Row
+    row: GradeRow
     reused: bool = False
     changed: tuple[str, ...] = ()  # the inputs that made an earlier grade stale
 
 
-def _with_check(record: Report, check: Report) -> Report:
+def _with_check(record: Document, check: Document) -> Document:
     record = record | {"check": check}
     return record | {"status": "review"} if withheld(record) else record
 
 
-def examine(submission: Submission, grader: Grader, scratch: Path, earlier: Report | None = None) -> Report:
+def examine(
+    submission: Submission, grader: Grader, scratch: Path, earlier: Document | None = None
+) -> Document:
     """The submission's report, less its points. The tests run unless `earlier` records the same run."""
-    record: Report = {
+    record: Document = {
         "format": "headcheck.grade",
         "version": REPORT_VERSION,
         "submission": submission.name,
@@ -76,20 +79,22 @@ def examine(submission: Submission, grader: Grader, scratch: Path, earlier: Repo
         if earlier and earlier["check"] and earlier["inputs"] == record["inputs"]:
             return _with_check(record | {"graded_at": earlier["graded_at"]}, earlier["check"])
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            work.write(Path(folder))
+            write_files(work.files, Path(folder))
             del work
             check = grader.check(Path(folder))
         if failed := [m["id"] for m in check["mutate"]["mutants"] if m["graded"] and m["status"] == "error"]:
             raise HarnessError(f"no verdict on {', '.join(failed)}")
         return _with_check(record, check)
-    except (Refused, UsageError) as error:
+    except (Unopenable, UsageError) as error:
         return {**record, "status": "refused", "error": printable(str(error))}
     except Exception as error:  # whatever went wrong here, the rest of the class is still graded
         cause = str(error) if isinstance(error, HarnessError) else f"{type(error).__name__}: {error}"
         return {**record, "status": "error", "error": printable(" ".join(cause.split()))}
 
 
-def settle(student: Student, record: Report, grader: Grader, override: Override | None) -> tuple[Row, Report]:
+def settle(
+    student: Student, record: Document, grader: Grader, override: Override | None
+) -> tuple[GradeRow, Document]:
     """The student's row, and their report with its points. This part is cheap, and is redone on every run."""
     marks = mark(record["check"], grader.weights) if record["check"] else None
     row = row_of(student, record, override, marks)
@@ -105,12 +110,12 @@ def settle(student: Student, record: Report, grader: Grader, override: Override 
     return row, {**{k: v for k, v in record.items() if k != "check"}, **grade, "check": record["check"]}
 
 
-def changed_inputs(old: Report, new: Report) -> tuple[str, ...]:
+def changed_inputs(old: Document, new: Document) -> tuple[str, ...]:
     """The names of the inputs that differ between two records."""
     return tuple(key for key in new["inputs"] if old["inputs"].get(key) != new["inputs"][key])
 
 
-def feedback_for(row: Row, check: Report | None, grader: Grader) -> str:
+def feedback_for(row: GradeRow, check: Document | None, grader: Grader) -> str:
     """The student's text file."""
     details = grader.render(check) if check else ""
     return feedback(row, check, details, grader.weights, grader.title, grader.module)
@@ -121,7 +126,7 @@ def _grade_one(
 ) -> tuple[Finished, dict[Path, str]]:
     """A student's result, and the files that record it."""
     if student.submission is None:
-        row = Row(student, "missing", None if student.unaccounted else Marks(), override)
+        row = GradeRow(student, "missing", None if student.unaccounted else Marks(), override)
         return Finished(row), {store.feedback(student.name): feedback_for(row, None, grader)}
     earlier = store.recorded(student.name) if reuse else None
     record = examine(student.submission, grader, store.scratch, earlier)
@@ -177,7 +182,7 @@ def grade_class(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def publish(rows: list[Row], grader: Grader, store: Store, column: str, notes: list[str]) -> None:
+def publish(rows: list[GradeRow], grader: Grader, store: Store, column: str, notes: list[str]) -> None:
     """Write the files about the whole class."""
     inputs, most = grader.inputs, maximum(grader.weights)
     versions = ", ".join(

@@ -12,8 +12,8 @@ from pathlib import Path
 import filelock
 import jsonschema
 
+from headcheck.course.marks import Document
 from headcheck.grading.overrides import TEMPLATE
-from headcheck.grading.points import Report
 from headcheck.support.errors import UsageError
 from headcheck.support.files import write_atomic
 from headcheck.support.names import file_stem
@@ -76,7 +76,7 @@ class Store:
         """The record of a submission's last replay."""
         return self.folder / "replays" / f"{file_stem(name)}.json"
 
-    def recorded(self, name: str) -> Report | None:
+    def recorded(self, name: str) -> Document | None:
         """The submission's last report; None if there is none, or it is damaged."""
         path = self.report(name)
         try:

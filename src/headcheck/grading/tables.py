@@ -22,7 +22,7 @@ _YES, _NO = (
 
 
 @dataclass(frozen=True)
-class Line:
+class SheetRow:
     """One row, by the names that `Sheet.lines` was given for its columns."""
 
     where: str
@@ -121,7 +121,7 @@ class Sheet:
             rows = []
         return (rows[0], rows[1:]) if rows else ([], [])
 
-    def lines(self, columns: Mapping[str, Sequence[str]], keys: Sequence[str]) -> list[Line]:
+    def lines(self, columns: Mapping[str, Sequence[str]], keys: Sequence[str]) -> list[SheetRow]:
         """The rows under the header, which is the row that has most of `columns` and one of `keys`.
 
         `columns` gives the headings that each column goes by, best first. Case and punctuation do not count.
@@ -132,7 +132,7 @@ class Sheet:
             raise UsageError(f"{self._path}: no header row found; it needs one of these columns: {wanted}")
         self._tell(found.notes)
         return [
-            Line(f"{self._path}, {place}", {column: _clean(cell) for column, cell in cells.items()})
+            SheetRow(f"{self._path}, {place}", {column: _clean(cell) for column, cell in cells.items()})
             for place, cells in found.rows
         ]
 

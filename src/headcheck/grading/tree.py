@@ -240,8 +240,8 @@ def _archive_folder(name: str, entries: Iterable[_Entry]) -> Folder:
                 [*parts[:up], "../" + "/".join(parts[up + 1 :])],
                 "its path leads outside its folder",
             )
-        here = root
-        for part in parts if content is None else parts[:-1]:
+        here, folders = root, parts if content is None else parts[:-1]
+        for part in folders:
             here = here.setdefault(part, {})
         if content is not None:
             here[number] = (

@@ -5,10 +5,10 @@ import re
 import threading
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
-from headcheck.course.handin.draft import Draft, Files, write_files
-from headcheck.course.handin.names import remove_wrapping, restore_names, split_version
+from headcheck.course.handin.draft import FileTree, HandedIn
+from headcheck.course.handin.names import drop_build_folders, restore_names, split_version, unwrap
 from headcheck.grading import tree
 from headcheck.grading.tree import Damaged, File, Folder, Node, Unusable
 from headcheck.support.errors import HarnessError, HeadcheckError
@@ -28,15 +28,15 @@ _READING = threading.Lock()  # a class's submissions share its archive, and its 
 _DOCUMENT = re.compile(r"(?i)\.(pdf|docx?|pptx?|odt|pages|rtf|mp4|mov)$")
 
 
-class Refused(HeadcheckError):
+class Unopenable(HeadcheckError):
     """The submission cannot be graded as it is. It gets no grade, and the message says why."""
 
 
 @dataclass(frozen=True)
-class Work:
+class Unpacked:
     """The files to grade, and a note on each thing that was renamed or left out."""
 
-    files: Files
+    files: FileTree
     notes: list[str]
     incomplete: bool = False  # what was left out may be part of the work; the first note says what
 
@@ -48,15 +48,11 @@ class Work:
             digest.update(f"{path}\0{len(data)}\0".encode() + data)
         return digest.hexdigest()
 
-    def write(self, folder: Path) -> None:
-        """Write the files under a folder of ours."""
-        write_files(self.files, folder)
 
-
-def unpack(submission: Folder, module: str) -> Work:
+def unpack(submission: Folder, module: str) -> Unpacked:
     """The work in `submission`, which for a folder on disk is `tree.disk_folder(path)`.
 
-    Raises `Refused` for a fault in the submission, and `HarnessError` for one in our copy of it.
+    Raises `Unopenable` for a fault in the submission, and `HarnessError` for one in our copy of it.
     """
     reader = _Reader()
     try:
@@ -64,20 +60,21 @@ def unpack(submission: Folder, module: str) -> Work:
             reader.read(submission.children(), PurePosixPath(), archives=0)
     except OSError as error:
         raise HarnessError(f"cannot read {error.filename or 'the submission'}: {error.strerror}") from None
-    draft = Draft(reader.files, module, notes=reader.notes, doubts=reader.unread_code)
+    draft = HandedIn(reader.files, module, notes=reader.notes, doubts=reader.unread_code)
     restore_names(draft)
-    remove_wrapping(draft)
+    unwrap(draft)
+    drop_build_folders(draft)
     if draft.doubts and not any(path.suffix.lower() in (".py", ".ipynb") for path in draft.files):
-        raise Refused(" ".join(draft.doubts[:3]))
+        raise Unopenable(" ".join(draft.doubts[:3]))
     notes = draft.told()
     if reader.clutter:
         notes.append(f"Ignored: {listed(reader.clutter)}.")
-    return Work(draft.files, notes, bool(draft.doubts))
+    return Unpacked(draft.files, notes, bool(draft.doubts))
 
 
 @dataclass
 class _Reader:
-    files: Files = field(default_factory=dict)
+    files: FileTree = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     clutter: list[str] = field(default_factory=list)
     unread_code: list[str] = field(default_factory=list)  # the notes on what may have held the work
@@ -91,7 +88,7 @@ class _Reader:
         self.clutter += [str(where / name) for name in clutter]
         self.entries += len(nodes) + len(clutter)
         if self.entries > MAX_ENTRIES:
-            raise Refused(f"It has more than the limit of {MAX_ENTRIES:,} files and folders.")
+            raise Unopenable(f"It has more than the limit of {MAX_ENTRIES:,} files and folders.")
         taken: set[str] = set()
         for node in self._newest_archives(nodes, where):
             path = where / node.name
@@ -131,7 +128,7 @@ class _Reader:
             return self._leave_out(where / file.name, f"archives are opened {MAX_ARCHIVE_DEPTH} deep at most")
         self.opened += 1
         if self.opened > MAX_ARCHIVES:
-            raise Refused(f"It has more than the limit of {MAX_ARCHIVES} archives.")
+            raise Unopenable(f"It has more than the limit of {MAX_ARCHIVES} archives.")
         with ExitStack() as stack:
             try:
                 folder, size = tree.open_archive(file, stack)
@@ -139,21 +136,21 @@ class _Reader:
                 return self._leave_out(where / file.name, str(why))
             self.archive_bytes += size
             if self.archive_bytes > tree.MAX_ARCHIVE_BYTES:
-                raise Refused(f"Its archives are past the limit of {tree.MAX_ARCHIVE_BYTES // 2**20} MiB.")
+                raise Unopenable(f"Its archives are past the limit of {tree.MAX_ARCHIVE_BYTES // 2**20} MiB.")
             self.read(folder.children(), where / _free(folder.name, taken), archives + 1)
 
     def _read_file(self, file: File, path: PurePosixPath, archives: int) -> None:
         if len(self.files) >= MAX_FILES:
-            raise Refused(f"It has more than the limit of {MAX_FILES:,} files.")
+            raise Unopenable(f"It has more than the limit of {MAX_FILES:,} files.")
         self.total_bytes += file.size
         if self.total_bytes > MAX_TOTAL_BYTES:
-            raise Refused(f"It unpacks to more than the limit of {MAX_TOTAL_BYTES // 2**20} MiB.")
+            raise Unopenable(f"It unpacks to more than the limit of {MAX_TOTAL_BYTES // 2**20} MiB.")
         try:
             with tree.reading(file) as stream:
                 self.files[path] = stream.read(file.size + 1)
         except Damaged as why:
             if archives:
-                raise Refused(f"{path} cannot be read: {why}.") from None
+                raise Unopenable(f"{path} cannot be read: {why}.") from None
             raise HarnessError(
                 f"{path} in the class's zip cannot be read: {why}; download it again"
             ) from None

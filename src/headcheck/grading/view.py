@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from headcheck.grading.rows import Row
+from headcheck.grading.rows import GradeRow
 from headcheck.support.files import read_text
 from headcheck.support.names import listed
 from headcheck.support.reporting import Report
 from headcheck.support.reporting.blocks import Block, Case, Code, Gap, Paragraph, Table
 
 
-def student_fields(row: Row) -> dict[str, Any]:
+def student_fields(row: GradeRow) -> dict[str, Any]:
     """A student's entry in the class's report."""
     marks = row.marks if row.status != "missing" else None
     return {
@@ -34,11 +34,8 @@ def student_cells(student: dict[str, Any]) -> tuple[str, str, str]:
     """A student's name, their points, and the rest in a few words."""
     points = "no grade" if student["points"] is None else f"{student['points']:g} points"
     facts = [f"score {student['score']:.2f}" if student["status"] == "graded" else student["status"]]
-    facts += (
-        ["passed"] * bool(student["passed"])
-        + ["late"] * student["late"]
-        + ["override"] * student["overridden"]
-    )
+    tags = {"passed": "passed", "late": "late", "overridden": "override"}
+    facts += [tag for key, tag in tags.items() if student[key]]
     return student["submission"], points, ", ".join(facts)
 
 
@@ -51,21 +48,20 @@ class ClassReport(Report):
     def errors(self) -> list[str]:
         """Why headcheck itself left some grades blank, if it did."""
         failed = [s["submission"] for s in self["students"] if s["status"] == "error" and s["points"] is None]
-        return [
-            f"headcheck failed on {listed(failed)}, left blank. The same command retries only those."
-        ] * bool(failed)
+        if not failed:
+            return []
+        return [f"headcheck failed on {listed(failed)}, left blank. The same command retries only those."]
 
     def summary(self) -> list[str]:
         """The lines that follow the students': the counts, what to look at, and where the files are."""
         students = self["students"]
         counts = Counter(student["status"] for student in students)
         said = [f"{counts['graded']} graded", f"{sum(s['passed'] is True for s in students)} passed"]
-        said += [f"{counts['review']} to review"] * bool(counts["review"])
-        said += [f"{counts[status]} {status}" for status in ("missing", "refused") if counts[status]]
-        lines = [
-            f"{', '.join(said)}.",
-            *[f"{self['reused']} kept from an earlier run."] * bool(self["reused"]),
-        ]
+        others = {"review": "to review", "missing": "missing", "refused": "refused"}
+        said += [f"{counts[status]} {words}" for status, words in others.items() if counts[status]]
+        lines = [f"{', '.join(said)}."]
+        if self["reused"]:
+            lines.append(f"{self['reused']} kept from an earlier run.")
         lines += [
             f"{each['count']} graded again, for a change in: {', '.join(each['inputs'])}."
             for each in self["regraded"]

@@ -15,8 +15,14 @@ if TYPE_CHECKING:
 
 @functools.cache
 def schema(name: str) -> dict[str, Any]:
-    """The schema with this name, such as "assignment"."""
-    loaded: dict[str, Any] = json.loads((Path(__file__).parents[1] / "schemas" / f"{name}.json").read_bytes())
+    """The schema with this name, such as "assignment", with any that it refers to put in place."""
+
+    def resolve(part: dict[str, Any]) -> dict[str, Any]:
+        other = str(part.get("$ref"))
+        return schema(other.removesuffix(".json")) if other.endswith(".json") else part
+
+    text = (Path(__file__).parents[1] / "schemas" / f"{name}.json").read_bytes()
+    loaded: dict[str, Any] = json.loads(text, object_hook=resolve)
     return loaded
 
 

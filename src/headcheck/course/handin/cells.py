@@ -6,13 +6,13 @@ from collections import defaultdict
 from pathlib import PurePosixPath
 
 from headcheck.course.handin import syntax
-from headcheck.course.handin.draft import Draft
+from headcheck.course.handin.draft import HandedIn
 from headcheck.course.handin.names import holds_tests, split_version
 from headcheck.course.handin.notebooks import NotANotebook, Notebook, read_export, read_notebook
 from headcheck.course.handin.splitting import add_tests, implementation_of
 
 
-def _take_notebooks(draft: Draft) -> dict[PurePosixPath, Notebook]:
+def _take_notebooks(draft: HandedIn) -> dict[PurePosixPath, Notebook]:
     """Take the notebooks out of the files, and the exports that are more than a helper module."""
     found = {}
     for path in sorted(draft.files):
@@ -29,7 +29,7 @@ def _take_notebooks(draft: Draft) -> dict[PurePosixPath, Notebook]:
     return found
 
 
-def _add_written(draft: Draft, path: PurePosixPath, notebook: Notebook) -> None:
+def _add_written(draft: HandedIn, path: PurePosixPath, notebook: Notebook) -> None:
     """Add the files that `%%writefile` cells hold. One that was also handed in stands, unless it is stubs."""
     for name, text in notebook.written.items():
         target = path.parent / name
@@ -43,7 +43,7 @@ def _add_written(draft: Draft, path: PurePosixPath, notebook: Notebook) -> None:
 
 
 def _add_cells(
-    draft: Draft, path: PurePosixPath, script: str, files: list[PurePosixPath]
+    draft: HandedIn, path: PurePosixPath, script: str, files: list[PurePosixPath]
 ) -> list[PurePosixPath]:
     """Add a script's definitions and its tests, and return the new files.
 
@@ -65,7 +65,7 @@ def _add_cells(
     return made
 
 
-def _note_what_is_left(draft: Draft, path: PurePosixPath, notebook: Notebook) -> None:
+def _note_what_is_left(draft: HandedIn, path: PurePosixPath, notebook: Notebook) -> None:
     """Note the cells that may be work, and that no file has."""
     loose = [node for node in syntax.statements(notebook.script) if not isinstance(node, syntax.Definition)]
     checks = any(isinstance(node, ast.Assert) for top in loose for node in ast.walk(top))
@@ -76,7 +76,7 @@ def _note_what_is_left(draft: Draft, path: PurePosixPath, notebook: Notebook) ->
             draft.doubt(f"Code cell {number} of {path} was left out: it is not valid Python.")
 
 
-def unpack_notebooks(draft: Draft) -> None:
+def unpack_notebooks(draft: HandedIn) -> None:
     """Replace each notebook and export by files, with a note on each.
 
     Exports come first. Of `hw.ipynb` and `hw (1).ipynb`, the first gives only what the second lacks.

@@ -11,14 +11,14 @@ from headcheck.support.names import printable
 
 MAX_NOTES = 30
 
-Files = dict[PurePosixPath, bytes]
+FileTree = dict[PurePosixPath, bytes]
 
 
 @dataclass
-class Draft:
+class HandedIn:
     """The files, with a note for the student on each change that was made to them."""
 
-    files: Files
+    files: FileTree
     module: str  # the name that the assignment gives the implementation
     public: Mapping[str, str] = field(default_factory=dict)  # each name to define, and its module
     modules: tuple[str, ...] = ()  # those of the reference that tests may import
@@ -96,7 +96,7 @@ class Draft:
         return path
 
 
-def write_files(files: Files, folder: Path) -> None:
+def write_files(files: FileTree, folder: Path) -> None:
     """Write the files under a folder of ours."""
     folder.mkdir(parents=True, exist_ok=True)
     for path, data in files.items():

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import PurePosixPath
 
 from headcheck.course.handin import syntax
-from headcheck.course.handin.draft import Draft
+from headcheck.course.handin.draft import HandedIn
 from headcheck.course.handin.names import is_collected
 from headcheck.course.handin.relinking import make_absolute, relink, renaming
 from headcheck.support.names import fold, listed
@@ -14,7 +14,7 @@ from headcheck.support.names import fold, listed
 INIT = "__init__.py"
 
 
-def home(draft: Draft) -> PurePosixPath | None:
+def home(draft: HandedIn) -> PurePosixPath | None:
     """The least deeply nested file or package that has the module's name."""
     for path in draft.python():
         if path.stem == draft.module and path.parent.name != draft.module:
@@ -25,17 +25,17 @@ def home(draft: Draft) -> PurePosixPath | None:
     return next((path for path in draft.python() if path.stem == draft.module), None)
 
 
-def within(draft: Draft, place: PurePosixPath) -> list[PurePosixPath]:
+def within(draft: HandedIn, place: PurePosixPath) -> list[PurePosixPath]:
     """The Python files of a module or package."""
     return [path for path in draft.python() if path.is_relative_to(place)]
 
 
-def is_for_tests(draft: Draft, path: PurePosixPath) -> bool:
+def is_for_tests(draft: HandedIn, path: PurePosixPath) -> bool:
     """Whether a file belongs to the tests, and so is no part of the implementation."""
     return path.name == "conftest.py" or is_collected(path) or draft.has_tests(path)
 
 
-def _move(draft: Draft, moves: dict[PurePosixPath, PurePosixPath], names: dict[str, str]) -> None:
+def _move(draft: HandedIn, moves: dict[PurePosixPath, PurePosixPath], names: dict[str, str]) -> None:
     """Move files, and make every import of the old `names` follow them."""
     route = renaming(names, draft)
     for path in draft.python():
@@ -45,19 +45,19 @@ def _move(draft: Draft, moves: dict[PurePosixPath, PurePosixPath], names: dict[s
         draft.add(path, data)
 
 
-def _package_of(draft: Draft, path: PurePosixPath) -> PurePosixPath:
+def _package_of(draft: HandedIn, path: PurePosixPath) -> PurePosixPath:
     """The outermost package below the submission's top that holds a file, or else the file itself."""
     packages = [folder for folder in path.parents[:-1] if folder / INIT in draft.files]
     return packages[-1] if packages else path
 
 
-def _imported_by(draft: Draft, paths: list[PurePosixPath]) -> set[str]:
+def _imported_by(draft: HandedIn, paths: list[PurePosixPath]) -> set[str]:
     """Every part of every dotted name that these files import."""
     names = (name for path in paths for name in syntax.imported_as(draft.body(path)).values())
     return {part for name in names for part in name.split(".")}
 
 
-def _gather(draft: Draft, files: list[PurePosixPath]) -> None:
+def _gather(draft: HandedIn, files: list[PurePosixPath]) -> None:
     """Make a package of modules that lie loose in one folder, with those that they import."""
     folder, module = files[0].parent, draft.module
     loose = [path for path in draft.python() if path.parent == folder and not is_for_tests(draft, path)]
@@ -74,7 +74,7 @@ def _gather(draft: Draft, files: list[PurePosixPath]) -> None:
     )
 
 
-def _adopt(draft: Draft, places: list[PurePosixPath]) -> None:
+def _adopt(draft: HandedIn, places: list[PurePosixPath]) -> None:
     """Give the module's name to the one file or package, or the several modules, that define its names."""
     module, [place, *others] = draft.module, places
     if others or (place in draft.files and (place.parent.name == module or _imports_beside(draft, place))):
@@ -85,12 +85,12 @@ def _adopt(draft: Draft, places: list[PurePosixPath]) -> None:
     draft.notes.append(f"{place} was read as {target.name}. Hand it in, and import it, under that name.")
 
 
-def _imports_beside(draft: Draft, path: PurePosixPath) -> bool:
+def _imports_beside(draft: HandedIn, path: PurePosixPath) -> bool:
     """Whether a file has a relative import, which works only in a package."""
     return any(getattr(node, "level", 0) for node in syntax.imports(draft.body(path)))
 
 
-def locate(draft: Draft, earns_points: bool) -> None:
+def locate(draft: HandedIn, earns_points: bool) -> None:
     """Where nothing has the module's name, or only the stubs do, take what defines the assignment's names.
 
     What the tests import beside the module itself is their oracle, and is left alone.
@@ -124,7 +124,7 @@ def locate(draft: Draft, earns_points: bool) -> None:
     _adopt(draft, places)
 
 
-def move_tests_out(draft: Draft, package: PurePosixPath) -> None:
+def move_tests_out(draft: HandedIn, package: PurePosixPath) -> None:
     """Move tests from inside the package, which the mutants replace as a whole, to a folder beside it."""
     inside = [
         path for path in within(draft, package) if is_for_tests(draft, path) and not draft.written_in([path])
@@ -142,7 +142,7 @@ def move_tests_out(draft: Draft, package: PurePosixPath) -> None:
         )
 
 
-def import_from_the_top(draft: Draft) -> None:
+def import_from_the_top(draft: HandedIn) -> None:
     """Make tests import from the module itself what they import from a part that only theirs has.
 
     While the mutants run, only the reference's modules exist.
@@ -169,7 +169,7 @@ def import_from_the_top(draft: Draft) -> None:
                 )
 
 
-def supply_names(draft: Draft, place: PurePosixPath, asked: Collection[str]) -> list[tuple[str, str]]:
+def supply_names(draft: HandedIn, place: PurePosixPath, asked: Collection[str]) -> list[tuple[str, str]]:
     """Let the properties import each name in `asked`, so that one that is absent costs only its own.
 
     Returns the absent names that seem to be there under another spelling, each with that spelling.
@@ -193,8 +193,10 @@ def supply_names(draft: Draft, place: PurePosixPath, asked: Collection[str]) -> 
                 if defined[theirs] == entry
                 else f"from .{inner} import {theirs} as {name}"
             )
-            exported += [name] * (theirs == name)
-            draft.notes += [f"{theirs} was read as {name}. Give it that name."] * (theirs != name)
+            if theirs == name:
+                exported.append(name)
+            else:
+                draft.notes.append(f"{theirs} was read as {name}. Give it that name.")
         else:
             lines.append(f"def {name}(*arguments, **keywords): raise NotImplementedError")
             absent.append(name)
@@ -203,8 +205,8 @@ def supply_names(draft: Draft, place: PurePosixPath, asked: Collection[str]) -> 
             ]
     if lines and (exported or draft.written_in(bound)):
         draft.files[entry] = "\n".join([draft.source(entry), *lines, ""]).encode()
-        draft.notes += [f"{entry} was read as if it imported {listed(exported)}. Add those imports."] * bool(
-            exported
-        )
-        draft.notes += [f"{place} has no {listed(absent)}, which counted as not written yet."] * bool(absent)
+        if exported:
+            draft.notes.append(f"{entry} was read as if it imported {listed(exported)}. Add those imports.")
+        if absent:
+            draft.notes.append(f"{place} has no {listed(absent)}, which counted as not written yet.")
     return misspelt

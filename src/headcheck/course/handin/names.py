@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from pathlib import PurePosixPath
 
-from headcheck.course.handin.draft import Draft
+from headcheck.course.handin.draft import HandedIn
 
 # What Canvas (`-1`), browsers (` (1)`), macOS (` copy`, ` 2`) and Windows (` - Copy`) add to a taken name.
 _VERSION = re.compile(r"(?i)(?:-([1-9]\d?)| ?\((\d{1,3})\)|(?: -)? copy(?: \d{1,2})?| (\d))$")
@@ -29,23 +29,11 @@ def split_version(name: str) -> tuple[str, tuple[int, ...]]:
     return stem + extension, version
 
 
-def restore_names(draft: Draft) -> None:
+def restore_names(draft: HandedIn) -> None:
     """Undo what editors, browsers and platforms do to file names. A second call changes nothing."""
     _mend_extensions(draft)
     _keep_latest_versions(draft)
     _restore_data_names(draft)
-
-
-def remove_wrapping(draft: Draft) -> None:
-    """Take away the folders that an archive puts around the work, and those that a build left in it."""
-    _unwrap(draft)
-    _drop_build_folders(draft)
-
-
-def name_for_pytest(draft: Draft) -> None:
-    """Give each file of tests a name under which pytest collects it."""
-    _name_tests(draft)
-    _tell_namesakes_apart(draft)
 
 
 def is_collected(path: PurePosixPath) -> bool:
@@ -64,17 +52,17 @@ def holds_tests(source: str) -> bool:
     return bool(_TEST.search(source))
 
 
-def _sources(draft: Draft) -> dict[PurePosixPath, str]:
+def _sources(draft: HandedIn) -> dict[PurePosixPath, str]:
     return {path: draft.source(path) for path in sorted(draft.python())}
 
 
-def _imported(draft: Draft) -> set[str]:
+def _imported(draft: HandedIn) -> set[str]:
     """Every name in an import statement."""
     statements = (found for text in _sources(draft).values() for found in _IMPORT.findall(text))
     return {word for found in statements for word in re.findall(r"\w+", " ".join(found))}
 
 
-def _rename(draft: Draft, path: PurePosixPath, name: str, why: str = "") -> None:
+def _rename(draft: HandedIn, path: PurePosixPath, name: str, why: str = "") -> None:
     target = path.with_name(name)
     if target == path:
         return
@@ -82,7 +70,7 @@ def _rename(draft: Draft, path: PurePosixPath, name: str, why: str = "") -> None
     draft.notes.append(f"{path} was read as {target.name}{why}.")
 
 
-def _mend_extensions(draft: Draft) -> None:
+def _mend_extensions(draft: HandedIn) -> None:
     """Restore `heads.py` from `Heads.PY`, and from the `heads.py.txt` that an editor saves."""
     for path in sorted(draft.files):
         name = _PYTHON.sub(".py", path.name)
@@ -94,7 +82,7 @@ def _mend_extensions(draft: Draft) -> None:
             _rename(draft, path, name)
 
 
-def _keep_latest_versions(draft: Draft) -> None:
+def _keep_latest_versions(draft: HandedIn) -> None:
     """Of `test_heads.py` and `test_heads-1.py`, keep the second under the name of the first."""
     sources = _sources(draft)
     versions: dict[PurePosixPath, list[PurePosixPath]] = defaultdict(list)
@@ -112,7 +100,7 @@ def _keep_latest_versions(draft: Draft) -> None:
         _rename(draft, latest, plain.name)
 
 
-def _restore_data_names(draft: Draft) -> None:
+def _restore_data_names(draft: HandedIn) -> None:
     """Copy `cases-1.json` to `cases.json`, if the code asks for the second and not for the first."""
     code = "\n".join(_sources(draft).values())
     for path in sorted(draft.files, key=lambda path: split_version(path.name)[1]):
@@ -123,7 +111,7 @@ def _restore_data_names(draft: Draft) -> None:
             draft.notes.append(f"{path} was read as {plain}.")
 
 
-def _unwrap(draft: Draft) -> None:
+def unwrap(draft: HandedIn) -> None:
     """Drop the folders around everything, down to one that the code imports by name."""
     packages = _imported(draft) - {draft.module}
     while len({path.parts[0] for path in draft.files}) == 1:
@@ -136,14 +124,14 @@ def _unwrap(draft: Draft) -> None:
         draft.files = {path.relative_to(top): data for path, data in draft.files.items()}
 
 
-def _drop_build_folders(draft: Draft) -> None:
+def drop_build_folders(draft: HandedIn) -> None:
     """Leave out `build` and `dist` with a note, as the engine would pass over them in silence."""
     built = {up for path in draft.files for up in path.parents if up.name in ("build", "dist")}
     draft.files = {path: data for path, data in draft.files.items() if built.isdisjoint(path.parents)}
     draft.notes += [f"{folder} was left out: it is a build folder." for folder in sorted(built)]
 
 
-def _tell_namesakes_apart(draft: Draft) -> None:
+def tell_namesakes_apart(draft: HandedIn) -> None:
     """Keep one implementation, and rename test files that share a name, which pytest refuses."""
     first: dict[str, PurePosixPath] = {}
     for path in sorted(draft.files, key=lambda path: (len(path.parts), path)):
@@ -158,7 +146,7 @@ def _tell_namesakes_apart(draft: Draft) -> None:
             _rename(draft, path, name, f", as {first[path.name]} has its name")
 
 
-def _name_tests(draft: Draft) -> None:
+def name_tests(draft: HandedIn) -> None:
     """Rename files of tests that pytest would pass over, or could not import."""
     imported = _imported(draft)
     suites = [

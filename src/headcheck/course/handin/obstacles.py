@@ -1,23 +1,25 @@
 """Tell a part that earned nothing on its merits from one that could not be found, imported or collected."""
 
 import ast
+import importlib.util
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Literal
 
+from headcheck.course.assignment import Assignment
 from headcheck.course.handin import implementation, syntax
-from headcheck.course.handin.draft import Draft
+from headcheck.course.handin.draft import HandedIn
 from headcheck.course.handin.names import holds_tests
 from headcheck.course.handin.prepare import Work
-from headcheck.course.handin.signs import missing_import, reaches_for_reference
 from headcheck.course.mutate import MutateResult
-from headcheck.course.problems import Problem
-from headcheck.course.verify import Failure, VerifyResult
+from headcheck.course.problems import ProblemKind
+from headcheck.course.verify import FailureKind, VerifyResult
 from headcheck.support.names import listed, printable
 
-Part = Literal["tests", "implementation"]
-Kind = Literal["absent", "not-found", "not-imported", "not-allowed", "not-collected", "left-out"]
+Half = Literal["tests", "implementation"]
+ObstacleKind = Literal["absent", "not-found", "not-imported", "not-allowed", "not-collected", "left-out"]
 
 _OTHER_WORK = (".zip", ".tar", ".gz", ".tgz", ".rar", ".7z")
 _REMOVE = "Remove that import."
@@ -27,24 +29,64 @@ _REMOVE = "Remove that import."
 class Obstacle:
     """Something other than its quality that kept a part of the work from being marked."""
 
-    part: Part
-    kind: Kind
+    part: Half
+    kind: ObstacleKind
     cause: str
     advice: str  # to the student
     blocks_grade: bool  # whether the grade is left for the instructor
 
 
-_Found = tuple[Kind, str, str]  # an obstacle's kind, cause and advice
+_Found = tuple[ObstacleKind, str, str]  # an obstacle's kind, cause and advice
 
 
-def _unread(draft: Draft) -> str:
+# The ways to a function's code, all of which a run refuses.
+_INSPECTION = {
+    "__code__",
+    "__globals__",
+    "__closure__",
+    "f_code",
+    "getsource",
+    "getsourcelines",
+    "get_objects",
+}
+
+
+def _missing_import(draft: HandedIn, files: list[PurePosixPath]) -> str | None:
+    """The first import of something that is neither handed in nor installed: "test_a.py:2 imports x"."""
+    own = {"", *draft.modules, *(part for path in draft.python() for part in path.with_suffix("").parts)}
+    for path in files:
+        for node in syntax.imports(draft.body(path)):
+            names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
+            for top in sorted({name.partition(".")[0] for name in names} - own):
+                if top not in sys.modules and importlib.util.find_spec(top) is None:
+                    return f"{path}:{node.lineno} imports {top}"
+    return None
+
+
+def _reaches_for_reference(draft: HandedIn, files: list[PurePosixPath], assignment: Assignment) -> bool:
+    """Whether these files ask for the reference's code or file, and show no other reason for not loading."""
+    if _missing_import(draft, files) or not all(syntax.is_python(draft.source(path)) for path in files):
+        return False
+    ending = "/".join(assignment.reference_path.parts[-2:])
+    for node in (node for path in files for top in draft.body(path) for node in ast.walk(top)):
+        match node:
+            case ast.Attribute(ast.Name(owner), "__file__") if owner == draft.module:
+                return True
+            case ast.Attribute(attr=word) | ast.Name(word) if word in _INSPECTION:
+                return True
+            case ast.Constant(str(text)) if text in _INSPECTION or ending in text:
+                return True
+    return False
+
+
+def _unread(draft: HandedIn) -> str:
     """What may hold a part that was not found."""
     archives = [f"{path} is an archive." for path in draft.files if path.suffix.lower() in _OTHER_WORK]
     nothing = [] if draft.python() else ["There is no Python file or notebook in the work."]
     return " ".join([*draft.doubts, *archives][:3] or nothing)
 
 
-def _absent_implementation(draft: Draft) -> _Found:
+def _absent_implementation(draft: HandedIn) -> _Found:
     name = f"{draft.module}.py"
     tests = [path for path in draft.python() if implementation.is_for_tests(draft, path)]
     helpers = {word for path in tests for word in draft.source(path).replace(".", " ").split()}
@@ -54,7 +96,8 @@ def _absent_implementation(draft: Draft) -> _Found:
         if path not in tests and draft.files[path].strip() and not holds_tests(draft.source(path))
         if path.stem not in helpers or not draft.body(path) or draft.written_in([path])
     ]
-    if why := _unread(draft) or f"It may be in {listed(others)}." * bool(others):
+    if others or _unread(draft):
+        why = _unread(draft) or f"It may be in {listed(others)}."
         return "not-found", f"There is no {name}. {why}", f"Name the file with your implementation {name}."
     return "absent", f"No {name} was handed in.", f"Hand in {name} with your tests."
 
@@ -65,9 +108,9 @@ def _of_implementation(work: Work, verified: VerifyResult | None) -> Iterator[tu
     if verified is None:
         found = _absent_implementation(draft)
         yield found, found[0] != "absent"
-    elif verified.problem_kind == Problem.IMPORT_NOT_ALLOWED:
+    elif verified.problem_kind == ProblemKind.IMPORT_NOT_ALLOWED:
         yield ("not-allowed", f"{verified.problem}.", _REMOVE), True
-    elif verified.problem_kind == Problem.UNIMPORTABLE:
+    elif verified.problem_kind == ProblemKind.UNIMPORTABLE:
         advice = "Mend or remove that line. What only a direct run needs belongs under `if __name__ == …`."
         yield ("not-imported", f"{verified.implementation}: {verified.problem}.", advice), True
     elif not verified.problem and not verified.passed:
@@ -81,7 +124,7 @@ def _of_implementation(work: Work, verified: VerifyResult | None) -> Iterator[tu
             for s in draft.body(p)
             for n in syntax.binds(s)
         }
-        if unloaded := [p for p in verified.properties if p.failure == Failure.IMPORT]:
+        if unloaded := [p for p in verified.properties if p.failure == FailureKind.IMPORT]:
             cause = f"A file of properties could not be imported with {verified.implementation}."
             shown = [p.reason for p in unloaded if p.reason and not p.held_out]
             advice = "Define every name of the contract where the contract puts it."
@@ -91,10 +134,10 @@ def _of_implementation(work: Work, verified: VerifyResult | None) -> Iterator[tu
             yield ("not-found", cause, f"Define {listed(draft.public, 3)} at the top level of {name}."), True
 
 
-def _unreached(draft: Draft) -> _Found | None:
+def _unreached(draft: HandedIn) -> _Found | None:
     """Why tests that were collected may never have got to the assignment's module."""
     files = _files_of(draft, "tests")
-    if missing := missing_import(draft, files):
+    if missing := _missing_import(draft, files):
         return (
             "not-imported",
             f"{missing}, which is not there.",
@@ -112,25 +155,26 @@ def _unreached(draft: Draft) -> _Found | None:
     return None
 
 
-def _of_tests(draft: Draft, graded: MutateResult) -> Iterator[tuple[_Found, bool]]:
+def _of_tests(draft: HandedIn, graded: MutateResult) -> Iterator[tuple[_Found, bool]]:
     """Each obstacle, and whether it leaves the part without a mark."""
     unloaded = {test: why for test, why in graded.tests.items() if why and "::" not in test}
-    if graded.problem_kind == Problem.VIOLATION or graded.score == 1:
+    if graded.problem_kind == ProblemKind.VIOLATION or graded.score == 1:
         return
-    if graded.problem_kind == Problem.IMPORT_NOT_ALLOWED:
+    if graded.problem_kind == ProblemKind.IMPORT_NOT_ALLOWED:
         yield ("not-allowed", f"{graded.problem}.", _REMOVE), True
-    elif graded.problem_kind == Problem.NOT_COLLECTED:
+    elif graded.problem_kind == ProblemKind.NOT_COLLECTED:
         yield ("not-collected", f"No test ran: {graded.problem}.", "Mend or remove that line."), True
     elif unloaded:
         for file, why in list(unloaded.items())[:3]:
             advice = "Mend or remove that line, and check that pytest collects the file."
             yield ("not-collected", f"{file}: {why}.", advice), not graded.score
-    elif graded.problem_kind == Problem.NO_TESTS:
+    elif graded.problem_kind == ProblemKind.NO_TESTS:
         place = implementation.home(draft)
         others = [path for path in draft.python() if not (place and path.is_relative_to(place))]
         checks = [str(p) for p in others if "test" in p.stem.lower() or "assert" in draft.source(p)]
         advice = "Put each check in a function named test_…, in a file named test_….py."
-        if why := _unread(draft) or f"pytest finds no test in {listed(checks)}." * bool(checks):
+        if checks or _unread(draft):
+            why = _unread(draft) or f"pytest finds no test in {listed(checks)}."
             yield ("not-found", f"No tests were found. {why}", advice), True
         else:
             yield ("absent", "No tests were handed in.", advice), False
@@ -138,7 +182,7 @@ def _of_tests(draft: Draft, graded: MutateResult) -> Iterator[tuple[_Found, bool
         yield found, True
 
 
-def _files_of(draft: Draft, part: Part) -> list[PurePosixPath]:
+def _files_of(draft: HandedIn, part: Half) -> list[PurePosixPath]:
     if part == "tests":
         return [path for path in draft.python() if implementation.is_for_tests(draft, path)]
     return implementation.within(draft, implementation.home(draft) or PurePosixPath())
@@ -150,7 +194,7 @@ def find_obstacles(work: Work, verified: VerifyResult | None, graded: MutateResu
     Reaching for the reference is no obstacle: it earns 0, and the report gives the line.
     """
     points, draft = graded.assignment.points, work.draft
-    found: list[tuple[Part, _Found, bool]] = []
+    found: list[tuple[Half, _Found, bool]] = []
     if points.implementation:
         found += [("implementation", *each) for each in _of_implementation(work, verified)]
     if points.tests and graded.verdicts:
@@ -159,9 +203,9 @@ def find_obstacles(work: Work, verified: VerifyResult | None, graded: MutateResu
         (part, obstacle, blocks)
         for part, obstacle, blocks in found
         if obstacle[0] not in ("not-imported", "not-collected")
-        or not reaches_for_reference(draft, _files_of(draft, part), graded.assignment)
+        or not _reaches_for_reference(draft, _files_of(draft, part), graded.assignment)
     ]
-    short: Part | None = "tests" if points.tests and graded.verdicts and graded.score < 1 else None
+    short: Half | None = "tests" if points.tests and graded.verdicts and graded.score < 1 else None
     if points.implementation and verified and not verified.passed:
         short = "implementation"
     if short and draft.doubts and not any(blocks for _, _, blocks in found):

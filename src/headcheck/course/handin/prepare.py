@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from headcheck.course.assignment import Assignment
 from headcheck.course.handin import cells, implementation, names, repairs, splitting, syntax
-from headcheck.course.handin.draft import Draft, Files, write_files
+from headcheck.course.handin.draft import FileTree, HandedIn, write_files
 from headcheck.course.snapshot import MAX_BYTES, MAX_FILES, MAX_UNMENTIONED_BYTES
 from headcheck.support.errors import HarnessError
 from headcheck.support.files import decode_source, read_bytes, read_source
@@ -23,7 +23,7 @@ class Work:
     """A submission as it will be checked."""
 
     folder: Path  # the student's own, or a repaired copy that lasts as long as `prepared`'s block
-    draft: Draft
+    draft: HandedIn
     misspelt: list[tuple[str, str]]  # names that the implementation lacks, each with the like one that it has
 
 
@@ -42,12 +42,12 @@ def _imported_by_properties(assignment: Assignment) -> set[str]:
     }
 
 
-def repair(files: Files, assignment: Assignment) -> tuple[Draft, list[tuple[str, str]]]:
+def repair(files: FileTree, assignment: Assignment) -> tuple[HandedIn, list[tuple[str, str]]]:
     """The files as they will be checked, with the notes; and the names that seem to be misspelt."""
     example = read_source(assignment.example) if assignment.example else ""
     module, modules = assignment.module, assignment.public_modules
     public = {name: home for home in (*modules, module) for name in modules[home]}
-    draft = Draft(dict(files), module, public, tuple(modules), example)
+    draft = HandedIn(dict(files), module, public, tuple(modules), example)
     names.restore_names(draft)
     cells.unpack_notebooks(draft)
     repairs.repair_sources(draft)
@@ -59,11 +59,12 @@ def repair(files: Files, assignment: Assignment) -> tuple[Draft, list[tuple[str,
             implementation.move_tests_out(draft, place)
         misspelt = implementation.supply_names(draft, place, _imported_by_properties(assignment))
     implementation.import_from_the_top(draft)
-    names.name_for_pytest(draft)
+    names.name_tests(draft)
+    names.tell_namesakes_apart(draft)
     return draft, misspelt
 
 
-def _read(folder: Path) -> Files:
+def _read(folder: Path) -> FileTree:
     """The code and the data that a run could use. Nothing, if they are past the limits of a suite."""
     inside = folder.resolve()
     sizes = {path: path.stat().st_size for path in walk(folder) if path.resolve().is_relative_to(inside)}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 
 from headcheck.course.handin import syntax
-from headcheck.course.handin.draft import Draft
+from headcheck.course.handin.draft import HandedIn
 
 # From the dotted name of a module as it is imported to its new one. A name that stays is returned as it is.
 Route = Callable[[str], str]
@@ -42,7 +42,7 @@ def _rewritten(node: syntax.Import, route: Route, package: tuple[str, ...]) -> l
     return lines if changed else []
 
 
-def relink(draft: Draft, path: PurePosixPath, route: Route) -> bool:
+def relink(draft: HandedIn, path: PurePosixPath, route: Route) -> bool:
     """Rewrite the imports of one file, keeping its line numbers. True if any changed."""
     edits = [
         (node, "; ".join(lines))
@@ -54,7 +54,7 @@ def relink(draft: Draft, path: PurePosixPath, route: Route) -> bool:
     return bool(edits)
 
 
-def make_absolute(draft: Draft, path: PurePosixPath, package: PurePosixPath) -> None:
+def make_absolute(draft: HandedIn, path: PurePosixPath, package: PurePosixPath) -> None:
     """Spell out the relative imports by which a file inside `package` reaches the package's own modules."""
     folders, edits = path.parent.relative_to(package.parent).parts, []
     for node in syntax.imports(draft.body(path)):
@@ -65,7 +65,7 @@ def make_absolute(draft: Draft, path: PurePosixPath, package: PurePosixPath) -> 
         draft.files[path] = syntax.replace(draft.source(path), edits).encode()
 
 
-def renaming(names: dict[str, str], draft: Draft) -> Route:
+def renaming(names: dict[str, str], draft: HandedIn) -> Route:
     """The route on which each of the student's modules or packages in `names` has its new dotted name.
 
     Only the student's own folders may stand before it, so `torch.optim` is not their `optim.py`.

@@ -4,7 +4,7 @@ import ast
 import re
 
 from headcheck.course.handin import syntax
-from headcheck.course.handin.draft import Draft
+from headcheck.course.handin.draft import HandedIn
 from headcheck.engine.compiling import parse
 from headcheck.support.names import listed
 
@@ -69,11 +69,12 @@ def without_runners(source: str) -> tuple[str, list[int]]:
         else:
             talks = isinstance(node, ast.Expr | ast.Assign) and not notebook.isdisjoint(syntax.reads(node))
             unwanted = talks or _runs_tests(node, imported, tests)
-        edits += [(node, "pass")] * unwanted
+        if unwanted:
+            edits.append((node, "pass"))
     return syntax.replace(source, edits), [node.lineno for node, _ in edits]
 
 
-def repair_sources(draft: Draft) -> None:
+def repair_sources(draft: HandedIn) -> None:
     """Repair each Python file. One that would still not be valid is left as it is."""
     for path in draft.python():
         source, magics = without_magics(draft.source(path))

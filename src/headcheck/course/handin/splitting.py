@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import PurePosixPath
 
 from headcheck.course.handin import syntax
-from headcheck.course.handin.draft import Draft
+from headcheck.course.handin.draft import HandedIn
 from headcheck.course.handin.names import identifier
 
 _PYTEST_NAMES = re.compile(r"(setup|teardown)_?(module|function)|pytest(mark|_\w+)", re.IGNORECASE)
@@ -97,13 +97,13 @@ def tests_of(script: str, public: Mapping[str, str]) -> str:
     return "\n".join(lines)
 
 
-def add_tests(draft: Draft, path: PurePosixPath, script: str) -> PurePosixPath:
+def add_tests(draft: HandedIn, path: PurePosixPath, script: str) -> PurePosixPath:
     """Add the tests of the script at `path` as a file beside it."""
     name = f"test_{identifier(path.stem).removeprefix('test_')}.py"
     return draft.add(path.with_name(name), tests_of(script, draft.public).encode())
 
 
-def _has_an_oracle(draft: Draft, path: PurePosixPath, names: set[str]) -> bool:
+def _has_an_oracle(draft: HandedIn, path: PurePosixPath, names: set[str]) -> bool:
     """Whether a test file's own definitions of these names are there to compare the module with."""
     if draft.imports_module(path) or re.search(rf"import\w*\(['\"]{draft.module}['\"]", draft.source(path)):
         return True
@@ -111,7 +111,7 @@ def _has_an_oracle(draft: Draft, path: PurePosixPath, names: set[str]) -> bool:
     return by_fixture and 2 * len(names) < len(draft.public)
 
 
-def split_mixed_files(draft: Draft) -> None:
+def split_mixed_files(draft: HandedIn) -> None:
     """Part each `.py` file whose tests call definitions of its own in place of the assignment's module."""
     module = draft.module
     for path in filter(draft.has_tests, draft.python()):

@@ -2,33 +2,75 @@
 
 import dataclasses
 import importlib.util
+import itertools
 import os
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 
 from headcheck.course.assignment import Assignment, assignment_from
 from headcheck.course.assignment_file import FILENAME
 from headcheck.course.findings import subjects
 from headcheck.course.implementations import entry_in
-from headcheck.course.modules import imported_names, top_of
+from headcheck.course.modules import encoded, imported_names, top_of
 from headcheck.course.mutate import MutateResult, mutate
 from headcheck.course.options import Options, runner_for
-from headcheck.course.parts import function_of
 from headcheck.course.patches import Curated
+from headcheck.course.points import function_of
 from headcheck.course.snapshot import model_suite, top_level_names
-from headcheck.course.stubs import stub_files
 from headcheck.course.verify import verify
 from headcheck.engine.model import Executor, file_of
 from headcheck.gate.drafting import documents
 from headcheck.gate.drafting.choosing import choose, definition_of, spread
-from headcheck.gate.drafting.view import DraftReport
 from headcheck.gate.finding.plan import Planned, plan
 from headcheck.gate.project.reference import reference
 from headcheck.support.errors import UsageError
 from headcheck.support.files import check_writable, write_atomic
+from headcheck.support.reporting import Report
+from headcheck.support.reporting.blocks import Block, Code, Gap, Heading, Paragraph, Table, Verdict, plural
 
 MAX_TRIED = 400
 SHORTLIST = 5  # candidates that get every test, for each mutant that is wanted
+
+
+class DraftReport(Report):
+    """The report of `draft`. It has passed if an assignment was written."""
+
+    def _holes(self) -> Iterator[Block]:
+        holes = self["holes"]
+        yield Heading(
+            f"Holes in your tests: they pass on {len(holes)} of {plural(self['tried'], 'mutant')}", "warn"
+        )
+        yield Paragraph("Add a test for each change that is a real fault, and draft again.")
+        for (file, function), group in itertools.groupby(
+            holes, lambda hole: (hole["file"], hole["function"])
+        ):
+            yield from (Gap(), Paragraph(f"{function or 'the top level'} in {file}"))
+            for hole in group:
+                unreached = ", which no test runs" if hole["status"] == "uncovered" else ""
+                yield from (Paragraph(f"line {hole['line']}{unreached}", 2), Code(hole["diff"], "diff", 4))
+
+    def blocks(self) -> Iterator[Block]:
+        if self["holes"]:
+            yield from (*self._holes(), Gap())
+        if self["tried"] < self["generated"]:
+            yield Paragraph(
+                f"Only {self['tried']} of the {self['generated']:,} generated mutants were tried."
+            )
+        if not self:
+            yield Verdict(False, "no generated mutant is killed by an assertion, so nothing was written")
+            return
+        yield Heading(f"Drafted {plural(len(self['mutants']), 'mutant')}")
+        yield Table(
+            ("mutant", "title", "killed by"), [(m["id"], m["title"], m["killed_by"]) for m in self["mutants"]]
+        )
+        if self["without_mutant"]:
+            yield Paragraph(f"No mutant was drafted for: {', '.join(self['without_mutant'])}.")
+        yield from (
+            Gap(),
+            Paragraph(f"Wrote {self['path']} and its mutants. Edit their titles and symptoms."),
+        )
+        yield Code(f"Next: {self['next']}")
 
 
 def _module_under_test(place: Path, tests: Path) -> str:
@@ -79,8 +121,7 @@ def _grade(
 
 
 def _require_passing(assignment: Assignment, executor: Executor, options: Options) -> None:
-    files = {path: source.encode() for path, source in assignment.files.items()}
-    result = verify(assignment, executor, options, files)
+    result = verify(assignment, executor, options, encoded(assignment.files))
     failures = (f"{found.name}: {found.reason}" for found in result.properties if not found.passed)
     if fault := result.problem or next(failures, None):
         raise UsageError(f"{assignment.reference_path}: the tests must pass on it first, but {fault}")
@@ -94,7 +135,7 @@ def _closest(killers: list[str], mutant: Planned, assignment: Assignment) -> str
     )
 
 
-def draft(assignment: Assignment, count: int, executor: Executor, options: Options) -> DraftReport:
+def draft(assignment: Assignment, executor: Executor, options: Options, count: int) -> DraftReport:
     """Write the assignment's file, and at most `count` mutants beside it."""
     _require_passing(assignment, executor, options)
     options.progress.stage("Generating mutants")
@@ -160,10 +201,9 @@ def _write(
     options: Options,
 ) -> None:
     """The assignment.toml is written last, so that it never names mutants that are not there."""
-    stubs = {
-        path: text.encode() for path, text in stub_files(assignment.files, assignment.public_modules).items()
-    }
-    on_stubs = verify(assignment, executor, options, stubs, "the stubs", student=True).properties
+    on_stubs = verify(
+        assignment, executor, options, encoded(assignment.stubs), "the stubs", student=True
+    ).properties
     folder, paths = assignment.path.parent, assignment.bound({path: path for path in assignment.files})
     for name, mutant in chosen.items():
         sentence = assignment.sentences.get((file_of(killers[name]), function_of(killers[name])), "")

@@ -1,6 +1,7 @@
-"""How an assignment's points are shared out: between tests and implementation, and among the parts."""
+"""How an assignment's points are shared out: between tests and implementation, and among the properties."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -55,7 +56,7 @@ def read_points(table: Mapping[str, Any], has_mutants: bool, path: Path) -> Poin
         Part(name, part["points"], tuple(part["properties"])) for name, part in table.get("parts", {}).items()
     )
     total = sum(part.points for part in parts)
-    implementation = table.get("implementation", total if parts else 0 if has_mutants else 100)
+    implementation = table.get("implementation", total or (0 if has_mutants else 100))
     if parts and not math.isclose(total, implementation):
         raise UsageError(
             f"{path}: points.parts add up to {total:g}, but points.implementation is {implementation:g}"
@@ -73,3 +74,44 @@ def check_parts(points: Points, properties: Iterable[tuple[str, str]], path: Pat
         raise UsageError(f"{path}: {left[0]} is in no part: add it to points.parts, or to points.unscored")
     if empty := [part.name for part in points.parts if part not in owners.values()]:
         raise UsageError(f"{path}: points.parts.{empty[0]} matches no scored property of its own")
+
+
+Judged = tuple[str, str, bool]  # a property's file, its name, and whether it holds
+
+
+@dataclass(frozen=True)
+class Tally:
+    """How many of a part's properties hold."""
+
+    name: str
+    weight: float
+    held: float
+    counted: int
+
+
+def overall(points: Points, results: Iterable[Judged]) -> Tally:
+    """Every case of every property counts once, but for those that hold and earn nothing."""
+    counted = [held for file, name, held in results if not held or points.scores(file, name)]
+    return Tally("all", points.implementation, sum(counted), len(counted))
+
+
+def by_part(points: Points, results: Iterable[Judged]) -> list[Tally]:
+    """A tally for each part. A parametrised property counts once, by the share of its cases that hold."""
+    cases: defaultdict[tuple[str, str], list[bool]] = defaultdict(list)
+    for file, name, held in results:
+        if name != file and points.scores(file, name):  # a file that cannot be loaded is no property
+            cases[file, name.partition("[")[0]].append(held)
+    tallies = []
+    for part in points.parts:
+        shares = [sum(held) / len(held) for where, held in cases.items() if points.part_of(*where) is part]
+        tallies.append(Tally(part.name, part.points, sum(shares), len(shares)))
+    return tallies
+
+
+def score(points: Points, results: list[Judged]) -> float | None:
+    """The share of the implementation's points that is earned, or None if no property counts."""
+    if not points.parts:
+        tally = overall(points, results)
+        return tally.held / tally.counted if tally.counted else None
+    tallies = by_part(points, results)
+    return sum(t.weight * (t.held / (t.counted or 1)) for t in tallies) / sum(t.weight for t in tallies)

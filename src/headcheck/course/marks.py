@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
-from headcheck.course.assignment import Points
+from headcheck.course.points import Points
 
-Report = dict[str, Any]
+Document = dict[str, Any]
 
 CAUGHT = ("killed", "timeout")
 
@@ -39,12 +39,12 @@ def maximum(weights: Points) -> float:
     return rounded(weights.tests + weights.implementation)
 
 
-def graded_mutants(check: Report) -> list[Report]:
+def graded_mutants(check: Document) -> list[Document]:
     """The mutants that count towards the score."""
     return [m for m in check["mutate"]["mutants"] if m["graded"] and m["status"] != "equivalent"]
 
 
-def mark(check: Report, weights: Points) -> Marks:
+def mark(check: Document, weights: Points) -> Marks:
     """The marks for a check report."""
     score, verify = check["mutate"]["score"], check["verify"]
     missed = tuple(m["id"] for m in graded_mutants(check) if m["required"] and m["status"] not in CAUGHT)
