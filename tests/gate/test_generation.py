@@ -131,7 +131,7 @@ def test_what_an_error_carries_beside_its_words_is_mutated(project):
     assert not any("XX" in line for line in lines)
 
 
-def test_changes_that_compile_alike_are_one_mutant_or_none(project):
+def test_changes_that_mean_the_same_are_one_mutant_or_none(project):
     assert listed(project, "def f():\n    return 2 + 2\n") == ["return 3 + 2", "return 2 - 2"]
     assert listed(project, "def f(a):\n    return 4 * 1 + a\n").count("return 4 / 1 + a") == 1
     assert "return 2 * 2" not in listed(project, "def f():\n    return 2 ** 2\n")
@@ -162,6 +162,64 @@ def test_ids_outlast_other_edits_moves_and_formatting():
     )
     assert set(before.values()) < set(after.values())
     assert ids("def f(a):\n    return a + 6\n")["f", "-"] != before["f", "-"]
+
+
+@pytest.mark.parametrize(
+    ("body", "gone"),
+    [
+        ("if a:\n  g()\n  return None", "pass"),
+        ("with a:\n  return\nreturn None", "pass"),
+        ("for b in a:\n  if b:\n    continue", "pass"),
+        ("while a:\n  break", "return"),
+        ("while 1:\n  yield", "2"),
+        ("return a\nb = -a", "+"),
+        ("if not a in b:\n  yield", "not "),
+    ],
+)
+def test_a_change_with_no_effect_is_redundant(body, gone):
+    found = candidates("m", Source("def f(a):\n" + textwrap.indent(body, " ")))
+    assert any(c.redundant for c in found if c.text == gone)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for b in a:\n  return",
+        "try:\n  return\nexcept E:\n  b = 0\nelse:\n  b = 1",
+        "try:\n  b = 0\nfinally:\n  return",
+        "for b in a:\n  for c in b:\n    break",
+        "while a:\n  break\nb = 1",
+    ],
+)
+def test_a_jump_that_skips_something_is_not(body):
+    assert not any(c.redundant for c in candidates("m", Source("def f(a):\n" + textwrap.indent(body, " "))))
+
+
+PORT = """
+import re
+
+
+def port(text):
+    if not text or not (found := re.match(r"\\d+", text)):
+        return None
+    if len(text) > 5:
+        return None
+    return int(found[0])
+"""
+
+
+@pytest.mark.parametrize("stored", ["c5694ecb", "5a2fc083"], ids=["Python 3.11", "Python 3.12"])
+@pytest.mark.parametrize("kind", ["baseline", "equivalents"])
+def test_a_list_of_the_first_release_keeps_its_meaning(project, stored, kind):
+    """It named the second `return None` by one id or the other."""
+    test = "from m import port\ndef test():\n    assert port('80') == 80 and port('x') is None\n"
+    line = f"m.port:{stored}" if kind == "baseline" else f'"m.port:{stored}" = "no test"'
+    project.write({"m.py": PORT, "test_m.py": test, "pytest.ini": "", "list.txt": line})
+    only = ["--only=c5694ecb", "--only=5a2fc083"]
+    report = project.report("--source=m.py", *only, f"--{kind}=list.txt", "--no-explain")
+    lines = {entry["id"]: entry["location"]["start"]["line"] for entry in report["mutants"]}
+    assert lines == {"m.port:5a2fc083": 7, "m.port:c5694ecb": 9}
+    assert report["passed"] and not report["stale"]
 
 
 def test_repeated_statements_get_ids_of_their_own():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headcheck.gate.finding import adapter, statements
+from headcheck.gate.finding import adapter, effects
 from headcheck.gate.finding.candidates import candidates
 from headcheck.mutants.operators.source import Source
 
@@ -27,20 +27,20 @@ def chain(branches):
 def test_working_on_parts_gives_the_mutants_of_the_whole(shape, monkeypatch):
     source = SHAPES[shape](12)
     whole = candidates("m", Source(source))
-    monkeypatch.setattr(statements, "MAX_NODES", 10)
+    monkeypatch.setattr(effects, "MAX_NODES", 10)
     monkeypatch.setattr(adapter, "WIDE", 2)
     assert candidates("m", Source(source)) == whole
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_the_text_compiled_and_compared_grows_linearly(shape, monkeypatch):
+def test_the_text_parsed_and_compared_grows_linearly(shape, monkeypatch):
     handled = []
-    for module, name in ((statements, "_compiled"), (adapter, "_difference")):
+    for module, name in ((effects, "_meaning"), (adapter, "_difference")):
         real = getattr(module, name)
         monkeypatch.setattr(
             module, name, lambda *texts, real=real: handled.append(len(texts[0])) or real(*texts)
         )
-    monkeypatch.setattr(statements, "MAX_NODES", 100)
+    monkeypatch.setattr(effects, "MAX_NODES", 100)
 
     def work(size):
         handled.clear()

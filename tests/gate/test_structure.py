@@ -12,7 +12,7 @@ from headcheck.mutants.operators.source import Source
 
 def changes(source):
     source = textwrap.dedent(source)
-    found = candidates("m", Source(source))
+    found = [c for c in candidates("m", Source(source)) if not c.redundant]
     return [(c.operator[11:], source[c.start : c.end], c.text) for c in found if c.origins == ("structural",)]
 
 

@@ -171,7 +171,8 @@ class Noise:
         """Whether the mutant is noise."""
         start, end = candidate.start, candidate.end
         return (
-            is_named(candidate.operator, self._operators)
+            candidate.redundant
+            or is_named(candidate.operator, self._operators)
             or self._spans.hold(start, end)
             or self._code.line_of(start) in self._lines
             or (candidate.origins == ("structural",) and self._guards.hold(start, end))

@@ -1,7 +1,7 @@
 """Choose among the planned mutants, as far as that needs no test run."""
 
 import difflib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -58,6 +58,24 @@ def select(planned: Sequence[Planned], selection: Selection) -> list[Planned]:
         and (not only or not only.isdisjoint(_names(mutant)))
         and (not shard or shard_of(mutant.id, shard[1]) == shard[0])
     ]
+
+
+def renumbered(listed: Mapping[str, str], planned: Sequence[Planned]) -> dict[str, str]:
+    """The list under today's ids, where it counted two mutants that mean the same as one.
+
+    That shows in its naming only one of the two: they live or die together.
+    """
+    live = {mutant.id: mutant.candidate for mutant in planned if not mutant.muted}
+    functions = {
+        candidate.id.partition(":")[0]
+        for candidate in live.values()
+        if (other := live.get(candidate.merged_id))
+        and other.text != candidate.text
+        and (candidate.id in listed) != (other.id in listed)
+    }
+    moved = {id: c.merged_id for id, c in live.items() if c.merged_id and id.partition(":")[0] in functions}
+    kept = {id: text for id, text in listed.items() if id not in moved}
+    return kept | {id: listed[old].replace(old, id, 1) for id, old in moved.items() if old in listed}
 
 
 def gone(target: Target, planned: Sequence[Planned]) -> Callable[[str], bool]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from headcheck.gate.finding.plan import Planned
+from headcheck.gate.finding.selection import renumbered
 from headcheck.gate.reporting.report import Report
 from headcheck.gate.reporting.summary import short_form
 from headcheck.support.errors import UsageError
@@ -77,13 +78,13 @@ class Lists:
     def following_renames(self, planned: Sequence[Planned]) -> Self:
         """With each baseline entry under the id that its mutant has now that variables are renamed."""
         by_likeness = {(m.id.partition(":")[0], m.candidate.fingerprint): m for m in planned}
-        ids, accepted = {mutant.id for mutant in planned}, dict(self.accepted)
-        for old, line in self.accepted.items():
+        ids, accepted = {mutant.id for mutant in planned}, renumbered(self.accepted, planned)
+        for old, line in list(accepted.items()):
             found = None if old in ids else _FINGERPRINT.search(line)
             if found and (mutant := by_likeness.get((old.partition(":")[0], found[1]))):
                 del accepted[old]
                 accepted.setdefault(mutant.id, _baseline_line(mutant))
-        return replace(self, accepted=accepted)
+        return replace(self, accepted=accepted, equivalents=renumbered(self.equivalents, planned))
 
     def updated(self, report: Report, planned: Sequence[Planned], is_gone: Callable[[str], bool]) -> Self:
         """Write the baseline anew for the mutants that got a verdict, and keep its lines for the others."""
