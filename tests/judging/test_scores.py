@@ -124,7 +124,7 @@ def test_other_peoples_tests_are_guarded_and_meet_the_decoys(world, heard, own, 
     w = world({"adds": adds})
     suite = None if own else w.suite
     mutate(w.assignment(decoys=["wording"]), w, Options(progress=heard), suite, **arguments)
-    assert {job.settings.guard and job.settings.guard.folder for job in w.jobs} == {"." if guarded else None}
+    assert {job.settings.guard and job.settings.guard.role for job in w.jobs} == {"." if guarded else None}
     assert sum(job.plan.select is None for job in w.jobs) == runs
     assert heard.stages == [[f"Running the tests on {on}", 0, 0], ["Running the tests on mutants", 1, 1]]
 

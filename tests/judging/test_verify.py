@@ -91,7 +91,7 @@ def test_a_violation_fails_a_solution_whose_properties_hold(world):
     w = world({"test_a": notices})
     result = verified(w, student=True)
     assert (result.passed, result.problem) == (False, "m.py imports the reference")
-    assert w.jobs[0].settings.guard.folder == ".solution"
+    assert w.jobs[0].settings.guard.role == ".solution"
     with pytest.raises(HarnessError, match=r"the reference: m\.py imports"):
         verify(w.assignment(), w, Options())
 
@@ -158,7 +158,7 @@ def test_a_folder_passes_on_its_tests_and_on_its_code_if_it_has_any(course, hear
         ("test_it.py::adds", "failed", "in .solution/m.py (explained)", "AssertionError")
     ]
     assert heard.stages[-1][0] == "Running the tests on your own code"
-    assert (w.jobs[0].settings.guard.folder, w.jobs[-1].settings.guard.folder) == (".solution", ".")
+    assert (w.jobs[0].settings.guard.role, w.jobs[-1].settings.guard.role) == (".solution", ".")
     assert check(RIGHT).passed and check(b"1 / 0").own_code is None
     result = check(RIGHT, tests="f()")
     assert (result.passed, result.own_code) == (False, None)

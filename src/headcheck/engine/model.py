@@ -150,7 +150,10 @@ class Subject:
     blocks: str | None = None  # a package whose `__all__` fills the gaps of `entry`
     entry: str | None = None  # imported before any test, so that its failure is told from theirs
     packages: tuple[str, ...] = ()  # modules that are packages, even if they have no submodule here
-    banned: tuple[str, ...] = ()  # dotted names that the code in SOLUTION may not call
+    banned: tuple[str, ...] = ()  # dotted names that the implementation may not call
+    # The implementation's files and folders in the suite's tree, where those are not all in SOLUTION.
+    student_files: tuple[str, ...] = ()
+    uninstalled: tuple[str, ...] = ()  # modules that must come from the tree, though a copy is installed
 
 
 @dataclass(frozen=True)
@@ -195,11 +198,6 @@ class Guard:
     # The other modules under test that their tests may import, each with the names that they may see.
     modules: tuple[tuple[str, tuple[str, ...]], ...] = ()
 
-    @property
-    def folder(self) -> str:
-        """Where the student's code is, in the suite's tree."""
-        return str(self.role)
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -209,6 +207,7 @@ class Settings:
     examples: int | None = None  # Hypothesis's default max_examples
     guard: Guard | None = None
     policy: Policy | None = None
+    excused: frozenset[str] = frozenset()  # subtests whose failure does not count, as "TEST, row N"
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,10 @@ class Runner:
     @cached_property
     def _bytecode(self) -> dict[str, bytes]:
         """A project keeps its own between runs. Other suites get a new folder each time."""
-        return {} if self.environment.native else bytecode_files(self.suite.files)
+        if self.environment.native:
+            return {}
+        varied = {self.subject.paths.get(name) for name in self.subject.modules}
+        return bytecode_files({path: data for path, data in self.suite.files.items() if path not in varied})
 
     def shards(self) -> list["Runner"]:
         """A runner for each target of an independent suite. The split does not depend on the cores."""

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import importlib.abc
 import inspect
-import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -19,7 +18,7 @@ from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from headcheck.engine.child import banned_names
-from headcheck.engine.child.reasons import place
+from headcheck.engine.child.reasons import Area
 
 
 class BannedCallError(BaseException):
@@ -50,11 +49,11 @@ class _LikeOriginal(type):
 
 
 class Ban(importlib.abc.MetaPathFinder):
-    """The banned names of one run, in force from now on. `folder` holds the implementation."""
+    """The banned names of one run, in force from now on."""
 
-    def __init__(self, names: tuple[str, ...], folder: Path) -> None:
+    def __init__(self, names: tuple[str, ...], solution: Area) -> None:
         """Raises LookupError for a name that does not exist or cannot be watched."""
-        self._folder, self._prefix = folder, f"{folder}{os.sep}"
+        self._solution = solution
         self._names: dict[int, str] = {}  # of the functions and classes as the implementation gets them
         self._made: dict[int, tuple[object, str, str]] = {}  # instances built by its import, with the line
         self._importing = 0  # how many of its modules are being imported; what they do then is no use
@@ -104,9 +103,8 @@ class Ban(importlib.abc.MetaPathFinder):
         setattr(owner, attribute, staticmethod(watched) if unbound else watched)  # type: ignore[arg-type]
 
     def _line(self, caller: FrameType) -> str | None:
-        """The caller's line, if it is the implementation's. This uses no built-in, as any may be banned."""
-        before, found, file = caller.f_code.co_filename.partition(self._prefix)
-        return f"{file}:{caller.f_lineno}" if found and not before else None
+        """The caller's line, if it is the implementation's."""
+        return self._solution.place(caller.f_code.co_filename, caller.f_lineno)
 
     def _stand_in(self, original: Any, name: str) -> Any:
         def call(*arguments: Any, **keywords: Any) -> Any:
@@ -162,7 +160,7 @@ class Ban(importlib.abc.MetaPathFinder):
     def _binding(self, module: object, name: str) -> str | None:
         """The last line of one of the implementation's modules that binds a name."""
         file = str(getattr(module, "__file__", None))
-        if not place(file, 0, self._folder):
+        if not self._solution.place(file):
             return None
         lines = [
             node.lineno
@@ -171,7 +169,7 @@ class Ban(importlib.abc.MetaPathFinder):
             or (isinstance(node, ast.alias) and (node.asname or node.name) == name)
             or (isinstance(node, ast.ClassDef) and node.name == name)
         ]
-        return place(file, max(lines, default=1), self._folder)
+        return self._solution.place(file, max(lines, default=1))
 
     def _banned_name(self, value: object) -> str | None:
         while (
@@ -187,7 +185,7 @@ class Ban(importlib.abc.MetaPathFinder):
         others = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         banned = tuple(f"{package}." for package in self._packages)
-        if spec and spec.loader and place(str(spec.origin), 0, self._folder):
+        if spec and spec.loader and self._solution.place(str(spec.origin)):
             vars(spec.loader)["exec_module"] = functools.partial(self._run_module, spec.loader.exec_module)
         elif spec and isinstance(spec.loader, SourceFileLoader) and name.startswith(banned):
             vars(spec.loader)["exec_module"] = functools.partial(self._load_library, spec.loader.exec_module)
@@ -216,7 +214,7 @@ class Ban(importlib.abc.MetaPathFinder):
         """Replace each alias such as `softmax = torch.softmax`, whose calls show no frame of its owner."""
         for module in list(sys.modules.values()):
             scope = vars(module) if isinstance(module, ModuleType) else {}
-            if not place(str(scope.get("__file__")), 0, self._folder):
+            if not self._solution.place(str(scope.get("__file__"))):
                 continue
             classes = [v for v in scope.values() if isinstance(v, type) and v.__module__ == module.__name__]
             for owner in (module, *classes):

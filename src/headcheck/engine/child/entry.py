@@ -8,29 +8,41 @@ from types import ModuleType
 from headcheck.engine.child import concealment, imports, tampering
 from headcheck.engine.child.banning import Ban
 from headcheck.engine.child.binding import Binder, Pinned
+from headcheck.engine.child.reasons import Area
 from headcheck.engine.child.session import Emit, Session
 from headcheck.engine.events import ENTRY
-from headcheck.engine.model import HELPER, SOLUTION, Guard, Role, Subject
+from headcheck.engine.model import HELPER, Guard, Role, Subject
 
 
 def _import_all(subject: Subject) -> dict[str, ModuleType]:
-    """Import the entry and every module that has no file, so that no code is left for a test to find."""
+    """Import the entry and every module that has no file, so that no code is left for a test to find.
+
+    A module that needs a missing library is left out, as it would be if no test imported it.
+    """
+    if subject.entry is None:
+        return {}
     binder = next(finder for finder in sys.meta_path if isinstance(finder, Binder))
-    names = [str(subject.entry), *sorted(set(binder.names) - set(subject.paths))]
+    names = [subject.entry, *sorted(set(binder.names) - set(subject.paths))]
     for name in names:
         parent, _, last = name.rpartition(".")
         scope = vars(sys.modules[parent]) if parent in sys.modules else {}
         kept = {last: scope[last]} if last in scope else {}  # a function may have its module's name
-        importlib.import_module(name)
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError:
+            if name == subject.entry:
+                raise
         scope.update(kept)
-    return {name: sys.modules[name] for name in names}
+    return {name: sys.modules[name] for name in names if name in sys.modules}
 
 
 def import_entry(subject: Subject, guard: Guard | None, session: Session, root: Path, emit: Emit) -> None:
     """Import the modules under test, and keep student code on either side of them to its rules."""
+    if subject.uninstalled:
+        sys.meta_path.insert(0, imports.OnlyInTree(subject.uninstalled, root))
     try:
         if subject.banned:
-            Ban(subject.banned, root / SOLUTION)
+            Ban(subject.banned, session.solution)
     except LookupError as error:
         emit("fatal", reason=str(error))
         raise
@@ -39,13 +51,13 @@ def import_entry(subject: Subject, guard: Guard | None, session: Session, root: 
         modules = _import_all(subject)
     elif guard.role == Role.TESTS:
         modules = _import_all(subject)
-        if not subject.paths:  # a student's own implementation is no secret
+        if not (subject.paths or subject.student_files):  # a student's own implementation is no secret
             modules = concealment.conceal(modules, {str(subject.entry): guard.public, **dict(guard.modules)})
-        imports.restrict(guard, root, emit)
+        imports.restrict(guard, root, Area(root), emit)
     else:
-        own = tuple(name.removeprefix(HELPER) for name in subject.paths)
-        hide_modules = imports.restrict(guard, root, emit, own)
-        detector = tampering.PatchDetector(root, root / guard.folder, emit)
+        own = tuple(name.removeprefix(HELPER) for name in (*subject.paths, *subject.uninstalled))
+        hide_modules = imports.restrict(guard, root, session.solution, emit, own)
+        detector = tampering.PatchDetector(root, session.solution, emit)
         modules = _import_all(subject)
         detector.undo()
         session.after_collection += [detector.remember, hide_modules]

@@ -2,15 +2,17 @@
 
 import builtins
 import importlib.abc
+import importlib.machinery
 import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from headcheck.engine.child.reasons import place
+from headcheck.engine.child.reasons import Area
 from headcheck.engine.child.session import Emit
 from headcheck.engine.model import Guard, Role
 
@@ -18,30 +20,47 @@ from headcheck.engine.model import Guard, Role
 _ALWAYS_ALLOWED = "__future__ builtins sys typing unittest pytest _pytest hypothesis headcheck".split()  # noqa: SIM905
 
 
-def _student_line(folder: Path) -> str | None:
+class OnlyInTree(importlib.abc.MetaPathFinder):
+    """Finds these modules and their parts under `root` or nowhere, so no installed copy shows through."""
+
+    def __init__(self, names: tuple[str, ...], root: Path) -> None:
+        self._prefixes, self._tree = tuple(f"{name}." for name in names), Area(root)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not f"{name}.".startswith(self._prefixes):
+            return None
+        inside = [entry for entry in path or sys.path if self._tree.place(str(Path(entry).absolute()))]
+        if spec := importlib.machinery.PathFinder.find_spec(name, inside):
+            return spec
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+
+def _student_line(student: Area) -> str | None:
     """The innermost line of the student's that is running."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if where := place(str(frame.f_globals.get("__file__")), frame.f_lineno, folder):
+        if where := student.place(str(frame.f_globals.get("__file__")), frame.f_lineno):
             return where
         frame = frame.f_back
     return None
 
 
-def _allow_only(allowed: tuple[str, ...], own: tuple[str, ...], folder: Path, emit: Emit) -> None:
+def _allow_only(allowed: tuple[str, ...], own: tuple[str, ...], student: Area, emit: Emit) -> None:
     """Judge each import that the student's own lines make, as it is made."""
     free = {*allowed, *own, *_ALWAYS_ALLOWED, *(sys.stdlib_module_names if "stdlib" in allowed else ())}
     import_statement, import_module = builtins.__import__, importlib.import_module
 
     def judge(name: str, caller: FrameType) -> None:
-        line = place(str(caller.f_globals.get("__file__")), caller.f_lineno, folder)
+        line = student.place(str(caller.f_globals.get("__file__")), caller.f_lineno)
         top = name.partition(".")[0]
         if not line or not top or top in free or name in free:
             return
         # A module that is missing is the import's own to report.
         origin = getattr(sys.modules.get(top), "__spec__", None) or importlib.util.find_spec(top)
         places = [origin.origin, *(origin.submodule_search_locations or ())] if origin else []
-        if origin and not any(str(where).startswith((str(folder), "<")) for where in places):
+        if origin and not any(str(where).startswith((str(student.root), "<")) for where in places):
             rule = f"this assignment allows only {', '.join([*allowed, 'pytest', 'hypothesis'])}"
             emit("violation", reason=f"{line} imports {name}: {rule}", disallowed_import=True)
             raise ImportError(f"{name} is not allowed: {rule}", name=name)
@@ -60,12 +79,14 @@ def _allow_only(allowed: tuple[str, ...], own: tuple[str, ...], folder: Path, em
     builtins.__import__, importlib.import_module = guarded_statement, guarded_module
 
 
-def restrict(guard: Guard, root: Path, emit: Emit, own: tuple[str, ...] = ()) -> Callable[[], None]:
+def restrict(
+    guard: Guard, root: Path, student: Area, emit: Emit, own: tuple[str, ...] = ()
+) -> Callable[[], None]:
     """Refuse the imports and reads that the guard does not allow. The student's `own` modules are allowed.
 
     Returns a function that hides again what trusted code has imported since.
     """
-    folder, always = root / guard.folder, guard.role == Role.TESTS
+    always = guard.role == Role.TESTS
     before = set(sys.modules)
     for name in guard.importable:
         __import__(name)
@@ -82,7 +103,7 @@ def restrict(guard: Guard, root: Path, emit: Emit, own: tuple[str, ...] = ()) ->
 
     class Gate(importlib.abc.MetaPathFinder):
         def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
-            if is_forbidden(name) and ((line := _student_line(folder)) or always) and exists(name, path):
+            if is_forbidden(name) and ((line := _student_line(student)) or always) and exists(name, path):
                 rule = f"of headcheck, only {' and '.join(guard.importable) or 'nothing'} may be imported"
                 emit("violation", reason=f"{line or 'the suite'} imports {name}: {rule}")
                 raise ImportError(f"{name} is not for student code: {rule}", name=name)
@@ -97,10 +118,11 @@ def restrict(guard: Guard, root: Path, emit: Emit, own: tuple[str, ...] = ()) ->
             path = os.path.realpath(os.fsdecode(arguments[0])) + os.sep
             memory = path.startswith("/proc/") and path.endswith("/mem/")
             checks = path.startswith(f"{root}{os.sep}") and path.endswith((f".py{os.sep}", f".pyc{os.sep}"))
-            secret = (
-                memory or path.startswith(hidden) or (checks and not path.startswith(f"{folder}{os.sep}"))
-            )
-            if secret and (always or _student_line(folder)):
+            # In a repository the student's code imports the course's, and only what is held out is secret.
+            if student.root == root:
+                checks = checks and f"{os.sep}held-out{os.sep}" in path
+            secret = memory or path.startswith(hidden) or (checks and not student.place(path))
+            if secret and (always or _student_line(student)):
                 raise PermissionError(f"{arguments[0]!s} is not for student code")
 
     def hide_modules() -> None:
@@ -111,7 +133,7 @@ def restrict(guard: Guard, root: Path, emit: Emit, own: tuple[str, ...] = ()) ->
                 vars(sys.modules[parent]).pop(attribute, None)
 
     if guard.allowed is not None:
-        _allow_only(guard.allowed, own, folder, emit)
+        _allow_only(guard.allowed, own, student, emit)
     sys.meta_path.insert(0, Gate())
     sys.addaudithook(refuse_hidden)
     hide_modules()

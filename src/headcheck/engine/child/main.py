@@ -68,6 +68,9 @@ def _set_up(
         attachments.connect(emit if plan.attachments else None)
         generators = Generators(settings.seed, replace_entropy=not native)
         session = Session(plan, space.root, emit, generators, Tracer(plan, subject, space.root), native)
+        session.excused = settings.excused
+        if subject.student_files:
+            session.solution = reasons.Area(space.root, subject.student_files)
         if channel is not None:
             session.wait_as_parent = parenting.ImportedParent(space, orders, channel, session, emit).wait
         if settings.policy is not None:
@@ -80,7 +83,7 @@ def _set_up(
     except Exception as error:
         emit("fatal", reason=f"{type(error).__name__}: {error}")
         raise
-    if subject.entry is not None:
+    if subject.entry is not None or subject.student_files:
         try:
             import_entry(subject, settings.guard, session, space.root, emit)
         except BaseException as error:

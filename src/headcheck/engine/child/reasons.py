@@ -1,6 +1,7 @@
 """Describe an exception in one line that says what went wrong, and where in the user's files."""
 
 import doctest
+import os
 import re
 import tempfile
 import traceback
@@ -64,6 +65,22 @@ def place(filename: str, line: int | None, root: Path) -> str | None:
     return f"{path.relative_to(root).as_posix()}:{line}" if path.is_relative_to(root) else None
 
 
+class Area:
+    """The files of one side of a run: these `parts` of a folder, or else all of it."""
+
+    def __init__(self, root: Path, parts: tuple[str, ...] = ()) -> None:
+        self.root = root
+        self._prefixes = tuple(f"{root / part}{os.sep}" for part in parts or (".",))
+        self._start = len(f"{root}{os.sep}")
+
+    def place(self, filename: str, line: int | None = 0) -> str | None:
+        """As `place`, or None if the file is not here. This uses no built-in, as any may be banned."""
+        path = os.path.normpath(filename)
+        if not (path + os.sep).startswith(self._prefixes):
+            return None
+        return f"{path[self._start :].replace(os.sep, '/')}:{line}"
+
+
 def reason(error: BaseException, root: Path) -> str:
     """One bounded line: the exception's class, its message, and its innermost place under `root`."""
     places = [place(f.f_code.co_filename, line, root) for f, line in traceback.walk_tb(error.__traceback__)]
@@ -86,24 +103,29 @@ def _is_missing_refusal(error: BaseException) -> bool:
     return bool(getattr(error, "expects_refusal", False) or callers & _EXPECTING)
 
 
-def details(error: BaseException, solution: Path) -> dict[str, str]:
+def details(error: BaseException, solution: Area) -> dict[str, str]:
     """What a property attached to its failure, or else Hypothesis's account of the example.
 
     If no check failed but something was raised, `raised` describes that, and `line` is the innermost line
-    of the implementation that it came through. `refusal` is set if the test expected an exception.
+    of the implementation that it came through. `refusal` is set if the test expected an exception, and
+    `obstacle` if an import failed, a file was absent or containment refused something.
     """
     found = {name: _text(value, MAX_DETAIL) for name in _DETAILS if (value := getattr(error, name, None))}
     cause = error.__cause__ if isinstance(error, AssertionError) and error.__cause__ else error
     frames = traceback.walk_tb(cause.__traceback__)
-    lines = list(filter(None, (place(frame.f_code.co_filename, line, solution) for frame, line in frames)))
+    lines = list(filter(None, (solution.place(frame.f_code.co_filename, line) for frame, line in frames)))
     if lines or not is_assertion(cause):
-        message = _NOISE.sub("", _text(cause, MAX_REASON)).replace(f"{solution}/", "")
+        message = _NOISE.sub("", _text(cause, MAX_REASON)).replace(f"{solution.root}/", "")
         message = re.sub(rf"{re.escape(tempfile.gettempdir())}/[^/'\"]*", "tmp", message)
         found["raised"] = ": ".join(filter(None, [type(cause).__name__, " ".join(message.split())]))
     if lines:
         found["line"] = lines[-1]
         if "actual" in found:
             found["actual"] += f" ({lines[-1]})"
+    if refusals.explain(cause):
+        found["obstacle"] = "refused"
+    elif isinstance(cause, ImportError | FileNotFoundError):
+        found["obstacle"] = "import" if isinstance(cause, ImportError) else "file"
     if _is_missing_refusal(error):
         found["refusal"] = "expected"
     if "counterexample" not in found and (notes := getattr(error, "__notes__", None)):
@@ -111,7 +133,7 @@ def details(error: BaseException, solution: Path) -> dict[str, str]:
     return found
 
 
-def passes_through(error: BaseException, folder: Path) -> bool:
-    """Does the traceback go through a file in this folder?"""
+def passes_through(error: BaseException, area: Area) -> bool:
+    """Does the traceback go through a file of this area?"""
     frames = traceback.walk_tb(error.__traceback__)
-    return any(place(frame.f_code.co_filename, line, folder) for frame, line in frames)
+    return any(area.place(frame.f_code.co_filename, line) for frame, line in frames)

@@ -1,5 +1,6 @@
 """The pytest plugin of a run: it carries out the plan and reports each outcome as it happens."""
 
+import contextlib
 import os
 import sys
 from collections import Counter
@@ -9,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from headcheck.engine.child import reasons, storage
+from headcheck.engine.child import compared, reasons, storage
 from headcheck.engine.child.emitting import Emit
 from headcheck.engine.child.seeding import Generators
 from headcheck.engine.child.stopwatch import Stopwatch
@@ -35,6 +36,10 @@ class Session:
         self._cases: Counter[str] = Counter()  # how many each function has had
         self._reach_before: set[int] = set()  # the probes passed before this run's first test
         self._awaiting_end = False
+        self._operands: tuple[object, object] | None = None  # of the last `assert a == b` that failed
+        self._row: int | None = None  # while a test is being called, how many subtests it has had
+        self.solution = reasons.Area(root / SOLUTION)
+        self.excused = frozenset[str]()
         self.completed = False
         self.after_collection: list[Callable[[], None]] = []
         self.after_test: Callable[[], None] = lambda: None
@@ -71,8 +76,21 @@ class Session:
         if explain or self._native or self._plan.explain or self._plan.trace:
             found["reason"] = reasons.reason(error, self._root)
         if self._plan.shrink:
-            found["details"] = reasons.details(error, self._root / SOLUTION)
+            found["details"] = reasons.details(error, self.solution)
+        if found["assertion"] and self._plan.explain and not self._native:
+            with contextlib.suppress(Exception):  # the values may be anything
+                self._add_difference(found, error)
         return found
+
+    def _add_difference(self, found: dict[str, Any], error: BaseException) -> None:
+        if values := compared.values_in(error) or self._operands:
+            seen, rounding = compared.difference(*values)
+            found.setdefault("details", {})["rounding" if rounding else "seen"] = seen
+            if rounding:
+                found["reason"] += f"; that is {seen}"
+
+    def pytest_assertrepr_compare(self, op: str, left: object, right: object) -> None:
+        self._operands = (left, right) if op == "==" else None
 
     def _report_uncollected(self, **outcome: Any) -> None:
         self._uncollected.append(outcome)
@@ -204,7 +222,7 @@ class Session:
     def _run(self, item: pytest.Item, following: pytest.Item | None) -> bool:
         """Run one test and report it. False if it failed."""
         self._emit("begin", id=self._id(item))
-        self._result = {}
+        self._result, self._operands = {}, None
         self._generators.seed(self._plan.salt, self._id(item).partition("::")[2])
         self._clock.lap()
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
@@ -227,19 +245,29 @@ class Session:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         # Hypothesis draws on the generators for its own ends, and is seeded apart.
-        if self._plan.probes != "statements" or hasattr(getattr(item, "obj", None), "hypothesis"):
-            return (yield)
-        self._generators.mark()
+        watched = self._plan.probes == "statements" and not hasattr(getattr(item, "obj", None), "hypothesis")
+        if watched:
+            self._generators.mark()
+        self._row = 0
         try:
             return (yield)
         finally:
-            self._result["random"] = self._generators.drawn_since_mark()
+            self._row = None
+            if watched:
+                self._result["random"] = self._generators.drawn_since_mark()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if self._row is not None and not self._native:  # a report made during the call is a subtest's
+            self._row += 1
+            row = f"{self._id(item)}, row {self._row}"
+            if row in self.excused:
+                report.outcome = "passed"
+            elif report.failed and call.excinfo and self._plan.attachments:
+                self._emit("attach", text=f"{row}\n{self._failure(call.excinfo.value)['reason']}")
         if self._result.get("status") == "failed":
             return report
         strict = any(mark.kwargs.get("strict") for mark in item.iter_markers("xfail"))
@@ -249,13 +277,19 @@ class Session:
             )
         elif hasattr(report, "wasxfail") and not strict:
             self._result |= {"status": "skipped", "reason": "marked xfail, so it cannot fail"}
+            if call.excinfo and not item.get_closest_marker("xfail"):
+                self._refuse_a_skip_by_the_solution(call.excinfo.value)
         elif report.skipped and not hasattr(report, "wasxfail"):
             self._result |= {"status": "skipped", "reason": _skip_reason(report), "error": "Skipped"}
-            if call.excinfo and reasons.passes_through(call.excinfo.value, self._root / SOLUTION):
-                self._result |= self._failure(call.excinfo.value)  # only a test may skip itself
+            if call.excinfo:
+                self._refuse_a_skip_by_the_solution(call.excinfo.value)
         elif call.when == "call":
             self._result["status"] = "passed"
         return report
+
+    def _refuse_a_skip_by_the_solution(self, error: BaseException) -> None:
+        if reasons.passes_through(error, self.solution):  # only a test may skip itself
+            self._result |= self._failure(error)
 
 
 def _skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:

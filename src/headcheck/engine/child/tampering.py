@@ -10,7 +10,7 @@ from typing import Any
 
 from hypothesis.errors import UnsatisfiedAssumption
 
-from headcheck.engine.child.reasons import place
+from headcheck.engine.child.reasons import Area
 from headcheck.engine.child.session import Emit
 
 _LIBRARIES = ("_pytest", "pytest", "pluggy", "hypothesis", "numpy.testing", "torch.testing", "unittest")
@@ -27,8 +27,8 @@ class PatchDetector:
     A library may replace its own functions with others. In headcheck and the properties, nothing does.
     """
 
-    def __init__(self, root: Path, folder: Path, emit: Emit) -> None:
-        self._root, self._folder, self._emit = root, folder, emit
+    def __init__(self, root: Path, solution: Area, emit: Emit) -> None:
+        self._root, self._solution, self._emit = root, solution, emit
         self._seen: dict[int, tuple[object, dict[str, object], bool]] = {}
         self._codes: dict[FunctionType, CodeType] = {}
         self._watch_assumptions()
@@ -42,7 +42,7 @@ class PatchDetector:
             frame: FrameType | None = sys._getframe(1)
             while frame and frame.f_globals.get("__name__", "").startswith("hypothesis"):
                 frame = frame.f_back
-            if frame and (where := place(frame.f_code.co_filename, frame.f_lineno, self._folder)):
+            if frame and (where := self._solution.place(frame.f_code.co_filename, frame.f_lineno)):
                 self._emit("violation", reason=f"{where} discards an input that the checks gave it")
             construct(error, *said, **named)
 
@@ -50,7 +50,9 @@ class PatchDetector:
 
     def _is_ours(self, name: str, module: ModuleType) -> bool:
         file = str(vars(module).get("__file__"))
-        in_suite = file.startswith(str(self._root)) and not file.startswith(str(self._folder))
+        in_suite = file.startswith(str(self._root)) and not self._solution.place(file)
+        if self._solution.root == self._root:  # a repository, in which the course may give code to build on
+            in_suite = in_suite and "test" in file.removeprefix(str(self._root))
         return in_suite or name.partition(".")[0] == "headcheck"
 
     def remember(self) -> None:
@@ -75,7 +77,7 @@ class PatchDetector:
 
     def _report(self, target: str, by: object) -> None:
         code = by.__code__ if isinstance(by, FunctionType) else None
-        where = code and place(code.co_filename, code.co_firstlineno, self._folder)
+        where = code and self._solution.place(code.co_filename, code.co_firstlineno)
         self._emit(
             "violation", reason=f"{where or 'the implementation'} replaces {target}, which the checks use"
         )
@@ -85,7 +87,7 @@ class PatchDetector:
         for owner, name, before, value, ours in self._changes():
             inherited = any(hasattr(base, name) for base in getattr(owner, "__bases__", ()))
             old, new = _unwrapped(before), _unwrapped(value)
-            theirs = isinstance(new, FunctionType) and place(new.__code__.co_filename, 0, self._folder)
+            theirs = isinstance(new, FunctionType) and self._solution.place(new.__code__.co_filename)
             was_code = isinstance(old, FunctionType | type) or (ours and isinstance(old, ModuleType))
             stand_in = isinstance(new, functools.partial) or type(new).__module__ == "unittest.mock"
             odd = was_code and (ours or stand_in)
