@@ -37,6 +37,7 @@ class Records:
 
     rows: list[tuple[str, Any]]  # a place, such as "line 7", and the values by column
     notes: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)  # the headings of the other columns that hold anything
 
 
 def read_sheet(path: Path, limit: int = MAX_BYTES) -> tuple[str, list[str]]:
@@ -122,7 +123,7 @@ def table_records(
 
     *above, body = text.split("\n", start - 1)
     skipped = [str(line) for line, title in enumerate(above, 1) if title.strip(separator + " ")]
-    rows, spanning, stray = [], [], []
+    rows, spanning, stray, filled = [], [], [], set[int]()
     headed = max(index for index, heading in enumerate(header) if heading) + 1
     for line, cells in split_rows("\n" * len(above) + body, separator, path)[1:]:
         if any(cells[len(header) :]):
@@ -137,13 +138,15 @@ def table_records(
         if any(cells[headed:]):
             stray.append(str(line))
         cells += [""] * (len(header) - len(cells))
+        filled.update(index for index, cell in enumerate(cells) if cell)
         rows.append((f"line {line}", {column: cells[index] for column, index in found.items()}))
     kinds = {
         "left out as a title, a rule or the header again": skipped,
         "a quoted cell runs over several lines": spanning,
         "cells past the last heading, perhaps the rest of a text, were not read": stray,
     }
-    return Records(rows, [f"{kind}: line {listed(lines)}" for kind, lines in kinds.items() if lines])
+    unread = [header[index] for index in sorted(filled - set(found.values())) if header[index]]
+    return Records(rows, [f"{kind}: line {listed(lines)}" for kind, lines in kinds.items() if lines], unread)
 
 
 def by_column(value: Any, columns: Columns) -> Any:
