@@ -1,5 +1,6 @@
 """Run an audit from start to end: read the settings, find the target, check it, and report."""
 
+import logging
 import time
 from typing import Any
 
@@ -15,6 +16,8 @@ from headcheck.auditing.portable.patches import broken_patches
 from headcheck.auditing.report import AuditReport, document
 from headcheck.auditing.settings import Settings, read_settings
 from headcheck.auditing.training import runs
+from headcheck.auditing.training.portable.preserving import preserved
+from headcheck.auditing.training.portable.redirecting import files_kept
 from headcheck.support.errors import HarnessError, UsageError
 
 
@@ -32,7 +35,7 @@ def run(model: Any, tokenizer: Any, options: Options, settings: Settings) -> Aud
     started = time.monotonic()
     options.require = (*options.require, *settings.require)
     data = None if options.data is None else read_data(options.data, options.seed)
-    with isolated():
+    with isolated(), preserved(model, options.loss, logging.root.handlers), files_kept():
         _check_torch(options.device)
         options.progress.stage("Loading the model")
         with runs.loading(options):

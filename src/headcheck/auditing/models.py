@@ -29,7 +29,7 @@ from headcheck.auditing.checks import (
 )
 from headcheck.auditing.data import Data
 from headcheck.auditing.findings import Finding, Inapplicable, ModelError, Outcome, Skip
-from headcheck.auditing.guard import release_memory, untouched
+from headcheck.auditing.guard import release_memory
 from headcheck.auditing.kinds import kind_of
 from headcheck.auditing.meter import HALF
 from headcheck.auditing.options import Options
@@ -303,18 +303,15 @@ def _about(s: Audited, outputs: list[str]) -> About:
 
 
 def audit_model(target: targets.Target, tokenizer: Any, options: Options, data: Data | None) -> Audit:
-    """Run the checks that apply. A model that was handed over in memory is left as it was."""
+    """Run the checks that apply."""
     with contextlib.ExitStack() as stack:
         loaded = sources.load(target, tokenizer, options, data.classes if data else None)
         if options.loss is not None:
             loaded.loss = sources.load(targets.resolve(options.loss), None, Options(pooling=True))
         stack.enter_context(no_progress_bars())
-        if loaded.origin is Origin.MEMORY:
-            stack.enter_context(untouched(loaded.model))
-            if options.dtype or options.device:
-                stack.enter_context(
-                    cast(loaded.model, options.dtype and getattr(torch, options.dtype), options.device)
-                )
+        if loaded.origin is Origin.MEMORY and (options.dtype or options.device):
+            dtype = options.dtype and getattr(torch, options.dtype)
+            stack.enter_context(cast(loaded.model, dtype, options.device))
         run, outputs = _Run(s := _subject(loaded, options, data)), []
         options.progress.stage("Checking", len(MODEL_CHECKS))
         if isinstance(s, Subject):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import queue
 import random
 import socket
 from pathlib import Path
@@ -196,10 +197,11 @@ def test_shrinking_reads_only_the_config_of_a_checkpoint(audit, tmp_path):
 
 
 def test_shrinking_a_trainer_in_memory_copies_its_first_layers(audit):
-    trainer, depths = setups.language_model(config={"num_hidden_layers": 6}, accumulation=2), set()
-    trainer.model.model.register_forward_hook(lambda module, *rest: depths.add(len(module.layers)))
+    trainer, depths = setups.language_model(config={"num_hidden_layers": 6}, accumulation=2), queue.Queue()
+    trainer.model.model.register_forward_hook(lambda module, *rest: depths.put(len(module.layers)))
     assert audit(trainer, shrink=True, only=["accumulation"])
-    assert depths == {2} and len(trainer.model.model.layers) == trainer.model.config.num_hidden_layers == 6
+    assert set(depths.queue) == {2}
+    assert len(trainer.model.model.layers) == trainer.model.config.num_hidden_layers == 6
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Each invariant finds a fault planted in a Trainer, whatever the installed releases get wrong themselves."""
 
+import queue
 from pathlib import Path
 
 import peft
@@ -311,10 +312,10 @@ def test_dpo_is_held_to_its_formula(faults):
 
 
 def test_grpo_runs_on_stand_ins_and_calls_no_reward_function(audit):
-    trainer, calls = setups.online(accumulation=2), []
-    trainer.reward_funcs = [lambda **named: calls.append(named)]
+    trainer, calls = setups.online(accumulation=2), queue.Queue()  # a list would be put back
+    trainer.reward_funcs = [lambda **named: calls.put(named)]
     report = audit(trainer, require=["accumulation", "company"], only=["accumulation", "company"])
-    assert report and not calls
+    assert report and calls.empty()
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from headcheck.auditing.training.portable import (
 from headcheck.auditing.training.portable.containing import contained, quiet_trainers
 from headcheck.auditing.training.portable.files import run_in_file
 from headcheck.auditing.training.portable.results import Difference, DoesNotApply, NotRun, Verdict
-from headcheck.auditing.training.portable.setups import Setup, comes_from, head_model
+from headcheck.auditing.training.portable.setups import Setup, comes_from, first_part, head_model, is_stream
 from headcheck.auditing.training.portable.shrinking import small_checkpoints
 from headcheck.auditing.training.scripts import script
 from headcheck.support.errors import UsageError, one_line
@@ -155,6 +155,12 @@ def audit_run(target: Target, tokenizer: Any, options: Options) -> Audit:
     if setup.generates:
         notes.append("Completions and the values of reward functions were repeatable stand-ins.")
     unchecked = ["Callbacks, evaluation, mixed precision and the model's own head: audit the model for that."]
+    if isinstance(setup.data, Mapping) and len(setup.data) > 1:
+        unchecked.append(f"The data sets after the first: {', '.join(map(str, list(setup.data)[1:]))}.")
+    if is_stream(first_part(setup.data)):
+        unchecked.append("Resuming and shuffling the stream: its first rows were read as a list.")
+    if setup.shrink:
+        unchecked.append("Whether a head that the checkpoint lacks is seeded: no weights were loaded.")
     parameters = Parameters() if setup.model is None else Parameters.of(setup.model)
     return Audit(_about(target.name, setup), parameters, results, notes=notes, unchecked=unchecked)
 

@@ -12,10 +12,11 @@ from headcheck.auditing.training.portable.results import Difference
 _MAIN = """
 def reproduce(make):
     \"\"\"`make` takes no arguments and returns the trainer.\"\"\"
-    with quiet_trainers(){shrinking}:
-        run = make()
-    with contained():
-        verdict = {check}(Setup(run, {make}, shrink={shrink}))
+    with preserved(make), files_kept():
+        with quiet_trainers(){shrinking}:
+            run = make()
+        with contained():
+            verdict = {check}(Setup(run, {make}, shrink={shrink}))
     found = [one for one in verdict if not isinstance(one, str) and one.fault == {fault!r}]
     for one in found:
         print(one.message, one.example)

@@ -41,7 +41,9 @@ def select(data: Any, rows: list[int]) -> Any:
     if isinstance(data, Mapping):
         kind: Any = type(data)
         return kind({key: select(part, rows) for key, part in list(data.items())[:1]})
-    return data.select(rows, keep_in_memory=True) if comes_from(data, "datasets") else [data[i] for i in rows]
+    if comes_from(data, "datasets"):
+        return data.select(rows, keep_in_memory=True)
+    return [copy.copy(data[i]) for i in rows]  # a collator may pop from its rows
 
 
 def first_part(data: Any) -> Any:
@@ -49,9 +51,14 @@ def first_part(data: Any) -> Any:
     return next(iter(data.values())) if isinstance(data, Mapping) else data
 
 
+def is_stream(data: Any) -> bool:
+    """Whether a data set can only be read from its start."""
+    return isinstance(data, torch.utils.data.IterableDataset) or not hasattr(data, "__len__")
+
+
 def sample(data: Any, count: int) -> Any:
     """Up to `count` rows, in their order and the same at every call. A stream gives its first."""
-    if isinstance(data, torch.utils.data.IterableDataset) or not hasattr(data, "__len__"):
+    if is_stream(data):
         if comes_from(data, "datasets"):
             return sys.modules["datasets"].Dataset.from_list(list(data.take(count)))
         try:

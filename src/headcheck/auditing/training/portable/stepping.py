@@ -19,6 +19,8 @@ from headcheck.auditing.training.portable.copying import (
     move_weights,
     switch_off_dropout,
 )
+from headcheck.auditing.training.portable.preserving import preserved
+from headcheck.auditing.training.portable.redirecting import files_kept
 from headcheck.auditing.training.portable.results import DoesNotApply, NotRun, relative_gap
 from headcheck.auditing.training.portable.setups import Setup, select
 from headcheck.auditing.training.portable.standins import (
@@ -66,6 +68,13 @@ def recording_optimizer(model: nn.Module, gradients: list[Tensor]) -> Any:
 
 
 @contextlib.contextmanager
+def afresh(setup: Setup) -> Iterator[None]:
+    """Undo what one epoch does to counters, schedules and files, so that the next starts as this one did."""
+    with preserved(setup.run, setup.pool, weights=False), files_kept(training=True):
+        yield
+
+
+@contextlib.contextmanager
 def training_a_copy(setup: Setup) -> Iterator[str]:
     """A temporary folder, and no autocast or compiler. A gradient for the user's own model stops the run."""
 
@@ -79,6 +88,7 @@ def training_a_copy(setup: Setup) -> Iterator[str]:
     if setup.no_copy:
         raise NotRun(setup.no_copy)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(afresh(setup))
         for p in setup.model.parameters():
             if p.requires_grad:
                 stack.callback(p.register_hook(refuse).remove)
@@ -124,8 +134,9 @@ def batches(setup: Setup, rows: list[int], batch: int) -> list[Any]:
     """What the run's collator makes of these rows. The model is neither copied nor called."""
     if setup.trainer is None:
         collate = copy_parts(setup, {"collate": setup.collator}, {}, False)["collate"]
-        return list(DataLoader(select(setup.pool, rows), batch, collate_fn=collate))
-    with tempfile.TemporaryDirectory() as folder:
+        with afresh(setup):
+            return list(DataLoader(select(setup.pool, rows), batch, collate_fn=collate))
+    with afresh(setup), tempfile.TemporaryDirectory() as folder:
         changes: dict[str, Any] = {
             "weights": False,
             "dataloader_drop_last": False,
