@@ -94,6 +94,32 @@ def test_a_parser_s_help_gets_no_mutant(project):
     assert listed(project, call) == ["pass", "None,", "(removed)", "(removed)", "default=2,", "default=None,"]
 
 
+OWN_TESTS = """
+def negate(n):
+    return -n
+@pytest.fixture(params=[1])
+def one():
+    return 1
+def check_negate(one):
+    assert negate(one) == -1
+class Cases(unittest.TestCase):
+    def setUp(self):
+        self.n = 2
+class Link:
+    def check_speed(self):
+        return 3
+"""
+
+
+@pytest.mark.parametrize(("files", "left"), [("*.py", ["return +n", "return 4"]), ("other.py", None)])
+def test_tests_within_a_source_file_get_no_mutant(project, files, left):
+    settings = f"[pytest]\npython_files = {files}\npython_functions = check"
+    project.write({"m.py": OWN_TESTS, "pytest.ini": settings})
+    project.command("--source", "m.py", "--list", "--operators", "mutmut")
+    lines = [line.partition("  # ")[2] for line in project.out.splitlines()]
+    assert lines == left if left else "assert negate(one) != -1" in lines
+
+
 SOURCE = "def f(a):\n    self.metrics.count('f', 1)\n    return a + 'x'\n"
 
 

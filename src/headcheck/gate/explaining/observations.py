@@ -5,13 +5,14 @@ beside the code under test, and imports neither torch nor NumPy unless that code
 """
 
 import hashlib
+import inspect
 import re
 import reprlib
 import sys
 import tempfile
 from array import array
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from pathlib import Path, PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -67,6 +68,15 @@ def is_table(value: object) -> bool:
     """Whether it is a pandas DataFrame or Series."""
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+
+
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """Its annotations are not evaluated, as they may name what is imported only for a type checker."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.STRING)
+    return inspect.signature(function)
 
 
 def dtype_name(value: Any) -> str:

@@ -6,7 +6,6 @@ so the two may be on different machines.
 
 import base64
 import functools
-import inspect
 import json
 import os
 from collections import Counter
@@ -16,7 +15,7 @@ from typing import Any, Self
 
 from headcheck.engine.child.attachments import attach
 from headcheck.gate.explaining.differences import precision_of
-from headcheck.gate.explaining.observations import Leaf, Leaves, Observation, brief, gradients
+from headcheck.gate.explaining.observations import Leaf, Leaves, Observation, brief, gradients, signature
 
 MAX_CALLS = 2000  # for each test
 MAX_NUMBER_BYTES = 2**23  # for each run; later arrays are known by their digests alone
@@ -65,7 +64,7 @@ def _by_name(
     function: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]
 ) -> dict[str, Any]:
     try:
-        return dict(inspect.signature(function).bind(*arguments, **named).arguments)
+        return dict(signature(function).bind(*arguments, **named).arguments)
     except (TypeError, ValueError):  # the call itself is about to say so
         return {"arguments": arguments, **named}
 

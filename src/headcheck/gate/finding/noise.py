@@ -1,73 +1,27 @@
-"""Mute mutants not worth a test: in type aliases and help texts, around logs, and as the settings say."""
+"""Mute mutants not worth a test: in type aliases, help texts and tests, around logs, and by the settings."""
 
 import ast
 import fnmatch
 import re
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 
 from headcheck.gate.finding.candidates import Candidate
 from headcheck.gate.finding.ignored import Span, Spans
-from headcheck.gate.settings import Config, is_named
-from headcheck.mutants.operators.source import Source, last_name
+from headcheck.gate.project.target import Target, test_patterns
+from headcheck.gate.settings import Config, is_named, pytest_setting
+from headcheck.mutants.operators.source import Function, Source, last_name
+from headcheck.mutants.operators.tensors import words
 
-_TYPES = frozenset(
-    [
-        "bool",
-        "bytearray",
-        "bytes",
-        "complex",
-        "dict",
-        "float",
-        "frozenset",
-        "int",
-        "list",
-        "object",
-        "set",
-        "str",
-        "tuple",
-        "type",
-        "Any",
-        "Path",
-        "Tensor",
-        "ndarray",
-    ]
+_TYPES = words(
+    "bool bytearray bytes complex dict float frozenset int list object set str tuple type "
+    "Any Path Tensor ndarray"
 )
-_GENERICS = _TYPES | frozenset(
-    [
-        "AsyncGenerator",
-        "AsyncIterable",
-        "AsyncIterator",
-        "Awaitable",
-        "Callable",
-        "Collection",
-        "Concatenate",
-        "Coroutine",
-        "Counter",
-        "DefaultDict",
-        "Deque",
-        "Dict",
-        "FrozenSet",
-        "Generator",
-        "Iterable",
-        "Iterator",
-        "List",
-        "Literal",
-        "Mapping",
-        "MutableMapping",
-        "MutableSequence",
-        "NDArray",
-        "Optional",
-        "OrderedDict",
-        "PathLike",
-        "Pattern",
-        "Sequence",
-        "Set",
-        "Tuple",
-        "Type",
-        "Union",
-        "defaultdict",
-        "deque",
-    ]
+_GENERICS = _TYPES | words(
+    "AsyncGenerator AsyncIterable AsyncIterator Awaitable Callable Collection Concatenate Coroutine Counter "
+    "DefaultDict Deque Dict FrozenSet Generator Iterable Iterator List Literal Mapping MutableMapping "
+    "MutableSequence NDArray Optional OrderedDict PathLike Pattern Sequence Set Tuple Type Union "
+    "defaultdict deque"
 )
 _CLASS_NAME = re.compile(r"_*[A-Z]\w*[a-z]\w*")
 _PARSERS = re.compile(
@@ -144,6 +98,30 @@ def _ignored_calls(code: Source, patterns: tuple[str, ...]) -> Iterator[Span]:
                 yield code.span(parent if isinstance(parent, ast.Await) else node)
 
 
+def _own_tests(code: Source, file: str, target: Target) -> Iterator[Span]:
+    """The tests and fixtures in a source file that pytest collects too."""
+
+    def is_listed(name: str, setting: str, usual: str) -> bool:
+        patterns = pytest_setting(target.root, setting) or [usual]
+        return any(name.startswith(pattern) or fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+    path = PurePosixPath(file)
+    given = {test.partition("::")[0] for test in target.suite.targets}
+    collected = file in given or any(map(path.match, test_patterns(target.root)))
+    for node in code.nodes if collected else ():
+        if not isinstance(node, Function | ast.ClassDef) or code.scope(node) is not code.tree:
+            continue
+        if isinstance(node, ast.ClassDef):
+            is_case = any(last_name(base).endswith("TestCase") for base in node.bases)
+            is_test = is_case or is_listed(node.name, "python_classes", "Test")
+        else:
+            is_test = "fixture" in map(last_name, node.decorator_list)
+            if not isinstance(code.parents[node], ast.ClassDef):
+                is_test = is_test or is_listed(node.name, "python_functions", "test")
+        if is_test:
+            yield min(code.span(part)[0] for part in (node, *node.decorator_list)) - 1, code.span(node)[1]
+
+
 def matching_lines(code: Source, config: Config) -> set[int]:
     """The lines that `ignore-patterns` names."""
     patterns = [re.compile(pattern) for pattern in config.ignore_patterns]
@@ -153,10 +131,11 @@ def matching_lines(code: Source, config: Config) -> set[int]:
 class Noise:
     """Tells which of one module's mutants to mute. `wording` is its text for errors and logs."""
 
-    def __init__(self, code: Source, wording: Spans, config: Config) -> None:
+    def __init__(self, code: Source, wording: Spans, file: str, target: Target) -> None:
+        config = target.config
         self._code, self._operators = code, config.ignore_operators
         calls = list(_ignored_calls(code, config.ignore_calls))
-        self._spans = Spans([*_aliases(code), *_help_texts(code), *calls])
+        self._spans = Spans([*_aliases(code), *_help_texts(code), *_own_tests(code, file, target), *calls])
         self._lines = matching_lines(code, config)
         # Such as `if verbose:` above nothing but a log message.
         self._guards = Spans(

@@ -127,7 +127,7 @@ def generate(target: Target, cache: Cache, slow: Callable[[], None] = lambda: No
     planned = []
     for name, file in target.mutated.items():
         code, wording = sources[name], Spans(wordings[name])
-        ignored, noise = ignored_lines(code, file), Noise(code, wording, target.config)
+        ignored, noise = ignored_lines(code, file), Noise(code, wording, file, target)
         with _naming(file):
             found = _cached(target.proper_names.get(name, name), code, cache, slow)
         for candidate in found:

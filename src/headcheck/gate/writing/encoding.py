@@ -23,6 +23,7 @@ from headcheck.gate.explaining.observations import (
     is_table,
     is_tensor,
     is_torch_module,
+    signature,
 )
 from headcheck.gate.writing.values import (
     DEFAULT,
@@ -133,7 +134,7 @@ class Encoder:
     def arguments(self, function: Any, given: Mapping[str, Any], skip: int = 0) -> Arguments:
         """A call's arguments, from its frame's variables. `skip` leaves out `self`."""
         found: list[tuple[Parameter, Value]] = []
-        for declared in list(inspect.signature(function).parameters.values())[skip:]:
+        for declared in list(signature(function).parameters.values())[skip:]:
             name, value = declared.name, given[declared.name]
             if declared.kind is declared.VAR_POSITIONAL:
                 found += [(Parameter(name.removesuffix("s"), "position"), self.encode(v)) for v in value]
