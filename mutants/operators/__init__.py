@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from headcheck.mutants.operators import arguments, axes, gradients, masks, numerics
 from headcheck.mutants.operators.source import Rewrite
-from headcheck.mutants.operators.tensors import Code
+from headcheck.mutants.operators.tensors import TensorCode
 
-Operator = Callable[[Code, ast.AST], Iterable[Rewrite]]
+Operator = Callable[[TensorCode, ast.AST], Iterable[Rewrite]]
 
 OPERATORS: dict[str, Operator] = {
     "axis": axes.other_axis,
@@ -46,7 +46,7 @@ OPERATORS: dict[str, Operator] = {
 
 def rewrites(source: str) -> Iterator[tuple[str, Rewrite]]:
     """Each operator's name with each change that it makes to `source`, which has LF line ends."""
-    code = Code(source)
+    code = TensorCode(source)
     for node in code.nodes:
         for name, operator in OPERATORS.items():
             for rewrite in operator(code, node):

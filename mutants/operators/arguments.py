@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from headcheck.mutants.operators.source import Function, Rewrite, keyword, last_name, number
-from headcheck.mutants.operators.tensors import Code
+from headcheck.mutants.operators.tensors import TensorCode
 
 _LOSS = re.compile(r"(_loss|Loss|cross_entropy(_with_logits)?|kl_div)$")
 _IGNORES = ("cross_entropy", "nll_loss", "CrossEntropyLoss", "NLLLoss")
@@ -26,7 +26,7 @@ def _defaults(function: Function) -> dict[str, ast.expr]:
 
 
 @functools.lru_cache(maxsize=1)
-def _module_defaults(code: Code) -> dict[str, ast.expr]:
+def _module_defaults(code: TensorCode) -> dict[str, ast.expr]:
     """Each parameter or class field whose default is the same throughout the module."""
     found: dict[str, dict[str, ast.expr]] = defaultdict(dict)
     for node in code.nodes:
@@ -40,7 +40,7 @@ def _module_defaults(code: Code) -> dict[str, ast.expr]:
     return {name: values.popitem()[1] for name, values in found.items() if len(values) == 1}
 
 
-def default(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def default(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """One use of a parameter reads its default, and so does one of `self.name` or `settings["name"]`."""
     if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript) or not isinstance(node.ctx, ast.Load):
         return
@@ -59,11 +59,11 @@ def default(code: Code, node: ast.AST) -> Iterator[Rewrite]:
         yield code.replace(node, code.text(value))
 
 
-def _is_loss(code: Code, node: ast.Call) -> bool:
+def _is_loss(code: TensorCode, node: ast.Call) -> bool:
     return code.dotted(node.func).startswith("torch") and bool(_LOSS.search(last_name(node)))
 
 
-def loss_reduction(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def loss_reduction(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """A loss is summed where it was averaged, and averaged where it was not."""
     if not isinstance(node, ast.Call) or not _is_loss(code, node):
         return
@@ -74,7 +74,7 @@ def loss_reduction(code: Code, node: ast.AST) -> Iterator[Rewrite]:
         yield code.add_argument(node, 'reduction="sum"')
 
 
-def ignore_index(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def ignore_index(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """A loss ignores another label: torch's default in place of the one given, or class 0."""
     if not isinstance(node, ast.Call) or not _is_loss(code, node) or last_name(node) not in _IGNORES:
         return

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from headcheck.mutants.operators.numerics import subtracts_own_max
 from headcheck.mutants.operators.source import Rewrite, keyword, last_name, number
-from headcheck.mutants.operators.tensors import Code, only_new_axes, words
+from headcheck.mutants.operators.tensors import TensorCode, only_new_axes, words
 
 _REDUCTIONS = words("all amax amin any argmax argmin logsumexp max mean median min nanmean nansum prod sum")
 _AXIS_FIRST = _REDUCTIONS | words(
@@ -18,7 +18,7 @@ _SQUEEZES = words("expand_dims squeeze unsqueeze")
 _STACKS = words("cat column_stack concat concatenate hstack stack vstack")
 
 
-def axis_of(code: Code, call: ast.Call) -> ast.expr | None:
+def axis_of(code: TensorCode, call: ast.Call) -> ast.expr | None:
     """The argument that names the axis, by keyword or by position."""
     if given := keyword(call, "dim", "axis"):
         return given.value
@@ -26,7 +26,7 @@ def axis_of(code: Code, call: ast.Call) -> ast.expr | None:
     return found[1][0] if found and found[1] and isinstance(number(found[1][0]), int) else None
 
 
-def other_axis(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def other_axis(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """`dim=1` becomes `dim=0`. A positive axis never becomes -1, which is so often the same one."""
     axis = None
     match node:
@@ -40,7 +40,7 @@ def other_axis(code: Code, node: ast.AST) -> Iterator[Rewrite]:
         yield code.replace(axis, str(value - 1 if value > 0 else value + 1))
 
 
-def keepdim(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def keepdim(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """A reduced axis is kept where it was dropped, and dropped where it was kept."""
     if not isinstance(node, ast.Call):
         return
@@ -50,12 +50,12 @@ def keepdim(code: Code, node: ast.AST) -> Iterator[Rewrite]:
         yield code.add_argument(node, "keepdim=True" if code.library(node) == "torch" else "keepdims=True")
 
 
-def negated(code: Code, flag: ast.expr) -> str:
+def negated(code: TensorCode, flag: ast.expr) -> str:
     """The text of a flag's opposite."""
     return str(not flag.value) if isinstance(flag, ast.Constant) else f"not {code.operand(flag)}"
 
 
-def aggregate(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def aggregate(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """Sum, mean and max stand in for each other, and argmax for argmin."""
     if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Attribute):
         return
@@ -87,7 +87,7 @@ def aggregate(code: Code, node: ast.AST) -> Iterator[Rewrite]:
             yield Rewrite(start, code.span(whole)[1], text + code.source[end : code.span(node)[1]])
 
 
-def transpose(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def transpose(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """`x.T`, `x.transpose(1, 2)` and `x.permute(...)` become `x`."""
     if isinstance(node, ast.Attribute) and node.attr in ("T", "mT") and code.is_tensor(node.value):
         yield code.keep_only(node, node.value)
@@ -95,7 +95,7 @@ def transpose(code: Code, node: ast.AST) -> Iterator[Rewrite]:
         yield code.keep_only(node, found[0])
 
 
-def squeeze(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def squeeze(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """`x.squeeze(1)`, `x.unsqueeze(1)` and `x[:, None]` become `x`."""
     match node:
         case ast.Call() if found := code.operation(node, _SQUEEZES):
@@ -107,7 +107,7 @@ def squeeze(code: Code, node: ast.AST) -> Iterator[Rewrite]:
                 yield code.keep_only(node, node.value)
 
 
-def stack_order(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def stack_order(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """The first and last parts of a `stack` or `cat` change places."""
     match node:
         case ast.Call(args=[ast.List(elts=[first, *_, last]) | ast.Tuple(elts=[first, *_, last]), *_]):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from headcheck.mutants.operators.axes import negated
 from headcheck.mutants.operators.source import Function, Rewrite, keyword, last_name
-from headcheck.mutants.operators.tensors import Code, words
+from headcheck.mutants.operators.tensors import TensorCode, words
 
 _NO_GRAD = words("no_grad inference_mode")
 _LEAVES_TORCH = words("item tolist")
@@ -15,7 +15,7 @@ _CARRY_GRADIENTS = words(
 )
 
 
-def _without_gradients(code: Code, node: ast.AST) -> bool:
+def _without_gradients(code: TensorCode, node: ast.AST) -> bool:
     for outer in code.ancestors(node):
         guards = [item.context_expr for item in outer.items] if isinstance(outer, ast.With) else []
         guards += outer.decorator_list if isinstance(outer, Function) else []
@@ -24,7 +24,7 @@ def _without_gradients(code: Code, node: ast.AST) -> bool:
     return False
 
 
-def _carries_gradient(code: Code, value: ast.expr) -> bool:
+def _carries_gradient(code: TensorCode, value: ast.expr) -> bool:
     if code.is_discrete(value) or not code.is_tensor(value) or code.library(value) != "torch":
         return False
     match value:
@@ -38,7 +38,7 @@ def _carries_gradient(code: Code, value: ast.expr) -> bool:
     return False
 
 
-def detach_added(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def detach_added(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """A float tensor is cut from the graph where a function assigns or returns it."""
     if not isinstance(node, ast.Assign | ast.AnnAssign | ast.Return) or node.value is None:
         return
@@ -47,12 +47,13 @@ def detach_added(code: Code, node: ast.AST) -> Iterator[Rewrite]:
         return
     if isinstance(node, ast.Assign) and any(map(code.is_discrete, node.targets)):
         return
-    for value in node.value.elts if isinstance(node.value, ast.Tuple) else [node.value]:
+    values = node.value.elts if isinstance(node.value, ast.Tuple) else [node.value]
+    for value in values:
         if _carries_gradient(code, value):
             yield code.replace(value, f"{code.operand(value)}.detach()")
 
 
-def detach_removed(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def detach_removed(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """`x.detach()` becomes `x`, where the graph could go on from it."""
     match node:
         case ast.Call(func=ast.Attribute(value=tensor, attr="detach"), args=[]) if code.in_tensor_code(node):
@@ -64,7 +65,7 @@ def detach_removed(code: Code, node: ast.AST) -> Iterator[Rewrite]:
                 yield code.keep_only(node, tensor)
 
 
-def mode(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def mode(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """`model.eval()` and `model.train()` are left out."""
     match node:
         case ast.Call(func=ast.Attribute(value=model, attr="eval" | "train"), args=[] | [_], keywords=[]):
@@ -73,7 +74,7 @@ def mode(code: Code, node: ast.AST) -> Iterator[Rewrite]:
                 yield code.keep_only(node, model)
 
 
-def no_grad(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def no_grad(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """`no_grad` and `inference_mode` are left out, as a block or as a decorator."""
 
     def stops_gradients(guard: ast.expr) -> bool:
@@ -93,7 +94,7 @@ def no_grad(code: Code, node: ast.AST) -> Iterator[Rewrite]:
             yield Rewrite(code.source.rindex("@", 0, start), end, "")
 
 
-def update(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def update(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """`zero_grad()`, `backward()` or an optimizer's `step()` is left out."""
     match node:
         case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner, attr=name))):
@@ -102,7 +103,7 @@ def update(code: Code, node: ast.AST) -> Iterator[Rewrite]:
                 yield code.replace(node, "pass")
 
 
-def requires_grad(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def requires_grad(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """What was frozen trains, and what trained is frozen."""
     match node:
         case ast.Call(func=ast.Attribute(attr="requires_grad_"), args=[], keywords=[]):

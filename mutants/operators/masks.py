@@ -6,21 +6,21 @@ from collections.abc import Iterator
 
 from headcheck.mutants.operators.axes import axis_of
 from headcheck.mutants.operators.source import Rewrite, keyword, last_name, number
-from headcheck.mutants.operators.tensors import Code, words
+from headcheck.mutants.operators.tensors import TensorCode, words
 
 _FILLS = words("masked_fill masked_fill_ masked_select")
 _SUM = words("sum count_nonzero")
 _LENGTHS = re.compile(r"(^|_)(lengths|lens)$")
 
 
-def _is_filler(code: Code, node: ast.expr) -> bool:
+def _is_filler(code: TensorCode, node: ast.expr) -> bool:
     filler = words("float full_like inf min nan ones_like tensor zeros_like")
     value = code.value(node)
     value = value.operand if isinstance(value, ast.UnaryOp) else value
     return number(value) is not None or last_name(value) in filler
 
 
-def _uses(code: Code, node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
+def _uses(code: TensorCode, node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
     """Where `node` applies a mask: the mask, and what would be left without it."""
     match node:
         case ast.Call(args=[mask, yes, no]) if last_name(node) == "where" and code.dotted(node.func):
@@ -37,7 +37,7 @@ def _uses(code: Code, node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
             yield mask, kept
 
 
-def dropped(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def dropped(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """`where(mask, x, 0)`, `x * mask`, `masked_fill` and `x[mask]` become `x`; `a & b` loses a side."""
     if isinstance(node, ast.expr):
         for _, kept in _uses(code, node):
@@ -49,7 +49,7 @@ def dropped(code: Code, node: ast.AST) -> Iterator[Rewrite]:
             yield code.replace(node, "pass")
 
 
-def _passed(code: Code, node: ast.AST) -> Iterator[ast.expr]:
+def _passed(code: TensorCode, node: ast.AST) -> Iterator[ast.expr]:
     """The masks that a call hands to a model or to a function of the project's own."""
     if isinstance(node, ast.Call) and (not code.dotted(node.func) or "attention" in last_name(node)):
         if isinstance(node.func, ast.Attribute) and code.is_tensor(node.func.value):
@@ -62,7 +62,7 @@ def _passed(code: Code, node: ast.AST) -> Iterator[ast.expr]:
                     yield given.value
 
 
-def inverted(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def inverted(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """A mask selects what it hid. `mask == 0` inverts bool and 0/1 masks alike."""
     applied = [mask for mask, _ in _uses(code, node)]
     for mask in dict.fromkeys([*applied, *filter(code.is_tensor, _passed(code, node))]):
@@ -75,13 +75,13 @@ def inverted(code: Code, node: ast.AST) -> Iterator[Rewrite]:
             yield code.keep_only(node, mask)
 
 
-def withheld(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def withheld(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """A call gets `None` for its mask."""
     for mask in _passed(code, node):
         yield code.replace(mask, "None")
 
 
-def _counted_mask(code: Code, node: ast.expr) -> tuple[ast.expr, ast.Call] | None:
+def _counted_mask(code: TensorCode, node: ast.expr) -> tuple[ast.expr, ast.Call] | None:
     """The mask and the call, where `node` is a count of real positions such as `mask.sum(1).clamp(min=1)`."""
     core = code.core(node)
     while found := code.operation(core, words("clamp clamp_min clip maximum")):
@@ -91,7 +91,7 @@ def _counted_mask(code: Code, node: ast.expr) -> tuple[ast.expr, ast.Call] | Non
     return None
 
 
-def plain_mean(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def plain_mean(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """`(x * mask).sum(1) / mask.sum(1)` becomes `x.mean(1)`: padding is both summed and counted."""
     if not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.Div):
         return
@@ -104,7 +104,7 @@ def plain_mean(code: Code, node: ast.AST) -> Iterator[Rewrite]:
             yield code.replace(node, f"{code.operand(kept)}.mean({', '.join(options)})")
 
 
-def position(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def position(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """The last real index becomes the last position, and the first real index becomes 0."""
 
     def last(index: ast.expr, mask: ast.expr, along: ast.Call) -> Rewrite:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from headcheck.mutants.operators.source import Rewrite, keyword, last_name, number
-from headcheck.mutants.operators.tensors import Code, words
+from headcheck.mutants.operators.tensors import TensorCode, words
 
 _LOWER_DTYPE = {"float64": "float32", "double": "float32", "float32": "float16", "float": "float16"}
 _LOWER_CAST = {"double": "float", "float": "half"}
@@ -19,7 +19,7 @@ _SOFTMAX = {"softmax": "log_softmax", "Softmax": "LogSoftmax"}
 _SOFTMAX |= {log: plain for plain, log in _SOFTMAX.items()}
 
 
-def precision(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def precision(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """float64 becomes float32 and float32 float16: in a dtype, in a cast, and on the way out to a list."""
     match node:
         case ast.Attribute(attr=name) if name in _LOWER_DTYPE and code.dotted(node):
@@ -36,8 +36,9 @@ def precision(code: Code, node: ast.AST) -> Iterator[Rewrite]:
             elif name == "tolist" and (numpy := code.alias("numpy")):
                 yield code.replace(tensor, f"{numpy}.float32({code.text(tensor)})")
     if isinstance(node, ast.Call) and code.in_tensor_code(node):
-        given = keyword(node, "dtype")
-        dtype = given.value if given else node.args[0] if last_name(node) == "astype" and node.args else None
+        dtype = node.args[0] if last_name(node) == "astype" and node.args else None
+        if given := keyword(node, "dtype"):
+            dtype = given.value
         match dtype:
             case ast.Name(id="float") | ast.Constant(value="float64") if code.library(node) != "torch":
                 yield code.replace(dtype, '"float32"')
@@ -45,7 +46,7 @@ def precision(code: Code, node: ast.AST) -> Iterator[Rewrite]:
                 yield code.replace(dtype, '"float16"')
 
 
-def _is_scale(code: Code, node: ast.expr) -> bool:
+def _is_scale(code: TensorCode, node: ast.expr) -> bool:
     """A norm, a deviation, a total or a largest value, with or without a safeguard against zero."""
     core = code.core(node)
     if isinstance(core, ast.BinOp) and isinstance(core.op, ast.Add):
@@ -55,7 +56,7 @@ def _is_scale(code: Code, node: ast.expr) -> bool:
     return isinstance(core, ast.Call) and last_name(core) in _SCALES
 
 
-def _normalises(code: Code, call: ast.Call) -> bool:
+def _normalises(code: TensorCode, call: ast.Call) -> bool:
     """By its name, or because it is a function of this module, of one argument, that divides by a norm."""
     name = last_name(call)
     if isinstance(call.func, ast.Name) and name in code.functions and len(call.args) == 1:
@@ -71,7 +72,7 @@ def _normalises(code: Code, call: ast.Call) -> bool:
     return bool(layer or (_NORMALISER.search(name) and code.is_tensor(call.args[0])))
 
 
-def normalisation(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def normalisation(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """`normalize(x)`, `self.norm(x)` and `x / norm(x)` become `x`."""
     match node:
         case ast.Call(args=[tensor, *_]) if not isinstance(tensor, ast.Starred) and _normalises(code, node):
@@ -85,7 +86,7 @@ def normalisation(code: Code, node: ast.AST) -> Iterator[Rewrite]:
             yield code.replace(node, "pass")
 
 
-def clamp(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def clamp(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """`clamp`, `clip`, `nan_to_num`, a `maximum` with a constant, and gradient clipping are left out."""
     if not isinstance(node, ast.Call):
         return
@@ -99,12 +100,12 @@ def clamp(code: Code, node: ast.AST) -> Iterator[Rewrite]:
         yield code.replace(node, "pass")
 
 
-def _is_epsilon(code: Code, node: ast.expr) -> bool:
+def _is_epsilon(code: TensorCode, node: ast.expr) -> bool:
     value = number(code.value(node))
     return bool(_EPSILON.search(last_name(node))) or (value is not None and 0 < value <= 1e-4)
 
 
-def epsilon(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def epsilon(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """`x + eps` becomes `x`, and an epsilon given to torch or NumPy becomes 0."""
     match node:
         case ast.BinOp(op=ast.Add() | ast.Sub(), left=left, right=right) if code.in_tensor_code(node):
@@ -118,7 +119,7 @@ def epsilon(code: Code, node: ast.AST) -> Iterator[Rewrite]:
                 yield code.replace(value, "0.0")
 
 
-def subtracts_own_max(code: Code, node: ast.AST) -> bool:
+def subtracts_own_max(code: TensorCode, node: ast.AST) -> bool:
     """Whether this is `x - x.max()` or `x -= x.max()`, in any spelling."""
     match node:
         case ast.BinOp(op=ast.Sub(), left=x, right=top) | ast.AugAssign(op=ast.Sub(), target=x, value=top):
@@ -138,7 +139,7 @@ def subtracts_own_max(code: Code, node: ast.AST) -> bool:
     return False
 
 
-def max_subtraction(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def max_subtraction(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """`x - x.max()`, which keeps `exp` from overflowing, becomes `x`."""
     if isinstance(node, ast.BinOp) and subtracts_own_max(code, node):
         yield code.keep_only(node, node.left)
@@ -146,7 +147,7 @@ def max_subtraction(code: Code, node: ast.AST) -> Iterator[Rewrite]:
         yield code.replace(node, "pass")
 
 
-def difference(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def difference(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """`a - b` becomes `b - a`, unless it is squared or its sign is dropped at once."""
     if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub) and code.is_tensor(node)):
         return
@@ -159,7 +160,7 @@ def difference(code: Code, node: ast.AST) -> Iterator[Rewrite]:
         yield code.replace(node, f"{code.operand(node.right)} - {code.operand(node.left)}")
 
 
-def softmax(code: Code, node: ast.AST) -> Iterator[Rewrite]:
+def softmax(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     """Softmax and log-softmax change places, unless only the argmax is read."""
     match node:
         case ast.Call(func=ast.Attribute(attr=name) as function) if name in _SOFTMAX:

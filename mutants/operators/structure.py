@@ -115,10 +115,13 @@ def condition_forced(code: Flow, node: ast.AST) -> Iterator[Rewrite]:
             continue
         binds = any(isinstance(part, ast.NamedExpr) for part in ast.walk(test))
         start, end = code.span(test)
-        before = " " * code.source[start - 1].isalpha()  # as in `if[x]`
-        for value in (False,) if isinstance(node, ast.While) else (False, True):
-            kept = f"({code.text(test)}) {'or' if value else 'and'} " if binds else ""
-            yield Rewrite(start, end, f"{before}{kept}{value}{' ' * code.source[end].isalpha()}")
+        before = " " if code.source[start - 1].isalpha() else ""  # as in `if[x]`
+        after = " " if code.source[end].isalpha() else ""
+        never = f"({code.text(test)}) and False" if binds else "False"
+        always = f"({code.text(test)}) or True" if binds else "True"
+        yield Rewrite(start, end, before + never + after)
+        if not isinstance(node, ast.While):
+            yield Rewrite(start, end, before + always + after)
 
 
 def _is_truth_value(node: ast.expr) -> bool:
@@ -135,9 +138,11 @@ def return_replaced(code: Flow, node: ast.AST) -> Iterator[Rewrite]:
     if not isinstance(node, ast.Return) or node.value is None or isinstance(node.value, ast.Constant):
         return
     declared = getattr(code.scope(node), "returns", None)
-    predicate = _is_truth_value(node.value) or (isinstance(declared, ast.Name) and declared.id == "bool")
-    for value in ("False", "True") if predicate else ("None",):
-        yield code.replace(node, f"return {value}")
+    if _is_truth_value(node.value) or (isinstance(declared, ast.Name) and declared.id == "bool"):
+        yield code.replace(node, "return False")
+        yield code.replace(node, "return True")
+    else:
+        yield code.replace(node, "return None")
 
 
 OPERATORS: dict[str, Callable[[Flow, ast.AST], Iterable[Rewrite]]] = {

@@ -51,7 +51,7 @@ _INDEX_NAME = re.compile(
 _DEPTH = 6  # how many assignments a guess is followed through
 
 
-class Code(Source):
+class TensorCode(Source):
     """A module, with what can be told about its tensors."""
 
     def __init__(self, text: str) -> None:

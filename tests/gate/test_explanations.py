@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 
+from headcheck.gate.explaining.calls import Call
 from headcheck.gate.explaining.differences import differences
 from headcheck.gate.explaining.explain import compare
 from headcheck.gate.explaining.observations import MAX_NUMBERS, Observation
-from headcheck.gate.explaining.recorder import Call
 
 
 def leaves(value):

@@ -68,8 +68,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--generated", action="store_true", help="make the mutants from the source")
     for name, (metavar, text) in _FLAGS.items():
         options: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
-        options |= {"type": Path} if metavar in ("PATH", "FILE", "JSON", "DIR") else {}
-        options |= {"action": "append"} if name in _REPEATABLE else {"nargs": "+"} if name == "merge" else {}
+        if metavar in ("PATH", "FILE", "JSON", "DIR"):
+            options["type"] = Path
+        if name in _REPEATABLE:
+            options["action"] = "append"
+        elif name == "merge":
+            options["nargs"] = "+"
         group.add_argument(_flag(name), help=text, **options)
 
 

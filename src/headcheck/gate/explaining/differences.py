@@ -16,6 +16,7 @@ ROUNDING = {
     "bfloat16": (5e-2, 1e-2),
 }
 _PRECISION_OF = {"complex128": "float64", "complex64": "float32", "float128": "float64"}
+MISSING = "missing"
 _SHOWN = 60  # characters of a text
 
 Aspect = Literal["presence", "type", "dtype", "shape", "value", "rounding", "unknown"]
@@ -47,7 +48,9 @@ class Difference:
         text = f"{subject}{place} is {self.mutant}, not {self.original}"
         if self.size > 1:
             by = f", by up to {self.gap:.3g}" if math.isfinite(self.gap) else ""
-            text += f" ({self.count:,} of {self.size:,} values differ{'s' * (self.count == 1)}{by})"
+            text += (
+                f" ({self.count:,} of {self.size:,} values {'differs' if self.count == 1 else 'differ'}{by})"
+            )
         return text
 
 
@@ -64,7 +67,7 @@ def precision_of(dtypes: Iterable[str]) -> str:
 
 def _shown(leaf: Leaf | None) -> str:
     if leaf is None:
-        return "missing"
+        return MISSING
     if leaf.form == "array" and leaf.type != "float":
         return (
             f"{leaf.dtype}{list(leaf.shape)}" if leaf.shape or not leaf.numbers else f"{numbers(leaf)[0]:.6g}"
@@ -81,7 +84,9 @@ def _excerpts(original: str, mutant: str) -> tuple[str, str]:
     start = max(0, shared - _SHOWN // 3) if max(len(original), len(mutant)) > _SHOWN else 0
 
     def cut(text: str) -> str:
-        return "..." * (start > 0) + text[start : start + _SHOWN] + "..." * (len(text) > start + _SHOWN)
+        head = "..." if start else ""
+        tail = "..." if len(text) > start + _SHOWN else ""
+        return head + text[start : start + _SHOWN] + tail
 
     return cut(original), cut(mutant)
 
@@ -109,8 +114,9 @@ def _compare_numbers(original: Leaf, mutant: Leaf, precision: str) -> Difference
         return None if floating else Difference("value", "what it was", "another array")
     worst, allowed = max(gaps, key=gaps.__getitem__), 0.0
     if floating:
-        single = original.type == "float" and _came_from_float32([old[0], new[0]])
-        precision = precision_of([precision, original.dtype, *["float32"] * single])
+        precision = precision_of([precision, original.dtype])
+        if original.type == "float" and _came_from_float32([old[0], new[0]]):
+            precision = precision_of([precision, "float32"])
         relative, absolute = ROUNDING[precision]
         # Only the elements that moved set the scale: a mask's -1e9 must not excuse the others.
         scale = max((abs(old[position]) for position in gaps if math.isfinite(old[position])), default=0)

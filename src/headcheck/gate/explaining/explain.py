@@ -8,7 +8,7 @@ import ast
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from headcheck.engine.compiling import parse
@@ -17,8 +17,8 @@ from headcheck.engine.parallel import thread_map
 from headcheck.engine.reach import is_jitted, outer_functions
 from headcheck.engine.runner import Runner
 from headcheck.engine.validation import Validation
-from headcheck.gate.explaining.differences import Difference, differences
-from headcheck.gate.explaining.recorder import RESULT, Call
+from headcheck.gate.explaining.calls import RESULT, Call, Change, changes
+from headcheck.gate.explaining.differences import MISSING, Difference
 from headcheck.gate.finding.plan import Planned
 from headcheck.gate.reporting.report import Kind
 from headcheck.support.reporting.blocks import plural
@@ -28,7 +28,7 @@ SLOWDOWN = 10  # how much longer a test may take while its calls are recorded
 _DECORATOR = '@__import__("headcheck.gate.explaining.recorder", fromlist=["_"]).record'
 
 
-class Finding(NamedTuple):
+class Explanation(NamedTuple):
     """What the calls show. `kind` is the fact to act on, and `evidence` is for a reader."""
 
     kind: Kind | None = None
@@ -57,40 +57,31 @@ def _with_recorder(source: str, index: int) -> str:
     return "\n".join(lines)
 
 
-def _changes(original: Call, mutant: Call) -> Iterator[tuple[Difference, str]]:
-    """Each way in which two calls with equal arguments differ, with the words that follow the call."""
-    if original.error != mutant.error:
-        old, new = (f"raised {call.error}" if call.error else "returned" for call in (original, mutant))
-        yield Difference("value", old, new), f" {new}, where the original {old}"
-        return
-    precision = original.precision
-    results = list(differences(original.result, mutant.result, precision))
-    # Whether a gradient is tracked comes last: if one is lost, the gradient itself says more.
-    tracking = [(path, found) for path, found in results if path.endswith(".requires_grad")]
-    for path, found in results:
+def _sentence(change: Change) -> str:
+    """The words that follow the call."""
+    part, path, found, output = change
+    if part == "error":
+        old, new = (f"raised {error}" if error else "returned" for error in (found.original, found.mutant))
+        return f" {new}, where the original {old}"
+    if part == "gradient":
+        subject = f"{path}.grad" if output == RESULT else f"from {output}, {path}.grad"
+        return f": the gradient differs, and no assertion checks it: {found.describe(subject)}"
+    if part == "result":
         if path == RESULT and found.aspect == "value" and not found.index and found.size <= 1:
-            yield found, f" returned {found.mutant}, where the original returned {found.original}"
-        elif (path, found) not in tracking:
-            yield found, f": {found.describe(path)}"
-    for (output, given), found in differences(original.gradients, mutant.gradients, precision):
-        subject = f"{given}.grad" if output == RESULT else f"from {output}, {given}.grad"
-        yield found, f": the gradient differs, and no assertion checks it: {found.describe(subject)}"
-    for path, found in tracking:
-        yield found, f": {found.describe(path)}"
-    for path, found in differences(original.changed, mutant.changed, precision):
-        if found.aspect != "presence":
-            yield found, f": afterwards {found.describe(path)}"
-        elif path in mutant.changed:
-            yield found, f": it changed {path}, which the original leaves alone"
-        else:
-            yield found, f": it left {path} alone, which the original changes"
+            return f" returned {found.mutant}, where the original returned {found.original}"
+        return f": {found.describe(path)}"
+    if found.aspect != "presence":
+        return f": afterwards {found.describe(path)}"
+    if found.original == MISSING:
+        return f": it changed {path}, which the original leaves alone"
+    return f": it left {path} alone, which the original changes"
 
 
 def _repeats(call: Call, again: Call | None) -> bool:
-    return again is not None and call.given == again.given and not any(_changes(call, again))
+    return again is not None and call.given == again.given and not changes(call, again)
 
 
-def compare(original: Calls, again: Calls, mutant: Calls) -> Finding:
+def compare(original: Calls, again: Calls, mutant: Calls) -> Explanation:
     """Compare the mutant's calls with the original's, as far as the original's second run repeats them."""
     settled = original.keys() == again.keys() == mutant.keys()
     rounding: list[Difference] = []
@@ -101,24 +92,24 @@ def compare(original: Calls, again: Calls, mutant: Calls) -> Finding:
             if not (usual and changed and _repeats(usual, repeated) and usual.given == changed.given):
                 settled = False
                 break
-            for found, sentence in _changes(usual, changed):
-                if found.is_real:
-                    return Finding("unnoticed", f"in {test}, " * bool(test) + usual.shown + sentence)
-                settled = settled and found.aspect == "rounding"
-                rounding.append(found)
+            for change in changes(usual, changed):
+                if change.difference.is_real:
+                    where = f"in {test}, " if test else ""
+                    return Explanation("unnoticed", where + usual.shown + _sentence(change))
+                settled = settled and change.difference.aspect == "rounding"
+                rounding.append(change.difference)
     every = [call for calls in original.values() for call in calls]
     # Calls that return nothing and change no argument do their work out of sight.
     visible = any(
-        call.error or call.changed or (call.result and call.result[RESULT].type != "NoneType")
-        for call in every
+        call.error or call.state or (call.result and call.result[RESULT].type != "NoneType") for call in every
     )
     if not (settled and visible and all(call.whole for call in every)):
-        return Finding()
+        return Explanation()
     same = "the same result"
     if rounding:
         largest = max(rounding, key=lambda found: found.gap)
         same = f"no difference beyond rounding (at most {largest.gap:.1g}, in {largest.precision})"
-    return Finding(
+    return Explanation(
         "indistinct", f"{same} in {plural(len(every), 'recorded call')}. Another input may yet differ"
     )
 
@@ -127,21 +118,14 @@ def explain(
     runner: Runner,
     validation: Validation,
     survivors: Sequence[Planned],
-    done: Callable[[Planned, Finding], None],
+    done: Callable[[Planned, Explanation], None],
 ) -> None:
-    """Give each survivor's finding to `done`.
+    """Give each survivor's explanation to `done`.
 
     The tests that reach a survivor run once on it. They run twice on the original, which serves all the
     survivors of that function that the same tests reach.
     """
-    runner = Runner(
-        runner.executor,
-        runner.environment,
-        runner.suite,
-        runner.subject,
-        dataclasses.replace(runner.settings, guard=None),
-        runner.limits,
-    )
+    runner = dataclasses.replace(runner, settings=dataclasses.replace(runner.settings, guard=None))
     limits = validation.limits(runner.limits)
     limits = dataclasses.replace(
         limits, per_test={test: SLOWDOWN * seconds for test, seconds in limits.per_test.items()}
@@ -175,7 +159,7 @@ def explain(
         again = calls(source) if original else {}
         for mutant in groups[key]:
             changed = calls(mutant.mutant.apply(source)) if again else {}
-            kind, evidence = compare(original, again, changed) if changed else Finding()
-            done(mutant, Finding(kind, hide(evidence)))
+            kind, evidence = compare(original, again, changed) if changed else Explanation()
+            done(mutant, Explanation(kind, hide(evidence)))
 
     thread_map(examine, list(groups), runner.executor.slots)

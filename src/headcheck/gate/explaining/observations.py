@@ -234,7 +234,7 @@ class Observation:
         if not _is_temporary(str(place)):
             self.leaves[f"{path}.read_bytes()"] = Leaf("opaque", "bytes")
             return
-        for file in sorted(place.rglob("*")) if place.is_dir() else [place]:
+        for file in [place, *sorted(place.rglob("*"))]:
             if file.is_file():
                 name = path if file == place else f"({path} / {file.relative_to(place).as_posix()!r})"
                 with file.open("rb") as opened:
@@ -261,9 +261,10 @@ def gradients(
     """
     inputs = {path: tensor for path, tensor in inputs.items() if tensor.requires_grad}
     floating = [(path, tensor) for path, tensor in outputs.items() if tensor.is_floating_point()]
-    found = {}
-    for output_path, output in floating[:most] if inputs else ():
-        torch = sys.modules["torch"]
+    if not inputs:
+        return {}
+    torch, found = sys.modules["torch"], {}
+    for output_path, output in floating[:most]:
         flows = [None] * len(inputs)
         try:
             if output.requires_grad:

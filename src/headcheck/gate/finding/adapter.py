@@ -117,7 +117,9 @@ def _rewrites(source: str) -> Iterator[tuple[str, Rewrite]]:
     for node in _nodes(wrapper.module):
         rendered = None
         for kind, name, operator in mutation_operators:
-            for new in operator(node) if isinstance(node, kind) else ():
+            if not isinstance(node, kind):
+                continue
+            for new in operator(node):
                 start, end = (starts[p.line - 1] + p.column for p in (places[node].start, places[node].end))
                 rendered = rendered or _Rendered(wrapper.module, node, source[start:end])
                 first, last, text = rendered.rewrite(new)

@@ -1,4 +1,4 @@
-"""Mute mutants not worth a test: in type aliases, help texts and tests, around logs, and by the settings."""
+"""Mute mutants not worth a test: in type aliases, help texts and tests, around logs, or by a setting."""
 
 import ast
 import fnmatch
@@ -90,8 +90,8 @@ def _only_speaks(code: Source, block: list[ast.stmt], silent: Spans) -> bool:
 
 def _ignored_calls(code: Source, patterns: tuple[str, ...]) -> Iterator[Span]:
     """A pattern matches the callee as it is written, or any end of it that follows a dot."""
-    for node in code.nodes if patterns else ():
-        if isinstance(node, ast.Call):
+    for node in code.nodes:
+        if patterns and isinstance(node, ast.Call):
             callee = "".join(code.text(node.func).split())
             if any(fnmatch.fnmatchcase(callee, form) for p in patterns for form in (p, f"*.{p}")):
                 parent = code.parents[node]
@@ -107,8 +107,9 @@ def _own_tests(code: Source, file: str, target: Target) -> Iterator[Span]:
 
     path = PurePosixPath(file)
     given = {test.partition("::")[0] for test in target.suite.targets}
-    collected = file in given or any(map(path.match, test_patterns(target.root)))
-    for node in code.nodes if collected else ():
+    if file not in given and not any(map(path.match, test_patterns(target.root))):
+        return
+    for node in code.nodes:
         if not isinstance(node, Function | ast.ClassDef) or code.scope(node) is not code.tree:
             continue
         if isinstance(node, ast.ClassDef):

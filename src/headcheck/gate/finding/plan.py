@@ -60,13 +60,11 @@ class Planned:
         """The changed lines, as `-` and `+` lines. Of a very long one, only the part near the change."""
         change, source, starts = self.candidate, self.source, _line_starts(self.source)
         start, end = starts[self.lines[0] - 1], starts[self.lines[-1]] - 1
-        head = (
-            "..." * (change.start - start > MAX_CONTEXT)
-            + source[max(start, change.start - MAX_CONTEXT) : change.start]
-        )
-        tail = source[change.end : min(end, change.end + MAX_CONTEXT)] + "..." * (
-            end - change.end > MAX_CONTEXT
-        )
+        head, tail = source[start : change.start], source[change.end : end]
+        if len(head) > MAX_CONTEXT:
+            head = f"...{head[-MAX_CONTEXT:]}"
+        if len(tail) > MAX_CONTEXT:
+            tail = f"{tail[:MAX_CONTEXT]}..."
         before = (head + source[change.start : change.end] + tail).split("\n")
         after = (head + change.text + tail).split("\n")
         return "\n".join(list(difflib.unified_diff(before, after, n=len(before), lineterm=""))[3:])

@@ -142,14 +142,7 @@ def lost_killers(
     if not doubted or not mutants:
         return set()
     targets = target.suite.targets if "." in doubted else tuple(sorted(set(map(file_of, doubted))))
-    old = Runner(
-        runner.executor,
-        runner.environment,
-        dataclasses.replace(target.suite, files=files, targets=targets),
-        runner.subject,
-        runner.settings,
-        runner.limits,
-    )
+    old = dataclasses.replace(runner, suite=dataclasses.replace(target.suite, files=files, targets=targets))
     then = validate(old, repeats=0)
     # An old test that fails on today's code cannot say what it killed.
     # So all is taken that it, or its successor, reaches.

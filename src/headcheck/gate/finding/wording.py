@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from headcheck.gate.finding.ignored import Span
 from headcheck.mutants.operators.source import Function, Source, last_name, parameters
 
+_Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
 _LOGGER = re.compile(r"(^|_)(log|logger|logging|getLogger)$", re.IGNORECASE)
 _LEVELS = ("debug", "info", "warning", "warn", "error", "exception", "critical", "log", "warning_once")
 _MESSAGE = re.compile(r"(^|_)(msg|message|reason|detail|description|hint)$", re.IGNORECASE)
@@ -46,12 +47,9 @@ class _Module:
         self.code = code
         self.marked: set[ast.AST] = set()
         self.calls: list[ast.Call] = []
-        self.uses: dict[tuple[ast.AST, str], list[ast.Name]] = defaultdict(
-            list
-        )  # in a scope or any inner one
-        self.assigned: dict[tuple[ast.AST, str], list[ast.Assign | ast.AnnAssign | ast.AugAssign]] = (
-            defaultdict(list)
-        )
+        # By scope and name. A use within an inner scope counts for the outer ones too.
+        self.uses: dict[tuple[ast.AST, str], list[ast.Name]] = defaultdict(list)
+        self.assigned: dict[tuple[ast.AST, str], list[_Assignment]] = defaultdict(list)
         self.borrowed: set[str] = set()  # names that it may take from other modules
         for node in ast.walk(code.tree):
             match node:

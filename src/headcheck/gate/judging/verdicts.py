@@ -11,7 +11,7 @@ from headcheck.engine.hunt import Hunter, Verdict
 from headcheck.engine.model import Executor
 from headcheck.engine.runner import Runner
 from headcheck.engine.validation import Validation, validate
-from headcheck.gate.explaining.explain import Finding, explain
+from headcheck.gate.explaining.explain import Explanation, explain
 from headcheck.gate.finding.plan import Planned
 from headcheck.gate.finding.selection import Selection
 from headcheck.gate.project.target import Target
@@ -77,7 +77,7 @@ class Verdicts:
             else:
                 unexplained.append(mutant)
 
-        def done(mutant: Planned, finding: Finding) -> None:
+        def done(mutant: Planned, finding: Explanation) -> None:
             fields = {"kind": finding[0], "evidence": finding[1]}
             self.found[mutant.id] |= fields
             self._reuse.remember("finding", mutant.mutant, fields)

@@ -10,15 +10,15 @@ import math
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from headcheck.gate.explaining.differences import Difference, differences, precision_of
+from headcheck.gate.explaining.calls import Change
+from headcheck.gate.explaining.differences import Difference, precision_of
 from headcheck.gate.explaining.observations import dtype_name, is_ndarray, is_tensor
 from headcheck.gate.writing.confinement import SEED_LINES
 from headcheck.gate.writing.drafts import Draft, Style
-from headcheck.gate.writing.trial import Trial
+from headcheck.gate.writing.trial import WARNED, Replay
 from headcheck.gate.writing.values import nested_source, number_source
 
 # Relative and absolute, for each precision: well above rounding, so that a test holds on other machines.
@@ -29,13 +29,14 @@ TOLERANCES = {
     "bfloat16": ("1e-1", "2e-2"),
 }
 MAX_PINNED, MAX_LITERAL = 12, 200  # elements of an array, and characters of anything else
+MAX_CHANGES = 12  # that are tried for one call
 _PRIVATE = re.compile(r"\._(?!_\w+__)")
 _LIBRARIES = {"torch.": "import torch", "np.": "import numpy as np", "pytest.": "import pytest"}
 _LIBRARIES |= {"math.": "import math", "Path(": "from pathlib import Path", "warnings.": "import warnings"}
 
 
 def draft(
-    trial: Trial,
+    trial: Replay,
     name: str,
     claim: str,
     style: Style,
@@ -66,49 +67,9 @@ def draft(
     )
 
 
-@dataclass(frozen=True)
-class Contrast:
-    """The real differences between a trial of the original and the same scenario on the mutant."""
-
-    errors: bool  # one raised and the other did not, or they raised different errors
-    leaves: list[tuple[str, Difference]]
-    gradients: list[tuple[tuple[str, str], Difference]]
-    warnings: bool
-    printed: bool
-    shared: list[str]  # the variables that the mutant's result shares, and the original's does not
-
-    def __bool__(self) -> bool:
-        return self.is_public or bool(self.leaves or self.shared)
-
-    @property
-    def is_public(self) -> bool:
-        """Whether a caller would see it without looking at private attributes or at memory."""
-        visible = any(not _PRIVATE.search(path) for path, _ in self.leaves)
-        return self.errors or visible or bool(self.gradients) or self.warnings or self.printed
-
-
-def _words(error: BaseException | None) -> str:
-    """The start of a message, up to anything that may be a value."""
-    found = re.match(r"[A-Za-z_ ,]{8,60}\b", str(error))
-    return found[0].strip(" ,") if found else ""
-
-
-def contrast(original: Trial, mutant: Trial) -> Contrast:
-    """Compare two trials of one scenario, leaving rounding aside."""
-    if original.error or mutant.error:
-        same = type(original.error) is type(mutant.error)
-        reworded = original.raised_on_purpose and _words(original.error) not in str(mutant.error)
-        return Contrast(not same or reworded, [], [], False, False, [])
-    precision = original.precision
-    warned = [{warning.category for warning in trial.effects.warned} for trial in (original, mutant)]
-    return Contrast(
-        False,
-        [pair for pair in differences(original.leaves, mutant.leaves, precision) if pair[1].is_real],
-        [pair for pair in differences(original.gradients, mutant.gradients, precision) if pair[1].is_real],
-        bool(warned[0] - warned[1]),
-        original.effects.printed.getvalue() != mutant.effects.printed.getvalue(),
-        [name for name in original.copies if name not in mutant.copies],
-    )
+def is_public(change: Change) -> bool:
+    """Whether a caller would see it without looking at private attributes."""
+    return not _PRIVATE.search(change.path)
 
 
 def _digits(value: Any, precision: str) -> Any:
@@ -214,7 +175,7 @@ def _checks(subject: str, value: Any, found: Difference | None, precision: str) 
         yield [f"assert type({subject}).__name__ == {kind!r}"]
 
 
-def _read(trial: Trial, path: str) -> Iterator[Any]:
+def _read(trial: Replay, path: str) -> Iterator[Any]:
     """The original's value at a path, if it has one."""
     leaf = trial.leaves.get(path)
     if leaf and path.endswith(".read_bytes()"):  # the file is gone by now
@@ -224,11 +185,15 @@ def _read(trial: Trial, path: str) -> Iterator[Any]:
         yield eval(path, trial.namespace)
 
 
-def _error_drafts(trial: Trial) -> Iterator[Draft]:
+def _import_of(kind: type) -> list[str]:
+    return [] if kind.__module__ == "builtins" else [f"from {kind.__module__} import {kind.__name__}"]
+
+
+def _error_drafts(trial: Replay) -> Iterator[Draft]:
     kind = type(trial.error)
     named = next(k for k in kind.__mro__ if "." not in k.__qualname__ and not k.__name__.startswith("_"))
-    imports = [] if named.__module__ == "builtins" else [f"from {named.__module__} import {named.__name__}"]
-    words = _words(trial.error) if trial.raised_on_purpose else ""
+    imports = _import_of(named)
+    words = trial.message
     for match in dict.fromkeys(["", f", match={words!r}" * bool(words)]):
         name, claim = (
             f"raises_{named.__name__.removesuffix('Error').lower()}_error",
@@ -239,8 +204,14 @@ def _error_drafts(trial: Trial) -> Iterator[Draft]:
         )
 
 
-def _gradient_drafts(trial: Trial, output: str, given: str, found: Difference) -> Iterator[Draft]:
-    value, gradient = eval(output, trial.namespace), trial.gradients.get((output, given))
+def _warning_drafts(trial: Replay) -> Iterator[Draft]:
+    for kind in dict.fromkeys(warning.category for warning in trial.effects.warned):
+        within = f"pytest.warns({kind.__name__})"
+        yield draft(trial, "warns", f"Gives a {kind.__name__}.", "pin", [], _import_of(kind), within=within)
+
+
+def _gradient_drafts(trial: Replay, output: str, given: str, found: Difference) -> Iterator[Draft]:
+    value, gradient = eval(output, trial.namespace), trial.call.gradients.get((output, given))
     if gradient is None or gradient.form != "array" or not value.requires_grad:
         return
     backward = [f"{output}.backward()"]
@@ -267,7 +238,7 @@ def _name_for(path: str, found: Difference | None) -> str:
     return "_".join(word.strip("_").lower()[:30] for word in words + aspect)
 
 
-def _leaf_drafts(trial: Trial, path: str, found: Difference | None) -> Iterator[Draft]:
+def _leaf_drafts(trial: Replay, path: str, found: Difference | None) -> Iterator[Draft]:
     for value in _read(trial, path):
         if found and math.isinf(found.gap) and found.size and trial.is_finite:
             library = "torch" if is_tensor(value) else "np" if is_ndarray(value) else "math"
@@ -278,38 +249,21 @@ def _leaf_drafts(trial: Trial, path: str, found: Difference | None) -> Iterator[
             yield draft(trial, _name_for(path, found), claim, "pin", checks)
 
 
-def pins(trial: Trial, differing: Contrast) -> Iterator[Draft]:
+def pins(trial: Replay, differing: Sequence[Change]) -> Iterator[Draft]:
     """Tests that may tell the mutant from the original, whose run is `trial`."""
     if trial.error:
         yield from _error_drafts(trial)
         return
-    if differing.errors:
-        if trial.namespace["result"] is not None:
-            yield from _leaf_drafts(trial, "result", None)
-        yield draft(trial, "accepts_this_input", "The call raises nothing.", "pin", [])
-        return
-    public = [(path, found) for path, found in differing.leaves if not _PRIVATE.search(path)]
-    values = [(path, found) for path, found in public if not path.endswith(".requires_grad")]
-    if values and values[0][0].startswith("result[") and _literal(trial.namespace["result"], "float64"):
-        yield from _leaf_drafts(trial, "result", values[0][1])  # a small list or dict reads best as a whole
-    for path, found in values[:6]:
-        yield from _leaf_drafts(trial, path, found)
-    for (output, given), found in differing.gradients[:6]:
-        yield from _gradient_drafts(trial, output, given, found)
-    if differing.warnings:
-        for kind in dict.fromkeys(warning.category for warning in trial.effects.warned):
-            imports = [f"from {kind.__module__} import {kind.__name__}"] * (kind.__module__ != "builtins")
-            within = f"pytest.warns({kind.__name__})"
-            yield draft(trial, "warns", f"Gives a {kind.__name__}.", "pin", [], imports, within=within)
-    if differing.printed:
-        for checks in _checks("capsys.readouterr().out", trial.effects.printed.getvalue(), None, "float64"):
-            yield draft(trial, "output", "Pins what is printed.", "pin", checks)
-    for path, found in [pair for pair in differing.leaves if pair not in values][:6]:
-        yield from _leaf_drafts(trial, path, found)
-    for name in differing.shared:
-        check = f"assert result is not {name}"
-        if is_tensor(trial.namespace[name]):
-            check = f"assert result.data_ptr() != {name}.data_ptr()"
-        elif is_ndarray(trial.namespace[name]):
-            check = f"assert not np.shares_memory(result, {name})"
-        yield draft(trial, f"does_not_share_{name}", f"The result is separate from {name}.", "pin", [check])
+    for part, path, found, output in sorted(differing, key=is_public, reverse=True)[:MAX_CHANGES]:
+        if part == "error":
+            if trial.namespace["result"] is not None:
+                yield from _leaf_drafts(trial, "result", None)
+            yield draft(trial, "accepts_this_input", "The call raises nothing.", "pin", [])
+        elif part == "gradient":
+            yield from _gradient_drafts(trial, output, path, found)
+        elif path.startswith(WARNED):
+            yield from _warning_drafts(trial)
+        else:
+            if path.startswith("result[") and _literal(trial.namespace["result"], "float64"):
+                yield from _leaf_drafts(trial, "result", found)  # a small list or dict reads best as a whole
+            yield from _leaf_drafts(trial, path, found)

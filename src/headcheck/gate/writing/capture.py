@@ -21,14 +21,14 @@ from typing import Any
 
 from headcheck.engine.child.attachments import attach
 from headcheck.gate.explaining.observations import is_torch_module
-from headcheck.gate.writing.encoding import Birth, Encoder
+from headcheck.gate.writing.encoding import Construction, Encoder
 from headcheck.gate.writing.scenario import Scenario
 from headcheck.gate.writing.values import Arguments, Value
 
 # For each function: calls that are looked at in one test, and scenarios kept in all.
 MAX_CALLS, MAX_SCENARIOS = 40, 400
 MAX_BYTES = 2**23  # past this, a scenario is kept only if it runs lines that no other has
-MAX_BIRTHS, MAX_HISTORY = 20_000, 12
+MAX_OBJECTS, MAX_HISTORY = 20_000, 12
 _TOOLS = ("_pytest", "pluggy", "hypothesis", "unittest", "importlib", "inspect", "headcheck.engine")
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -48,7 +48,7 @@ class Captured:
 class _Running:
     frame: FrameType
     scenario: Scenario | None = None
-    step: tuple[Birth, Arguments] | None = None  # joins the object's history when the call has ended
+    step: tuple[Construction, Arguments] | None = None  # joins the object's history when the call has ended
     lines: set[int] = field(default_factory=set)
 
 
@@ -83,7 +83,7 @@ def _function_of(member: Any, code: CodeType) -> Any:
 class _Capture:
     def __init__(self, namespace: dict[str, Any], tests: frozenset[str]) -> None:
         self._namespace, self._tests = namespace, tests
-        self._births: dict[int, Birth] = {}
+        self._constructions: dict[int, Construction] = {}
         self._stack: list[_Running] = []
         self._calls: Counter[tuple[str, CodeType]] = Counter()
         self._kept: Counter[str] = Counter()
@@ -94,7 +94,7 @@ class _Capture:
         """Called as each frame starts. A fault here must not fail the test, so it only loses a scenario."""
         if frame.f_code.co_name == "__init__":
             with contextlib.suppress(Exception):
-                self._note_birth(frame)
+                self._note_construction(frame)
         if frame.f_globals is not self._namespace:
             return None
         running = _Running(frame)
@@ -113,15 +113,15 @@ class _Capture:
                     self._finish(self._stack.pop())
         return self._trace_lines
 
-    def _note_birth(self, frame: FrameType) -> None:
+    def _note_construction(self, frame: FrameType) -> None:
         if str(frame.f_globals.get("__name__")).startswith(_TOOLS):
             return
         instance = frame.f_locals[frame.f_code.co_varnames[0]]
-        if id(instance) not in self._births:  # or this is a base class's constructor
+        if id(instance) not in self._constructions:  # or this is a base class's constructor
             given = {name: _copied(value) for name, value in frame.f_locals.items()}
-            self._births[id(instance)] = Birth(instance, given)
-            if len(self._births) > MAX_BIRTHS:
-                del self._births[next(iter(self._births))]
+            self._constructions[id(instance)] = Construction(instance, given)
+            if len(self._constructions) > MAX_OBJECTS:
+                del self._constructions[next(iter(self._constructions))]
 
     def _describe(self, running: _Running) -> None:
         """Encode the arguments now, before the call can change them."""
@@ -135,7 +135,7 @@ class _Capture:
         for part in owners:
             owner = getattr(owner, part)
         mangled = f"_{owners[-1].lstrip('_')}{name}" if owners and name[:2] == "__" != name[-2:] else name
-        member, encoder = vars(owner)[mangled], Encoder(self._births, self._tests)
+        member, encoder = vars(owner)[mangled], Encoder(self._constructions, self._tests)
         function = _function_of(member, code)
 
         def arguments(skip: int = 0) -> Arguments:
@@ -162,18 +162,20 @@ class _Capture:
         scenario: Callable[..., Scenario],
     ) -> None:
         receiver = running.frame.f_locals[running.frame.f_code.co_varnames[0]]
-        birth = self._births.get(id(receiver))
+        construction = self._constructions.get(id(receiver))
         if name == "__new__":
             running.scenario = scenario(receiver, arguments)
         elif name in _CONSTRUCTORS:
-            if birth:
-                made = Encoder(self._births, self._tests).arguments(type(receiver).__init__, birth.given, 1)
+            if construction:
+                made = Encoder(self._constructions, self._tests).arguments(
+                    type(receiver).__init__, construction.given, 1
+                )
                 running.scenario = scenario(type(receiver), made)
         else:
             direct = name == "__call__" or (name == "forward" and is_torch_module(receiver))
             name, read = "" if direct else name, not callable(getattr(member, "__func__", member))
-            if birth and not (self._stack or read) and len(birth.history) < MAX_HISTORY:
-                running.step = birth, replace(arguments, method=name)
+            if construction and not (self._stack or read) and len(construction.history) < MAX_HISTORY:
+                running.step = construction, replace(arguments, method=name)
             running.scenario = scenario(receiver, arguments, name, read)
 
     def _finish(self, running: _Running) -> None:

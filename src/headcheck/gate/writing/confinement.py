@@ -49,7 +49,7 @@ class Refused(BaseException):
 
 
 @dataclass
-class Effects:
+class SideEffects:
     """What a trial did besides computing its result."""
 
     printed: io.StringIO = field(default_factory=io.StringIO)
@@ -59,7 +59,7 @@ class Effects:
     seconds: float = 0.0  # its limit
 
 
-_current: list[Effects] = []
+_current: list[SideEffects] = []
 
 
 def _refuse() -> None:
@@ -143,9 +143,9 @@ def _next_draws() -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def confined(seconds: float, seed: int = 0) -> Iterator[Effects]:
+def confined(seconds: float, seed: int = 0) -> Iterator[SideEffects]:
     """Run the block for at most `seconds` of CPU time, with the global generators seeded."""
-    effects = Effects(seconds=seconds)
+    effects = SideEffects(seconds=seconds)
     _seed(seed)
     untouched = _next_draws()
     _seed(seed)

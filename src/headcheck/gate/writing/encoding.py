@@ -56,7 +56,7 @@ class UnwritableError(Exception):
 
 
 @dataclass
-class Birth:
+class Construction:
     """How an object was made, and the methods that were called on it since."""
 
     instance: object  # held, so that its id is not used again
@@ -113,8 +113,8 @@ def _definition_node(value: Any) -> ast.AST:
 class Encoder:
     """Encodes the values of one call. `tests` holds the files of test code, which no test may import."""
 
-    def __init__(self, births: Mapping[int, Birth], tests: Container[str]) -> None:
-        self._births, self._tests = births, tests
+    def __init__(self, constructions: Mapping[int, Construction], tests: Container[str]) -> None:
+        self._constructions, self._tests = constructions, tests
         self._nodes = 0
         self._open: list[int] = []
 
@@ -304,13 +304,15 @@ class Encoder:
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
             text = "{}(" + ", ".join(f"{name}={{}}" for name in kind._fields) + ")"
             return Template(text, parts=(self.encode(kind), *map(self.encode, value)))
-        if birth := self._births.get(id(value)):
-            made = self.arguments(kind.__init__, birth.given, skip=1)
+        if construction := self._constructions.get(id(value)):
+            made = self.arguments(kind.__init__, construction.given, skip=1)
             finish = ""
             if is_torch_module(value):
                 doubled = any(dtype_name(parameter) == "float64" for parameter in value.parameters())
                 finish = ".double()" * doubled + ".eval()" * (not value.training)
-            return Instance(self.encode(kind), birth.serial, finish, parts=(made, *birth.history))
+            return Instance(
+                self.encode(kind), construction.serial, finish, parts=(made, *construction.history)
+            )
         if kind.__module__.startswith("numpy") and isinstance(value, sys.modules["numpy"].dtype):
             return Fixed(f"np.dtype({str(value)!r})", ("import numpy as np",))
         if kind.__module__.startswith("numpy") and kind.__name__ in ("Generator", "RandomState"):

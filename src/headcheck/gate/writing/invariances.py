@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from headcheck.gate.writing.assertions import TOLERANCES, draft
 from headcheck.gate.writing.drafts import Draft
-from headcheck.gate.writing.trial import Trial
+from headcheck.gate.writing.trial import Replay
 from headcheck.gate.writing.values import Array, Collection
 from headcheck.gate.writing.variations import is_mask
 
@@ -25,7 +25,7 @@ class _Substitute(ast.NodeTransformer):
 class _Proposals:
     """For one call, whose output is the array at `path`, such as `result` or `result[0]`."""
 
-    def __init__(self, trial: Trial, path: str) -> None:
+    def __init__(self, trial: Replay, path: str) -> None:
         self._trial, self._path = trial, path
         self._script, self._call = trial.scenario.written
         passed = {node.id for node in ast.walk(ast.parse(self._call)) if isinstance(node, ast.Name)}
@@ -98,7 +98,7 @@ class _Proposals:
             yield self._draft(f"ignores_a_shift_of_{name}", claim, {name: f"{name} + 2"}, self._path)
 
 
-def relations(trial: Trial, path: str) -> dict[str, Draft]:
+def relations(trial: Replay, path: str) -> dict[str, Draft]:
     """Each relation between this call and a second one that could hold, by its claim."""
     leaf = trial.leaves.get(path)
     if trial.error or leaf is None or leaf.form != "array":
@@ -110,7 +110,7 @@ def relations(trial: Trial, path: str) -> dict[str, Draft]:
     return {found.claim: found for found in drafts}
 
 
-def arguments_left_alone(trial: Trial) -> Iterator[Draft]:
+def arguments_left_alone(trial: Replay) -> Iterator[Draft]:
     """For each array or list that the call is given, a test that the call does not change it."""
     script, _ = trial.scenario.written
     for name, value in script.variables.items():

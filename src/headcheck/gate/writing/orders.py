@@ -11,7 +11,7 @@ from headcheck.gate.reporting.report import Unwritten
 MAX_CONSTANTS = 8
 
 
-class Order(TypedDict):
+class SearchTask(TypedDict):
     """One survivor to find a test for."""
 
     id: str
@@ -25,15 +25,15 @@ class Order(TypedDict):
     constants: list[float]  # the numbers in the diff, then those around it
 
 
-class Orders(TypedDict):
+class SearchBatch(TypedDict):
     """The survivors of one module that one process searches."""
 
     module: str
     source: str
-    survivors: list[Order]
+    survivors: list[SearchTask]
 
 
-class Answer(TypedDict):
+class SearchResult(TypedDict):
     """Sent as soon as one survivor is done, so that a later crash loses nothing."""
 
     id: str
@@ -62,7 +62,7 @@ def _numbers(tree: ast.AST, first: int, last: int) -> list[float]:
     return [number for number in found if abs(number) < 1e300 and math.isfinite(number)]
 
 
-def order_for(mutant: str, source: str, start: int, end: int, text: str) -> Order:
+def order_for(mutant: str, source: str, start: int, end: int, text: str) -> SearchTask:
     """The order for the mutant that replaces `source[start:end]` by `text`."""
     tree, mutated = parse(source), parse(source[:start] + text + source[end:])
     first, last = (source.count("\n", 0, offset) + 1 for offset in (start, end))

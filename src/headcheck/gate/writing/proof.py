@@ -12,7 +12,6 @@ from headcheck.engine.model import Plan
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner
 from headcheck.gate.finding.plan import Planned
-from headcheck.gate.writing.containment import with_files
 from headcheck.gate.writing.drafts import Draft, file_source
 from headcheck.support.redaction import Secrets
 
@@ -49,6 +48,13 @@ class Test:
 
     draft: Draft
     mutants: tuple[Planned, ...]
+
+
+def with_files(runner: Runner, files: Mapping[str, str], tests: str) -> Runner:
+    """A runner whose tree also has `files`, and whose only tests are those of the file `tests`."""
+    added = {path: text.encode() for path, text in files.items()}
+    suite = dataclasses.replace(runner.suite, files={**runner.suite.files, **added}, targets=(tests,))
+    return dataclasses.replace(runner, suite=suite)
 
 
 def named_tests(drafts: Mapping[str, Draft], mutants: Sequence[Planned]) -> list[Test]:

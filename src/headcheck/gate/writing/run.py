@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
+from headcheck import sandbox
 from headcheck.engine.model import Edit, Limits, Mutant, Plan, Record
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner
@@ -18,12 +19,12 @@ from headcheck.gate.finding.plan import Planned
 from headcheck.gate.project.target import Target, test_patterns
 from headcheck.gate.reporting.report import Written
 from headcheck.gate.writing import proof
-from headcheck.gate.writing.containment import contained, search_policy, with_files
 from headcheck.gate.writing.drafts import Draft
-from headcheck.gate.writing.orders import Answer, Order, Orders, order_for
+from headcheck.gate.writing.orders import SearchBatch, SearchResult, SearchTask, order_for
 from headcheck.gate.writing.secrets import without_secrets
 from headcheck.support.errors import UsageError
 from headcheck.support.files import check_writable, write_atomic
+from headcheck.support.notes import note
 from headcheck.support.progress import Progress
 
 BATCH = 12  # survivors to a process, or more where one function has more
@@ -37,9 +38,36 @@ def test_search_{number}():
 """
 
 
-def _batches(orders: Sequence[Order]) -> list[list[Order]]:
+def _search_policy(memory_mib: int, allow_uncontained: bool) -> sandbox.Policy | None:
+    """Every protection that works here. One that is missing is an error, unless the user allows it."""
+    protections = sandbox.available()
+    if missing := [protection for protection in protections if not protection.on]:
+        names = ", ".join(protection.name for protection in missing)
+        if not allow_uncontained:
+            raise UsageError(
+                f"--write-tests runs your code on new inputs, and these protections are missing: {names} "
+                f"({missing[0].detail}). {sandbox.cure(missing)} Or add --allow-uncontained"
+            )
+        note(f"The search for tests runs without these protections: {names}")
+    working = frozenset(protection.name for protection in protections if protection.on)
+    return sandbox.Policy(memory_mib=memory_mib, protections=working) if working else None
+
+
+def _contained(runner: Runner, policy: sandbox.Policy | None) -> Runner:
+    """A runner like this one, whose runs enter the sandbox."""
+    preload = runner.environment.preload
+    if "torch" in preload:  # `assert_close` imports it on first use, which takes a second
+        preload += ("torch.distributed.tensor",)
+    environment = dataclasses.replace(
+        runner.environment, preload=preload, policies=(policy,) if policy else ()
+    )
+    settings = dataclasses.replace(runner.settings, policy=policy)
+    return dataclasses.replace(runner, environment=environment, settings=settings)
+
+
+def _batches(orders: Sequence[SearchTask]) -> list[list[SearchTask]]:
     """A function's survivors stay together, since they can share tests. The split ignores `--jobs`."""
-    batches: list[list[Order]] = []
+    batches: list[list[SearchTask]] = []
     for _, group in itertools.groupby(orders, lambda order: order["function"]):
         if not batches or len(batches[-1]) >= BATCH:
             batches.append([])
@@ -60,7 +88,7 @@ class Writer:
             raise UsageError(f"{folder}: --write-tests needs a folder, and this is a file")
         check_writable(folder / "test.py")
         self._target, self._folder, self._progress = target, folder, progress
-        self._policy = search_policy(target.limits.memory_mib, allow_uncontained)
+        self._policy = _search_policy(target.limits.memory_mib, allow_uncontained)
         self._patterns = test_patterns(target.root)
         root, place = target.root.resolve(), folder.resolve()
         # Where the tests stand in the project's copy, so that they meet the conftest files that they will.
@@ -72,7 +100,7 @@ class Writer:
         stem = re.sub(r"\W", "_", module.partition(".")[2] or module).strip("_") + "_survivors"
         taken = {PurePosixPath(path).name for path in self._target.suite.files}
         for number in itertools.count(1):
-            name = pattern.replace("*", stem + f"_{number}" * (number > 1))
+            name = pattern.replace("*", stem if number == 1 else f"{stem}_{number}")
             if name not in taken and not os.path.lexists(self._folder / name):
                 yield name
 
@@ -88,7 +116,7 @@ class Writer:
         return [path for path in code if path not in product and is_test_code(PurePosixPath(path))]
 
     def _capture(
-        self, runner: Runner, validation: Validation, module: str, orders: Sequence[Order]
+        self, runner: Runner, validation: Validation, module: str, orders: Sequence[SearchTask]
     ) -> Record:
         """A run whose attachments are the calls that the tests make to the survivors' functions."""
         source = runner.subject.modules[module]
@@ -105,24 +133,28 @@ class Writer:
         variant = {module: source + _CAPTURE.format(tests=self._test_code())}
         return runner.run(variant, Plan(select=tests, stop=False, attachments=True), limits)
 
-    def _search(self, runner: Runner, module: str, orders: Sequence[Order], captured: str) -> list[Answer]:
+    def _search(
+        self, runner: Runner, module: str, orders: Sequence[SearchTask], captured: str
+    ) -> list[SearchResult]:
         """An answer for each order, but for those on which the search's process died."""
         driver, calls = str(self._home / "test_headcheck_search.py"), "headcheck-calls.txt"
-        answers: list[Answer] = []
+        answers: list[SearchResult] = []
         pending = _batches(orders)
         while pending:  # each round answers or gives up at least one order of each batch
             files = {calls: captured, driver: ""}
             for number, batch in enumerate(pending):
-                task: Orders = {
+                task: SearchBatch = {
                     "module": module,
                     "source": runner.subject.modules[module],
                     "survivors": batch,
                 }
                 files[name := f"headcheck-orders-{number}.json"] = json.dumps(task)
                 files[driver] += _DRIVER.format(number=number, orders=name, captured=calls)
-            searcher = with_files(runner, files, driver)
+            searcher = proof.with_files(runner, files, driver)
 
-            def search(numbered: tuple[int, list[Order]], searcher: Runner = searcher) -> list[Order]:
+            def search(
+                numbered: tuple[int, list[SearchTask]], searcher: Runner = searcher
+            ) -> list[SearchTask]:
                 number, batch = numbered
                 seconds = runner.limits.test_seconds + SECONDS_EACH * len(batch)
                 limits = Limits(seconds, 2 * seconds, runner.limits.memory_mib)
@@ -164,7 +196,7 @@ class Writer:
         if not (record.attachments and record.secrets):
             return written
         captured = "\n".join(text for _, text in record.attachments)
-        runner = contained(runner, self._policy)
+        runner = _contained(runner, self._policy)
         answers = {answer["id"]: answer for answer in self._search(runner, module, orders, captured)}
         drafts: dict[str, Draft] = {}
         for mutant, entry in written.items():
@@ -194,9 +226,6 @@ class Writer:
         self, runner: Runner, validation: Validation, survivors: Sequence[Planned]
     ) -> dict[str, Written]:
         """Write a file for each module. Returns, by id, each survivor's test or why it has none."""
-        runner = Runner(
-            runner.executor, runner.environment, runner.suite, runner.subject, runner.settings, runner.limits
-        )
         written: dict[str, Written] = {}
         for module in dict.fromkeys(mutant.module for mutant in survivors):
             mutants = [mutant for mutant in survivors if mutant.module == module]

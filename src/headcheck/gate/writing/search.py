@@ -21,16 +21,17 @@ import hypothesis
 from hypothesis.errors import NoSuchExample
 
 from headcheck.engine.child.attachments import attach
+from headcheck.gate.explaining.calls import Change, changes
 from headcheck.gate.reporting.report import Unwritten
 from headcheck.gate.writing import confinement, invariances
-from headcheck.gate.writing.assertions import Contrast, contrast, pins
+from headcheck.gate.writing.assertions import is_public, pins
 from headcheck.gate.writing.capture import Captured, unpack
 from headcheck.gate.writing.drafts import Draft
-from headcheck.gate.writing.orders import Answer, Order, Orders
+from headcheck.gate.writing.orders import SearchBatch, SearchResult, SearchTask
 from headcheck.gate.writing.scenario import Scenario
 from headcheck.gate.writing.shrinking import shrink
 from headcheck.gate.writing.switching import Switch, Switchboard
-from headcheck.gate.writing.trial import Trial, passes, run_scenario
+from headcheck.gate.writing.trial import Replay, passes, run_scenario
 from headcheck.gate.writing.variations import (
     arrays_in,
     nudged,
@@ -52,7 +53,7 @@ CONFIRMATIONS = 3  # other inputs on which the original must have an invariance
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 
 
-def _consuming(trial: Trial) -> Scenario:
+def _consuming(trial: Replay) -> Scenario:
     """The scenario, made to run its coroutine or to list its iterator if it returns one."""
     scenario, result = trial.scenario, trial.namespace.get("result")
     if inspect.iscoroutine(result):
@@ -71,9 +72,9 @@ class _Originals:
 
     def __init__(self, captured: Sequence[Captured]) -> None:
         self._captured = captured
-        self._trials: dict[int, Trial | None] = {}
+        self._trials: dict[int, Replay | None] = {}
 
-    def _trial(self, position: int) -> Trial | None:
+    def _trial(self, position: int) -> Replay | None:
         if position not in self._trials:
             trial = run_scenario(self._captured[position].scenario, FIRST_TRIAL_SECONDS)
             if not trial.effects.refused:  # the second run is the one that is timed
@@ -81,7 +82,7 @@ class _Originals:
             self._trials[position] = trial if trial.reached_call and not trial.effects.refused else None
         return self._trials[position]
 
-    def positions(self, order: Order) -> list[int]:
+    def positions(self, order: SearchTask) -> list[int]:
         """The scenarios that may run the mutant: first the public ones, and those seen to reach it."""
         edited, span = (set(range(first, last + 1)) for first, last in (order["lines"], order["span"]))
         owner, _, name = order["function"].rpartition(".")
@@ -104,7 +105,7 @@ class _Originals:
         ranks = [(s.is_private, next(turns.setdefault(s.function, itertools.count()))) for s in scenarios]
         return sorted(range(len(scenarios)), key=ranks.__getitem__)
 
-    def trials(self, positions: Iterable[int]) -> Iterator[Trial]:
+    def trials(self, positions: Iterable[int]) -> Iterator[Replay]:
         return filter(None, map(self._trial, positions))
 
     def in_turns(self, positions: Sequence[int], function: str) -> list[int]:
@@ -122,7 +123,7 @@ class _Originals:
         return sorted(positions, key=ranks.__getitem__)
 
 
-class _Search:
+class _SurvivorSearch:
     """The search for one survivor."""
 
     def __init__(self, switch: Switch, constants: Sequence[float]) -> None:
@@ -145,7 +146,7 @@ class _Search:
     def _separates(self, draft: Draft) -> bool:
         return self.kills(draft) and bool(passes(draft, 4 * TRIAL_SECONDS))
 
-    def _accepted(self, scenario: Scenario, recorded: Trial) -> Trial | None:
+    def _accepted(self, scenario: Scenario, recorded: Replay) -> Replay | None:
         """The original's trial, unless the input is one that the original plainly is not meant for."""
         trial = run_scenario(scenario, TRIAL_SECONDS + 10 * recorded.seconds)
         self._refusals += trial.effects.refused
@@ -159,17 +160,19 @@ class _Search:
         warned = any(warning.category is RuntimeWarning for warning in trial.effects.warned)
         return None if warned or re.search(r"torch\.|float\(", scenario.text) else trial
 
-    def _contrast(self, original: Trial | None) -> Contrast | None:
+    def _contrast(self, original: Replay | None) -> list[Change]:
         if original is None:
-            return None
+            return []
         with self._switch.on():
             mutant = run_scenario(original.scenario, TRIAL_SECONDS + 10 * original.seconds)
         self._refusals += mutant.effects.refused
-        return None if mutant.effects.refused else contrast(original, mutant) or None
+        if mutant.effects.refused:
+            return []
+        return [change for change in changes(original.call, mutant.call) if change.difference.is_real]
 
-    def _is_rounding(self, original: Trial, differing: Contrast) -> bool:
+    def _is_rounding(self, original: Replay, differing: list[Change]) -> bool:
         """Whether a gap between floats is luck: it goes with a nudge of the inputs, or in float64."""
-        found = [difference for _, difference in [*differing.leaves, *differing.gradients]]
+        found = [change.difference for change in differing]
         if not (
             found and all(difference.precision and math.isfinite(difference.gap) for difference in found)
         ):
@@ -186,21 +189,20 @@ class _Search:
         )
         if precise.error or precise.effects.refused:  # as with float32 weights
             return all(each.gap < 0.01 * abs(float(each.original)) for each in found)
-        again = self._contrast(precise)
-        gaps = [each.gap or math.inf for _, each in [*again.leaves, *again.gradients]] if again else [0]
-        return max(gaps, default=math.inf) < max(each.gap for each in found) / 10
+        gaps = [change.difference.gap or math.inf for change in self._contrast(precise)]
+        return max(gaps, default=0) < max(each.gap for each in found) / 10
 
-    def _pin(self, original: Trial | None, public: bool) -> Draft | None:
+    def _pin(self, original: Replay | None, public: bool) -> Draft | None:
         differing = self._contrast(original)
-        if not (original and differing) or (public and not differing.is_public):
+        if not (original and differing) or (public and not any(map(is_public, differing))):
             return None
         if self._is_rounding(original, differing):
             return None
-        changed = any(not path.startswith("result") for path, _ in differing.leaves)
+        changed = any(change.part == "state" for change in differing)
         unchanged = invariances.arguments_left_alone(original) if changed else ()
         return next(filter(self._separates, itertools.chain(unchanged, pins(original, differing))), None)
 
-    def _invariance(self, witness: Trial, recorded: Trial, path: str) -> Draft | None:
+    def _invariance(self, witness: Replay, recorded: Replay, path: str) -> Draft | None:
         """A relation that the original has on this input and on others, and that the mutant breaks."""
 
         def relations(scenario: Scenario) -> dict[str, Draft]:
@@ -228,7 +230,7 @@ class _Search:
                 return relations(shrink(broken, breaks)).get(claim)
         return None
 
-    def _shrunk_pin(self, witness: Trial, recorded: Trial, first: Draft, public: bool) -> Draft:
+    def _shrunk_pin(self, witness: Replay, recorded: Replay, first: Draft, public: bool) -> Draft:
         drafts = {witness.scenario.text: first}
 
         def holds(scenario: Scenario) -> bool:
@@ -241,27 +243,29 @@ class _Search:
 
         return drafts[shrink(witness.scenario, holds).text]
 
-    def consider(self, original: Trial | None, recorded: Trial) -> None:
+    def consider(self, original: Replay | None, recorded: Replay) -> None:
         """If the mutant differs on this trial's input, draft a test from it."""
         differing = self._contrast(original)
-        if not (original and differing) or (self.best and not differing.is_public):
+        if not (original and differing) or (self.best and not any(map(is_public, differing))):
             return
         # A difference that the original shows against itself, such as a clock's, gives no test that passes.
-        if not (first := self._pin(original, differing.is_public)):
+        if not (first := self._pin(original, any(map(is_public, differing)))):
             return
         self.differed = True
-        path = next((path for path, found in differing.leaves if found.aspect == "value"), "result")
+        path = next(
+            (c.path for c in differing if c.part == "result" and c.difference.aspect == "value"), "result"
+        )
         relation = None
         if first.style == "pin" and arrays_in(original.scenario) and not original.effects.warned:
             relation = self._invariance(original, recorded, path)
         if not (relation and relation.is_small):
-            relation = self._shrunk_pin(original, recorded, first, differing.is_public)
+            relation = self._shrunk_pin(original, recorded, first, any(map(is_public, differing)))
         if relation.is_small and all(
             passes(relation, FIRST_TRIAL_SECONDS, seed, dateless=True) for seed in (2, 3)
         ):
-            self.best, self._settled = relation, differing.is_public
+            self.best, self._settled = relation, any(map(is_public, differing))
 
-    def _consider_variation(self, scenario: Scenario, recorded: Trial) -> None:
+    def _consider_variation(self, scenario: Scenario, recorded: Replay) -> None:
         tracked = with_gradients(scenario)
         if tracked.text in self._seen:
             return
@@ -271,7 +275,7 @@ class _Search:
             trial = self._accepted(scenario, recorded)
         self.consider(trial, recorded)
 
-    def replay(self, recorded: Iterable[Trial]) -> None:
+    def replay(self, recorded: Iterable[Replay]) -> None:
         """Where a recorded call tells the mutant apart, only the assertion was missing."""
         for trial in recorded:
             self.consider(trial, trial)
@@ -280,7 +284,7 @@ class _Search:
             ):  # the rest is to vary
                 return
 
-    def vary(self, recorded: Sequence[Trial]) -> None:
+    def vary(self, recorded: Sequence[Replay]) -> None:
         def ends_the_search(variation: tuple[int, Scenario]) -> bool:
             if not self.is_over:
                 self._consider_variation(variation[1], recorded[variation[0]])
@@ -301,7 +305,7 @@ class _Search:
                 hypothesis.find(strategy, ends_the_search, settings=settings, random=random.Random(0))
 
 
-def _switch_for(order: Order, source: str, board: Switchboard, in_place: bool) -> Switch | None:
+def _switch_for(order: SearchTask, source: str, board: Switchboard, in_place: bool) -> Switch | None:
     mutated = source[: order["start"]] + order["text"] + source[order["end"] :]
     first, last = order["span"]
     if in_place and (switch := board.by_code(mutated, range(first, last + 1))).codes:
@@ -312,7 +316,7 @@ def _switch_for(order: Order, source: str, board: Switchboard, in_place: bool) -
 
 
 def _answer(
-    order: Order, source: str, originals: _Originals, board: Switchboard, found: list[Draft]
+    order: SearchTask, source: str, originals: _Originals, board: Switchboard, found: list[Draft]
 ) -> Draft | Unwritten:
     """A test for one survivor: one of those `found`, or a new one, which joins them."""
     reaching = originals.positions(order)
@@ -325,7 +329,7 @@ def _answer(
     switch = _switch_for(order, source, board, in_place=order["in_body"] and bool(reaching))
     if switch is None:
         return "unfinished"
-    search = _Search(switch, order["constants"])
+    search = _SurvivorSearch(switch, order["constants"])
     if shared := next(filter(search.kills, reversed(found)), None):
         return shared
     search.replay(originals.trials(originals.in_turns(positions, order["function"])))
@@ -339,8 +343,8 @@ def _answer(
 
 
 def serve(orders_file: str, captured_file: str) -> None:
-    """Search for each survivor in a file of `Orders`, and attach an `Answer` for each to the run."""
-    orders: Orders = json.loads(Path(orders_file).read_bytes())
+    """Search for each survivor of a `SearchBatch`, and attach its `SearchResult` to the run."""
+    orders: SearchBatch = json.loads(Path(orders_file).read_bytes())
     board = Switchboard(importlib.import_module(orders["module"]))
     originals = _Originals(unpack(Path(captured_file).read_text().split()))
     confinement.install()
@@ -348,7 +352,7 @@ def serve(orders_file: str, captured_file: str) -> None:
     for order in orders["survivors"]:
         start = time.process_time()
         outcome = _answer(order, orders["source"], originals, board, found)
-        answer: Answer = {
+        answer: SearchResult = {
             "id": order["id"],
             "draft": vars(outcome) if isinstance(outcome, Draft) else None,
             "reason": None if isinstance(outcome, Draft) else outcome,

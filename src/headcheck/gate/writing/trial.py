@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import math
+import re
 import tempfile
 import time
 from collections.abc import Iterator
@@ -12,33 +13,44 @@ from pathlib import Path
 from types import CodeType, SimpleNamespace
 from typing import Any
 
+from headcheck.gate.explaining.calls import RESULT, Call
 from headcheck.gate.explaining.differences import numbers, precision_of
-from headcheck.gate.explaining.observations import Leaf, Leaves, Observation, gradients, is_ndarray, is_tensor
-from headcheck.gate.writing.confinement import Effects, confined, without_the_date
+from headcheck.gate.explaining.observations import Leaves, Observation, gradients
+from headcheck.gate.writing.confinement import SideEffects, confined, without_the_date
 from headcheck.gate.writing.drafts import Draft
 from headcheck.gate.writing.scenario import Scenario
 from headcheck.gate.writing.values import Array, walk
 
+# Paths of the state after a call. The second is followed by the class of a warning.
+PRINTED, WARNED = "capsys.readouterr().out", "warned "
+
 
 @dataclass
-class Trial:
+class Replay:
     """One run of a scenario."""
 
     scenario: Scenario
     namespace: dict[str, Any]  # the script's variables, and `result`
-    effects: Effects = field(default_factory=Effects)
+    effects: SideEffects = field(default_factory=SideEffects)
     error: BaseException | None = None
     reached_call: bool = False  # the statements before the call went through
-    leaves: Leaves = field(default_factory=dict)  # of the result, then of the variables after the call
-    gradients: dict[tuple[str, str], Leaf] = field(default_factory=dict)
-    copies: list[str] = field(default_factory=list)  # the variables with which the result shares nothing
+    call: Call = field(default_factory=Call)
     seconds: float = 0.0
 
     @property
     def precision(self) -> str:
-        """The coarsest among the inputs."""
-        given = [node.dtype for _, node in walk(self.scenario) if isinstance(node, Array)]
-        return precision_of(given)
+        return self.call.precision
+
+    @property
+    def leaves(self) -> Leaves:
+        """Of the result, then of the variables after the call."""
+        return self.call.result | self.call.state
+
+    @property
+    def message(self) -> str:
+        """The start of a deliberate error's message, up to anything that may be a value."""
+        found = re.match(r"[A-Za-z_ ,]{8,60}\b", str(self.error)) if self.raised_on_purpose else None
+        return found[0].strip(" ,") if found else ""
 
     @property
     def raised_on_purpose(self) -> bool:
@@ -52,8 +64,8 @@ class Trial:
 
     @property
     def is_finite(self) -> bool:
-        arrays = [leaf for path, leaf in self.leaves.items() if path.startswith("result")]
-        return all(math.isfinite(sum(numbers(leaf))) for leaf in [*arrays, *self.gradients.values()])
+        leaves = [*self.call.result.values(), *self.call.gradients.values()]
+        return all(math.isfinite(sum(numbers(leaf))) for leaf in leaves)
 
 
 @functools.lru_cache(maxsize=256)
@@ -63,40 +75,46 @@ def _compiled(source: str) -> CodeType:
 
 @contextlib.contextmanager
 def _namespace(uses_tmp_path: bool) -> Iterator[dict[str, Any]]:
+    """Stand-ins for pytest's fixtures."""
     with tempfile.TemporaryDirectory() if uses_tmp_path else contextlib.nullcontext("") as folder:
         yield {"__name__": "test", "tmp_path": Path(folder)}
 
 
-def _shares(result: Any, given: Any) -> bool:
-    if is_tensor(result) and is_tensor(given):
-        return bool(result.data_ptr() == given.data_ptr())
-    if is_ndarray(result) and is_ndarray(given):
-        return bool(result.__array_interface__["data"] == given.__array_interface__["data"])
-    return result is given
+def _capsys(effects: SideEffects) -> SimpleNamespace:
+    return SimpleNamespace(readouterr=lambda: SimpleNamespace(out=effects.printed.getvalue()))
 
 
-def run_scenario(scenario: Scenario, seconds: float) -> Trial:
+def _observed(trial: Replay) -> Call:
+    scenario, namespace = trial.scenario, trial.namespace
+    precision = precision_of(node.dtype for _, node in walk(scenario) if isinstance(node, Array))
+    if trial.error:
+        return Call(precision=precision, error=f"{type(trial.error).__name__} {trial.message}")
+    script = scenario.written[0]
+    state = {name: namespace[name] for name in script.variables}
+    if script.uses_tmp_path:
+        state["tmp_path"] = namespace["tmp_path"]
+    state[PRINTED] = trial.effects.printed.getvalue()
+    state |= {WARNED + warning.category.__name__: True for warning in trial.effects.warned}
+    result, after = Observation({RESULT: namespace[RESULT]}), Observation(state)
+    flows = gradients(result.tensors, after.tensors)
+    return Call(precision=precision, result=result.leaves, state=after.leaves, gradients=flows)
+
+
+def run_scenario(scenario: Scenario, seconds: float) -> Replay:
     """Never raises: an error is part of the trial, and running out of time sets `effects.refused`."""
     start = time.process_time()
     script = scenario.written[0]
     with _namespace(script.uses_tmp_path) as namespace:
-        trial = Trial(scenario, namespace)
+        trial = Replay(scenario, namespace)
         with confined(seconds) as trial.effects:
+            namespace["capsys"] = _capsys(trial.effects)
             try:
                 exec(_compiled("\n".join([*sorted(script.imports), *script.lines])), namespace)
                 trial.reached_call = True
                 exec(_compiled(scenario.statement()), namespace)
             except (Exception, SystemExit) as error:
                 trial.error = error
-            else:
-                given = {
-                    name: namespace[name]
-                    for name in [*script.variables, *["tmp_path"] * script.uses_tmp_path]
-                }
-                result, after = Observation({"result": namespace["result"]}), Observation(given)
-                trial.leaves = result.leaves | after.leaves
-                trial.gradients = gradients(result.tensors, after.tensors)
-                trial.copies = [name for name in given if not _shares(namespace["result"], given[name])]
+            trial.call = _observed(trial)
     trial.seconds = time.process_time() - start
     return trial
 
@@ -108,9 +126,7 @@ def passes(draft: Draft, seconds: float, seed: int = 1, dateless: bool = False) 
     """
     passed = False
     with _namespace("tmp_path" in draft.fixtures) as namespace, confined(seconds, seed) as effects:
-        namespace["capsys"] = SimpleNamespace(
-            readouterr=lambda: SimpleNamespace(out=effects.printed.getvalue())
-        )
+        namespace["capsys"] = _capsys(effects)
         try:
             with without_the_date() if dateless else contextlib.nullcontext():
                 exec(_compiled("\n".join([*sorted(draft.imports), *draft.lines])), namespace)

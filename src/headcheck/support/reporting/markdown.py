@@ -25,7 +25,8 @@ def _draw(block: Block) -> str:
         case Heading(text):
             return f"### {_text(text)}"
         case Paragraph(line, indent):
-            return f"{'- ' * bool(indent)}{_text(line).removeprefix('- ')}"
+            text = _text(line).removeprefix("- ")
+            return f"- {text}" if indent else text
         case Code(text, language):
             return fenced(text.rstrip(), language)
         case Table(headings, rows):
