@@ -7,7 +7,7 @@ nothing here imports torch or runs the code. The operators that suit any Python 
 import ast
 from collections.abc import Callable, Iterable, Iterator
 
-from headcheck.mutants.operators import arguments, axes, gradients, masks, numerics
+from headcheck.mutants.operators import arguments, axes, gradients, masks, numerics, patterns
 from headcheck.mutants.operators.source import Rewrite
 from headcheck.mutants.operators.tensors import TensorCode
 
@@ -20,6 +20,9 @@ OPERATORS: dict[str, Operator] = {
     "transpose": axes.transpose,
     "squeeze": axes.squeeze,
     "stack-order": axes.stack_order,
+    "pattern-axes": patterns.swapped_axes,
+    "pattern-factors": patterns.regrouped_factors,
+    "pattern-reduction": patterns.other_reduction,
     "mask-dropped": masks.dropped,
     "mask-inverted": masks.inverted,
     "mask-withheld": masks.withheld,

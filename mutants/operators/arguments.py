@@ -18,7 +18,8 @@ def _is_setting(node: ast.expr | None) -> bool:
     return number(node) is not None or (isinstance(node, ast.Constant) and node.value not in (None, ...))
 
 
-def _defaults(function: Function) -> dict[str, ast.expr]:
+def defaults(function: Function) -> dict[str, ast.expr]:
+    """Those that are literals other than None, by parameter."""
     given = function.args
     positional = zip(reversed(given.posonlyargs + given.args), reversed(given.defaults), strict=False)
     pairs = [*positional, *zip(given.kwonlyargs, given.kw_defaults, strict=True)]
@@ -31,7 +32,7 @@ def _module_defaults(code: TensorCode) -> dict[str, ast.expr]:
     found: dict[str, dict[str, ast.expr]] = defaultdict(dict)
     for node in code.nodes:
         if isinstance(node, Function):
-            for name, value in _defaults(node).items():
+            for name, value in defaults(node).items():
                 found[name][ast.dump(value)] = value
         elif isinstance(node, ast.ClassDef):
             for field in node.body:
@@ -50,7 +51,7 @@ def default(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     value = None
     match node:
         case ast.Name(id=name) if not code.rebound(node):
-            value = _defaults(scope).get(name)
+            value = defaults(scope).get(name)
         case ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(value=str(name))):
             called = isinstance(parent, ast.Call) and parent.func is node
             if not called and not code.dotted(node) and not code.is_tensor(node.value):

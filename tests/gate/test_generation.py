@@ -137,6 +137,51 @@ def test_changes_that_mean_the_same_are_one_mutant_or_none(project):
     assert "return 2 * 2" not in listed(project, "def f():\n    return 2 ** 2\n")
 
 
+@pytest.mark.parametrize(
+    ("body", "gone", "kept"),
+    [
+        ("torch.einsum('ij->i', x)", "'IJ->I'", "None"),
+        ("reduce(x, 'i j -> i', 'sum')", "XX", "'mean'"),
+        ("float('-inf')", "'-INF'", "XX"),
+        ("open(x, encoding='utf-8')", "UTF", "XX"),
+        ("torch.cat(x, dim=0)", "torch.cat(x)", "dim=1"),
+        ("g(x, by=2), g(x, by=3)", "g(x), g(x, by=3)", "g(x, by=2), g(x)"),
+        ("range(0, x), range(1, x)", "range(x), range(1, x)", "range(0, x), range(x)"),
+        ("(x.sum(dim=1) > 0).all(), x.sum(dim=2).all(0)", "1, keepdim", "2, keepdim"),
+    ],
+)
+def test_no_mutant_is_equivalent_by_construction(project, body, gone, kept):
+    lines = "\n".join(listed(project, f"import torch\ndef g(x, by=2): x\ndef f(x):\n    return {body}\n"))
+    assert gone not in lines and kept in lines
+
+
+def test_no_gradient_is_cut_where_torch_tracks_none(project):
+    source = """
+        import torch
+        class Square(torch.autograd.Function):
+            def forward(ctx, x: torch.Tensor): return x * x
+            def backward(ctx, g: torch.Tensor): return g * g
+    """
+    assert [line for line in listed(project, source) if "detach" in line] == [
+        "def backward(ctx, g: torch.Tensor): return (g * g).detach()"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("imported", "call"),
+    [
+        ("from util.checks import need", "need"),
+        ("from util import need", "need"),
+        ("from util import checks", "checks.need"),
+    ],
+)
+def test_a_message_is_followed_into_a_helper_of_another_module(project, imported, call):
+    helper = "def need(ok, key, why):\n    if not ok[key]:\n        raise ValueError(why)\n"
+    project.write({"util/checks.py": helper, "util/__init__.py": "from .checks import need"})
+    lines = "\n".join(listed(project, f"{imported}\ndef f(x):\n    {call}(x, 'key', 'why')\n"))
+    assert "XXkeyXX" in lines and "XXwhyXX" not in lines
+
+
 def test_both_origins_are_kept_for_a_mutant_that_both_make():
     found = candidates("m", Source("import torch\ndef f(x):\n    x.requires_grad_(True)\n"))
     assert [(c.operator, c.origins) for c in found if c.text == "False"] == [

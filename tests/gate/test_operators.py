@@ -93,6 +93,28 @@ CASES = [
     ("loss-reduction", "torch.nn.NLLLoss(reduction='none')", ["torch.nn.NLLLoss(reduction='mean')"]),
     ("ignore-index", "F.cross_entropy(x, a, ignore_index=pad)", ["F.cross_entropy(x, a, ignore_index=-100)"]),
     ("ignore-index", "F.cross_entropy(x, a, ignore_index=-100)", ["F.cross_entropy(x, a, ignore_index=0)"]),
+    (
+        "pattern-axes",
+        "rearrange(x, 'b n (h d) -> b h n d', h=2)",
+        [f"rearrange(x, 'b n (h d) -> {axes}', h=2)" for axes in ("b n h d", "b h d n")],
+    ),
+    (
+        "pattern-axes",
+        "torch.einsum('bid, bjd->bij', x, x)",
+        [f"torch.einsum('{axes}', x, x)" for axes in ("bid, bjd->bji", "bdi, bjd->bij", "bid, bdj->bij")],
+    ),
+    ("pattern-axes", "einsum(x, a, 'row col, col -> row')", ["einsum(x, a, 'col row, col -> row')"]),
+    ("pattern-axes", "np.einsum('...ij,k', a, a), np.einsum('ii,i->', a, a), reduce(x, 'i j -> 1 ()')", []),
+    ("pattern-axes", "p = 'i j -> j i'\nRearrange(p)", ["p = 'i j -> i j'\nRearrange(p)"]),
+    ("pattern-axes", "repeat(x, 'a' ' b -> b a'), reduce(model, 'a -> b!'), repeat('ab', 2)", []),
+    ("pattern-factors", "rearrange(x, 'b (h d) -> b h d', h=2)", ["rearrange(x, 'b (d h) -> b h d', h=2)"]),
+    ("pattern-factors", "repeat(x, 'n -> (n 2)')", ["repeat(x, 'n -> (2 n)')"]),
+    ("pattern-factors", "reduce(x, 'b (h w) -> (b 1)', 'sum'), repeat(x, 'b -> b (h w)', h=2, w=3)", []),
+    (
+        "pattern-reduction",
+        "reduce(x, 'b n -> b', reduction='mean')",
+        [f"reduce(x, 'b n -> b', reduction='{other}')" for other in ("sum", "max")],
+    ),
     ("squeeze", "é = 'é', x.squeeze()", ["é = ('é', x)"]),
 ]
 

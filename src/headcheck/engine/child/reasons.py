@@ -48,7 +48,8 @@ def is_assertion(error: BaseException) -> bool:
         unittest.TestCase.failureException,
         doctest.DocTestFailure,
     )
-    return isinstance(error, checks) and (error.__cause__ is None or isinstance(error.__cause__, checks))
+    is_check = isinstance(error, checks) or type(error).__name__ == "GradcheckError"  # a RuntimeError
+    return is_check and (error.__cause__ is None or isinstance(error.__cause__, checks))
 
 
 def _text(value: object, limit: int) -> str:

@@ -136,6 +136,7 @@ class Noise:
         config = target.config
         self._code, self._operators = code, config.ignore_operators
         calls = list(_ignored_calls(code, config.ignore_calls))
+        self._wording = wording
         self._spans = Spans([*_aliases(code), *_help_texts(code), *_own_tests(code, file, target), *calls])
         self._lines = matching_lines(code, config)
         # Such as `if verbose:` above nothing but a log message.
@@ -153,6 +154,7 @@ class Noise:
         return (
             candidate.redundant
             or is_named(candidate.operator, self._operators)
+            or self._wording.hold(start, end)
             or self._spans.hold(start, end)
             or self._code.line_of(start) in self._lines
             or (candidate.origins == ("structural",) and self._guards.hold(start, end))

@@ -13,12 +13,14 @@ from headcheck.engine.cache import Cache
 from headcheck.engine.model import Edit, Mutant
 from headcheck.gate.finding.candidates import Candidate, candidates
 from headcheck.gate.finding.depth import check_depth, recursion_room, refuse_as_too_deep
+from headcheck.gate.finding.equivalent import Equivalents
 from headcheck.gate.finding.ignored import Spans, ignored_lines
 from headcheck.gate.finding.noise import Noise
-from headcheck.gate.finding.wording import wording_spans
+from headcheck.gate.finding.wording import imported_helpers, wording_spans
 from headcheck.gate.project.target import Target
 from headcheck.gate.reporting.report import Entry, Position
 from headcheck.mutants.operators.source import Source, line_starts
+from headcheck.mutants.operators.tensors import TensorCode
 from headcheck.support.errors import UsageError
 
 MAX_CONTEXT = 300  # characters of a line that a diff shows on either side of the change
@@ -96,7 +98,11 @@ def _cached(name: str, code: Source, cache: Cache, slow: Callable[[], None]) -> 
     if (stored := cache.get(key)) is not None:
         return [Candidate(**fields | {"origins": tuple(fields["origins"])}) for fields in stored]
     slow()
-    found = candidates(name, code)
+    equivalents = Equivalents(TensorCode(code.source))
+    found = [
+        dataclasses.replace(candidate, redundant=True) if equivalents.has(candidate) else candidate
+        for candidate in candidates(name, code)
+    ]
     cache.put(key, [vars(candidate) for candidate in found])
     return found
 
@@ -121,7 +127,7 @@ def generate(target: Target, cache: Cache, slow: Callable[[], None] = lambda: No
         with _naming(file := target.mutated.get(name) or target.subject.paths.get(name, name)):
             sources[name] = Source(source)
             check_depth(sources[name].tree, file)
-    wordings = wording_spans(sources)
+    wordings = wording_spans(imported_helpers(sources, target) | sources)
     planned = []
     for name, file in target.mutated.items():
         code, wording = sources[name], Spans(wordings[name])
@@ -130,7 +136,7 @@ def generate(target: Target, cache: Cache, slow: Callable[[], None] = lambda: No
             found = _cached(target.proper_names.get(name, name), code, cache, slow)
         for candidate in found:
             mutant = Planned(candidate, name, file, code.source, noise.covers(candidate))
-            if not wording.hold(candidate.start, candidate.end) and ignored.isdisjoint(mutant.lines):
+            if ignored.isdisjoint(mutant.lines):
                 planned.append(mutant)
     return planned
 

@@ -5,18 +5,23 @@ the `"labels"` of `check_shape("labels", x)` is wording when `check_shape` only 
 """
 
 import ast
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from headcheck.gate.finding.ignored import Span
+from headcheck.gate.project.layout import imported_names
+from headcheck.gate.project.target import Target
 from headcheck.mutants.operators.source import Function, Source, last_name, parameters
+from headcheck.support.files import decode_source
 
 _Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
 _LOGGER = re.compile(r"(^|_)(log|logger|logging|getLogger)$", re.IGNORECASE)
 _LEVELS = ("debug", "info", "warning", "warn", "error", "exception", "critical", "log", "warning_once")
 _MESSAGE = re.compile(r"(^|_)(msg|message|reason|detail|description|hint)$", re.IGNORECASE)
 _EXCEPTION = re.compile(r"(Error|Exception|Warning)$")
+_TAKE_A_MESSAGE = ("AssertionError", "Exception", "RuntimeError", "TypeError", "ValueError")
 _MAKE_TEXT = ("format", "join", "str", "repr", "dedent", "shorten", "_", "gettext")
 
 
@@ -88,6 +93,8 @@ class _Module:
         given = [*call.args, *call.keywords]
         if _is_log(call) or name == "getLogger":
             yield call
+        elif name in ("_assert", "_check"):  # torch's take a condition, and then its message
+            yield from call.args[1:]
         elif name == "warn" and call.args:
             words: list[ast.AST] = [call.args[0], *(k for k in call.keywords if k.arg == "stacklevel")]
             yield from [call] if len(words) == len(given) else words
@@ -97,6 +104,8 @@ class _Module:
             or self._makes_exception(call)
         ):
             words = [argument for argument in call.args if self._holds_text(argument)]
+            if name in _TAKE_A_MESSAGE and len(given) == 1 and isinstance(given[0], ast.Name):
+                words = [given[0]]
             words += [argument for argument in call.keywords if _MESSAGE.search(argument.arg or "")]
             yield from [call] if words and len(words) == len(given) else words
 
@@ -135,6 +144,27 @@ def _worded_arguments(call: ast.Call, function: Function, home: _Module) -> Iter
     yield from (
         k.value for k in call.keywords if k.arg in declared and home.only_wording(function, k.arg or "")
     )
+
+
+def imported_helpers(sources: Mapping[str, Source], target: Target) -> dict[str, Source]:
+    """The project's other modules that define a function which these import and call, by their paths."""
+    nodes = [node for code in sources.values() for node in code.nodes]
+    imports = {
+        part
+        for code in sources.values()
+        for name in imported_names(code.source.encode())
+        for part in name.split(".")
+    }
+    called = {last_name(node) for node in nodes if isinstance(node, ast.Call)}
+    own, found = set(target.subject.paths.values()), {}
+    for path, data in target.suite.files.items():
+        name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        if path.endswith(".py") and path not in own and not imports.isdisjoint(name.split(".")[-2:]):
+            text = decode_source(data)
+            if not called.isdisjoint(re.findall(r"^def (\w+)", text, re.MULTILINE)):
+                with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+                    found[name] = Source(text)
+    return found
 
 
 def wording_spans(sources: Mapping[str, Source]) -> dict[str, list[Span]]:
