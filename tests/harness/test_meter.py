@@ -5,7 +5,8 @@ import sys
 
 import psutil
 
-from headcheck.engine.watch import Meter, _descendants
+from headcheck.engine.watch import Meter
+from headcheck.sandbox.processes import descendants
 
 BURN = "import time\nwhile time.process_time() < 0.3: pass\nprint(flush=True)\ninput()"
 RELAY = "import subprocess, sys; input(); subprocess.run([sys.executable, '-c', *sys.argv[1:]])"
@@ -21,10 +22,10 @@ def test_a_process_started_later_is_charged_and_a_stranger_is_not():
         stranger.stdout.readline()
         meter = Meter()
         meter.sample(run.pid)
-        assert meter.seconds < 0.25 and _descendants(psutil.Process(run.pid)) == []
+        assert meter.seconds < 0.25 and descendants(psutil.Process(run.pid)) == []
         run.stdin.write(b"\n")
         run.stdout.readline()
         meter.sample(run.pid)
-        assert meter.seconds > 0.25 and len(_descendants(psutil.Process(run.pid))) == 1
+        assert meter.seconds > 0.25 and len(descendants(psutil.Process(run.pid))) == 1
         for process in (run, stranger):
             process.stdin.write(b"\n")

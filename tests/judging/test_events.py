@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from headcheck.engine.events import NO_SPACE_EXIT, Transcript, describe_exit
+from headcheck.engine.events import NO_SPACE_EXIT, Ending, Transcript, describe_exit
 from headcheck.engine.model import DisallowedImport, Outcome, Record
 from headcheck.support.errors import HarnessError
 
@@ -29,7 +29,7 @@ def fed(*events, chunk=70):
 
 
 def closed(*events):
-    return fed(*events).close("timeout", "hung", 2.0)
+    return fed(*events).close(Ending("timeout", "hung"), 2.0)
 
 
 def test_a_whole_run():

@@ -3,11 +3,21 @@
 import dataclasses
 import marshal
 import threading
-import types
 
 import pytest
 
-from headcheck.engine.model import FLAGS, Environment, Fork, Guard, Limits, Outcome, Plan, Settings, Subject
+from headcheck.engine.model import (
+    FLAGS,
+    Environment,
+    Fork,
+    Guard,
+    Limits,
+    Outcome,
+    Plan,
+    Record,
+    Settings,
+    Subject,
+)
 
 
 def passes(m, run):
@@ -104,10 +114,10 @@ def test_student_tests_are_given_code_without_line_numbers(world, folder, opaque
 @pytest.mark.parametrize("native", [False, True])
 def test_a_projects_mutant_replaces_its_file(world, native):
     w = world({"a": passes})
-    w.run = lambda job: job
+    w.run = lambda job: Record(attachments=[job])
     subject = Subject({"m": "A = 1", "n": "B = 1"}, {"m": "src/m.py"})
     runner = dataclasses.replace(w.runner, subject=subject, environment=Environment(native=native))
-    job = runner.run({"m": "A = 2", "n": "B = 2"}, Plan())
+    [job] = runner.run({"m": "A = 2", "n": "B = 2"}, Plan()).attachments
     assert list(job.compiled) == ["n"] and job.overlay["src/m.py"] == b"A = 2"
     assert len(job.overlay) == 1 + (not native)
     assert (job.environment, job.settings, job.limits) == (runner.environment, runner.settings, runner.limits)
@@ -152,13 +162,13 @@ def test_a_sweep_ends_though_each_process_dies_in_a_new_test(world):
 def job_of(world):
     """The job that a project of two modules gets for a plan that asks to be forked."""
     w = world({})
-    w.run = lambda job: types.SimpleNamespace(job=job, declined=False)
+    w.run = lambda job: Record(attachments=[job])
     subject = Subject(dict.fromkeys("mn", "\ndef f():\n    return 1\n"), {"m": "m.py", "n": "n.py"})
 
     def job_of(changed, probes=None, native=True):
         runner = dataclasses.replace(w.runner, subject=subject, environment=Environment(native=native))
         variant = {name: subject.modules[name].replace("1", "2") for name in changed}
-        return runner.run(variant, Plan(fork=Fork(frozenset()), probes=probes)).job
+        return runner.run(variant, Plan(fork=Fork(frozenset()), probes=probes)).attachments[0]
 
     return job_of
 

@@ -29,12 +29,10 @@ def test_a_walk_is_ordered_and_leaves_out_what_tools_made(tmp_path):
     assert names(tmp_path) == ["z.py", "a/z", "a/c/y", "b/x"]
 
 
-def test_links_are_followed_only_when_asked_and_never_round_a_loop(tmp_path):
+def test_links_to_folders_are_not_followed(tmp_path):
     lay(tmp_path, "a/x", "b/y")
-    for link, target in (("a/to_b", "b"), ("b/to_a", "a"), ("a/up", ".")):
-        (tmp_path / link).symlink_to(tmp_path / target)
+    (tmp_path / "a/to_b").symlink_to(tmp_path / "b")
     assert names(tmp_path) == ["a/x", "b/y"]
-    assert names(tmp_path, follow_links=True) == ["a/x", "a/to_b/y", "b/y", "b/to_a/x"]
 
 
 @pytest.mark.parametrize("first", range(len(INI_FILES)))

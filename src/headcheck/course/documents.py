@@ -113,6 +113,7 @@ def mutate_report(result: MutateResult) -> Document:
         }
         | _described(mutant, verdict, level, result)
         | ({"error": verdict.reason} if verdict.status == "error" else {})
+        | ({"refused": list(verdict.refused)} if verdict.refused else {})
         | ({} if result.matrix is None else {"killers": result.matrix[mutant.id]})
         for mutant, verdict in result.verdicts
     ]

@@ -57,6 +57,10 @@ def _hints(survivors: list[Document]) -> Iterator[Block]:
             if witness := mutant.get("witness"):
                 yield Paragraph("Witness: the reference passes this, and the mutant does not.", 2)
                 yield from (*evidence(witness), Gap())
+        if refused := mutant.get("refused"):
+            yield Paragraph(
+                f"{mutant['id']} tried to {refused[0]}. That was refused, and a refusal is no kill."
+            )
 
 
 def _summary(report: Document) -> str:

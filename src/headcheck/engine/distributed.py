@@ -88,6 +88,10 @@ def _localised(job: Job, folders: tuple[str, ...]) -> Job:
     return replace(job, settings=settings, environment=replace(job.environment, policies=policies))
 
 
+def _with_suite(job: Job, suite: Suite) -> Job:
+    return replace(job, suite=suite, control=job.control and replace(job.control, suite=suite))
+
+
 class _Guest:
     """What a worker keeps warm for one caller."""
 
@@ -155,7 +159,7 @@ def _run(payload: bytes) -> Record | None:
                 guest.suites.move_to_end(digest)
                 if len(guest.suites) > KEPT_SUITES:
                     guest.suites.popitem(last=False)
-            job = replace(job, suite=suite)
+            job = _with_suite(job, suite)
         return guest.executor.run(_localised(job, caller.folders))
 
 
@@ -201,7 +205,7 @@ class DaskExecutor:
         digest = None
         if sum(map(len, job.suite.files.values())) > SMALL_SUITE_BYTES:
             digest = job.suite.digest
-            if record := self._submit(replace(job, suite=replace(job.suite, files={})), digest):
+            if record := self._submit(_with_suite(job, replace(job.suite, files={})), digest):
                 return record
         record = self._submit(job, digest)
         assert record is not None

@@ -2,14 +2,22 @@
 
 import json
 import signal
-from typing import Any
+from typing import Any, NamedTuple
 
-from headcheck.engine.model import SESSION, DisallowedImport, Outcome, Record, Status
+from headcheck.engine.model import SESSION, DisallowedImport, Limit, Outcome, Record, Status
 from headcheck.support.errors import HarnessError
 
 ENTRY = "(import)"  # what is running while the entry module is imported
 NO_SPACE_EXIT = 74  # the exit code of a run that cannot write its events, for want of disk space
 _REPORTED: dict[str, Status] = {"passed": "passed", "skipped": "skipped", "failed": "failed"}
+
+
+class Ending(NamedTuple):
+    """What is to be said of the test that was running when a process ended."""
+
+    status: Status
+    reason: str
+    limit: Limit | None = None
 
 
 def describe_exit(code: int) -> str:
@@ -87,9 +95,9 @@ class Transcript:
                 record.import_reach |= frozenset(map(int, event.get("reach", ())))
                 record.dependencies = [str(each) for each in event["dependencies"]]
 
-    def close(self, status: Status, reason: str, seconds: float) -> Record:
+    def close(self, ending: Ending, seconds: float) -> Record:
         """The record, once the process has ended. What was running when it did takes the blame."""
-        record = self.record
+        record, (status, reason, limit) = self.record, ending
         if record.declined:
             return record
         if self.running is None:
@@ -98,6 +106,9 @@ class Transcript:
             record.unimportable = record.unimportable or f"importing it {reason}"
             record.outcomes = [Outcome(SESSION, "crashed", record.unimportable)]
         elif not record.finished:
+            reason = reason if limit else self._abandoned or reason
             record.outcomes = [outcome for outcome in record.outcomes if outcome.id != self.running]
-            record.outcomes.append(Outcome(self.running, status, self._abandoned or reason, seconds=seconds))
+            record.outcomes.append(Outcome(self.running, status, reason, seconds=seconds, limit=limit))
+        elif limit and (failure := record.failure):  # it failed by itself, as on a disk that it had filled
+            record.outcomes[record.outcomes.index(failure)] = Outcome(failure.id, status, reason, limit=limit)
         return record

@@ -15,12 +15,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headcheck.engine.forks import Forks
-from headcheck.engine.model import UNPROBED, Fork, Mutant, Plan, Trait, file_of, is_within
+from headcheck.engine.model import UNPROBED, Fork, Limit, Mutant, Plan, Trait, file_of, is_within
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.proof import Failure, ForkError, Prover, UnimportableError
 from headcheck.engine.reach import Site
 from headcheck.engine.runner import Runner, Variant
 from headcheck.engine.validity import Validation
+from headcheck.sandbox.monitor import MAX_REFUSALS
 from headcheck.support.errors import HarnessError
 
 VerdictStatus = Literal["killed", "timeout", "survived", "uncovered", "error"]
@@ -28,6 +29,7 @@ VerdictStatus = Literal["killed", "timeout", "survived", "uncovered", "error"]
 # the search ends after the likeliest, which may take the second share.
 MOST_OF_THE_SUITE, SEARCH_SHARE = 0.25, 0.08
 NEARBY_TESTS = 8  # how many killers of its neighbours are tried on a mutant that they were not seen to reach
+MAX_REFUSED_TESTS = 8  # after so many have failed by a refusal, the rest of the suite is not tried
 _BYPASSED = "starts a Python that ignores PYTHONPATH, and so imports the installed code and not the mutant"
 _UNSETTLED = "the suite gives another result in every run, so no verdict can be had"
 
@@ -43,6 +45,8 @@ class Verdict:
     reason: str = ""
     reached_by: tuple[str, ...] = ()
     quick: bool = False  # a survivor that got only the tests that reach it
+    limit: Limit | None = None  # the one that stopped its killer
+    refused: tuple[str, ...] = ()  # what a survivor tried outside the workspace
 
     @property
     def killed(self) -> bool:
@@ -148,6 +152,8 @@ class Hunter:
         if blind := self._with({Trait.BYPASSES}):
             reason = f"cannot be judged: {validation.name(blind[0])} {_BYPASSED}"
             return dataclasses.replace(alive, status="error", reason=reason)
+        if refused := tuple(dict.fromkeys(self._prover.refused(variant)))[:MAX_REFUSALS]:
+            alive = dataclasses.replace(alive, status="survived", refused=refused)
         return dataclasses.replace(alive, quick=quick and alive.status == "survived")
 
     def killers(self, mutant: Mutant) -> set[str]:
@@ -156,9 +162,8 @@ class Hunter:
         failed = set(self.validation.valid)
         for _ in range(2):
             if failed:
-                failed &= {
-                    o.id for o in self.runner.sweep(variant, plan, self._prover.limits).outcomes if o.bad
-                }
+                record = self.runner.sweep(variant, plan, self._prover.limits)
+                failed &= {outcome.id for outcome in record.outcomes if outcome.bad and not record.refused}
         return failed
 
     def _killed(self, alive: Verdict, site: Site, failure: Failure) -> Verdict:
@@ -169,7 +174,8 @@ class Hunter:
                     self._kills[place][killer.id] += 1
         status: VerdictStatus = "timeout" if killer.status == "timeout" else "killed"
         crash = status == "killed" and not killer.assertion
-        return Verdict(alive.id, status, killer.id, crash, killer.reason or killer.error, alive.reached_by)
+        reason = killer.reason or killer.error
+        return Verdict(alive.id, status, killer.id, crash, reason, alive.reached_by, limit=killer.limit)
 
     def _with(self, traits: Collection[Trait]) -> list[str]:
         """The valid tests that have one of these traits."""
@@ -241,19 +247,35 @@ class Hunter:
         return None
 
     def _whole_suite(self, variant: Variant, site: Site) -> Failure | None:
-        """Run the suite in its own order, and again whenever that shows a test to be flaky."""
-        prover = self._prover
+        """Run the suite in its own order, and again whenever that shows a test to be flaky.
+
+        A test that fails after a refusal is left out, so that the others have their say.
+        """
+        prover, refused = self._prover, frozenset[str]()
         for _ in range(self._max_retries):
             excluded, fork = self.validation.excluded, self._fork(variant, site)
-            plan = Plan(exclude=excluded, fork=fork)
-            shortened = Plan(exclude=excluded, fork=fork and self._forks(excluded).before_first_use(site))
-            failure = prover.failure(variant, shortened) if self.validation.valid else None
+            plan = Plan(exclude=excluded | refused, fork=fork)
+            shortened = dataclasses.replace(plan, fork=fork and self._forks(excluded).before_first_use(site))
+            failure = (
+                prover.failure(variant, plan if refused else shortened) if self.validation.valid else None
+            )
             if failure is None:
                 return None
             # One test is a cheaper proof than the whole suite, and a cache can keep it for longer.
-            alone = [failure.id] if self._learn and failure.id in self.validation.tests else []
+            alone = (
+                [failure.id]
+                if (self._learn or failure.refused or refused) and failure.id in self.validation.tests
+                else []
+            )
             if killer := self._search(variant, alone, fork):
                 return killer
+            if failure.refused:
+                if not alone or len(refused) == MAX_REFUSED_TESTS:
+                    return None
+                refused |= {failure.id}
+                continue
+            if refused:  # it may only miss the tests that were left out
+                return None
             if shortened != plan and (failure := prover.failure(variant, plan)) is None:
                 return None
             killer = prover.prove(variant, plan, failure, repeat=False)

@@ -17,18 +17,20 @@ import psutil
 from headcheck.engine.cache import Cache
 from headcheck.engine.model import Environment
 from headcheck.engine.orders import KILL, NEW_PARENT, RUN
-from headcheck.engine.workspace import remove_tree
+from headcheck.sandbox.processes import Reaper, kill_tree
 from headcheck.support.errors import HarnessError
+from headcheck.support.trees import remove_tree
 
 _PASSED_ON = (
     *("PATH", "HOME", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME", "PYTHONUSERBASE"),
-    *("PYTHONNOUSERSITE", "SYSTEMROOT", "USERPROFILE", "APPDATA", "USERNAME"),
+    *("PYTHONNOUSERSITE", "SYSTEMROOT", "USERPROFILE", "APPDATA", "USERNAME", "HEADCHECK_GUARD"),
 )
 _FIXED = {
     "PYTHONHASHSEED": "0",
     # OpenMP hangs in a forked child once it has started threads.
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # lets the parent ask about CUDA without starting it
+    "GIT_OPTIONAL_LOCKS": "0",  # or `git status` would write the copy's dates into a worktree's index
 }
 _NEVER = ("PYTHONOPTIMIZE", "PYTHONDONTWRITEBYTECODE", "PYTEST_ADDOPTS", "PYTEST_CURRENT_TEST")
 
@@ -185,28 +187,17 @@ class ForkLauncher:
         try:
             self._zygote.wait(10)
         except subprocess.TimeoutExpired:
-            _kill_tree(self._zygote)
+            kill_tree(self._zygote.pid)
+            self._zygote.wait()
         self._log.close()
         remove_tree(self.folder)
 
 
-def _kill_tree(process: "subprocess.Popen[bytes]") -> None:
-    with contextlib.suppress(psutil.Error):
-        for descendant in (
-            psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ()
-        ):
-            descendant.kill()
-    if os.name == "posix":
-        with contextlib.suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)
-    process.kill()
-    process.wait()
-
-
 class _Spawned:
-    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
+    def __init__(self, process: "subprocess.Popen[bytes]", reaper: Reaper) -> None:
         self.pid: int | None = process.pid
-        self._process = process
+        self._process, self._reaper, self._is_ended = process, reaper, False
+        reaper.toggle(process.pid)
 
     def wait(self, seconds: float) -> int | None:
         try:
@@ -217,14 +208,19 @@ class _Spawned:
         return code
 
     def kill(self) -> None:
-        _kill_tree(self._process)
+        if not self._is_ended:
+            self._is_ended = True
+            kill_tree(self._process.pid, running=self._process.poll() is None)
+            self._process.wait()
+            self._reaper.toggle(self._process.pid)
 
 
 class SpawnLauncher:
     """Starts a new interpreter for each run."""
 
     def __init__(self, environment: Environment, slots: int) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="headcheck-")).resolve()
+        self._reaper = Reaper()
+        self.folder = self._reaper.folder
         (self.folder / "environment").write_bytes(pickle.dumps(environment))
         self._variables = variables(environment)
 
@@ -238,14 +234,15 @@ class SpawnLauncher:
                 cwd=self.folder,
                 env=self._variables,
                 start_new_session=True,
-            )
+            ),
+            self._reaper,
         )
 
     def worker(self, slot: int) -> Channel | None:
         return None
 
     def close(self) -> None:
-        remove_tree(self.folder)
+        self._reaper.close()
 
 
 Launcher = ForkLauncher | SpawnLauncher

@@ -8,11 +8,11 @@ import functools
 import hashlib
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Literal, Protocol
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
 from headcheck.support.pytest_settings import INI_FILES
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from headcheck.support.redaction import Secrets
 
 Status = Literal["passed", "skipped", "failed", "crashed", "timeout"]
+Limit = Literal["time", "memory", "disk", "processes"]
 # Where probes record reach: at each statement, of the reference only, or at each function, of any variant.
 Probing = Literal["statements", "functions"]
 # The id of a failure that belongs to no test and no file, such as a broken top-level conftest.py.
@@ -93,16 +94,49 @@ class Mutant:
 
 
 @dataclass(frozen=True)
-class Suite:
-    """A snapshot of tests and what they need. Every run gets a private copy."""
+class Tree:
+    """A folder as a workspace is to hold it. Paths are POSIX, from its root. `mirror` makes one."""
 
-    files: Mapping[str, bytes]  # by POSIX path from the root
+    files: Mapping[str, bytes]
+    _: KW_ONLY
+    executable: frozenset[str] = frozenset()
+    links: Mapping[str, str] = field(default_factory=dict)  # with what each points to
+    folders: tuple[str, ...] = ()  # so that an empty one stays
+    origin: str | None = None  # the user's folder
+    borrowed: tuple[str, ...] = ()  # what is taken from there as it is laid out, by a copy or a link
+    repository: str | None = None  # the folder around `origin` whose other entries are borrowed too
+    start: str = "."  # where commands run
+
+    @property
+    def read_in_place(self) -> tuple[str, ...]:
+        """The user's paths that the copy's links may lead to. A contained run must be let read them."""
+        outside = (target for target in self.links.values() if Path(target).is_absolute())
+        return (*(str(Path(self.origin or "", path)) for path in self.borrowed), *outside)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that it is, but for the content of what it borrows."""
+        hashed = hashlib.sha256(repr(dataclasses.replace(self, files={}, executable=frozenset())).encode())
+        for path, data in sorted(self.files.items()):
+            hashed.update(repr((path, len(data), path in self.executable)).encode() + data)
+        return hashed.hexdigest()
+
+
+@dataclass(frozen=True)
+class Suite(Tree):
+    """Tests and what they need. Every run gets a private copy."""
+
     targets: tuple[str, ...]  # the files and folders that pytest is given
     options: tuple[str, ...] = ()  # further pytest arguments; the ini file's addopts are not read
     import_roots: tuple[str, ...] = (".",)
-    executable: frozenset[str] = frozenset()
     # No test leans on another, so the files may be surveyed side by side.
     independent: bool = False
+
+    @classmethod
+    def of(cls, tree: Tree, targets: tuple[str, ...], **others: Any) -> Self:
+        """The tests at `targets` in a tree."""
+        same = {each.name: getattr(tree, each.name) for each in dataclasses.fields(Tree)}
+        return cls(targets=targets, **same, **others)
 
     @cached_property
     def configures_pytest(self) -> bool:
@@ -130,13 +164,6 @@ class Suite:
         code = b"\n".join(data for path, data in self.files.items() if path.endswith(".py"))
         patterns = {name: rf"\b({'|'.join(map(re.escape, words))})" for name, words in wanted.items()}
         return tuple(name for name, pattern in patterns.items() if re.search(pattern.encode(), code))
-
-    @cached_property
-    def digest(self) -> str:
-        hashed = hashlib.sha256(repr((self.targets, self.options, self.import_roots)).encode())
-        for path, data in sorted(self.files.items()):
-            hashed.update(repr((path, len(data), path in self.executable)).encode() + data)
-        return hashed.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -208,6 +235,7 @@ class Settings:
     guard: Guard | None = None
     policy: Policy | None = None
     excused: frozenset[str] = frozenset()  # subtests whose failure does not count, as "TEST, row N"
+    allow: tuple[str, ...] = ()  # patterns of what mutants may reach, though the unchanged code does not
 
 
 @dataclass(frozen=True)
@@ -218,6 +246,15 @@ class Limits:
     suite_seconds: float = 300.0
     memory_mib: int = 4096
     per_test: Mapping[str, float] = field(default_factory=dict)  # replaces test_seconds for these ids
+    memory_grows: bool = False  # beyond `memory_mib`, with what the unchanged code needs
+
+
+class Usage(NamedTuple):
+    """What a whole run uses, or may use."""
+
+    memory: int = 0  # bytes
+    disk: int = 0
+    processes: int = 0
 
 
 @dataclass(frozen=True)
@@ -269,6 +306,9 @@ class Job:
     compiled: Mapping[str, bytes]  # module name to marshalled code
     overlay: Mapping[str, bytes]  # files that replace the suite's for this run
     swap: Swap | None = None  # with a plan that forks, `compiled` is the reference and this is the change
+    unchanged: bool = False  # it runs no mutant, so what it does outside its workspace is allowed
+    control: Job | None = None  # is run first, so that the machine knows what the unchanged code does
+    alone: bool = False  # nothing else is to run beside it
 
 
 @dataclass(frozen=True)
@@ -286,6 +326,7 @@ class Outcome:
     reach: frozenset[int] = frozenset()
     traits: frozenset[str] = frozenset()  # of Trait
     details: Mapping[str, str] = field(default_factory=dict)
+    limit: Limit | None = None  # the one that stopped it
 
     @property
     def bad(self) -> bool:
@@ -311,6 +352,9 @@ class Record:
     forked: bool = False  # it began at its plan's fork, with the whole suite collected
     declined: bool = False  # it could not begin there, and nothing was run
     out_of_space: bool = False  # a failure may be the disk's fault
+    refused: tuple[str, ...] = ()  # what it tried outside its workspace, as in "delete /home/a/notes.txt"
+    disturbed: bool = False  # a failure may be the fault of another run, or of the supervisor
+    unsupervised: bool = False  # only the Python guard held it
 
     def name(self, test: str) -> str:
         """pytest's id of a test in this run. It may quote what the variant returned."""
@@ -319,6 +363,11 @@ class Record:
     @property
     def failure(self) -> Outcome | None:
         return next((outcome for outcome in self.outcomes if outcome.bad), None)
+
+    @property
+    def capped(self) -> bool:
+        """Was it stopped for its memory, its disk or its processes?"""
+        return any(outcome.limit not in (None, "time") for outcome in self.outcomes)
 
 
 class Executor(Protocol):

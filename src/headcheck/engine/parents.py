@@ -11,11 +11,14 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 
+from headcheck.engine.allowance import Allowance
 from headcheck.engine.launch import Channel, Launcher, ParentLostError, Process
-from headcheck.engine.model import Fork, Job, Plan, Record
+from headcheck.engine.model import Fork, Job, Plan, Record, Usage
 from headcheck.engine.orders import Orders
-from headcheck.engine.watch import watch
-from headcheck.engine.workspace import Workspace, remove_tree
+from headcheck.engine.watch import Watch
+from headcheck.engine.workspace import Workspace
+from headcheck.sandbox.ledger import Action
+from headcheck.support.trees import remove_tree
 
 MAX_PARENTS = 16
 
@@ -36,9 +39,23 @@ class Slot:
         self._parents: OrderedDict[Plan, _Parent] = OrderedDict()  # by the plan that each has begun
         self._declined: set[Plan] = set()
         self._imports_afresh = os.environ.get("HEADCHECK_START_METHOD") == "fresh"
+        self._allowance, self._caps = Allowance(), Usage()  # of the job that is running
 
-    def run(self, job: Job) -> Record:
-        """The job's record. One whose plan has a `fork` is declined unless a parent can serve it."""
+    def run(self, job: Job, allowance: Allowance, caps: Usage, crowded: bool) -> Record:
+        """The job's record. One whose plan has a `fork` is declined unless a parent can serve it.
+
+        It is `crowded` if other slots may run meanwhile, and change the outside files that it reads.
+        """
+        self._allowance, self._caps = allowance, caps
+        claims = self.space.ledger.claims
+        claims.mkdir(exist_ok=True)
+        before = claims.stat().st_mtime_ns
+        record = self._run(job)
+        if crowded and record.failure and (claims.stat().st_mtime_ns != before or any(claims.iterdir())):
+            record.disturbed = True
+        return record
+
+    def _run(self, job: Job) -> Record:
         orders, worker = Orders.of(job), self._launcher.worker(self._number)
         if worker is not None and job.environment.native:
             terms = job.suite.digest, tuple(job.subject.modules.items()), orders.subject, job.settings
@@ -50,8 +67,8 @@ class Slot:
                     return record
         if job.plan.fork is not None:
             return Record(declined=True)
-        self._lay_out(job, orders)
-        return self._watch(self._launcher.start(self._number), job, orders)
+        watch = self._lay_out(job, orders)
+        return self._follow(watch, self._launcher.start(self._number), job)
 
     def close(self) -> None:
         for plan in list(self._parents):
@@ -98,11 +115,11 @@ class Slot:
         if plan in self._parents or plan in self._declined:
             return plan in self._parents
         compiled = job.compiled if plan.fork else {}
-        job = dataclasses.replace(job, plan=plan, compiled=compiled, overlay={}, swap=None)
-        self._lay_out(job, orders := Orders.of(job), ancestor)
+        job = dataclasses.replace(job, plan=plan, compiled=compiled, overlay={}, swap=None, unchanged=True)
+        watch = self._lay_out(job, Orders.of(job), ancestor)
         channel, process = ancestor.channel.new_parent()
         try:
-            watch(process, self.space.events, orders.token, job, self._stop, parent=True)
+            self._follow(watch, process, job, parent=True)
             if process.is_ready and self.space.is_intact(job.suite) and self.space.is_temp_small():
                 self._parents[plan] = _Parent(channel, self.space.save_temp())
         finally:
@@ -120,9 +137,9 @@ class Slot:
         self._parents.move_to_end(plan)
         if plan.fork is not None:  # the parent has the code, and knows how far it has come
             orders = dataclasses.replace(orders, compiled={}, plan=dataclasses.replace(job.plan, fork=None))
-        self._lay_out(job, orders, parent)
+        watch = self._lay_out(job, orders, parent)
         try:
-            record = self._watch(parent.channel.run(), job, orders)
+            record = self._follow(watch, parent.channel.run(), job)
         except ParentLostError:
             self._release(plan)
             self._declined.add(plan)
@@ -130,16 +147,31 @@ class Slot:
         record.forked = plan.fork is not None
         return record
 
-    def _lay_out(self, job: Job, orders: Orders, parent: _Parent | None = None) -> None:
+    def _lay_out(self, job: Job, orders: Orders, parent: _Parent | None = None) -> Watch:
         space = self.space
         space.lay_out(job.suite, job.overlay, job.environment.native, parent.temp if parent else None)
         orders.write(space.orders)
         space.events.unlink(missing_ok=True)
         space.events.touch()
+        space.ledger.begin(self._allowance.rules(job, self._caps))
+        return Watch(space, orders.token, job, self._caps, self._stop)
 
-    def _watch(self, process: Process, job: Job, orders: Orders) -> Record:
-        remove_tree(self.space.trash)  # waits on the disk, so it is done while the run starts
-        return watch(process, self.space.events, orders.token, job, self._stop)
+    def _follow(self, watch: Watch, process: Process, job: Job, parent: bool = False) -> Record:
+        space = self.space
+        remove_tree(space.trash)  # waits on the disk, so it is done while the run starts
+        try:
+            record = watch.follow(process, parent)
+        finally:
+            effects = space.ledger.end()
+        self._allowance.learn(job, effects, watch.usage)
+        record.refused = tuple(
+            dict.fromkeys(target for action, target in effects if action is Action.REFUSED)
+        )
+        record.disturbed = any(action is Action.DISTURBED for action, _ in effects)
+        record.unsupervised = not (job.environment.policies or space.ledger.supervised.exists())
+        if record.capped:  # the disk is not kept full until this slot's next run
+            remove_tree(space.temp)
+        return record
 
     def _release(self, plan: Plan) -> None:
         parent = self._parents.pop(plan)

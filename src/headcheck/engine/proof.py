@@ -31,6 +31,7 @@ class Failure:
 
     outcome: Outcome
     forked: bool
+    refused: bool  # the run was refused something, so its failure proves nothing
 
     @property
     def id(self) -> str:
@@ -50,7 +51,12 @@ class Prover:
         self.trusts_forks = True
         self._controls: dict[Plan, Record] = {}  # the first control of each plan
         self._aged: set[Plan] = set()  # forked plans whose control is older than a kill that rests on it
+        self._refused: dict[frozenset[tuple[str, str]], tuple[str, ...]] = {}  # by variant
         self._lock = threading.Lock()
+
+    def refused(self, variant: Variant) -> tuple[str, ...]:
+        """What a variant's runs have been refused."""
+        return self._refused.get(frozenset(variant.items()), ())
 
     def failure(self, variant: Variant, plan: Plan) -> Failure | None:
         """Run a plan on a mutant."""
@@ -58,7 +64,9 @@ class Prover:
             record = self._runner.run(variant, plan, self.limits)
         except SyntaxError as error:
             raise UnimportableError(f"SyntaxError: {error.msg}") from None
-        if record.unimportable:
+        if record.refused:
+            self._refused[frozenset(variant.items())] = (*self.refused(variant), *record.refused)
+        elif record.unimportable:
             raise UnimportableError(record.unimportable)
         return self._failure_of(record)
 
@@ -67,6 +75,8 @@ class Prover:
 
         `repeat` says that the failure was seen under another plan.
         """
+        if failure.refused and not repeat:
+            return None
         plan = plan if failure.forked else dataclasses.replace(plan, fork=None)
         rounds, timed_out = self.rounds, failure.outcome.status == "timeout"
         repeats = rounds if repeat or self.untrusted or rounds > 1 else 0
@@ -86,6 +96,8 @@ class Prover:
             again = self.failure(variant, plan)
             if again and again.forked != failure.forked:
                 raise self._distrust_forks()
+            if again and again.refused:
+                return None
             if again is None or again.id != failure.id:
                 odd = again.id if again and plan.select is None else failure.id
                 self._doubt(odd if certain and self.untrusted else None)
@@ -121,7 +133,8 @@ class Prover:
     def _failure_of(self, record: Record) -> Failure | None:
         if (outcome := record.failure) is None:
             return None
-        return Failure(dataclasses.replace(outcome, id=self._validation.place(outcome.id)), record.forked)
+        placed = dataclasses.replace(outcome, id=self._validation.place(outcome.id))
+        return Failure(placed, record.forked, bool(record.refused))
 
     def _on_reference(self, plan: Plan) -> Record:
         """Raises ForkError if the plan fails only when it is forked, or can no longer be forked."""

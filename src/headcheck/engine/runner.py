@@ -29,11 +29,14 @@ from headcheck.engine.model import (
 )
 from headcheck.engine.reach import Probes
 from headcheck.engine.swaps import Swaps
+from headcheck.sandbox.hooks import UNSUPERVISED
+from headcheck.support.notes import note_once
 
 Variant: TypeAlias = Mapping[str, str]  # the sources that differ from the reference's
 REFERENCE: Variant = {}
 # After this many tests have run out of time, the rest get a quarter of it.
 HANGS_AT_FULL_TIME = 2
+MAX_SECOND_TRIES = 3  # of a run whose result may not be its own doing
 
 
 @functools.lru_cache(maxsize=4)
@@ -103,11 +106,35 @@ class Runner:
     def run(self, variant: Variant, plan: Plan, limits: Limits | None = None) -> Record:
         """Carry out a plan on a variant, in one process. Raises SyntaxError if it does not compile."""
         limits = limits or self.limits
-        if plan.fork is not None:
-            if (record := self._run_forked(variant, plan, limits)) and not record.declined:
+        record = self._attempt(variant, plan, limits)
+        if self.settings.policy:
+            return record
+        if record.unsupervised:
+            note_once(UNSUPERVISED)
+        # The machine may not yet know all that the unchanged code does and needs, or have had it to spare.
+        teach = bool(record.refused or record.capped)
+        for _ in range(MAX_SECOND_TRIES):
+            alone = record.capped or record.disturbed
+            if not (teach or (record.disturbed and record.failure)):
+                break
+            record, teach = self._attempt(variant, plan, limits, alone, teach), False
+        return record
+
+    def _attempt(
+        self, variant: Variant, plan: Plan, limits: Limits, alone: bool = False, teach: bool = False
+    ) -> Record:
+        """With `teach`, the same machine first carries out the plan on the reference."""
+        fresh, control = dataclasses.replace(plan, fork=None), None
+        if teach and variant:
+            control = self._job(
+                REFERENCE, Plan(plan.select, plan.exclude), self.limits, self.code_of(REFERENCE)
+            )
+        if plan.fork is not None and (job := self._forked_job(variant, plan, limits)):
+            record = self.executor.run(dataclasses.replace(job, alone=alone, control=control))
+            if not record.declined:
                 return record
-            plan = dataclasses.replace(plan, fork=None)
-        return self.executor.run(self._job(variant, plan, limits, self.code_of(variant, plan.probes)))
+        job = self._job(variant, fresh, limits, self.code_of(variant, plan.probes))
+        return self.executor.run(dataclasses.replace(job, alone=alone, control=control))
 
     @property
     def can_fork(self) -> bool:
@@ -115,7 +142,7 @@ class Runner:
         in_files = self.subject.entry is None and self.subject.modules.keys() <= self.subject.paths.keys()
         return self.environment.native and in_files and not (self.settings.guard or self.settings.policy)
 
-    def _run_forked(self, variant: Variant, plan: Plan, limits: Limits) -> Record | None:
+    def _forked_job(self, variant: Variant, plan: Plan, limits: Limits) -> Job | None:
         special = plan.explain or plan.shrink or plan.attachments or plan.probes == "statements"
         if special or not self.can_fork or len(variant) > 1:
             return None
@@ -124,7 +151,7 @@ class Runner:
             return None
         reference = self._probed_reference if plan.probes else self._plain_reference
         job = self._job(variant, plan, limits, reference)
-        return self.executor.run(dataclasses.replace(job, swap=next(iter(swaps), None)))
+        return dataclasses.replace(job, swap=next(iter(swaps), None))
 
     @cached_property
     def _swaps(self) -> Swaps:
@@ -143,7 +170,9 @@ class Runner:
         paths = self.subject.paths
         edited = {paths[name]: source.encode() for name, source in variant.items() if name in paths}
         overlay = self._bytecode | edited
-        return Job(self.environment, self.suite, self.subject, self.settings, plan, limits, compiled, overlay)
+        job = Job(self.environment, self.suite, self.subject, self.settings, plan, limits, compiled, overlay)
+        # What sends attachments is code of ours, which may bring in a mutant by itself.
+        return dataclasses.replace(job, unchanged=not (variant or plan.attachments))
 
     def sweep(self, variant: Variant, plan: Plan, limits: Limits | None = None, max_hangs: int = 0) -> Record:
         """Give every test an outcome, going on in a new process after one that hangs or dies.
@@ -179,6 +208,7 @@ class Runner:
             whole.outcomes += latest.outcomes
             whole.collected = whole.collected or latest.collected
             whole.attachments += latest.attachments
+            whole.refused += latest.refused
             whole.names = latest.names | whole.names
             whole.violation = whole.violation or latest.violation
             whole.import_reach |= latest.import_reach

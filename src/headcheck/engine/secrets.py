@@ -54,6 +54,7 @@ def hide_secrets(record: Record, job: Job) -> Record:
         return dependency
 
     record.outcomes = list(map(hidden, record.outcomes))
+    record.refused = tuple(map(secrets.hide, record.refused))
     record.names = secrets.hide_within(record.names)
     record.dependencies = list(map(storable, record.dependencies))
     record.unimportable = record.unimportable and secrets.hide(record.unimportable)

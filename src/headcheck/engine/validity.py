@@ -1,7 +1,7 @@
 """What validation found: the tests that count, and why each of the others was dropped."""
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from headcheck.engine.model import SESSION, Limits, Outcome, Record, enclosing, is_within
@@ -123,7 +123,9 @@ class Validation:
         # The reference says nothing of how long a skipped test takes once it runs.
         per_test |= dict.fromkeys(self.skipped, limits.test_seconds)
         others = 2 * GRACE_SECONDS + SLOWDOWN * self.import_seconds
-        return Limits(others, SLOWDOWN * limits.suite_seconds, limits.memory_mib, per_test)
+        return replace(
+            limits, test_seconds=others, suite_seconds=SLOWDOWN * limits.suite_seconds, per_test=per_test
+        )
 
     def to_json(self) -> dict[str, Any]:
         """Plain data, for a cache."""

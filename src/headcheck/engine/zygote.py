@@ -13,15 +13,20 @@ from pathlib import Path
 from headcheck.engine.child import forking
 from headcheck.engine.child import main as child
 from headcheck.engine.child.warm import warm
-from headcheck.engine.workspace import remove_tree
+from headcheck.sandbox import hooks
+from headcheck.sandbox.processes import adopt_orphans, kill_children
 from headcheck.support.errors import HarnessError
+from headcheck.support.trees import remove_tree
 
 
 def serve(folder: Path, channels: list[int]) -> None:
     """Keep a worker on each channel until the judge has closed them all."""
-    early = warm(pickle.loads((folder / "environment").read_bytes()), folder / "warm")
+    environment = pickle.loads((folder / "environment").read_bytes())
+    # A process can have one supervisor, and a contained run needs its warden.
+    supervised = not environment.policies and hooks.can_supervise()
+    early = warm(environment, folder / "warm")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    forking.adopt_orphans()
+    adopt_orphans()
 
     def start(slot: int) -> int:
         if pid := os.fork():
@@ -29,6 +34,8 @@ def serve(folder: Path, channels: list[int]) -> None:
         try:
             for other in channels[:slot] + channels[slot + 1 :]:
                 os.close(other)
+            if supervised:
+                hooks.supervise(folder / f"{slot:04}", forked=lambda: os.close(channels[slot]))
             child.run(folder / f"{slot:04}", forking.serve(channels[slot]), early)
         finally:
             os._exit(1)  # we then tell the judge, which would otherwise wait for ever
@@ -38,11 +45,11 @@ def serve(folder: Path, channels: list[int]) -> None:
         pid, status = os.wait()
         slot = workers.pop(pid, None)
         if slot is not None and status:  # an uncontained test killed its worker
-            forking.kill_children(spare=workers)
+            kill_children(spare=workers)
             with contextlib.suppress(OSError):
                 os.write(channels[slot], b"exit %d\n" % os.waitstatus_to_exitcode(status))
                 workers[start(slot)] = slot
-    forking.kill_children()
+    kill_children()
 
 
 if __name__ == "__main__":

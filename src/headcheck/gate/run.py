@@ -16,11 +16,11 @@ from headcheck.gate.judging.skipped import SkippedTests
 from headcheck.gate.judging.timing import Forecast, seconds_per_mutant
 from headcheck.gate.judging.untested import untested_lines
 from headcheck.gate.judging.verdicts import Verdicts
-from headcheck.gate.project.git import folder_in_repository
 from headcheck.gate.project.target import Target
 from headcheck.gate.reporting.report import VERSION, Entry, Report, TestEntry, Untested, Written, is_alive
 from headcheck.gate.writing.run import Writer
 from headcheck.support.errors import UsageError
+from headcheck.support.git import folder_in_repository
 from headcheck.support.progress import Progress
 
 

@@ -45,7 +45,8 @@ class Config:
     preload: tuple[str, ...] | None = None
     repeats: int = 2
     timeout: float = 60.0
-    memory_mib: int = 4096
+    memory_mib: int | None = None
+    allow: tuple[str, ...] = ()
     examples: int | None = None
 
 

@@ -33,7 +33,8 @@ from headcheck.support.progress import Progress
 
 def _project(request: Request) -> Target:
     lists = [file for file in (request.baseline, request.equivalents) if file]
-    found = project(request.source, request.suite, [*request.outputs, *lists], request.config)
+    outputs = [*request.outputs, *lists]
+    found = project(request.source, request.suite, outputs, request.config, remote=bool(request.scheduler))
     return dataclasses.replace(
         found,
         settings=dataclasses.replace(found.settings, seed=request.seed),

@@ -29,8 +29,6 @@ _OPEN_FILES = 1024
 _PR_SET_NO_NEW_PRIVS = 38
 _M_ARENA_MAX = -8
 _CAPABILITY_VERSION_3 = 0x20080522
-_SET_MODE_FILTER = 1
-_NEW_LISTENER = 8
 
 _READ_FILE = int(AccessFs.READ_FILE | AccessFs.EXECUTE)
 _READ_TREE = _READ_FILE | int(AccessFs.READ_DIR)
@@ -39,16 +37,11 @@ _DEVICES = int(AccessFs.MAKE_CHAR | AccessFs.MAKE_BLOCK | AccessFs.IOCTL_DEV)
 _RIGHTS_IN_VERSION = {1: 13, 2: 14, 3: 15, 4: 15}  # 16 from version 5 on
 
 
-class _Program(ctypes.Structure):
-    _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
-
-
 @dataclass(frozen=True)
 class _Plan:
     ruleset: landlock.RulesetAttr | None
     grants: tuple[tuple[bytes, int], ...]
     filters: tuple[bytes, ...]
-    seccomp_call: int
 
 
 class _Warden:
@@ -117,16 +110,20 @@ def enter(policy: Policy, private_dir: Path) -> None:
             renaming.rename_by_copying()
     if "system" in policy.protections:
         _drop_capabilities(private)
+    if not plan.filters:
+        return
+    from headcheck.sandbox import syscalls
+
     if "processes" not in policy.protections:
         for program in plan.filters:
-            _load(plan.seccomp_call, program, 0)
+            syscalls.load(program)
         return
     if os.getpgrp() != os.getpid():
         os.setsid()
     with WARDEN.connect() as line:
         for program in plan.filters[:-1]:
-            _load(plan.seccomp_call, program, 0)
-        listener = _load(plan.seccomp_call, plan.filters[-1], _NEW_LISTENER)
+            syscalls.load(program)
+        listener = syscalls.load(plan.filters[-1], syscalls.NEW_LISTENER)
         quotas = struct.pack("3Q", policy.processes, policy.memory_mib * _MIB, policy.disk_mib * _MIB)
         socket.send_fds(line, [quotas + os.fsencode(private)], [listener])
         os.close(listener)
@@ -152,17 +149,14 @@ def _plan(hidden: tuple[str, ...], readable: tuple[str, ...], protections: froze
             *((path, int(AccessFs.READ_DIR)) for path in found.listings),
             (os.devnull, _NULL),
         ]
-    filters, seccomp_call = [], 0
+    filters = []
     if guard_truncation or protections - {"files", "limits"}:
         from headcheck.sandbox import syscalls
 
-        [seccomp_call] = syscalls.numbers("seccomp")
         if "system" in protections:
             filters.append(syscalls.allow_list(protections))
         filters.append(syscalls.exceptions(protections, guard_truncation))
-    return _Plan(
-        ruleset, tuple((os.fsencode(path), rights) for path, rights in grants), tuple(filters), seccomp_call
-    )
+    return _Plan(ruleset, tuple((os.fsencode(path), rights) for path, rights in grants), tuple(filters))
 
 
 def _limit(policy: Policy) -> None:
@@ -209,12 +203,6 @@ def _drop_capabilities(private: str) -> None:
             os.close(os.open(path, os.O_PATH))
         except PermissionError:
             raise OSError(f"{path} is closed to root without its capabilities: run as its owner") from None
-
-
-def _load(call: int, program: bytes, flags: int) -> int:
-    described = _Program(len(program) // 8, program)
-    arguments = map(ctypes.c_long, (call, _SET_MODE_FILTER, flags))
-    return _check(_LIBC.syscall(*arguments, ctypes.byref(described)), "seccomp")
 
 
 def _check(result: int, name: str) -> int:

@@ -1,6 +1,7 @@
 """The seccomp filters, compiled by libseccomp once so that a child only has to load them."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import os
@@ -56,6 +57,23 @@ SIGNALS = "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo"
 _REFUSE = seccomp.ERRNO(errno.EPERM)
 _ABSENT = seccomp.ERRNO(errno.ENOSYS)
 _IGNORE = seccomp.ERRNO(0)
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_PR_SET_NO_NEW_PRIVS, _SET_MODE_FILTER = 38, 1
+NEW_LISTENER = 8
+
+
+class _Program(ctypes.Structure):
+    _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
+
+
+def load(program: bytes, flags: int = 0) -> int:
+    """Apply a filter to this process and its descendants, which can then gain no privileges."""
+    _LIBC.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    described = _Program(len(program) // 8, program)
+    arguments = map(ctypes.c_long, (*numbers("seccomp"), _SET_MODE_FILTER, flags))
+    if (result := _LIBC.syscall(*arguments, ctypes.byref(described))) < 0:
+        raise OSError(ctypes.get_errno(), f"seccomp was refused: {os.strerror(ctypes.get_errno())}")
+    return int(result)
 
 
 def numbers(names: str) -> list[int]:
@@ -64,7 +82,9 @@ def numbers(names: str) -> list[int]:
     return [number for number in found if number >= 0]
 
 
-class _Filter:
+class Filter:
+    """A filter that is being built. Calls are named in one string."""
+
     def __init__(self, default: int) -> None:
         self.rules = seccomp.SyscallFilter(default)
         with contextlib.suppress(OSError):  # gVisor refuses this, and then only the calling thread is killed
@@ -90,7 +110,7 @@ class _Filter:
 
 def allow_list(protections: frozenset[str]) -> bytes:
     """Only what ordinary programs need. Loaded first, so that `exceptions` chooses the error numbers."""
-    rules = _Filter(_ABSENT)
+    rules = Filter(_ABSENT)
     rules.add(seccomp.ALLOW, _ORDINARY)
     if "network" not in protections:
         rules.add(seccomp.ALLOW, _NETWORK)
@@ -103,7 +123,7 @@ def allow_list(protections: frozenset[str]) -> bytes:
 
 def exceptions(protections: frozenset[str], guard_truncation: bool) -> bytes:
     """Calls that are refused, ignored or put to the warden."""
-    rules = _Filter(seccomp.ALLOW)
+    rules = Filter(seccomp.ALLOW)
     rules.add(_ABSENT, "io_uring_setup")  # its operations would pass by every filter
     if guard_truncation:  # Landlock governs it only from Linux 6.2
         rules.add(_ABSENT, "truncate openat2")

@@ -21,9 +21,9 @@ from dataclasses import dataclass
 SAMPLE_SECONDS = 0.05
 ENTRY_BYTES = 4096  # the least that a file is charged, so that empty ones run out too
 
-_RECEIVE, _SEND = 0xC0502100, 0xC0182101  # SECCOMP_IOCTL_NOTIF_RECV and _SEND
-_CONTINUE = 1
-_QUESTION = struct.Struct("QIIiIQ6Q")
+RECEIVE, SEND = 0xC0502100, 0xC0182101  # SECCOMP_IOCTL_NOTIF_RECV and _SEND
+CONTINUE = 1
+QUESTION = struct.Struct("QIIiIQ6Q")
 _QUOTAS = struct.Struct("3Q")
 
 
@@ -134,17 +134,15 @@ def _unnamed_bytes(members: list[int]) -> int:
 
 
 def _answer(listener: int, run: Run, starts: list[int]) -> None:
-    question = bytearray(_QUESTION.size)
+    question = bytearray(QUESTION.size)
     with suppress(OSError):  # the caller was killed or interrupted meanwhile
-        fcntl.ioctl(listener, _RECEIVE, question)
-        key, _, _, call, _, _, first, *_ = _QUESTION.unpack(question)
+        fcntl.ioctl(listener, RECEIVE, question)
+        key, _, _, call, _, _, first, *_ = QUESTION.unpack(question)
         if call in starts:
             error = 0 if run.may_start() else errno.EAGAIN
         else:
             error = run.signal_error((first + 2**31) % 2**32 - 2**31)  # the kernel reads a 32-bit pid
-        fcntl.ioctl(
-            listener, _SEND, bytearray(struct.pack("QqiI", key, 0, -error, 0 if error else _CONTINUE))
-        )
+        fcntl.ioctl(listener, SEND, bytearray(struct.pack("QqiI", key, 0, -error, 0 if error else CONTINUE)))
 
 
 def _admit(inbox: socket.socket) -> dict[int, Run]:

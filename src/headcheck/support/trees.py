@@ -1,11 +1,20 @@
 """Walk a user's folder, leaving out what tools put there."""
 
+import fnmatch
+import itertools
 import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import re
+import shutil
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path, PurePosixPath
 
 ENVIRONMENT_MARKS = frozenset({"pyvenv.cfg", "conda-meta"})
-_TOOL_FOLDERS = {"__pycache__", "__MACOSX", "node_modules", "site-packages", "build", "dist"}
+BUILD_OUTPUT = frozenset({"build", "dist", "htmlcov"})
+# Names of what tools remember between runs, of what they install, and of what a desktop leaves about.
+CACHES = re.compile(r"__pycache__|\.(pytest|mypy|ruff)_cache|\.hypothesis|\.benchmarks|\.coverage(\..*)?")
+INSTALLED = re.compile(r"node_modules|site-packages|.*\.egg-info|\.(git|hg|tox|nox)")
+LITTER = re.compile(r"(?i)__MACOSX|\.DS_Store|\._.*|Thumbs\.db|desktop\.ini")
 
 
 def is_environment(folder: Path) -> bool:
@@ -13,31 +22,68 @@ def is_environment(folder: Path) -> bool:
     return any(os.path.exists(folder / mark) for mark in ENVIRONMENT_MARKS)  # noqa: PTH110 (never raises)
 
 
+def is_installed(folder: Path) -> bool:
+    """Whether the folder holds installed packages, or a repository's history."""
+    return bool(INSTALLED.fullmatch(folder.name)) or is_environment(folder)
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder of this name is hidden, or was made by a tool."""
+    return name.startswith(".") or any(kind.fullmatch(name) for kind in (CACHES, INSTALLED, LITTER))
+
+
 def is_junk(folder: Path) -> bool:
     """Whether tools made the folder, so that it holds none of the user's work."""
-    name = folder.name
-    return (
-        name in _TOOL_FOLDERS or name.startswith(".") or name.endswith(".egg-info") or is_environment(folder)
-    )
+    return is_clutter(folder.name) or folder.name in BUILD_OUTPUT or is_environment(folder)
 
 
 def is_work(path: Path) -> bool:
-    """Whether a file or folder is the user's own, and not left by a tool or by macOS."""
-    return not (is_junk(path) if path.is_dir() else path.name.startswith(("._", ".DS_Store")))
+    """Whether a file or folder is the user's own, and not left by a tool or by a desktop."""
+    return not (is_junk(path) if path.is_dir() else LITTER.fullmatch(path.name))
 
 
-def walk(root: Path, wanted: Callable[[Path], bool] = is_work, follow_links: bool = False) -> Iterator[Path]:
-    """The regular files under `root`, in a fixed order. A folder that is not `wanted` is not entered.
+def is_inside(path: str, folder: str) -> bool:
+    """Whether a normalised path is this folder, or lies within it. The disk is not asked."""
+    return path == folder or path.startswith(folder + os.sep)
 
-    With `follow_links`, a link to a folder is entered too, unless it leads back to a folder on the way to it.
-    """
-    pending = [(root, frozenset({root.resolve()}))]
+
+def is_under(path: str, folders: Iterable[str]) -> bool:
+    """Whether a POSIX path from a project's root is one of `folders`, or lies within one."""
+    return any(folder in (".", path) or path.startswith(f"{folder}/") for folder in folders)
+
+
+def matches(path: str, patterns: Iterable[str]) -> bool:
+    """Whether a pattern names this file, or a folder that holds it."""
+    cleaned = [str(PurePosixPath(pattern.replace("\\", "/"))) for pattern in patterns]
+    places = [path, *map(str, PurePosixPath(path).parents)] if cleaned else []
+    return any(fnmatch.fnmatchcase(place, pattern) for place in places for pattern in cleaned)
+
+
+def walk(root: Path, wanted: Callable[[Path], bool] = is_work) -> Iterator[Path]:
+    """The regular files under `root`, in a fixed order. A folder that is not `wanted` is not entered."""
+    pending = [root]
     while pending:
-        folder, above = pending.pop()
+        folder = pending.pop()
         _, folders, files = next(os.walk(folder), ("", [], []))
         paths = (folder / name for name in sorted(files))
         yield from (path for path in paths if path.is_file() and wanted(path))
-        for path in filter(wanted, (folder / name for name in sorted(folders, reverse=True))):
-            real = path.resolve()
-            if not path.is_symlink() or (follow_links and not any(p.is_relative_to(real) for p in above)):
-                pending.append((path, above | {real}))
+        inner = (folder / name for name in sorted(folders, reverse=True))
+        pending += [path for path in inner if wanted(path) and not path.is_symlink()]
+
+
+def remove_tree(path: Path) -> None:
+    """Remove a folder, even if a test took away its permissions or nested it without end."""
+    try:
+        shutil.rmtree(path)
+    except (OSError, RecursionError):
+        if not path.is_dir() or path.is_symlink():
+            path.unlink(missing_ok=True)
+            return
+        path.chmod(stat.S_IRWXU)
+        pending, names = [path], itertools.count()
+        while pending:
+            for entry in list(pending.pop().iterdir()):
+                if entry.is_dir() and not entry.is_symlink():
+                    entry.chmod(stat.S_IRWXU)
+                    pending.append(entry.rename(path / f"{os.getpid()}-flat-{next(names)}"))
+        shutil.rmtree(path)

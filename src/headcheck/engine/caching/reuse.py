@@ -83,7 +83,7 @@ class Reuse:
             (own_digest(("headcheck",)) if native else own_digest(), installed(), self._terms),
             sorted(self._variables_that_count.items()),
             (dataclasses.replace(runner.environment, preload=()), runner.settings, runner.limits),
-            dataclasses.replace(suite, files={}, targets=(), executable=frozenset()),
+            (suite.options, suite.import_roots, suite.independent, suite.start, suite.links),
             sorted(
                 (path, data) for path, data in suite.files.items() if path.rpartition("/")[2] in INI_FILES
             ),
@@ -158,7 +158,9 @@ class Reuse:
         """pytest searches the whole tree for tests, so the name of every file counts."""
         suite = self.runner.suite
         code = sorted((path, data if path.endswith(".py") else b"") for path, data in suite.files.items())
-        return digest("validation", self._setting, suite.targets, code, self.runner.subject.modules)
+        return digest(
+            "validation", self._setting, suite.targets, code, suite.borrowed, self.runner.subject.modules
+        )
 
     def _store_validation(self) -> None:
         validation, evidence = self._validation, self._validated
@@ -199,6 +201,8 @@ class Reuse:
                 done(verdict)
 
         def keep(verdict: Verdict) -> None:
+            if verdict.killed:  # other tests may come to reach it, while the kill stands
+                verdict = dataclasses.replace(verdict, reached_by=())
             found[verdict.id] = verdict
             if stored:
                 stored.put(by_id[verdict.id], verdict, terms)

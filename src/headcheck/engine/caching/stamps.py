@@ -19,9 +19,11 @@ from headcheck.engine.caching.units import unit_digests
 from headcheck.engine.compiling import parse
 from headcheck.engine.launch import variables
 from headcheck.engine.runner import Runner
+from headcheck.support.trees import is_installed, is_under
 
 MAX_HASHED_BYTES = 2**24  # a larger file outside the tree is known by its size and its times
 _SET_BY_THE_SHELL = ("_", "OLDPWD", "SHLVL")
+_OF_A_PATH = (Kind.CONTENT, Kind.EXISTENCE, Kind.IMPORT, Kind.NATIVE)
 
 
 class UnknowableError(Exception):
@@ -44,6 +46,7 @@ class Stamps:
         self._suite, self._subject = runner.suite, runner.subject
         self._remote = getattr(runner.executor, "remote", False)
         self._test_files = {file for file in test_files if file in self._suite.files and file.endswith(".py")}
+        self._on_the_disk = (*self._suite.borrowed, *self._suite.links)
         self.stamp = functools.cache(self._stamp)
         self._outline = functools.cache(self._read_outline)
 
@@ -61,6 +64,8 @@ class Stamps:
     def _stamp(self, dependency: str) -> object:
         """None stands for what is absent, or can have no effect."""
         kind, name = split(dependency)
+        if kind in _OF_A_PATH and self._suite.origin and is_under(name, self._on_the_disk):
+            name = str(Path(self._suite.origin, name))
         outside = Path(name).is_absolute()
         # A worker must have the judge's code, but nothing says that it has its variables and its disk.
         if kind is Kind.UNSEEN or (
@@ -83,9 +88,13 @@ class Stamps:
             case Kind.TREE:
                 return self._suite.digest
             case Kind.NATIVE if not name:
-                return digest(
-                    [(path, self._content(path)) for path in self._paths if not path.endswith(".py")]
+                carried = [(path, self._content(path)) for path in self._paths if not path.endswith(".py")]
+                data = (
+                    path
+                    for path in self._on_the_disk
+                    if not is_installed(Path(self._suite.origin or "", path))
                 )
+                return digest(carried, [self.stamp(Kind.CONTENT.of(path)) for path in data])
             case Kind.TEST:
                 file, _, test = name.partition("::")
                 outline = self._outline(file)
@@ -108,10 +117,10 @@ class Stamps:
     def _folders(self) -> dict[str, dict[str, int | None]]:
         """Each folder's entries. A listing gives sizes for free, so those of data files count too."""
         folders: defaultdict[str, dict[str, int | None]] = defaultdict(dict)
-        for path in map(PurePosixPath, self._paths):
-            folders[str(path.parent)][path.name] = (
-                0 if path.suffix == ".py" else len(self._suite.files[str(path)])
-            )
+        folders.update({folder: {} for folder in self._suite.folders})
+        for path in map(PurePosixPath, sorted([*self._paths, *self._suite.folders, *self._on_the_disk])):
+            data = self._suite.files.get(str(path))
+            folders[str(path.parent)][path.name] = None if data is None or path.suffix == ".py" else len(data)
             for folder in path.parents[:-1]:
                 folders[str(folder.parent)][folder.name] = None
         return dict(folders)

@@ -66,21 +66,20 @@ class StoredVerdicts:
                     verdict = Verdict(
                         **{field.name: stored[field.name] for field in dataclasses.fields(Verdict)}
                     )
-                    return dataclasses.replace(verdict, reason=reason, reached_by=tuple(verdict.reached_by))
+                    return dataclasses.replace(
+                        verdict, reason=reason, reached_by=tuple(verdict.reached_by), refused=()
+                    )
         return None
 
     def put(self, mutant: Mutant, verdict: Verdict, terms: Terms) -> None:
         """Store a verdict that `runner`'s runs have just given."""
         runner, killer = self._runner, verdict.killed_by
         evidence = runner.log.of(runner.variant(mutant), killer)
-        if verdict.status == "error":
+        if verdict.status == "error" or verdict.refused:
             evidence |= _NEVER_REUSED
         probed = not runner.by_function or Kind.FUNCTION.of(f"{mutant.module}:") in evidence.dependencies
         by_test = killer is not None and evidence.by_test and evidence.finished and probed
-        fields = dataclasses.asdict(verdict) | {
-            "reached_by": () if verdict.killed else verdict.reached_by,  # other tests may come to reach it
-            "places": places.anchor(verdict.reason, runner.suite.files),
-        }
+        fields = dataclasses.asdict(verdict) | {"places": places.anchor(verdict.reason, runner.suite.files)}
         self._put(mutant.id, mutant, (killer, terms(mutant, killer)), fields, evidence, by_test)
 
     def recall(self, topic: str, mutant: Mutant) -> Any:

@@ -5,7 +5,10 @@ import sys
 from pathlib import Path
 
 from headcheck.engine.child import main, warm
+from headcheck.sandbox import hooks
 
 folder = Path(sys.argv[1])
 environment = pickle.loads((folder.parent / "environment").read_bytes())
+if not environment.policies:
+    hooks.supervise(folder)
 main.run(folder, prepare=lambda: warm.preload(environment))

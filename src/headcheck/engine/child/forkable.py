@@ -13,7 +13,8 @@ from typing import Any
 
 import psutil
 
-from headcheck.engine.child import forking
+from headcheck.sandbox.monitor import WRITING
+from headcheck.sandbox.processes import has_children
 
 MAX_OWN_MEMORY = 2**27  # of a parent in the middle of the suite, of which each slot keeps several
 _HARMLESS_FILES = ("/dev/null", "/dev/random", "/dev/urandom", "/proc/")
@@ -38,8 +39,8 @@ def _shared_memory() -> set[str]:
 class Forkable:
     """Watches a process from before the project's code runs in it."""
 
-    def __init__(self, private: Path, events: Path) -> None:
-        self._private, self._events = f"{private}{os.sep}", str(events)
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._events = f"{folder}{os.sep}", str(folder / "events")
         self._files, self._memory = _open_files(), _shared_memory()
         self._reached_out = False
 
@@ -55,22 +56,22 @@ class Forkable:
             not self._reached_out
             and all(target.startswith((*_HARMLESS_FILES, self._events)) for _, target in held)
             and len(list(Path("/proc/self/task").iterdir())) == 1  # CUDA has threads too
-            and not forking.has_children()
+            and not has_children()
             and _shared_memory() <= self._memory
             and not (mid_suite and psutil.Process().memory_full_info().uss > MAX_OWN_MEMORY)
         )
 
     def _writes_outside(self, event: str, arguments: tuple[Any, ...]) -> bool:
-        if isinstance(arguments[0], int) or (event == "open" and arguments[2] & os.O_ACCMODE == os.O_RDONLY):
+        if isinstance(arguments[0], int) or (event == "open" and not arguments[2] & WRITING):
             return False
         path = os.path.abspath(os.fsdecode(arguments[0]))  # noqa: PTH100 (no system call)
-        return not path.startswith((self._private, self._events, os.devnull)) and "__pycache__" not in path
+        return not path.startswith((self._folder, os.devnull)) and "__pycache__" not in path
 
     def _for_the_project(self) -> bool:
         """False for what a library does while it is imported, or a plugin while pytest starts."""
         frame: FrameType | None = sys._getframe()
         while frame is not None:
-            if frame.f_code.co_filename.startswith(self._private):
+            if frame.f_code.co_filename.startswith(self._folder):
                 return True
             module = frame.f_globals.get("__name__")
             if module in _ASK_THE_SYSTEM or (frame.f_code.co_name == "<module>" and module != "__main__"):

@@ -2,30 +2,16 @@
 
 import contextlib
 import ctypes
-import functools
 import os
 import select
 import signal
 import socket
-from collections.abc import Container
 from pathlib import Path
 
-import psutil
-
 from headcheck.engine.orders import NEW_PARENT, RUN
+from headcheck.sandbox.processes import adopt_orphans, kill_children
 
-_PR_SET_CHILD_SUBREAPER = 36
 _MADV_COLLAPSE = 25  # Linux 6.1 and later; elsewhere the call fails and nothing changes
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
-
-
-def adopt_orphans(adopt: bool = True) -> None:
-    """Become the parent of each descendant whose own parent ends."""
-    _libc().prctl(_PR_SET_CHILD_SUBREAPER, int(adopt), 0, 0, 0)
 
 
 def use_huge_pages() -> None:
@@ -36,28 +22,7 @@ def use_huge_pages() -> None:
             start, end = (int(address, 16) for address in fields[0].split("-"))
             start, end = start + -start % size, end - end % size
             if start < end:
-                _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
-
-
-def has_children() -> bool:
-    """Has this process a child, running or not yet reaped?"""
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return False
-    return True
-
-
-def kill_children(spare: Container[int] = ()) -> None:
-    """Kill and reap every child. Their children are then ours, so go on until there is none."""
-    while has_children() and (
-        victims := [process.pid for process in psutil.Process().children() if process.pid not in spare]
-    ):
-        for pid in victims:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        for pid in victims:
-            os.waitpid(pid, 0)
+                ctypes.pythonapi.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
 
 
 def serve(channel: int) -> int | None:
@@ -69,6 +34,7 @@ def serve(channel: int) -> int | None:
     line = socket.SocketType(fileno=channel)  # a suite may have replaced socket.socket
     wakeup, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.siginterrupt(signal.SIGCHLD, False)  # a call may be waiting for the supervisor
     earlier = signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
     try:
         while True:

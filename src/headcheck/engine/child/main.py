@@ -22,6 +22,7 @@ from headcheck.engine.child.tracing import Tracer
 from headcheck.engine.model import SESSION
 from headcheck.engine.orders import Orders
 from headcheck.engine.workspace import Workspace
+from headcheck.sandbox import PROTECTIONS, hooks
 
 
 def run(
@@ -59,6 +60,10 @@ def _set_up(
     emit = Emitter(space.events, orders.token)
     try:
         prepare()
+        policy = orders.settings.policy
+        if policy is None or policy.protections != PROTECTIONS.keys():
+            hooks.install(space.folder)
+        space.place(orders.suite)
         surroundings.enter(space, orders.suite, orders.subject, orders.environment.native)
         if channel is not None and orders.plan.fork is None:
             early, channel = parenting.wait_before_importing(space, orders, channel), None
@@ -67,7 +72,7 @@ def _set_up(
         native = orders.environment.native
         attachments.connect(emit if plan.attachments else None)
         generators = Generators(settings.seed, replace_entropy=not native)
-        session = Session(plan, space.root, emit, generators, Tracer(plan, subject, space.root), native)
+        session = Session(plan, space.root, emit, generators, Tracer(plan, subject, space), native)
         session.excused = settings.excused
         if subject.student_files:
             session.solution = reasons.Area(space.root, subject.student_files)

@@ -5,18 +5,37 @@ import os
 import struct
 import sys
 from collections.abc import Iterator
+from pathlib import Path
+
+from headcheck.support.trees import is_inside, is_installed
 
 _IN_OPEN, _IN_Q_OVERFLOW = 0x20, 0x4000
 _EVENT = struct.Struct("iIII")  # watch, mask, cookie, length of the name that follows
+MAX_LINKED = 4000  # the most files and folders that are watched behind links
+
+
+def _watched(top: str, root: str) -> list[str]:
+    """The folders under `top`, and what the links under `root` lead to outside it."""
+    found, linked = [top], 0
+    for folder in found:
+        for entry in os.scandir(folder) if Path(folder).is_dir() and os.access(folder, os.R_OK) else ():
+            if not (entry.is_dir() or entry.is_symlink()) or entry.name in ("__pycache__", ".git"):
+                continue
+            if is_inside(os.path.realpath(entry.path), top):
+                found += [] if entry.is_symlink() else [entry.path]
+            elif is_inside(folder, root) and linked < MAX_LINKED and os.access(entry.path, os.R_OK):
+                linked += 1
+                found += [] if is_installed(Path(entry.path)) else [entry.path]
+    return found
 
 
 class OpenedPaths:
     """An inotify watch on a tree. Raises OSError where there is none to be had, or it has lost events."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, top: str, root: str) -> None:
         if sys.platform != "linux":
             raise OSError("only Linux has inotify")
-        folders = [folder for folder, _, _ in os.walk(root) if not folder.endswith("__pycache__")]
+        folders = _watched(top, root)
         libc = ctypes.CDLL(None)
         self._events = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self._folders = {libc.inotify_add_watch(self._events, os.fsencode(f), _IN_OPEN): f for f in folders}

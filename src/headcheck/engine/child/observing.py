@@ -23,9 +23,13 @@ from typing import Any
 from headcheck.engine.caching.dependencies import Kind
 from headcheck.engine.child.native_reads import OpenedPaths
 from headcheck.engine.model import FLAGS
+from headcheck.engine.workspace import Workspace
 
 # Packages that read the suite in order to run it, and the parts of them that act for a test.
-_RUNNERS = ("_pytest.", "pytest.", "pluggy.", "hypothesis.", "_hypothesis_pytestplugin.", "headcheck.engine.")
+_RUNNERS = (
+    *("_pytest.", "pytest.", "pluggy.", "hypothesis.", "_hypothesis_pytestplugin."),
+    *("headcheck.engine.", "headcheck.sandbox."),
+)
 _FOR_A_TEST = ("_pytest._py.", "_pytest.monkeypatch.", "_pytest.legacypath.", f"{__name__}.")
 _IMPORT_SYSTEM = ("importlib._bootstrap", "_frozen_importlib", "zipimport.")
 # These start a process to learn about the machine, and not for the suite.
@@ -145,16 +149,17 @@ class Observer:
     and the modules and tests that they find there are recorded instead.
     """
 
-    def __init__(self, root: Path, native_reads: bool) -> None:
-        self._root = str(root)
+    def __init__(self, space: Workspace, native_reads: bool) -> None:
+        self._root, self._top, self._real_top = str(space.root), str(space.top), space.real_top
         # The launcher's folder holds the run's temporary files and orders, and has a new name every time.
-        self._ignored = (*SYSTEM_FOLDERS, f"{root.parents[2]}{sep}")
+        self._ignored = (*SYSTEM_FOLDERS, f"{space.folder.parent}{sep}")
+        self._above = {self._name(folder) for folder in space.root.parents}  # which are always there
         self._found: set[str] = set()
         self._opened: set[str] = set()  # by Python, since the last test
         self._watch: OpenedPaths | None = None
         if native_reads:
             try:
-                self._watch = OpenedPaths(self._root)
+                self._watch = OpenedPaths(self._top, self._root)
             except OSError:
                 self._found.add(Kind.NATIVE.of())
         handlers: dict[str, Callable[..., None]] = {
@@ -216,10 +221,12 @@ class Observer:
             return None
         if folder.startswith(f"{self._root}{sep}"):
             return full[len(self._root) + 1 :].replace(sep, "/") or "."
+        if self._real_top and folder.startswith(f"{self._top}{sep}"):  # beside the project
+            return str(self._real_top / full[len(self._top) + 1 :])
         return None if folder.startswith(self._ignored) or self._root.startswith(folder) else full
 
     def _is_in_tree(self, frame: FrameType) -> bool:
-        return str(frame.f_globals.get("__file__")).startswith(self._root)
+        return str(frame.f_globals.get("__file__")).startswith(self._top)
 
     def _asked_through(self) -> list[str] | None:
         """The standard library's functions through which the suite is asking, or None if a runner is."""
@@ -257,7 +264,11 @@ class Observer:
                 self._found.add(Kind.CONTENT.of(name))
 
     def _stat(self, path: object, answer: object) -> None:
-        if (name := self._name(path)) and (through := self._asked_through()) is not None:
+        if (
+            (name := self._name(path))
+            and name not in self._above
+            and (through := self._asked_through()) is not None
+        ):
             is_file = isinstance(answer, os.stat_result) and stat.S_ISREG(answer.st_mode)
             kind = Kind.CONTENT if is_file and _ASK_FOR_EXISTENCE.isdisjoint(through) else Kind.EXISTENCE
             self._found.add(kind.of(name))

@@ -22,10 +22,11 @@ from headcheck.engine.child.swapping import LiveCode
 from headcheck.engine.model import SESSION
 from headcheck.engine.orders import Orders
 from headcheck.engine.workspace import Workspace
+from headcheck.sandbox.processes import has_children, kill_children
 
 
 def _decline() -> NoReturn:
-    forking.kill_children()
+    kill_children()
     os._exit(1)
 
 
@@ -33,7 +34,7 @@ def next_orders(space: Workspace, emit: Emitter) -> Orders:
     """What a child of a parent is to do."""
     orders = Orders.take(space.orders)
     emit.reopen(space.events, orders.token)
-    os.chdir(space.root)  # it may have been laid out anew
+    os.chdir(space.start)  # it may have been laid out anew
     return orders
 
 
@@ -61,9 +62,9 @@ def wait_before_importing(space: Workspace, orders: Orders, channel: int) -> Ear
     files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     if (
         any(str(name).partition(".")[0] in own for name in plugins)
-        or any(isinstance(file, str) and file.startswith(str(space.root)) for file in files)
+        or any(isinstance(file, str) and file.startswith(str(space.top)) for file in files)
         or threading.active_count() > 1
-        or forking.has_children()
+        or has_children()
     ):
         _decline()
     gc.freeze()
@@ -81,7 +82,7 @@ class ImportedParent:
         self._space, self._session, self._emit = space, session, emit
         self._channel: int | None = channel
         self._compiled = orders.compiled  # what the Binder serves in place of the files
-        self._forkable = Forkable(space.private, space.events)
+        self._forkable = Forkable(space.folder)
         self._code = LiveCode({name: space.root / path for name, path in orders.subject.paths.items()})
         self._observing = True
         sys.addaudithook(self._observe)

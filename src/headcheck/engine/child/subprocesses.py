@@ -87,8 +87,20 @@ class Redirection:
         spec.loader.exec_module = load_and_patch
         return spec  # type: ignore[no-any-return]
 
-    def customize_site(self) -> None:
-        """Take effect in a new process, and then run the `sitecustomize` that this one hides."""
+    def customize_site(self, guarded: "str | None") -> None:
+        """Take effect in a new process, and then run the `sitecustomize` that this one hides.
+
+        `guarded` is the workspace's folder, if it has no supervisor and so needs the Python guard.
+        """
+        if guarded:
+            try:
+                from pathlib import Path
+
+                from headcheck.sandbox import hooks
+            except ImportError:  # another Python, which is then a program like any other
+                pass
+            else:
+                hooks.install(Path(guarded))
         self.install()
         sys.meta_path.insert(0, self)
         sys.path[:] = [entry for entry in sys.path if entry != self.entries[0]]

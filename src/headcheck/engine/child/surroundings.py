@@ -14,7 +14,8 @@ import hypothesis.configuration
 
 from headcheck.engine.child import subprocesses
 from headcheck.engine.model import Subject, Suite
-from headcheck.engine.workspace import Workspace, remove_tree
+from headcheck.engine.workspace import Workspace
+from headcheck.support.trees import remove_tree
 
 _SOURCE = Path(subprocesses.__file__).read_text("utf-8")
 # `python -I`, `python -E`, `env -i`, and a shell command that sets or removes the variable.
@@ -28,7 +29,7 @@ _installed: set[str] = set()  # the project's packages that this Python would fi
 
 def enter(space: Workspace, suite: Suite, subject: Subject, native: bool) -> None:
     """Do so for this process and, in a project's run, for those that its tests start."""
-    os.chdir(space.root)
+    os.chdir(space.start)
     tempfile.tempdir = os.environ["TMPDIR"] = str(space.temp)
     hypothesis.configuration.set_hypothesis_home_dir(space.temp)
     roots = [space.root / path for path in suite.import_roots]
@@ -51,7 +52,11 @@ def _redirect_subprocesses(space: Workspace, subject: Subject, roots: list[Path]
     packages = {name.partition(".")[0] for name in files}
     _installed.update(name for name in packages if name in sys.modules or importlib.util.find_spec(name))
     terms = [str(space.site), *map(str, roots)], str(space.private), mapped
-    script, text = space.site / "sitecustomize.py", f"{_SOURCE}\nRedirection{terms!r}.customize_site()\n"
+    guarded = None if space.ledger.supervised.exists() else str(space.folder)
+    script, text = (
+        space.site / "sitecustomize.py",
+        f"{_SOURCE}\nRedirection{terms!r}.customize_site({guarded!r})\n",
+    )
     if not script.exists() or script.read_text("utf-8") != text:
         remove_tree(space.site)  # with its bytecode
         space.site.mkdir()

@@ -13,6 +13,8 @@ from headcheck.engine.child.observing import START_A_PROCESS, SYSTEM_FOLDERS, Ob
 from headcheck.engine.child.surroundings import may_bypass
 from headcheck.engine.child.swapping import is_finding_doctests
 from headcheck.engine.model import FLAGS, Flags, Plan, Subject, Trait
+from headcheck.engine.workspace import Workspace
+from headcheck.sandbox.monitor import WRITING
 
 # The command and the environment, from the arguments of each event that has them.
 _COMMANDS: dict[str, Callable[..., tuple[Any, Any]]] = {
@@ -27,14 +29,14 @@ _ASK_THE_SYSTEM = tuple(str(Path(os.__file__).parent / name) for name in ("platf
 class Tracer:
     """Collects what a plan asks for: passed probes (`probes`), traits (`trace`), dependencies (`observe`)."""
 
-    def __init__(self, plan: Plan, subject: Subject, root: Path) -> None:
+    def __init__(self, plan: Plan, subject: Subject, space: Workspace) -> None:
         self._flags = Flags()
         self._traits: set[str] = set()
-        self._sources = {str(root / path) for path in subject.paths.values()}
-        self._known = (str(root.parent.parent), *SYSTEM_FOLDERS)
-        self._root = str(root)
+        self._sources = {str(space.root / path) for path in subject.paths.values()}
+        self._known = (str(space.folder), *SYSTEM_FOLDERS)
+        self._root = str(space.top)
         self._children: float | None = None  # their CPU time, from the end of collection on
-        self._observer = Observer(root, native_reads=plan.probes == "statements") if plan.observe else None
+        self._observer = Observer(space, native_reads=plan.probes == "statements") if plan.observe else None
         if plan.probes:
             setattr(builtins, FLAGS, self._flags)
         if plan.trace:
@@ -50,7 +52,7 @@ class Tracer:
                 self._traits.add(Trait.UNSTEADY)
             elif path.startswith(self._known):
                 return
-            elif arguments[2] & os.O_ACCMODE != os.O_RDONLY and "/__pycache__/" not in path:
+            elif arguments[2] & WRITING and "/__pycache__/" not in path:
                 self._traits.add(Trait.UNSTEADY)  # what it writes there outlives the run
         elif event in START_A_PROCESS and self._sources and self._for_the_suite():
             self._traits.add(Trait.SPAWNS)

@@ -14,7 +14,7 @@ import pytest
 from headcheck.engine.child import forking, hypothesis_internals, observing, pytest_internals
 from headcheck.engine.child.arguments import pytest_arguments
 from headcheck.engine.model import Environment, Plan, Suite
-from headcheck.engine.workspace import remove_tree
+from headcheck.support.trees import remove_tree
 
 _REHEARSAL = """
 import unittest, unittest.mock

@@ -16,11 +16,11 @@ from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner
 from headcheck.engine.validation import Cause, Drop, Validation, validate
 from headcheck.gate.finding.plan import Planned
-from headcheck.gate.project.git import GitError, git, git_paths, repository_of
-from headcheck.gate.project.snapshot import is_under, matches
 from headcheck.gate.project.target import Target, test_patterns
 from headcheck.support.errors import UsageError
 from headcheck.support.files import decode_source
+from headcheck.support.git import GitError, git, git_paths, repository_of
+from headcheck.support.trees import is_under, matches
 
 
 @dataclasses.dataclass(frozen=True)

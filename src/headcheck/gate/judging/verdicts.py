@@ -54,8 +54,8 @@ class Verdicts:
         )
 
         def done(verdict: Verdict) -> None:
-            reached_by = [] if verdict.killed else list(verdict.reached_by)
-            self.found[verdict.id] = dataclasses.asdict(verdict) | {"reached_by": reached_by}
+            lists = {"reached_by": list(verdict.reached_by), "refused": list(verdict.refused)}
+            self.found[verdict.id] = dataclasses.asdict(verdict) | lists
             if verdict.id not in self.reused:
                 self._progress.step()
 

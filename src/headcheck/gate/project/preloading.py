@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from headcheck.course.preloading import deferred_imports
 from headcheck.gate.project.layout import Layout, imported_names
-from headcheck.gate.project.snapshot import is_under
+from headcheck.support.trees import is_under
 
 # Slow to import, and safe to share between forks. A project names others with `preload`.
 _HEAVY = (

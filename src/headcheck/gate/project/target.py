@@ -2,21 +2,23 @@
 
 import fnmatch
 import glob
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from headcheck.engine.compiling import quiet_compile
+from headcheck.engine.mirror import mirror
 from headcheck.engine.model import TEXT_TABLES, Environment, Limits, Settings, Subject, Suite
 from headcheck.engine.runner import Variant
 from headcheck.gate.finding.depth import refuse_as_too_deep
-from headcheck.gate.project.git import git_ignored
 from headcheck.gate.project.layout import Layout, find_root, relative
 from headcheck.gate.project.preloading import libraries_to_preload
-from headcheck.gate.project.snapshot import is_under, matches, snapshot
 from headcheck.gate.settings import Config, pytest_setting, read_config, scored_options
 from headcheck.support.errors import UsageError
 from headcheck.support.files import MAX_TEXT_BYTES, decode_source
+from headcheck.support.git import git_ignored
+from headcheck.support.trees import is_under, matches
 
 _NOT_THE_PRODUCT = ("conftest.py", "setup.py", "noxfile.py")
 
@@ -105,13 +107,23 @@ def _unmutated(layout: Layout, code: list[str], chosen: list[str], homes: list[s
     return stems(path for path in others if is_under(path, homes)) | (stems(others) - stems(chosen))
 
 
+def _allowed(root: Path, patterns: Sequence[str]) -> tuple[str, ...]:
+    """The setting's entries as they are written, and each as a real path, in case it is one."""
+    paths = (os.path.realpath(root / os.path.expanduser(pattern)) for pattern in patterns)  # noqa: PTH111
+    return (*(pattern.replace("127.0.0.1:", "localhost:") for pattern in patterns), *paths)
+
+
 def project(
     sources: Sequence[Path],
     suites: Sequence[Path] = (),
     outputs: Sequence[Path] = (),
     settings: Path | None = None,
+    remote: bool = False,
 ) -> Target:
-    """The project that holds `sources`; with none, the one at the working directory, by its settings."""
+    """The project that holds `sources`; with none, the one at the working directory, by its settings.
+
+    A `remote` project is to be run on machines that may not have this one's disk.
+    """
     if missing := [path for path in (*sources, *suites) if not path.exists()]:
         raise UsageError(f"{missing[0]}: no such file or folder")
     root = find_root([*(sources or [Path.cwd()]), *suites])
@@ -121,7 +133,8 @@ def project(
     lists = [root / path for path in (config.baseline, config.equivalents) if path]
     written = [path.resolve() for path in (*outputs, *lists) if path.resolve().is_relative_to(root)]
     left_out = [*config.do_not_copy, *(glob.escape(path.relative_to(root).as_posix()) for path in written)]
-    files, executable = snapshot(root, [*homes, *tests], left_out)
+    tree = mirror(root, [*homes, *folders, *tests], left_out, carry_data=remote)
+    files = dict(tree.files)
 
     layout, patterns = Layout(root, files), test_patterns(root)
     built = [path for path in git_ignored(root) if not any(is_under(folder, [path]) for folder in folders)]
@@ -143,7 +156,7 @@ def project(
         if config.preload is None
         else config.preload
     )
-    suite = Suite(files, tuple(tests), options, tuple(bases), executable)
+    suite = Suite.of(replace(tree, files=files), tuple(tests), options=options, import_roots=tuple(bases))
     return Target(
         root,
         config,
@@ -153,7 +166,9 @@ def project(
             (*preload, *suite.calls_for(TEXT_TABLES)), tuple(sorted(paths)) if preload else (), native=True
         ),
         {name: path for name, path in paths.items() if path in chosen},
-        Settings(examples=config.examples),
-        Limits(config.timeout, 60 * config.timeout, config.memory_mib),
+        Settings(examples=config.examples, allow=_allowed(root, config.allow)),
+        Limits(
+            config.timeout, 60 * config.timeout, config.memory_mib or 4096, memory_grows=not config.memory_mib
+        ),
         unmutated=_unmutated(layout, code, chosen, [*homes, *config.source]),
     )

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from headcheck.gate.project.git import folder_in_repository
 from headcheck.gate.reporting import summary
 from headcheck.gate.reporting.ranking import Rank, ranked
 from headcheck.gate.reporting.report import Report, explanation, new_survivors
+from headcheck.support.git import folder_in_repository
 from headcheck.support.reporting.markup import printable
 
 PER_LEVEL = 10

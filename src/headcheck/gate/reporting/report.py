@@ -67,6 +67,8 @@ class Entry(TypedDict):
     evidence: str
     written: NotRequired[Written]
     quick: NotRequired[bool]  # a survivor that got only the tests that reach it
+    refused: NotRequired[list[str]]  # what a survivor tried outside the workspace
+    limit: NotRequired[str | None]  # the one that stopped its killer: time, memory, disk or processes
     skipped_tests: NotRequired[list[str]]  # that would likely have covered it
     killers: NotRequired[list[str]]  # under --matrix
 
@@ -210,6 +212,8 @@ def _sentences(entry: Entry, tests: int) -> list[str]:
     if entry["reason"]:
         label = "Listed as equivalent" if entry["status"] == "equivalent" else "No verdict"
         lines.append(f"{label}: {entry['reason']}")
+    if refused := entry.get("refused"):
+        lines.append(f"It tried to {listed(refused, 3)}. That was refused, and a refusal is no kill")
     written = entry.get("written")
     if entry["kind"] == "indistinct" and written and written["test"]:
         lines.append("The tests' inputs did not tell it from the original, but another input does")
@@ -220,7 +224,7 @@ def _sentences(entry: Entry, tests: int) -> list[str]:
         lines.append(f"No test written: {UNWRITTEN[why]}" if why else f"Test written: {written['test']}")
     if reached := entry["reached_by"]:
         lines.append(f"Reached by {listed(reached, tests)}")
-    elif entry["status"] in ("survived", "uncovered"):
+    elif entry["status"] in ("survived", "uncovered") and not refused:
         passes = "The tests that reach it pass" if entry.get("quick") else "The whole suite passes with it"
         lines.append("No test reaches it" if entry["status"] == "uncovered" else passes)
     if entry.get("quick"):

@@ -12,6 +12,7 @@ from headcheck.gate.reporting.report import (
     is_killed,
     left_out,
     percent,
+    place,
     skipped,
     tally,
     unloadable,
@@ -37,6 +38,12 @@ def stale_line(stale: Stale) -> str:
 def stale_equivalents(report: Report) -> list[str]:
     """A sentence for each stale entry that fails the gate."""
     return [stale_line(stale) for stale in report["stale"] if stale["list"] == "equivalents"]
+
+
+def stopped_lines(report: Report) -> list[str]:
+    """A line for each mutant that no test failed on, and that a limit stopped."""
+    stopped = (entry for entry in report["mutants"] if entry.get("limit"))
+    return [f"{e['id']}  {place(e)}  {short_form(e)}: {e['killed_by']} {e['reason']}" for e in stopped]
 
 
 def left_out_lines(report: Report) -> list[tuple[str, bool]]:

@@ -124,6 +124,7 @@ class GateReport(reporting.Report):
                 f"{file}:{first}{f'-{last}' * (last > first)}: no test runs this change: {code}"
                 for file, first, last, code in summary.untested_ranges(report)
             ],
+            "STOPPED": summary.stopped_lines(report),
             "LEFT OUT": [line for line, _ in summary.left_out_lines(report)],
             "STALE": summary.stale_equivalents(report),
         }
