@@ -92,7 +92,7 @@ def test_where_the_sandbox_is_forbidden_it_grades_and_says_so(stand_in, course, 
     tree = stand_in("gradescope", "--assignment", course).borrow_python().hand_in(good_work)
     result = tree.run(sys.executable, "-c", FORBID)
     assert result["score"] == EARNED["gradescope"]
-    assert "without these protections: files, network, system, processes" in result["output"]
+    assert "the files protection is off" in tree.log and "protection" not in result["output"]
     assert result["extra_data"]["protections"] == ["limits"]
 
 

@@ -144,7 +144,7 @@ def test_the_python_interface_returns_the_class_and_prints_nothing(graded, capsy
     assert (bool(report), report.reused) == (False, 5)
     assert [student["points"] for student in report.students] == [0, 10, 1, None, 0, None]
     assert 'errors="2"' in report.render("junit") and "Pitfalls most missed" in report.render("html")
-    with pytest.raises(api.UsageError, match="write the year first"):
+    with pytest.raises(api.UsageError, match="add --date-order"):
         api.grade(graded.root / "class.zip", graded.out, due="1/2/2026", **keywords)
 
 
@@ -179,6 +179,34 @@ def test_someone_elses_files_are_not_overwritten(lay_out, name):
         True,
         "mine",
     )
+
+
+def test_an_override_that_is_older_than_the_work_is_flagged_until_it_is_confirmed(lay_out, tmp_path):
+    root, out, sheet = lay_out({"a/notes.rar": ""}), tmp_path / "out", tmp_path / "o.csv"
+    flagged = []
+    for work, reason in (("", "broken"), (WEAK, "broken"), (WEAK, "broken"), (WEAK, "still")):
+        sheet.write_text(f"submission,points,reason,score\na,5,{reason},9\n")
+        if work:
+            (root / "a" / "test_a.py").write_text(work)
+        text = grade(root, out, "--overrides", sheet)[1]
+        flagged.append("The override for a is older than their work, which now earns 1." in text)
+        assert "Look at: o.csv: these columns are not read, and change no grade: score." in text
+    assert flagged == [False, True, True, False]
+
+
+def test_the_page_groups_the_class_by_fault_and_doubts_what_nearly_all_fail(lay_out, tmp_path):
+    closed = REFERENCE.replace("point < end", "point <= end")
+    files = {f"s{n}/intervals.py": closed for n in range(3)} | {
+        "s0/intervals.py": closed.replace("<= merged", "< merged")
+    }
+    _, text = grade(lay_out(files), tmp_path / "out", "--hints", "none")
+    assert "The assignment may be at fault: at least 3 of 3 implementations fail test_covers." in text
+    page = " ".join(re.sub("<[^>]*>", " ", (tmp_path / "out" / "index.html").read_text("utf-8")).split())
+    assert (
+        "closed the end is held s0 , s1 , s2 3 (100%) touching intervals that touch stay apart s0 1" in page
+    )
+    assert "Submission merge covers length refusals Mean 67% 0% 100% 100% s0 0 0 s1 0" in page
+    assert "known fault" not in (tmp_path / "out" / "feedback" / "s0.txt").read_text("utf-8")
 
 
 def test_a_damaged_record_is_graded_again(graded):
@@ -222,7 +250,7 @@ def test_a_broken_setup_is_not_a_class_of_zeros(lay_out, tmp_path):
 @pytest.mark.parametrize("part", ["mutate", "verify"])
 def test_work_earns_nothing_only_where_a_trivial_control_runs(part, tmp_path, monkeypatch):
     problems = iter(["theirs", "ours", "theirs", None, "theirs"])
-    monkeypatch.setattr(grader, "check_folder", lambda *_: None)
+    monkeypatch.setattr(grader, "check_folder", lambda *_: SimpleNamespace(findings=[], unexplained=[]))
     monkeypatch.setattr(
         grader, "check_report", lambda _: {"mutate": None, "verify": None, part: {"problem": next(problems)}}
     )

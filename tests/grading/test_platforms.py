@@ -139,7 +139,7 @@ def test_moodle_groups_go_to_their_members_whatever_their_numbers(enrolled):
 
 def test_an_override_for_a_group_counts_for_each_member_without_their_own(enrolled, tmp_path):
     (tmp_path / "o.csv").write_text("submission,points\nStudent Gamma,1\nOwls,2\n")
-    overrides = read_overrides(tmp_path / "o.csv", list(enrolled(GROUPS, MOODLE)[0].values()))
+    overrides = read_overrides(tmp_path / "o.csv", list(enrolled(GROUPS, MOODLE)[0].values()))[0]
     assert overrides == {"Student Alpha": Override(2), "Student Gamma": Override(1)}
 
 

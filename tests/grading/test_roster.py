@@ -132,7 +132,7 @@ def test_what_the_reader_assumes_or_skips_is_told(saved, caplog):
     caplog.clear()
     with using_encoding("cp1251"):
         students, _ = enrol([handed_in("Студент А")], read_roster(sheet))
-        overrides = read_overrides(saved("submission,points\nСтудент А,3\n", "cp1251"), students)
+        overrides = read_overrides(saved("submission,points\nСтудент А,3\n", "cp1251"), students)[0]
     assert (students[0].person.student_id, overrides) == ("1", {"Студент А": Override(3)})
     assert caplog.messages == [skipped]
 
@@ -159,14 +159,14 @@ STUDENTS = enrol(
     ],
 )
 def test_overrides_as_people_save_them(saved, text, encoding):
-    assert read_overrides(saved(text, encoding), STUDENTS) == {
+    assert read_overrides(saved(text, encoding), STUDENTS)[0] == {
         "Student Á": Override(7.5, reason="ill, excused")
     }
 
 
 def test_a_name_copied_from_grades_csv_is_found(saved):
     text = to_csv([["submission", "adjust", "passed"], ["=b", -1, True]])
-    assert read_overrides(saved(text), STUDENTS) == {"=b": Override(adjust=-1, passed=True)}
+    assert read_overrides(saved(text), STUDENTS)[0] == {"=b": Override(adjust=-1, passed=True)}
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_an_override_that_cannot_be_applied_is_an_error(saved, row, message):
         ("a\nb\n", "no header row found"),
         ("name\n", "no students"),
         ("name\na\na\n", "line 3: a is listed twice"),
-        ("name,due\na,01/02/2026\n", "line 2: due is '01/02/2026': write the year first"),
+        ("name,due\na,01/02/2026\n", "line 2: due is '01/02/2026': .* add --date-order"),
         ("name,id\na,1.23E+11\n", "a spreadsheet has rounded it"),
         ("name,email,Email\na,b,c\n", "two columns are headed email"),
         ("PK\x03\x04", "save it as CSV"),
@@ -206,6 +206,33 @@ def test_an_override_that_cannot_be_applied_is_an_error(saved, row, message):
 def test_a_bad_roster_names_its_fault(saved, text, message):
     with pytest.raises(UsageError, match=rf"sheet\.csv.*{message}"):
         read_roster(saved(text))
+
+
+@pytest.mark.parametrize(
+    ("cells", "order", "days"),
+    [
+        (["3/25/2026 20:10:00"], None, ["03-25 20:10"]),
+        (["25.03.2026, 8:10 PM", "4.3.2026"], None, ["03-25 20:10", "03-04 00:00"]),
+        (["3/25/2026", "4/3/26"], None, ["03-25 00:00", "04-03 00:00"]),
+        (["4/4/2026"], None, ["04-04 00:00"]),
+        (["4/3/2026"], "dmy", ["03-04 00:00"]),
+        (["3/25/2026", "25/3/2026", "4/3/2026"], None, "line 4: .* add --date-order"),
+        (["25/3/26"], None, "add --date-order"),
+        (["3/25/2026"], "dmy", "no such day in the order dmy"),
+    ],
+)
+def test_a_date_with_slashes_is_read_where_it_has_one_reading(saved, cells, order, days):
+    path = saved("name;submitted\n" + "".join(f"s{n};{cell}\n" for n, cell in enumerate(cells)))
+    if isinstance(days, str):
+        with pytest.raises(UsageError, match=days):
+            read_roster(path, order)
+    else:
+        assert [f"{entry.submitted:%m-%d %H:%M}" for entry in read_roster(path, order)] == days
+
+
+def test_a_status_means_late_only_in_a_moodle_worksheet(saved, caplog):
+    (entry,) = read_roster(saved("name,status,days over\na,Enrolled (late add),3\n"))
+    assert entry.late is None and "not read: days over" in caplog.text
 
 
 def test_no_cell_is_a_formula():

@@ -54,10 +54,9 @@ def texts(found):
         *("Test_Heads.py", "test heads.py", "test-heads.py"),
     ],
 )
-def test_a_changed_name_is_restored_with_a_note(work, name):
+def test_a_changed_name_is_restored(work, name):
     found = work({name: NEW})
     assert texts(found) == {"test_heads.py": NEW}
-    assert found.notes[0].startswith(f"{name} was read as test_heads.py")
 
 
 @pytest.mark.parametrize("name", ["heads-2.py", "Heads.py", "HEADS (1).PY", "heads.py.txt"])
@@ -151,8 +150,7 @@ def test_an_environment_is_ignored_and_work_beside_it_is_kept(work, environment)
     parts = ("pyvenv.cfg", "bin/activate_this.py", "lib/python3.11/test_theirs.py")
     found = work({"test_heads.py": NEW, ".git/config": "", **{environment + part: OLD for part in parts}})
     assert texts(found) == {"test_heads.py": NEW}
-    assert found.notes == [f"Ignored: .git, {environment}bin, {environment}lib, {environment}pyvenv.cfg."]
-    assert not found.incomplete
+    assert not found.notes and not found.incomplete
 
 
 def test_the_digest_follows_the_work_and_not_its_wrapping(lay_out, zipped):

@@ -3,10 +3,12 @@
 import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import jsonschema
 import pytest
 
+from headcheck.course import copies
 from headcheck.course.assignment import load_assignment
 from headcheck.course.check import check_folder
 from headcheck.course.documents import check_report
@@ -224,7 +226,10 @@ def check(tmp_path, executor):
         for path, data in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
-        report = check_report(check_folder(tmp_path, load_assignment(EXAMPLE), executor, Options()))
+        with mock.patch.object(
+            copies, "copies_of_properties", return_value=({}, [])
+        ):  # TESTS stand for theirs
+            report = check_report(check_folder(tmp_path, load_assignment(EXAMPLE), executor, Options()))
         assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == files
         jsonschema.validate(report, schema("check"))
         return report

@@ -52,7 +52,7 @@ def test_files_saved_on_windows_are_the_same_assignment(example, intervals, enco
 
 def test_the_example_is_sound(cli, example):
     code, out, _ = cli("assignment", example)
-    assert (code, out.count("ok  "), out.splitlines()[-1]) == (0, 5, "intervals is ready to hand out.")
+    assert (code, out.count("ok  "), out.splitlines()[-1]) == (0, 6, "intervals is ready to hand out.")
 
 
 def test_a_weak_model_suite_a_wrong_decoy_and_a_broken_mutant_are_named(cli, example):

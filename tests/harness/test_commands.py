@@ -32,7 +32,7 @@ def test_the_students_loop(cli, example, tmp_path):
     work, report, chosen = tmp_path / "my work", tmp_path / "report.json", ("--assignment", example)
     assert cli("start", work, *chosen)[0] == 0
     code, out, _ = cli("check", work, *chosen)
-    assert (code, "5 not written yet" in out) == (1, True)
+    assert (code, "nothing is written yet" in out) == (1, True)
     code, out, _ = cli("diff", work, *chosen)
     assert (code, "merged" in out) == (1, False)
 

@@ -80,7 +80,8 @@ def test_nor_can_the_fast_pool(check, heads, line, refusal):
 
 
 def test_stubs_show_as_not_written_and_earn_nothing(check, heads):
-    files = {"heads.py": stubs(heads.reference, heads.public), "test_heads.py": heads.example.read_text()}
+    begun = stubs(heads.reference, heads.public) + "\nbegun = True\n"
+    files = {"heads.py": begun, "test_heads.py": heads.example.read_text()}
     report = check(files, assignment=heads)
     assert report["verify"]["score"] == 0
     assert all(found["unwritten"] for found in report["verify"]["properties"] if found["status"] == "failed")

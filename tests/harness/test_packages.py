@@ -57,7 +57,7 @@ def shapes(folder):
 
 def test_the_example_is_sound_and_has_no_warning():
     report = api.assignment(RETRIEVAL)
-    assert [(check["faults"], check["warnings"]) for check in report.checks] == [([], [])] * 5
+    assert [(check["faults"], check["warnings"]) for check in report.checks] == [([], [])] * 6
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_modules_side_by_side_are_all_under_test(check, folder):
             "tests/test_ab.py": "import a, b\ndef test_two(): assert b.two() == 2",
         }
     )
-    work = {"a.py": "def one(): return 1", "test_b.py": "import b\ndef test_two(): assert b.two() == 2"}
+    work = {"a.py": "def one(): return 1", "test_b.py": "import b\ndef test_mine(): assert b.two() == 2"}
     report = check(work | {"b.py": "def two(): return 5"}, load_assignment(course))
     assert (report["verify"]["score"], report["mutate"]["score"]) == (0, 1)
     assert check(work | {"b.py": "def two(): return 2"}, load_assignment(course))["passed"]
@@ -167,10 +167,10 @@ def test_generated_mutants_come_from_every_file(shapes):
 
 def test_diff_compares_file_by_file(tmp_path):
     shutil.copytree(RETRIEVAL / "solution", tmp_path / "work")
-    shutil.copytree(RETRIEVAL / "tests", tmp_path / "work" / "tests")
+    (tmp_path / "assignment.toml").write_text(f"extends = {str(RETRIEVAL)!r}\n[points]\ntests = 0")
     text = tmp_path / "work" / "retrieval" / "text.py"
     text.write_text(f"{text.read_text()}# mine\n")
-    lines = api.diff(tmp_path / "work", assignment=RETRIEVAL).diff.splitlines()
+    lines = api.diff(tmp_path / "work", assignment=tmp_path).diff.splitlines()
     assert [line for line in lines if line[0] in "+-"][1:] == [
         "+++ the reference's retrieval/text.py",
         "-# mine",

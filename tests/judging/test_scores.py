@@ -219,7 +219,7 @@ def test_without_mutants_nothing_is_run(world):
     assignment = w.assignment([])
     result = mutate(assignment, w, options, w.suite, "theirs")
     assert result == MutateResult(
-        assignment, options, "theirs", False, [], {}, None, None, {}, frozenset(), None
+        assignment, options, "theirs", False, [], {}, None, None, {}, [], {}, frozenset(), None
     )
     assert result.passed and w.jobs == []
 

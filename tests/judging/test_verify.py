@@ -45,7 +45,7 @@ DETAILS = {"counterexample": "x=1", "expected": "2", "actual": "3"}
     ("ending", "expected"),
     [
         ({"status": "skipped", "error": "Skipped"}, {"passed": True, "reason": "does not apply: why"}),
-        ({"status": "skipped", "error": "XFailed"}, {"passed": False, "reason": "skipped: why"}),
+        ({"status": "skipped", "error": "XFailed"}, {"passed": True, "reason": "does not apply: why"}),
         ({"status": "failed", "error": "Skipped"}, {"passed": False, "reason": "why"}),
         (
             {"status": "failed", "error": "NotImplementedError"},
@@ -60,10 +60,14 @@ def test_kinds_of_ending(world, ending, expected):
 
 
 def test_a_property_that_did_not_report_has_not_passed(world):
-    w = world({"test_a": lambda m, run: run.takes(99), "test_b": passes}, text=TEXT)
-    reason = "not run: an earlier property of its group did not finish"
-    assert verified(w).properties[1:] == [Property("test_b", "t.py", "Also.", False, reason=reason)]
-    assert [found.failure for found in verified(w).properties] == [FailureKind.UNFINISHED] * 2
+    w = world({"test_a": passes}, text=TEXT)
+    w.run = lambda job: Record(finished=True)
+    assert [
+        (found.name, found.passed, found.failure, found.obstacle) for found in verified(w).properties
+    ] == [
+        ("test_a", False, FailureKind.UNFINISHED, "not-run"),
+        ("test_b", False, FailureKind.UNFINISHED, "not-run"),
+    ]
 
 
 def test_a_file_that_cannot_be_loaded_fails_under_its_own_name(world):
@@ -81,7 +85,7 @@ def test_a_solution_that_cannot_be_imported_is_tried_once(world):
     w = world({"a.py::test_a": passes, "b.py::test_a": passes}, independent=True, text=TEXT)
     result = verified(w, b"1 / 0")
     assert result.problem == "it cannot be imported: division by zero" == result.properties[-1].reason
-    assert (result.passed, result.score, len(w.jobs)) == (False, 0, 1)
+    assert (result.passed, result.score, len(w.jobs)) == (False, 0, 2)  # and one to list the cases
 
 
 def test_a_violation_fails_a_solution_whose_properties_hold(world):
@@ -103,9 +107,9 @@ def test_no_properties_is_no_verdict(world):
 
 @pytest.mark.parametrize(
     ("source", "unscored", "score"),
-    [(WRONG, ("test_b",), 0.5), (WRONG, ("test_a",), 2 / 3), (RIGHT, ("t.py",), 1), (WRONG, ("t.py",), 0)],
+    [(WRONG, ("test_b",), 0.5), (WRONG, ("test_a",), 1), (RIGHT, ("t.py",), 1), (WRONG, ("t.py",), 0)],
 )
-def test_an_unscored_property_earns_nothing_but_still_costs(world, source, unscored, score):
+def test_an_unscored_property_counts_for_nobody(world, source, unscored, score):
     w = world({"test_a": adds, "test_b": passes, "test_c": passes})
     assert verified(w, source, points=Points(unscored=unscored)).score == score
 

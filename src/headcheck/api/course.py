@@ -81,13 +81,13 @@ def _running(
             options.progress.clear()
 
 
-def _report(document: dict[str, Any], work: Place | None, named: Place) -> CourseReport:
+def _report(document: dict[str, Any], work: Place | None, named: Place, brief: bool = False) -> CourseReport:
     from headcheck.course.runs import suggest_assignment
     from headcheck.course.view import CourseReport
 
     if work is not None and not document["passed"]:
         suggest_assignment(Path(work), os.fspath(named))
-    return CourseReport(document)
+    return CourseReport(document, brief)
 
 
 def verify(
@@ -107,7 +107,7 @@ def verify(
 
     `file` is a module, a package, or a folder that holds one; the default is the reference.
     """
-    from headcheck.course import verify as verifying
+    from headcheck.course.check import verify_work
     from headcheck.course.documents import verify_report
     from headcheck.course.runs import solution_at
 
@@ -115,8 +115,8 @@ def verify(
         assignment, seed, jobs, scheduler, timeout, no_cache, encoding, progress, profile=profile
     ) as run:
         path, solution = (None, None) if file is None else solution_at(Path(file), run[0])
-        result = verifying.verify(*run, solution, str(path or "the reference"))
-    return _report(verify_report(result), file, assignment)
+        result, groups = verify_work(*run, solution, str(path or "the reference"), student=False)
+    return _report(verify_report(result, groups), file, assignment)
 
 
 def mutate(
@@ -162,6 +162,8 @@ def check(
     folder: Place | None = None,
     *,
     assignment: Place = "heads",
+    only: str | None = None,
+    all_findings: bool = False,
     hints: str | None = None,
     matrix: bool = False,
     all_mutants: bool = False,
@@ -176,15 +178,16 @@ def check(
 ) -> CourseReport:
     """Verify a folder's implementation and grade its tests; by default, the reference and the properties.
 
-    The keywords are those of `mutate`.
+    `only` names one function, class or part to check. The text has the first three findings unless
+    `all_findings` is set; the JSON has all. The other keywords are those of `mutate`.
     """
     from headcheck.course.check import check_assignment, check_folder
     from headcheck.course.documents import check_report
 
-    choices = {"profile": profile, "hints": hints, "matrix": matrix, "all_mutants": all_mutants}
+    choices = {"profile": profile, "hints": hints, "matrix": matrix, "all_mutants": all_mutants, "only": only}
     with _running(assignment, seed, jobs, scheduler, timeout, no_cache, encoding, progress, **choices) as run:
         result = check_assignment(*run) if folder is None else check_folder(Path(folder), *run)
-    return _report(check_report(result), folder, assignment)
+    return _report(check_report(result), folder, assignment, brief=not all_findings)
 
 
 def start(folder: Place, *, assignment: Place = "heads", encoding: str | None = None) -> StartReport:

@@ -26,11 +26,13 @@ __all__ = ["PLATFORMS", "bundle", "grade"]
 PLATFORMS = tuple(_PLATFORMS)
 
 
-def _deadline(due: str | None) -> datetime | None:
-    from headcheck.grading.tables import parse_moment
+def _deadline(due: str | None, order: str | None) -> datetime | None:
+    from headcheck.grading.tables import DATE_ORDERS, parse_moment
+    from headcheck.support.choices import require_choice
 
+    require_choice("date_order", order, DATE_ORDERS)
     try:
-        return None if due is None else parse_moment(due, day_ends=True)
+        return None if due is None else parse_moment(due, day_ends=True, order=order)
     except ValueError as problem:
         raise UsageError(f"--due {due!r}: {problem}") from None
 
@@ -42,6 +44,7 @@ def grade(
     assignment: Place | None = None,
     roster: Place | None = None,
     due: str | datetime | None = None,
+    date_order: str | None = None,
     overrides: Place | None = None,
     column: str | None = None,
     hints: str | None = None,
@@ -62,6 +65,7 @@ def grade(
     `out` runs only what has changed. `log` is called with a line on the class, and one as each student ends.
 
     `roster` and `overrides` are CSV files, `due` is the deadline, and `column` is the heading in canvas.csv.
+    `date_order` is "dmy" or "mdy", for dates with two readings.
     `out` remembers those, the assignment, `hints`, `seed`, `timeout` and `encoding`, and refuses another
     assignment. In a new folder the assignment is "heads" unless one is named.
     With `only`, that student's grade is made again, with the recorded seed unless `seed` is given, and no
@@ -81,7 +85,7 @@ def grade(
         "overrides": overrides,
         "column": column,
     }
-    given |= {"due": due and str(due), "encoding": encoding or named_encoding()}
+    given |= {"due": due and str(due), "date_order": date_order, "encoding": encoding or named_encoding()}
     chosen = memory.fill_in(given | {"hints": hints, "seed": seed, "timeout": timeout})
     with using_encoding(chosen["encoding"]):
         loaded = load_assignment(os.fspath(chosen["assignment"] or "heads"))
@@ -95,11 +99,19 @@ def grade(
             progress=progress,
         )
         listed, decided = (chosen[key] and Path(chosen[key]) for key in ("roster", "overrides"))
-        deadline = _deadline(chosen["due"])
+        deadline = _deadline(chosen["due"], chosen["date_order"])
         try:
             with (
                 opened(
-                    Path(source), Path(out), loaded, listed, decided, deadline, allow_uncontained, log or str
+                    Path(source),
+                    Path(out),
+                    loaded,
+                    listed,
+                    decided,
+                    deadline,
+                    chosen["date_order"],
+                    allow_uncontained,
+                    log or str,
                 ) as found,
                 open_executor(jobs, scheduler) as executor,
             ):

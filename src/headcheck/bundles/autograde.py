@@ -36,11 +36,11 @@ def _graded(record: Document, assignment: Assignment) -> Grade:
         return Grade("\n".join([headline, *causes, "So far:", *account, "", text]))
     verify = str(CourseReport(check["verify"])) if check["verify"] else ""
     parts = []
-    if check["mutate"]["mutants"]:
+    if check["mutate"]["mutants"] and weights.tests:
         rest = text.replace(verify, "", 1).lstrip("\n")
         parts.append(Section("Your tests", marks.tests, weights.tests, check["mutate"]["passed"], rest))
     if verify or weights.implementation:
-        name, passed = f"{assignment.module}.py", bool(verify) and check["verify"]["passed"]
+        name, passed = assignment.handed_in_as, bool(verify) and check["verify"]["passed"]
         said = verify or f"No {name} was handed in."
         parts.append(Section(f"Your {name}", marks.implementation, weights.implementation, passed, said))
     headline = (
@@ -75,9 +75,7 @@ def grade(settings: Document, bundle: Path, folder: Path, results: Path) -> Grad
         print(f"headcheck: the {each.name} protection is off: {each.detail}", file=sys.stderr)
     if missing:
         print(f"headcheck: {sandbox.cure(missing)}", file=sys.stderr)
-    names = ", ".join(each.name for each in missing)
-    said = f"\nThis platform forbids part of the sandbox. Graded without these protections: {names}."
-    return replace(result, summary=result.summary + (said if missing else ""), protections=tuple(on))
+    return replace(result, protections=tuple(on))
 
 
 def main(settings_file: Path, folder: Path, results: Path) -> None:

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--assignment", metavar="NAME_OR_TOML", help=text)
     add("--roster", type=Path, metavar="CSV", help="the class list, to show missing work and fill in ids")
     add("--due", metavar="TIME", help="work submitted after this is shown as late")
+    add("--date-order", choices=("dmy", "mdy"), help="how to read a date such as 3/4/2026")
     add("--overrides", type=Path, metavar="CSV", help="your own decisions (default: DIR/overrides.csv)")
     add("--column", metavar="TITLE", help="the assignment's column in Canvas (default: its name)")
     text = "how much the feedback says of survivors, up to what the assignment allows"
@@ -46,7 +47,17 @@ def _say(text: str) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    flags = ("assignment", "roster", "due", "overrides", "column", "hints", "only", "allow_uncontained")
+    flags = (
+        "assignment",
+        "roster",
+        "due",
+        "date_order",
+        "overrides",
+        "column",
+        "hints",
+        "only",
+        "allow_uncontained",
+    )
     keywords = {name: getattr(arguments, name) for name in flags} | common.executor_keywords(arguments)
     report = api.grade(arguments.source, arguments.out, log=_say, **keywords)
     _say("\n".join(["", *report.summary()]))

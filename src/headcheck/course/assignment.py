@@ -73,6 +73,11 @@ class Assignment:
         return stub_files(self.files, self.public_modules)
 
     @property
+    def handed_in_as(self) -> str:
+        """What messages call a student's implementation."""
+        return self.module if self.is_package else f"{self.module}.py"
+
+    @property
     def is_package(self) -> bool:
         """Whether the reference is a package."""
         return f"{self.module}/__init__.py" in self.files
@@ -107,6 +112,11 @@ class Assignment:
     def public(self) -> tuple[str, ...]:
         """The names that tests may see of `module` itself."""
         return self.public_modules[self.module]
+
+    @property
+    def names(self) -> list[str]:
+        """All that tests may see, of any module."""
+        return [name for names in self.public_modules.values() for name in names]
 
     def forwarders(self, present: Mapping[str, object]) -> dict[str, str]:
         """A module for each public submodule that an implementation lacks, to hand on the package's names."""

@@ -32,9 +32,9 @@ class DiffReport(Report):
             yield Code(f"{self['implementation']} is the same as the reference.")
 
 
-def _unified_diff(entry: Path, assignment: Assignment) -> str:
+def _unified_diff(entry: Path, folder: Path, assignment: Assignment) -> str:
     """File by file. Of the student's helpers, only those that the reference has too are compared."""
-    taken = take_solution(entry, assignment.module, confined=True, also=assignment.siblings)
+    taken = take_solution(entry, assignment.module, within=folder, also=assignment.siblings)
     theirs = {path: data.decode() for path, data in taken.items() if path.endswith(".py")}
     own = [path for path in theirs if top_of(module_name(path)) == assignment.module]
     paths = sorted({*own, *assignment.files})
@@ -62,6 +62,6 @@ def diff(folder: Path, assignment: Assignment, executor: Executor, options: Opti
             "passed": result.passed,
             "implementation": str(file),
             "check": check_report(result),
-            "diff": _unified_diff(file, assignment) if result.passed else None,
+            "diff": _unified_diff(file, folder, assignment) if result.passed else None,
         }
     )

@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
+from collections.abc import Collection, Sequence
 
 from headcheck import __version__
 from headcheck.course.assignment import HELD_OUT, HINT_LEVELS
 from headcheck.course.check import CheckResult
-from headcheck.course.findings import findings
-from headcheck.course.marks import Document
+from headcheck.course.findings import FailureGroup
+from headcheck.course.marks import Document, mark, maximum
 from headcheck.course.mutate import MutateResult
 from headcheck.course.patches import Curated
 from headcheck.course.points import by_part, overall
@@ -51,20 +52,43 @@ def _property(found: Property, number: int) -> Document:
     }
 
 
-def _findings(result: VerifyResult) -> list[Document]:
+def _known_fault(mutant: Curated | None, result: VerifyResult, killed: Collection[str]) -> Document | None:
+    """What a reader may learn of the mutant that fails as their code does."""
+    assignment = result.assignment
+    level = result.options.hints or assignment.hint_level
+    if mutant is None or mutant.held_out or level == "none":
+        return None
+    told = {"id": mutant.id, "function": mutant.function}
+    if level != "function":
+        told["symptom"] = mutant.symptom
+    earns = (
+        mutant.graded and assignment.points.tests and mutant.id not in killed
+    )  # then its title is an answer
+    if level == "witness" or (level == "symptom" and not earns):
+        told["title"] = mutant.title
+    return told
+
+
+def _findings(
+    result: VerifyResult, groups: Sequence[FailureGroup], killed: Collection[str]
+) -> list[Document]:
     place = {id(found): number for number, found in enumerate(result.properties)}
     return [
         {
-            "kind": finding.kind.value,
-            "raised": finding.properties[0].raised,
-            "line": finding.properties[0].line,
-            "properties": [place[id(found)] for found in finding.properties],
+            "kind": group.kind.value,
+            "raised": group.properties[0].raised,
+            "line": group.properties[0].line,
+            "rounding": group.properties[0].rounding,
+            "known_fault": _known_fault(group.mutant, result, killed),
+            "properties": [place[id(found)] for found in group.properties],
         }
-        for finding in findings(result)
+        for group in groups
     ]
 
 
-def verify_report(result: VerifyResult) -> Document:
+def verify_report(
+    result: VerifyResult, groups: Sequence[FailureGroup], killed: Collection[str] = ()
+) -> Document:
     """The document of schemas/verify.json."""
     points, numbers = result.assignment.points, itertools.accumulate(p.held_out for p in result.properties)
     tally = overall(points, result.results)
@@ -78,7 +102,9 @@ def verify_report(result: VerifyResult) -> Document:
         "problem": result.problem,
         "problem_kind": result.problem_kind and result.problem_kind.value,
         "properties": list(map(_property, result.properties, numbers)),
-        "findings": _findings(result),
+        "findings": _findings(result, groups, killed),
+        "untouched": result.untouched,
+        "only": result.options.only,
     }
 
 
@@ -88,6 +114,8 @@ def _described(mutant: Curated, verdict: Verdict, level: str, result: MutateResu
     told: Document = {}
     if step >= 1:
         told["function"] = mutant.function
+    if noticing := result.noticed.get(mutant.id):
+        told["noticed_by"] = noticing
     if step >= 3 or (step == 2 and verdict.killed):  # a title names the fault
         told["title"] = mutant.title
     if step >= 2 and not verdict.killed:
@@ -135,6 +163,7 @@ def mutate_report(result: MutateResult) -> Document:
         "hint_level": level,
         "mutants": mutants,
         "tests": tests,
+        "slips": result.slips,
     }
 
 
@@ -149,10 +178,20 @@ def check_report(result: CheckResult) -> Document:
         }
         for outcome in result.own_code or ()
     ]
-    return _heading("check", result.mutate, result.passed) | {
-        "verify": result.verify and verify_report(result.verify),
+    killed = [mutant.id for mutant, verdict in result.mutate.verdicts if verdict.killed]
+    report = _heading("check", result.mutate, result.passed) | {
+        "verify": result.verify and verify_report(result.verify, result.findings, killed),
         "mutate": mutate_report(result.mutate),
         "own_code": None if result.own_code is None else own_code,
         "notes": list(result.notes),
         "obstacles": list(map(dataclasses.asdict, result.obstacles)),
     }
+    weights = result.mutate.assignment.points
+    marks, whole = mark(report, weights), not (result.mutate.options.only or result.mutate.own)
+    points = {
+        "earned": marks.points,
+        "most": maximum(weights),
+        "tests": marks.tests,
+        "implementation": marks.implementation,
+    }
+    return report | {"points": points if whole else None}

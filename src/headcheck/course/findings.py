@@ -1,13 +1,17 @@
-"""Group the properties that fail by their likely cause, and put the causes that matter first."""
+"""Group the properties that fail by their likely cause, put callees first, and name the known faults."""
 
-import ast
+import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from headcheck.course.assignment import Assignment
+from headcheck.course.known import Known
+from headcheck.course.modules import encoded
+from headcheck.course.patches import Curated
 from headcheck.course.points import function_of, matches
-from headcheck.course.screening import parsed
+from headcheck.course.subjects import CallGraph, subjects
 from headcheck.course.verify import FailureKind, Property, VerifyResult
 
 # What stops whole parts comes first, and a missing check of the arguments last.
@@ -19,56 +23,17 @@ _ORDER = (
     FailureKind.UNFINISHED,
     FailureKind.REFUSAL,
 )
+MOST_COMPARED = 5  # groups that are compared with the mutants
+_DECIMAL = re.compile(r"(-?\d+\.\d+(?:e[-+]?\d+)?)")
 
 
-@dataclass(frozen=True)
+@dataclass
 class FailureGroup:
     """One likely fault. Its first property is the one to show, and the others fail with it."""
 
     kind: FailureKind
     properties: list[Property]
-
-
-def _mentioned(node: ast.AST) -> set[str]:
-    return {getattr(part, "id", None) or getattr(part, "attr", "") for part in ast.walk(node)}
-
-
-def _definitions(files: Mapping[str, bytes]) -> Iterator[tuple[str, ast.FunctionDef | ast.ClassDef]]:
-    for file, tree in parsed(files):
-        yield from ((file, node) for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef))
-
-
-def _uses(solution: Mapping[str, bytes]) -> dict[str, set[str]]:
-    """For each function and class of an implementation, those that it uses, directly or not."""
-    mentions = {node.name: _mentioned(node) for _, node in _definitions(solution)}
-    uses = {}
-    for name in mentions:
-        reached = [name]
-        for known in reached:
-            reached += (mentions[known] & mentions.keys()).difference(reached)
-        uses[name] = set(reached[1:])
-    return uses
-
-
-def subject_of(test: str, mentions: Collection[str], public: Iterable[str]) -> str:
-    """What a test is about: the public name that its own name begins with, or the one that it mentions.
-
-    Failing both, it is the first word of its name.
-    """
-    words = [word.lower() for word in re.findall(r"[^\W_]+", test.removeprefix("test"))]
-    squashed = {name.replace("_", "").lower(): name for name in public}
-    for length in range(len(words), 0, -1):
-        if name := squashed.get("".join(words[:length])):
-            return name
-    used = [name for name in squashed.values() if name in mentions]
-    return used[0] if len(used) == 1 else "".join(words[:1])
-
-
-def subjects(assignment: Assignment) -> dict[tuple[str, str], str]:
-    """The subject of each property, by file and function."""
-    public = [name for names in assignment.public_modules.values() for name in names]
-    tests = {(file, node.name): _mentioned(node) for file, node in _definitions(assignment.suites[-1].files)}
-    return {where: subject_of(where[1], tests.get(where, ()), public) for where in assignment.sentences}
+    mutant: Curated | None = None  # that fails in the same way
 
 
 def _cause(failed: Property, crashes: Collection[tuple[str | None, str]]) -> tuple[object, ...]:
@@ -84,35 +49,40 @@ def _cause(failed: Property, crashes: Collection[tuple[str | None, str]]) -> tup
 
 
 def _wrong_results(failed: list[Property], result: VerifyResult) -> list[list[Property]]:
-    """A group for each function that gives wrong results, with those of the functions that use it.
+    """A group for each function that gives wrong results, with the properties whose calls reach it.
 
-    A pitfall that the assignment puts first leads a group of its own. Equal sentences stay together.
+    Within a function, each pitfall that the assignment puts first leads a group. Equal sentences share one.
     """
-    about, uses = subjects(result.assignment), _uses(result.solution or {})
+    assignment = result.assignment
+    about, graph = subjects(assignment), CallGraph(assignment, result.solution or {})
 
     def subject(found: Property) -> str:
         return about.get((found.file, function_of(found.name)), found.file)
 
-    def suspects(found: Property) -> set[str]:
-        """A subject such as "classifier" stands for each name that ends so."""
-        word = subject(found)
-        names = [word] if word in uses else [name for name in uses if name.lower().endswith(word)]
-        return {used for name in names for used in (name, *uses[name])}
+    def explains(lead: Property, found: Property) -> bool:
+        if subject(lead) != subject(found):
+            own = graph.behind(subject(lead))
+            return bool(own) and own <= reached[subject(found)]
+        return _pitfall(found, assignment) in (_pitfall(lead, assignment), len(assignment.first))
 
-    def fitting(found: Property) -> Iterator[list[Property]]:
-        yield from (
-            group for group in groups if found.sentence and found.sentence in (p.sentence for p in group)
-        )
-        if (pitfall := _pitfall(found, result.assignment)) < len(result.assignment.first):
-            yield from (group for group in groups if _pitfall(group[0], result.assignment) == pitfall)
-        else:
-            yield from (group for group in groups if subject(group[0]) == subject(found))
-            yield from (group for group in groups if subject(group[0]) in suspects(found))
+    reached: defaultdict[str, set[str]] = defaultdict(set)
+    for found in failed:
+        reached[subject(found)] |= graph.reach(found.file, function_of(found.name), subject(found))
 
+    def height(name: str) -> tuple[bool, int]:
+        """Callees are lowest. A subject that is only a word, such as "classifier", comes after the others."""
+        below = [other for other in reached if graph.behind(other) and graph.behind(other) <= reached[name]]
+        return not graph.behind(name), len(below)
+
+    heights = {name: height(name) for name in reached}
     groups: list[list[Property]] = []
-    for found in sorted(failed, key=lambda found: len(suspects(found))):  # a function before its users
-        if group := next(fitting(found), None):
-            group.append(found)
+    for found in sorted(failed, key=lambda found: heights[subject(found)]):
+        fitting = [
+            group for group in groups if found.sentence and found.sentence in (p.sentence for p in group)
+        ]
+        fitting += [group for group in groups if explains(group[0], found)]
+        if fitting:
+            fitting[0].append(found)
         else:
             groups.append([found])
     return groups
@@ -124,8 +94,7 @@ def _pitfall(found: Property, assignment: Assignment) -> int:
     return next(places, len(assignment.first))
 
 
-def findings(result: VerifyResult) -> list[FailureGroup]:
-    """The failures that may be shown, each in one finding, in the order in which to fix them."""
+def _groups(result: VerifyResult) -> list[FailureGroup]:
     assignment = result.assignment
     failed = [p for p in result.properties if p.failure and not (p.unwritten or p.held_out or result.problem)]
     place = {id(found): number for number, found in enumerate(failed)}
@@ -136,16 +105,64 @@ def findings(result: VerifyResult) -> list[FailureGroup]:
     causes: dict[tuple[object, ...], list[Property]] = {}
     for found in (p for p in failed if p.failure != FailureKind.WRONG):
         causes.setdefault(_cause(found, crashes), []).append(found)
-    groups = [
-        *causes.values(),
-        *_wrong_results([p for p in failed if p.failure == FailureKind.WRONG], result),
-    ]
+    wrong = [p for p in failed if p.failure == FailureKind.WRONG]
+    groups = [*causes.values(), *(_wrong_results(wrong, result) if wrong else ())]
 
-    def urgency(finding: FailureGroup) -> tuple[int, ...]:
-        shown, rank = finding.properties[0], _ORDER.index(finding.kind)
-        pitfall = _pitfall(shown, assignment) if finding.kind == FailureKind.WRONG else len(assignment.first)
+    def urgency(group: FailureGroup) -> tuple[int, ...]:
+        shown, rank = group.properties[0], _ORDER.index(group.kind)
+        pitfall = _pitfall(shown, assignment) if group.kind == FailureKind.WRONG else len(assignment.first)
         return rank, pitfall, place[id(shown)]
 
     return sorted(
         (FailureGroup(group[0].failure or FailureKind.WRONG, group) for group in groups), key=urgency
     )
+
+
+def _alike(one: str | None, other: str | None) -> bool:
+    """Whether two texts are equal, but for the last digits of their numbers."""
+    ones, others = _DECIMAL.split(one or ""), _DECIMAL.split(other or "")
+    return ones[::2] == others[::2] and all(
+        math.isclose(float(a), float(b), rel_tol=1e-3, abs_tol=1e-6)
+        for a, b in zip(ones[1::2], others[1::2], strict=True)
+    )
+
+
+def _known_fault(group: FailureGroup, result: VerifyResult, known: Known) -> Curated | None:
+    """The one mutant that fails the same properties of the file, with the same values."""
+    assignment, lead = result.assignment, group.properties[0]
+    about = subjects(assignment)
+    where = lead.file, function_of(lead.name)
+    reach = CallGraph(assignment, encoded(assignment.files)).reach(*where, about.get(where, ""))
+    failing = {found.id: found for found in result.properties if not found.passed}
+    kin = [p for p in group.properties if p.file == lead.file]
+    needed = {p.id for p in kin if about.get((p.file, function_of(p.name))) == about.get(where)}
+
+    def fails_alike(mutant: Curated, theirs: Property) -> bool:
+        if (failed := known.failure(mutant, theirs.id)) is None:
+            return False
+        same_example = _alike(theirs.counterexample, failed.details.get("counterexample"))
+        return same_example and _alike(
+            theirs.actual or theirs.reason, failed.details.get("actual") or failed.reason
+        )
+
+    fits: dict[int, list[Curated]] = {}
+    for mutant in assignment.mutants:
+        function = mutant.function.partition(".")[0]
+        if (function in reach or not (reach and function)) and fails_alike(mutant, lead):
+            its = known.failing(mutant, lead.file)
+            others = sorted(its - {lead.id})[:2]
+            if needed <= its <= failing.keys() and all(fails_alike(mutant, failing[test]) for test in others):
+                fits.setdefault(len(its), []).append(mutant)
+    best = fits[max(fits)] if fits else []
+    return best[0] if len(best) == 1 else None
+
+
+def findings(result: VerifyResult, known: Known) -> list[FailureGroup]:
+    """The failures that may be shown, each in one group, in the order in which to fix them."""
+    groups = _groups(result)
+    compared = [group for group in groups if group.kind in (FailureKind.WRONG, FailureKind.REFUSAL)]
+    if result.assignment.mutants and compared:
+        result.options.progress.stage("Comparing with the known faults")
+        for group in compared[:MOST_COMPARED]:
+            group.mutant = _known_fault(group, result, known)
+    return groups

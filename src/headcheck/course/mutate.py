@@ -1,20 +1,22 @@
 """Run a suite on an assignment's curated mutants, and say which it kills."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass, field
 
 from headcheck.course.assignment import Assignment
+from headcheck.course.known import Known
 from headcheck.course.options import Options, runner_for
 from headcheck.course.patches import Curated
 from headcheck.course.problems import ProblemKind, kind_of_violation
 from headcheck.course.screening import asserts_something, reads_the_clock
-from headcheck.course.witness import witnesses
+from headcheck.course.slips import find_slips
 from headcheck.engine.caching.reuse import Reuse
 from headcheck.engine.hunt import Hunter, Verdict
-from headcheck.engine.model import SESSION, Executor, Mutant, Role, Suite, Trait
+from headcheck.engine.model import SESSION, Executor, Mutant, Plan, Role, Suite, Trait, is_test
 from headcheck.engine.parallel import thread_map
-from headcheck.engine.runner import Runner
-from headcheck.engine.validation import Validation, validate
+from headcheck.engine.runner import REFERENCE, Runner, Variant
+from headcheck.engine.validation import Cause, Validation, validate
 
 NO_ASSERTION = "the suite asserts nothing, so it checks nothing"
 NO_TESTS = "no tests were found: pytest looks for test_* functions in files named test_*.py or *_test.py"
@@ -33,6 +35,10 @@ class MutateResult:
     problem: str | None = None  # what kept the whole suite from counting
     matrix: dict[str, list[str]] | None = None  # mutant id to every test that kills it
     witnesses: dict[str, dict[str, str]] = field(default_factory=dict)
+    slips: list[str] = field(default_factory=list)  # on tests that never ran, or cannot fail
+    noticed: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # by survivor, the dropped tests that notice it
     dropped: frozenset[str] = frozenset()  # the engine's ids of what does not count, for a further run
     problem_kind: ProblemKind | None = None
 
@@ -72,7 +78,8 @@ def _tests(validation: Validation, problem: str | None) -> dict[str, str | None]
 
 
 def _named(verdict: Verdict, validation: Validation) -> Verdict:
-    return dataclasses.replace(verdict, killed_by=verdict.killed_by and validation.name(verdict.killed_by))
+    killer = verdict.killed_by and validation.name(verdict.killed_by)
+    return dataclasses.replace(verdict, killed_by=killer, reached_by=())  # a stored verdict has no reach
 
 
 def _problem(validation: Validation, suite: Suite) -> tuple[str | None, ProblemKind | None]:
@@ -128,6 +135,42 @@ def _hunt(
     return verdicts, matrix
 
 
+def _wrong_rows(runner: Runner, assignment: Assignment) -> dict[str, str]:
+    """The subtests that fail on correct code, each with the reason. Their tests stay valid."""
+    if not runner.suite.calls_for({"rows": ("subTest", "subtests")}):
+        return {}
+    rows: dict[str, str] = {}
+    for name, variant in [("", REFERENCE), *assignment.decoy_variants.items()]:
+        for _, text in runner.sweep(variant, Plan(explain=True, attachments=True)).attachments:
+            row, _, reason = text.partition("\n")
+            where = "another correct implementation" if name else "the reference"
+            rows.setdefault(
+                row, f"fails on {where}" + ("" if name in assignment.held_out_decoys else f": {reason}")
+            )
+    return rows
+
+
+def _noticed(reuse: Reuse, validation: Validation, survivors: list[Curated]) -> dict[str, list[str]]:
+    """For each survivor, the dropped tests that end otherwise on it than on the reference."""
+    causes = (Cause.FAILS, Cause.FAILS_ON_DECOY)
+    tests = tuple(test for test, drop in validation.dropped.items() if drop.cause in causes and is_test(test))
+
+    def endings(variant: Variant) -> set[tuple[str, str, str]]:
+        plan, limits = Plan(select=tests, explain=True), validation.limits(reuse.runner.limits)
+        outcomes = reuse.runner.sweep(variant, plan, limits, max_hangs=1).outcomes
+        return {(o.id, o.status, o.reason) for o in outcomes if o.id in tests and o.status != "timeout"}
+
+    if not tests:
+        return {}
+    usual, found = functools.cache(lambda: endings(REFERENCE)), {}
+    for mutant in survivors:
+        if (noticing := reuse.recall("noticed", mutant)) is None:
+            noticing = sorted(test for test, _, _ in endings(reuse.runner.variant(mutant)) - usual())
+            reuse.remember("noticed", mutant, noticing)
+        found[mutant.id] = list(map(validation.name, noticing))
+    return found
+
+
 def mutate(
     assignment: Assignment,
     executor: Executor,
@@ -144,6 +187,10 @@ def mutate(
     mutants = [mutant for mutant in assignment.mutants if mutant.graded or own or options.all_mutants]
     student = None if own or trusted else Role.TESTS
     runner = runner_for(assignment, executor, options, suite or assignment.suite, student=student)
+    rows = _wrong_rows(runner, assignment) if runner.suite.targets and not own else {}
+    runner = dataclasses.replace(
+        runner, settings=dataclasses.replace(runner.settings, excused=frozenset(rows))
+    )
     validation, reuse = Validation(), Reuse(runner, options.cache, (assignment.fingerprint, own))
     decoys = {} if own else assignment.decoy_variants
 
@@ -161,10 +208,17 @@ def mutate(
     if result.problem is None:
         verdicts, matrix = _hunt(reuse, validation, mutants, options)
     result.verdicts = [(m, _named(verdict, validation)) for m, verdict in zip(mutants, verdicts, strict=True)]
-    result.tests, result.dropped = _tests(validation, result.problem), frozenset(validation.dropped)
+    result.tests, result.dropped = _tests(validation, result.problem) | rows, frozenset(validation.dropped)
     if options.matrix:
         result.matrix = {mutant.id: matrix.get(mutant.id, []) for mutant in mutants}
-    if (options.hints or assignment.hint_level) == "witness" and not own:
-        survivors = [m for m, verdict in result.verdicts if not verdict.killed and not m.held_out]
-        result.witnesses = witnesses(assignment, executor, options, survivors)
+    if own:
+        return result
+    result.slips, level = find_slips(runner.suite.files), options.hints or assignment.hint_level
+    survivors = [m for m, verdict in result.verdicts if not verdict.killed and not m.held_out]
+    if level != "none" and result.problem_kind in (None, ProblemKind.NO_VALID_TEST):
+        result.noticed = _noticed(reuse, validation, survivors)
+    if level == "witness" and survivors:
+        options.progress.stage("Finding a witness for each survivor")
+        known = Known(assignment, executor, options)
+        result.witnesses = {mutant.id: found for mutant in survivors if (found := known.witness(mutant))}
     return result

@@ -39,6 +39,7 @@ class Options:
     hints: str | None = None  # None is the assignment's level
     matrix: bool = False
     all_mutants: bool = False  # run the ungraded ones too
+    only: str | None = None  # one function, class or part to check
     timeout: float | None = None  # seconds for one test, in place of the assignment's
     policy: Policy | None = None  # contains student code; the assignment's answers are hidden as well
     threads: int | None = None  # runs at a time for one piece of work; None is all the executor's slots

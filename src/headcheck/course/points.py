@@ -43,7 +43,7 @@ class Points:
 
     def scores(self, file: str, name: str) -> bool:
         """Whether this property earns something by holding."""
-        return not any(fnmatchcase(text, pattern) for text in (file, name) for pattern in self.unscored)
+        return not matches(self.unscored, file, name)
 
     def part_of(self, file: str, name: str) -> Part | None:
         """The first part that claims this property."""
@@ -90,8 +90,8 @@ class Tally:
 
 
 def overall(points: Points, results: Iterable[Judged]) -> Tally:
-    """Every case of every property counts once, but for those that hold and earn nothing."""
-    counted = [held for file, name, held in results if not held or points.scores(file, name)]
+    """Every case of every scored property counts once."""
+    counted = [held for file, name, held in results if points.scores(file, name)]
     return Tally("all", points.implementation, sum(counted), len(counted))
 
 
@@ -99,7 +99,7 @@ def by_part(points: Points, results: Iterable[Judged]) -> list[Tally]:
     """A tally for each part. A parametrised property counts once, by the share of its cases that hold."""
     cases: defaultdict[tuple[str, str], list[bool]] = defaultdict(list)
     for file, name, held in results:
-        if name != file and points.scores(file, name):  # a file that cannot be loaded is no property
+        if points.scores(file, name):
             cases[file, name.partition("[")[0]].append(held)
     tallies = []
     for part in points.parts:

@@ -13,6 +13,7 @@ class ProblemKind(StrEnum):
     UNIMPORTABLE = "unimportable"
     NOT_COLLECTED = "not-collected"
     NO_TESTS = "no-tests"
+    HANDED_BACK = "handed-back"  # every test is the course's own
     NO_VALID_TEST = "no-valid-test"
     NO_ASSERTION = "no-assertion"
 

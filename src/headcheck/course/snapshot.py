@@ -43,8 +43,9 @@ def _mentions(source: str) -> Iterator[tuple[int, str]]:
 
 
 def alias_source(module: str) -> bytes:
-    """A module that is another under a second name."""
-    return f"import sys, {module}\nsys.modules[__name__] = sys.modules[{module!r}]\n".encode()
+    """A module that is another under a second name, whether it is imported or loaded by its path."""
+    imports = f"import sys, {module}\nfrom {module} import *\n"
+    return f"{imports}sys.modules[__name__] = sys.modules[{module!r}]\n".encode()
 
 
 class _Gatherer:
@@ -57,7 +58,7 @@ class _Gatherer:
         self._root, self._search, self._skip, self._confined = root, search, skip, confined
         self._module = module
         self._size = 0
-        self.passed_over = False  # a large data file
+        self.passed_over: list[Path] = []  # large data files
         self._pending: list[tuple[Path, str]] = []
 
     def add(self, path: Path) -> None:
@@ -86,7 +87,7 @@ class _Gatherer:
             if path.suffix == ".py" or path.stat().st_size <= MAX_UNMENTIONED_BYTES:
                 self.add(path)
             else:
-                self.passed_over = True
+                self.passed_over.append(path)
 
     def follow(self, path: Path, source: str) -> None:
         """Add what this module imports or mentions, and so on."""
@@ -99,7 +100,11 @@ class _Gatherer:
             for level, mention in (m for m in mentions if m[1].partition("/")[0] in names):
                 folders = above[level - 1 : level] if level else [*above, *self._search]
                 for folder in folders:
-                    self._add_mentioned(Path(os.path.normpath(folder / mention)), path, mentions)
+                    self._add_mentioned(Path(os.path.normpath(folder / mention)), path)
+        code = b"\n".join(data for name, data in self.files.items() if name.endswith(".py"))
+        for path in self.passed_over:
+            if path.stem.encode(errors="replace") in code:
+                self.add(path)
 
     @staticmethod
     def _names(folders: list[Path]) -> set[str]:
@@ -110,7 +115,7 @@ class _Gatherer:
                 names.update(path.name for path in folder.iterdir())
         return names
 
-    def _add_mentioned(self, found: Path, by: Path, mentions: list[tuple[int, str]]) -> None:
+    def _add_mentioned(self, found: Path, by: Path) -> None:
         with contextlib.suppress(OSError):  # most strings are no file's name, and some cannot be
             if not found.is_relative_to(self._root) or by.is_relative_to(found):
                 return
@@ -118,9 +123,6 @@ class _Gatherer:
                 self.add(found)
             elif found.is_dir() and not is_junk(found) and not found.is_symlink():
                 self.add_folder(found)
-                for path in (found / name for _, name in mentions if Path(name).name == name):
-                    if path.is_file():
-                        self.add(path)
 
 
 def _root(start: Path) -> Path:
@@ -134,8 +136,13 @@ def _root(start: Path) -> Path:
     return root
 
 
-def take_suite(target: Path, module: str, confined: bool = False, skip: Collection[Path] = ()) -> Suite:
-    """Copy the tests at `target`, and what they need. With `confined`, nothing outside it is read."""
+def take_suite(
+    target: Path, module: str, confined: bool = False, skip: Collection[Path] = (), whole: bool = False
+) -> Suite:
+    """Copy the tests at `target`, and what they need. With `confined`, nothing outside it is read.
+
+    Large data files are taken if the code names them, or the suite is wanted `whole`.
+    """
     if not target.exists():
         raise UsageError(f"{target}: no such file or folder")
     if not target.is_dir() and target.suffix != ".py":
@@ -154,6 +161,9 @@ def take_suite(target: Path, module: str, confined: bool = False, skip: Collecti
     for path in (ini, *(folder / name for folder in chain for name in ("conftest.py", "__init__.py"))):
         if path is not None and path.is_file():
             gatherer.add(path)
+    for path in gatherer.passed_over:
+        if whole:
+            gatherer.add(path)
     if target != root or gatherer.passed_over:  # otherwise all of it is already taken
         gatherer.follow(target, "")
 
@@ -165,35 +175,44 @@ def take_suite(target: Path, module: str, confined: bool = False, skip: Collecti
 
 
 def take_solution(
-    file: Path, module: str, confined: bool = False, also: Collection[str] = ()
+    file: Path, module: str, within: Path | None = None, also: Collection[str] = ()
 ) -> dict[str, bytes]:
     """Copy a file or a package under the module's name, with the helpers beside it that it needs.
 
-    `also` names further modules beside it that are wanted whether or not it imports them.
+    `also` names further modules beside it that are wanted whether or not it imports them. `within` is the
+    submission's folder: helpers are looked for up to there, and nothing outside it is read.
     """
     given, file = file, Path(os.path.abspath(file))  # noqa: PTH100 (links keep their names)
-    if not file.is_dir():
-        source, gatherer = read_source(given), _Gatherer(file.parent, [], None, {file.resolve()}, confined)
-        gatherer.follow(file, source)
-        own = {f"{module}.py": source.encode()}
-    else:
-        gatherer = _Gatherer(file.parent, [], None, (), confined)
-        gatherer.add_folder(file, is_part_of_package)
-        own = {f"{module}/__init__.py": b""}
-    gatherer.follow(file, "".join(f"import {name}\n" for name in also))
-    prefix = f"{file.name}/"
-    found = {
-        f"{module}/{n.removeprefix(prefix)}" if n.startswith(prefix) else n: d
-        for n, d in gatherer.files.items()
-    }
+    root = Path(os.path.abspath(within)) if within else file.parent  # noqa: PTH100
+    gatherer = _Gatherer(root, [root / "src"], None, {file.resolve()}, confined=within is not None)
     if file.is_dir():
-        return own | {name: data for name, data in found.items() if name != f"{module}.py"}
-    return {name: data for name, data in found.items() if name != f"{module}/__init__.py"} | own
+        gatherer.add_folder(file, is_part_of_package)
+    else:
+        gatherer.follow(file, source := read_source(given))
+    gatherer.follow(file, "".join(f"import {name}\n" for name in also))
+    found = {}
+    for name, data in sorted(
+        gatherer.files.items(), key=lambda item: (root / item[0]).is_relative_to(file.parent)
+    ):
+        path = root / name
+        if path.is_relative_to(file):
+            found[f"{module}/{path.relative_to(file).as_posix()}"] = data
+        else:
+            nearest = next(
+                up
+                for up in (*file.parents[: len(file.parts) - len(root.parts) - 1], root / "src", root)
+                if path.is_relative_to(up)
+            )
+            found[path.relative_to(nearest).as_posix()] = data
+    if file.is_dir():
+        return {f"{module}/__init__.py": b""} | {n: data for n, data in found.items() if n != f"{module}.py"}
+    found.pop(f"{module}/__init__.py", None)
+    return found | {f"{module}.py": source.encode()}
 
 
 def model_suite(place: Path, module: str, independent: bool, skip: Collection[Path] = ()) -> Suite:
     """An assignment's own tests, one target for each file."""
-    suite = take_suite(place, module, confined=True, skip=skip)
+    suite = take_suite(place, module, confined=True, skip=skip, whole=True)
     files = {name: data for name, data in suite.files.items() if name != "__init__.py"}
     tests = [name for name in files if name.endswith(".py") and is_test_file(Path(name).name)]
     if place.is_dir() and not tests:

@@ -1,6 +1,7 @@
 """What a person reads of a verify, mutate or check report, and what a CI service lists."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from headcheck.course import view_mutants, view_properties
 from headcheck.course.marks import Document
@@ -9,7 +10,11 @@ from headcheck.support.reporting.blocks import Block, Case, Gap, Heading, Paragr
 
 
 class CourseReport(Report):
-    """The report of `verify`, `mutate` or `check`."""
+    """The report of `verify`, `mutate` or `check`. A `brief` one shows only the first findings."""
+
+    def __init__(self, fields: Mapping[str, Any], brief: bool = False) -> None:
+        super().__init__(fields)
+        self._brief = brief
 
     def _part(self, kind: str) -> Document | None:
         part: Document | None = self._fields if self["format"] == f"headcheck.{kind}" else self.get(kind)
@@ -25,14 +30,18 @@ class CourseReport(Report):
             case "headcheck.mutate":
                 yield from view_mutants.blocks(self._fields)
             case _:
-                yield from _check_blocks(self._fields)
+                yield from _check_blocks(self._fields, self._brief)
         if "server" in self:
             yield Paragraph(Span(left_to_the_server(self["server"]), "warn"))
 
     def cases(self) -> Iterator[Case]:
         if (verified := self._part("verify")) is not None:
             yield from view_properties.cases(verified)
-        if (graded := self._part("mutate")) is not None and graded["mutants"]:
+        if (
+            (graded := self._part("mutate")) is not None
+            and graded["mutants"]
+            and (graded["passed"] or not self)
+        ):
             yield from view_mutants.cases(graded)
 
     def errors(self) -> list[str]:
@@ -60,17 +69,25 @@ def _handed_in(report: Document) -> Iterator[Block]:
         yield from (Paragraph(f"{each['cause']} {each['advice']}", 2) for each in obstacles)
 
 
-def _check_blocks(report: Document) -> Iterator[Block]:
+def _check_blocks(report: Document, brief: bool) -> Iterator[Block]:
     verified, graded = report["verify"], report["mutate"]
     if verified:
-        yield from view_properties.blocks(verified)
-    if graded["mutants"]:
+        yield from view_properties.blocks(verified, brief)
+    tested = bool(graded["mutants"]) and (graded["passed"] or not report["passed"])
+    if tested:
         if verified:
             yield Gap()
         yield from view_mutants.blocks(graded)
     if report["own_code"]:
         yield from (Gap(), *_own_code(report["own_code"]))
     yield from _handed_in(report)
+    if points := report["points"]:
+        halves = f" ({points['tests']:g} for the tests, {points['implementation']:g} for the code)"
+        both = halves if points["tests"] and points["implementation"] else ""
+        yield from (
+            Gap(),
+            Paragraph(Span(f"{points['earned']:g} of {points['most']:g} points{both}", "strong")),
+        )
     if verified is None and graded["passed"] and not report["passed"]:
         yield Verdict(
             False, "there is no implementation in the folder, and this assignment gives points for one"
@@ -79,10 +96,10 @@ def _check_blocks(report: Document) -> Iterator[Block]:
         yield Paragraph(
             Span("There is no implementation in the folder, so only the tests were checked.", "faint")
         )
-    elif graded["mutants"]:
+    elif tested:
         parts = {"the implementation": verified["passed"], "the tests": graded["passed"]}
         said = "; ".join(f"{part}: {'passed' if passed else 'fell short'}" for part, passed in parts.items())
-        yield from (Gap(), Verdict(report["passed"], said))
+        yield Verdict(report["passed"], said)
 
 
 def left_to_the_server(server: Mapping[str, int]) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from headcheck.course.marks import CAUGHT, Document
 from headcheck.course.view_properties import evidence
 from headcheck.engine.model import SESSION
+from headcheck.support.names import listed
 from headcheck.support.reporting.blocks import (
     Block,
     Case,
@@ -92,6 +93,14 @@ def blocks(report: Document) -> Iterator[Block]:
         for reason, group in itertools.groupby(dropped, key=lambda test: test["reason"]):
             yield from (Paragraph(test["id"], 2) for test in group)
             yield Paragraph(Span(reason, "faint"), 4)
+    for mutant in mutants:
+        if tests_that := mutant.get("noticed_by"):
+            yield Paragraph(
+                f"{listed(tests_that, 3)} notices {mutant['id']}, and would kill it once mended.", 2
+            )
+    if report["slips"]:
+        yield from (Gap(), Heading("Tests that never ran, or cannot fail:", "warn"))
+        yield from (Paragraph(slip, 2) for slip in report["slips"])
     if idle := [test for test in tests if test.get("adds_kill") is False]:
         yield from (Gap(), Heading("Tests that add no kill to the others:"))
         yield from (Paragraph(f"{t['id']} (kills {', '.join(t['kills']) or 'nothing'})", 2) for t in idle)

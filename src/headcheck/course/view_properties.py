@@ -1,5 +1,6 @@
 """Show a verify report: which properties hold, and why the others do not."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ from headcheck.support.reporting.blocks import (
     Block,
     Case,
     Code,
+    Folded,
     Gap,
     Heading,
     Paragraph,
@@ -16,6 +18,7 @@ from headcheck.support.reporting.blocks import (
     Verdict,
 )
 
+FIRST_FINDINGS = 3
 MAX_VALUE = 400  # characters of an expected or actual value
 
 
@@ -48,6 +51,12 @@ def _others(members: list[Document], lead: str) -> Iterator[Block]:
         yield Paragraph(Span(f"{lead}: {listed}", "faint"), 2)
 
 
+def _known_fault(fault: Document) -> str:
+    where = f" in {fault['function']}" if fault["function"] else ""
+    what = fault.get("title") or fault.get("symptom")
+    return f"It fails just as the known fault {fault['id']}{where} does" + (f": {what}" if what else ".")
+
+
 def _finding(finding: Document, results: list[Document]) -> Iterator[Block]:
     """A sentence is quoted only if its own check failed, and not if the code raised on the way there."""
     shown, *others = (results[number] for number in finding["properties"])
@@ -60,6 +69,10 @@ def _finding(finding: Document, results: list[Document]) -> Iterator[Block]:
             yield from evidence(shown)
             if not shown["actual"]:
                 yield Paragraph(shown["reason"], 2)
+            elif finding["rounding"]:
+                yield Paragraph(f"That is {finding['rounding']}.", 2)
+            if fault := finding["known_fault"]:
+                yield Paragraph(Span(_known_fault(fault), "warn"), 2)
             yield from _others(others, f"Perhaps from the same fault, {len(others)} more")
             return
         case "raised":
@@ -70,16 +83,21 @@ def _finding(finding: Document, results: list[Document]) -> Iterator[Block]:
         case "banned":
             yield Heading(f"Not allowed: {raised.partition(': ')[2]}", "bad")
         case "import":
-            yield from (Heading("Properties that cannot be loaded", "bad"), Paragraph(shown["reason"], 2))
+            yield from (Heading("An import fails", "bad"), Paragraph(shown["reason"], 2))
         case _:
             yield from (Heading(f"Unfinished: {shown['name']}", "bad"), Paragraph(shown["reason"], 2))
     yield from _others([shown, *others], f"This stops {_properties(1 + len(others))}")
 
 
-def _findings(report: Document) -> Iterator[Block]:
+def _findings(report: Document, brief: bool) -> Iterator[Block]:
     results, findings = report["properties"], report["findings"]
-    for finding in findings:
-        yield from (Gap(), *_finding(finding, results))
+    shown = [[Gap(), *_finding(finding, results)] for finding in findings]
+    rest = shown[FIRST_FINDINGS:] if brief else []
+    yield from itertools.chain(*shown[: len(shown) - len(rest)])
+    if rest:
+        more = f"{len(rest)} more {'finding' if len(rest) == 1 else 'findings'}"
+        yield from (Gap(), Paragraph(Span(f"{more}: mend these first, or add --all-findings.", "warn")))
+        yield Folded(more, list(itertools.chain(*rest)))
     secret = [result for result in results if result["held_out"] and result["status"] == "failed"]
     if secret := [result for result in secret if not result["unwritten"]]:
         yield from (Gap(), Heading(f"Held out, and so not shown: {len(secret)} failing", "bad"))
@@ -108,19 +126,19 @@ def _score_lines(report: Document) -> list[str]:
     ]
 
 
-def blocks(report: Document) -> Iterator[Block]:
-    """The report for a person."""
+def blocks(report: Document, brief: bool = False) -> Iterator[Block]:
+    """The report for a person. A `brief` one folds away all but the first findings."""
     results = report["properties"]
     yield Heading(f"Properties of {report['implementation']}")
     if report["problem"]:
         yield Verdict(False, f"no property could be checked: {report['problem']}")
         return
+    if report["untouched"]:
+        yield Verdict(False, "nothing is written yet: these are the stubs, so no property was run")
+        return
     yield _groups(results)
-    for result in results:
-        if result["status"] == "passed" and result["reason"]:
-            yield Paragraph(Span(f"{result['name']} {result['reason']}", "faint"))
-    yield from _findings(report)
-    if not report["passed"] and (report["parts"] or report["counted"] != len(results)):
+    yield from _findings(report, brief)
+    if not (report["passed"] or report["only"]) and (report["parts"] or report["counted"] != len(results)):
         yield from map(Paragraph, _score_lines(report))
     held, unwritten = sum(r["status"] == "passed" for r in results), sum(r["unwritten"] for r in results)
     waiting = f"; {unwritten} wait for code that is not written yet" if unwritten else ""

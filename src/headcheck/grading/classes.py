@@ -107,7 +107,9 @@ class OpenClass:
                 progress.step()
 
         rows = [finished[student.name].row for student in students]
-        notes = self.notes + class_notes(rows, self.shape, assignment.points, assignment.module, self.store)
+        notes = self.notes + class_notes(
+            rows, self.shape, assignment.points, assignment.handed_in_as, self.store
+        )
         publish(rows, grader, self.store, column or assignment.name, notes)
         regraded = Counter(done.changed for done in finished.values() if done.changed)
         return ClassReport(
@@ -172,24 +174,32 @@ def opened(
     roster: Path | None,
     overrides: Path | None,
     due: datetime | None,
+    date_order: str | None,
     allow_uncontained: bool,
     tell: Callable[[str], object],
 ) -> Iterator[OpenClass]:
     """The class at `source`. All its inputs are read, and refused if bad, before anything is written."""
     store, sheets = Store(out), [path for path in (roster, overrides) if path]
     store.require_apart_from([source, *sheets])
-    entries = read_roster(roster) if roster else None
+    entries = read_roster(roster, date_order) if roster else None
     ids = {entry.person.canvas_id or entry.person.student_id for entry in entries or ()}
     ours = frozenset(path.resolve() for path in (out, *sheets))
     with open_class(source, assignment.module, ours, ids) as found:
         students, notes = enrol(found.submissions, entries, due)
         sheet = overrides or (store.overrides if store.overrides.exists() else None)
-        decisions = read_overrides(sheet, students) if sheet else {}
+        decisions, unread = read_overrides(sheet, students) if sheet else ({}, [])
         tell(f"{assignment.name}: {len(found.submissions)} found in {source} ({found.shape})")
         policy = class_policy(assignment, [source, out, *sheets], protections_here(tell, allow_uncontained))
         with open_store(out) as store:
             if overrides is None:
                 store.offer_overrides()
             yield OpenClass(
-                assignment, store, found.shape, students, decisions, found.notes + notes, policy, tell
+                assignment,
+                store,
+                found.shape,
+                students,
+                decisions,
+                found.notes + notes + unread,
+                policy,
+                tell,
             )

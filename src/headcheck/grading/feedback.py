@@ -9,20 +9,24 @@ from headcheck.grading.rows import GradeRow
 
 
 def check_text(check: Document) -> str:
-    """The check report for its student, less the notes. It says of a held-out mutant only if it died."""
+    """The check report for its student, less notes and points. Of a held-out mutant: only if it died."""
     mutants = [
         {**m, "killed_by": None, "status": "killed" if m["status"] in CAUGHT else "survived"}
         if m["held_out"]
         else m
         for m in check["mutate"]["mutants"]
     ]
-    return str(CourseReport({**check, "notes": [], "mutate": {**check["mutate"], "mutants": mutants}}))
+    return str(
+        CourseReport(
+            {**check, "notes": [], "points": None, "mutate": {**check["mutate"], "mutants": mutants}}
+        )
+    )
 
 
 def _tests_lines(check: Document, marks: Marks, weights: Points) -> list[str]:
     mutants, most = graded_mutants(check), weights.tests
     killed = sum(mutant["status"] in CAUGHT for mutant in mutants)
-    if not mutants:
+    if not (mutants and most):
         return []
     lines = [
         f"Tests: {marks.tests:g} of {most:g}.",

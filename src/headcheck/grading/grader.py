@@ -91,11 +91,13 @@ class Checker:
         self._lock = threading.Lock()
 
     def __call__(self, folder: Path) -> Document:
-        report = check_report(check_folder(folder, self._assignment, self._executor, self._options))
+        result = check_folder(folder, self._assignment, self._executor, self._options)
+        report = check_report(result)
         for part in ("mutate", "verify"):
             if report[part] and report[part]["problem"]:
                 self._control(part)
-        return report
+        faults = [group.mutant.id for group in result.findings if group.mutant]
+        return report | {"for_the_instructor": {"faults": faults, "copies": list(result.unexplained)}}
 
     def _control(self, part: str) -> None:
         with self._lock:
@@ -116,13 +118,12 @@ class Checker:
 
 def grader_for(assignment: Assignment, executor: Executor, options: Options) -> Grader:
     """The grader of this assignment, which runs on `executor`."""
-    graded = [mutant for mutant in assignment.mutants if mutant.graded]
-    wording = [(m.id, m.held_out, m.title, m.function, m.symptom, m.hints) for m in graded]
+    wording = [(m.id, m.held_out, m.title, m.function, m.symptom, m.hints) for m in assignment.mutants]
     return Grader(
         title=assignment.name,
         module=assignment.module,
         weights=assignment.points,
-        pitfalls=[Pitfall(mutant.id, mutant.title, mutant.required) for mutant in graded],
+        pitfalls=[Pitfall(m.id, m.title, m.required, m.graded) for m in assignment.mutants],
         inputs={
             "assignment": assignment.fingerprint,
             "seed": options.seed,

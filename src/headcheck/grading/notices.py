@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections import Counter
 from contextlib import suppress
 
 from headcheck.course.marks import maximum
@@ -14,6 +15,7 @@ from headcheck.grading.store import Store
 from headcheck.support.names import listed
 
 MOST_NAMED = 20
+NEARLY_ALL, FEWEST = 0.8, 3  # the share of the class, and the least number of students
 _TICK = "tick the box that allows updating records modified more recently in Moodle"
 
 
@@ -25,14 +27,46 @@ def _zeros(rows: list[GradeRow], weights: Points, module: str) -> list[str]:
     """Each part that earned nothing in a grade that stands, so that no zero is silent."""
     graded = [row for row in rows if row.status == "graded" and not row.override]
     kinds = {
-        f"No {module}.py was handed in": [row for row in graded if "implementation" in row.absent],
-        f"{module}.py broke the assignment's rules": [
+        f"No {module} was handed in": [row for row in graded if "implementation" in row.absent],
+        f"{module} is still the stubs": [row for row in graded if row.untouched and weights.implementation],
+        f"{module} holds no property": [
+            row
+            for row in graded
+            if row.broken and weights.implementation and row.marks and not row.marks.implementation_score
+        ],
+        f"{module} broke the assignment's rules": [
             row for row in graded if row.unchecked and weights.implementation and not row.problem
         ],
         "No tests were handed in": [row for row in graded if "tests" in row.absent],
         "No test counts": [row for row in graded if row.void and weights.tests and "tests" not in row.absent],
     }
     return [f"{kind}, so that part earned 0: {_names(found)}." for kind, found in kinds.items() if found]
+
+
+def _outlasting(rows: list[GradeRow], store: Store) -> list[str]:
+    """Each override that is older than the work that it applies to."""
+    now = {row.student.name: (row.digest, repr(row.override) if row.override else "") for row in rows}
+    stale = store.older_than_the_work(now)
+    return [
+        f"The override for {row.student.name} is older than their work, which now earns "
+        f"{row.marks.points if row.marks else 0:g}. Remove it, or edit its reason to confirm it."
+        for row in rows
+        if row.student.name in stale
+    ]
+
+
+def _failed_by_nearly_all(rows: list[GradeRow]) -> list[str]:
+    """What nearly everyone fails may be the assignment's fault."""
+    tried = [row for row in rows if row.marks and row.marks.implementation_score is not None]
+    counts = Counter(name for row in tried for name in {*row.broken, *row.stopped})
+    common = sorted(name for name, count in counts.items() if count >= max(FEWEST, NEARLY_ALL * len(tried)))
+    if not common:
+        return []
+    return [
+        f"The assignment may be at fault: at least {min(map(counts.__getitem__, common))} of {len(tried)} "
+        f"implementations fail {listed(common)}. Check that the contract asks for it, and that the "
+        "libraries are installed."
+    ]
 
 
 def _exported(text: str) -> dict[str, list[str]]:
@@ -70,6 +104,13 @@ def _for_moodle(rows: list[GradeRow], store: Store, most: float) -> list[str]:
 def class_notes(rows: list[GradeRow], shape: Shape, weights: Points, module: str, store: Store) -> list[str]:
     """The notes. Call this before the class's files are written, as it compares them with the last run's."""
     most, notes = maximum(weights), _zeros(rows, weights, module)
+    notes += _failed_by_nearly_all(rows) + _outlasting(rows, store)
+    if slow := [row for row in rows if row.unfinished and row.status == "graded" and not row.override]:
+        notes.append(f"A property hung or crashed for: {_names(slow)}. If it was only slow, raise --timeout.")
+    if copied := [row for row in rows if row.copies]:
+        notes.append(
+            f"Their tests have copies of properties that were not handed out, and count: {_names(copied)}."
+        )
     if gone := store.strangers([row.student.name for row in rows if row.student.submission]):
         notes.append(
             f"Graded here before, but not in this class, and so in no gradebook file: {listed(gone)}."

@@ -75,8 +75,8 @@ class Directory:
         raise UsageError(f"{where}: nobody in the class or on the roster is called {name!r}{advice}")
 
 
-def read_overrides(path: Path, students: list[Student]) -> dict[str, Override]:
-    """The overrides by student's name. One that cannot be applied is an error, never dropped.
+def read_overrides(path: Path, students: list[Student]) -> tuple[dict[str, Override], list[str]]:
+    """The overrides by student's name, and notes. One that cannot be applied is an error, never dropped.
 
     One for a group's submission counts for each member who has none of their own.
     """
@@ -84,7 +84,7 @@ def read_overrides(path: Path, students: list[Student]) -> dict[str, Override]:
     own: dict[str, Override] = {}
     shared: dict[str, Override] = {}
     if not sheet.text.strip():
-        return {}
+        return {}, []
     for line in sheet.lines(_COLUMNS, ["submission"]):
         override = Override(line.number("points"), line.number("adjust"), line.flag("passed"), line["reason"])
         members = directory.members(line["submission"])
@@ -97,6 +97,12 @@ def read_overrides(path: Path, students: list[Student]) -> dict[str, Override]:
         if override.points is not None and override.adjust is not None:
             raise UsageError(f"{line.where}: give points or adjust for {name}, not both")
         if override == Override(reason=override.reason):
-            raise UsageError(f"{line.where}: nothing to change for {name}; fill in points, adjust or passed")
+            unread = f" ({listed(sheet.unread)} is not read)" if sheet.unread else ""
+            raise UsageError(
+                f"{line.where}: nothing to change for {name}{unread}; fill in points, adjust or passed"
+            )
         overrides.update(dict.fromkeys(names, override))
-    return shared | own
+    if not sheet.unread:
+        return shared | own, []
+    unread = f"{path.name}: these columns are not read, and change no grade: {listed(sheet.unread)}."
+    return shared | own, [f"{unread} The columns are {', '.join(_COLUMNS)}."]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 from urllib.parse import quote
 
 from headcheck.course.marks import maximum, rounded
@@ -16,11 +16,12 @@ MOST_MISSED, BINS = 8, 10
 
 @dataclass(frozen=True)
 class Pitfall:
-    """A graded mutant, as the page names it."""
+    """A mutant, as the page names it."""
 
     id: str
     title: str
     required: bool
+    graded: bool = True
 
 
 def class_page(
@@ -33,6 +34,9 @@ def class_page(
     bins = Counter(min(BINS - 1, int(BINS * earned / (most or 1) + 1e-9)) for earned in points)
     scores = ((row, row.marks and row.marks.implementation_score) for row in rows)
     checked = [row for row, score in scores if score or row.broken or not (score is None or row.unchecked)]
+    faults = [(pitfall, [row for row in rows if pitfall.id in row.faults]) for pitfall in pitfalls]
+    pitfalls = [pitfall for pitfall in pitfalls if pitfall.graded and weights.tests]
+    parts = list(dict.fromkeys(name for row in rows for name in row.parts))
     return page(
         "class.html",
         title=title,
@@ -53,6 +57,8 @@ def class_page(
         suites=len(suites),
         missed=missed,
         most_missed=sorted((p for p in pitfalls if missed[p.id]), key=lambda p: -missed[p.id])[:MOST_MISSED],
+        faults=sorted((pair for pair in faults if pair[1]), key=lambda pair: -len(pair[1])),
+        parts={name: fmean(row.parts[name] for row in rows if name in row.parts) for name in parts},
         implementations=len(checked),
         most_broken=Counter(name for row in checked for name in row.broken).most_common(MOST_MISSED),
     )

@@ -11,6 +11,7 @@ from headcheck.grading.people import Enrolled, Person, Student, Submission, Work
 from headcheck.grading.tables import Sheet, SheetRow
 from headcheck.support.errors import UsageError
 from headcheck.support.names import fold, listed, same_key
+from headcheck.support.notes import note
 
 _COLUMNS = {
     "name": ["name", "full name", "student name"],
@@ -71,9 +72,9 @@ def _students_of_canvas(lines: list[SheetRow]) -> list[SheetRow] | None:
     return [line for line, name in zip(lines[start:], names[start:], strict=True) if name not in others]
 
 
-def read_roster(path: Path) -> list[Enrolled]:
+def read_roster(path: Path, date_order: str | None = None) -> list[Enrolled]:
     """The students in a Canvas gradebook, a Moodle grading worksheet, or a CSV of the instructor's own."""
-    sheet, columns, worksheet = Sheet(path), dict(_COLUMNS), None
+    sheet, columns, worksheet = Sheet(path, date_order), dict(_COLUMNS), None
     if found := moodle.worksheet_columns(*sheet.as_it_stands()):
         worksheet, headings = found
         columns |= {column: [*columns[column], heading] for column, heading in headings.items()}
@@ -83,6 +84,8 @@ def read_roster(path: Path) -> list[Enrolled]:
     roster: dict[tuple[Person, str], Enrolled] = {}
     if canvas is not None:
         lines = canvas
+    elif sheet.unread and worksheet is None:  # a platform's export always has other columns
+        note(f"{path}: these columns are not read: {listed(sheet.unread, 20)}")
     for line in lines:
         if fold(line["student"]) in ("pointspossible", "studenttest") or not any(line[key] for key in _KEYS):
             continue
@@ -115,7 +118,7 @@ def _enrolled(line: SheetRow, from_canvas: bool, worksheet: Worksheet | None) ->
         name or handle, canvas_id, moodle_id, student_id, line["login"], line["email"], line["section"]
     )
     late = line.flag("late")
-    if late is None and _LATE.search(line["status"]):
+    if late is None and participant and _LATE.search(line["status"]):
         late = True
     elif late is None and participant and "extension" in line["status"].lower():
         late = False  # the worksheet's due date leaves an extension out

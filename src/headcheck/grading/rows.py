@@ -1,10 +1,13 @@
 """Keep one small row for each student, from which every file about the whole class is made."""
 
 import sys
+from collections import defaultdict
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Literal
 
 from headcheck.course.marks import CAUGHT, Document, Marks, graded_mutants, rounded
+from headcheck.course.points import function_of
 from headcheck.grading.overrides import Override
 from headcheck.grading.people import Student
 from headcheck.support.names import printable
@@ -24,11 +27,18 @@ class GradeRow:
     problem: str = ""  # why the instructor should look
     caught: dict[str, bool] = field(default_factory=dict)  # by mutant; empty where no test counted
     broken: tuple[str, ...] = ()  # the properties that ran on their implementation, and failed
+    stopped: tuple[str, ...] = ()  # those that could not run, since an import failed
     void: str = ""  # why none of their tests counts
     tests: int = 0
     valid_tests: int = 0
     unchecked: str = ""  # why some or all of the properties could not import their implementation
     absent: tuple[str, ...] = ()  # the parts that earn points and were not handed in
+    digest: str | None = None  # of their files
+    parts: dict[str, float] = field(default_factory=dict)  # the share of each part's properties that hold
+    faults: tuple[str, ...] = ()  # the mutants that fail as their implementation does
+    copies: tuple[str, ...] = ()  # their files with copies of properties that were not handed out
+    unfinished: bool = False  # a property ran out of time, or took its process down
+    untouched: bool = False  # they handed in the stubs
 
     @property
     def _earned(self) -> Marks | None:
@@ -68,12 +78,31 @@ def _one_line(text: str | None) -> str:
     return printable(" ".join((text or "").split()))
 
 
+def _is_stopped(found: Document, verify: Document) -> bool:
+    return verify.get("problem_kind") == "unimportable" or found.get("failure") == "import"
+
+
+def _shares(verify: Document) -> dict[str, float]:
+    """By the assignment's parts, or else by file of properties, or by property if there is one file."""
+    if verify.get("problem"):
+        return {}
+    if verify.get("parts"):
+        return {part["name"]: part["held"] / (part["counted"] or 1) for part in verify["parts"]}
+    by_file = len({found.get("group") for found in verify["properties"]}) > 1
+    held = defaultdict(list)
+    for found in verify["properties"]:
+        name = found["group"] if by_file else function_of(found["name"]).removeprefix("test_")
+        held[sys.intern(name)].append(found["status"] == "passed")
+    return {name: fmean(results) for name, results in held.items()}
+
+
 def row_of(student: Student, record: Document, override: Override | None, marks: Marks | None) -> GradeRow:
     """The row for a submission's record."""
     check, notes = record["check"], notes_on(record)
     if check is None:
         return GradeRow(student, record["status"], None, override, notes, record["error"])
     tests, verify = check["mutate"]["tests"], check["verify"] or {"properties": []}
+    private = check.get("for_the_instructor", {})
     valid, obstacles = sum(test["valid"] for test in tests), check.get("obstacles", [])
     ran = [] if verify.get("problem") else verify["properties"]
     failed = [found for found in ran if found["status"] == "failed" and not found.get("unwritten")]
@@ -96,6 +125,13 @@ def row_of(student: Student, record: Document, override: Override | None, marks:
         problem=" ".join(withheld(record) or doubts),
         caught={sys.intern(m["id"]): m["status"] in CAUGHT for m in graded_mutants(check)} if valid else {},
         broken=tuple(sys.intern(found["name"]) for found in failed if found.get("failure") != "import"),
+        stopped=tuple(found["name"] for found in verify["properties"] if _is_stopped(found, verify)),
+        parts=_shares(verify),
+        faults=tuple(dict.fromkeys(private.get("faults", ()))),
+        copies=tuple(private.get("copies", ())),
+        unfinished=any(found.get("failure") == "unfinished" for found in failed),
+        untouched=bool(verify.get("untouched")),
+        digest=record["inputs"]["files"],
         void=_one_line(check["mutate"].get("problem")),
         tests=len(tests),
         valid_tests=valid,

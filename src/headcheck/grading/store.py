@@ -15,7 +15,7 @@ import jsonschema
 from headcheck.course.marks import Document
 from headcheck.grading.overrides import TEMPLATE
 from headcheck.support.errors import UsageError
-from headcheck.support.files import write_atomic
+from headcheck.support.files import write_atomic, write_json
 from headcheck.support.names import file_stem
 from headcheck.support.notes import note
 from headcheck.support.schema import schema
@@ -23,8 +23,8 @@ from headcheck.support.schema import schema
 REPORT_VERSION = 1
 CLASS_FILES = ("grades.csv", "canvas.csv", "moodle.csv", "index.html")
 MARK = "headcheck-grades.json"
-_SCRATCH, _DIGESTS = ".unpacked", ".written"
-_OURS = (*CLASS_FILES, MARK, "reports", "feedback", "replays", _SCRATCH, _DIGESTS)
+_SCRATCH, _DIGESTS, _SEEN = ".unpacked", ".written", ".seen.json"
+_OURS = (*CLASS_FILES, MARK, "reports", "feedback", "replays", _SCRATCH, _DIGESTS, _SEEN)
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,24 @@ class Store:
         ours = {self.report(name).name.casefold() for name in names}
         found = (self.folder / "reports").glob("*.json")
         return sorted(path.stem for path in found if path.name.casefold() not in ours)
+
+    def older_than_the_work(self, now: dict[str, tuple[str | None, str]]) -> list[str]:
+        """Those whose override was decided on other files. `now` has each one's digest and override."""
+        before: dict[str, list[str | None]] = {}
+        with suppress(OSError, ValueError):
+            before = json.loads((self.folder / _SEEN).read_bytes())
+        seen = {}
+        for name, (files, override) in now.items():
+            last_files, last_override, decided_on = before.get(name, (files, None, None))
+            if override != last_override:  # it was written after the last run, on what that run showed
+                decided_on = last_files
+            seen[name] = files, override, decided_on
+        write_json(self.folder / _SEEN, before | seen)
+        return [
+            name
+            for name, (files, override, on) in seen.items()
+            if override and files is not None and files != on
+        ]
 
     @cached_property
     def _written(self) -> set[str]:

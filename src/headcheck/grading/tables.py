@@ -1,10 +1,11 @@
 """Read the instructor's sheets as spreadsheets save them: their cells, numbers and times."""
 
+import contextlib
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime, time, timedelta, timezone
+from datetime import date, datetime, time, timedelta, timezone
 from pathlib import Path
 
 from headcheck.support.errors import UsageError
@@ -13,7 +14,10 @@ from headcheck.support.names import printable
 from headcheck.support.notes import note
 from headcheck.support.records import first_row, read_sheet, split_rows, table_records
 
-_MONTH = re.compile(r"(?i)\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = re.compile(rf"(?i)\b({'|'.join(_MONTHS)})")
+_SLASHED = re.compile(r"(\d\d?)[/.-](\d\d?)[/.-](\d{4}|\d\d)(?![\d/.-]),?(.*)")
+DATE_ORDERS = ("dmy", "mdy")
 _DEFAULTS = (datetime(2000, 1, 1), datetime(2004, 3, 20, 1))
 _YES, _NO = (
     ("yes", "y", "true", "1", "x", "late", "pass", "passed"),
@@ -27,6 +31,7 @@ class SheetRow:
 
     where: str
     cells: dict[str, str]
+    date_order: str | None = None
 
     def __getitem__(self, column: str) -> str:
         return self.cells.get(column, "")
@@ -56,7 +61,7 @@ class SheetRow:
     def moment(self, column: str, day_ends: bool = False, or_skip: bool = False) -> datetime | None:
         """The time in a cell; None if it is empty or a dash. With `or_skip`, also if it cannot be read."""
         try:
-            return parse_moment(self[column], day_ends) if self[column].strip("-") else None
+            return parse_moment(self[column], day_ends, self.date_order) if self[column].strip("-") else None
         except ValueError as problem:
             if not or_skip:
                 raise self.error(column, str(problem)) from None
@@ -82,13 +87,38 @@ def _in_words(text: str) -> tuple[datetime, bool]:
     return one, one.hour == other.hour
 
 
-def parse_moment(text: str, day_ends: bool = False) -> datetime:
-    """A time with its year first or its month in words, local unless it has an offset.
+def _readings(text: str) -> dict[str, date]:
+    """The day that a date such as 3/25/2026 is in each order that fits it."""
+    found = {}
+    if parts := _SLASHED.fullmatch(text):
+        first, second, year = map(int, parts.groups()[:3])
+        for order, day, month in (("dmy", first, second), ("mdy", second, first)):
+            with contextlib.suppress(ValueError):
+                found[order] = date(year if year > 99 else 2000 + year, month, day)
+    return found
+
+
+def _with_month_named(text: str, order: str | None) -> str:
+    """`3/25/2026 8:10 PM` as `25 Mar 2026 8:10 PM`. Other text stays as it is."""
+    if not (parts := _SLASHED.fullmatch(text)):
+        return text
+    days = {day for fitting, day in _readings(text).items() if order in (None, fitting)}
+    if not days:
+        raise ValueError(f"there is no such day in the order {order}" if order else "there is no such day")
+    if len(days) > 1 or (order is None and len(parts[3]) == 2):  # such a year may also come first
+        raise ValueError("the order of day and month is not clear: add --date-order dmy or --date-order mdy")
+    day = days.pop()
+    return f"{day.day} {_MONTHS[day.month - 1]} {day.year} {parts[4]}"
+
+
+def parse_moment(text: str, day_ends: bool = False, order: str | None = None) -> datetime:
+    """A time, local unless it has an offset. `order` settles a date that has two readings.
 
     With `day_ends`, a date alone lasts all day.
     """
+    text = _with_month_named(text.strip(), order)
     try:
-        if day := re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ] *(\d\d?)(:.*))?", text.strip()):
+        if day := re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ] *(\d\d?)(:.*))?", text):
             rest = re.sub(r" (?=Z$|[+-]\d)", "", (day[5] or ":00").replace("UTC", "Z"))
             moment = datetime.fromisoformat(f"{day[1]}-{day[2]:0>2}-{day[3]:0>2}T{day[4] or 0:0>2}{rest}")
             timed = bool(day[4])
@@ -104,8 +134,9 @@ def parse_moment(text: str, day_ends: bool = False) -> datetime:
 class Sheet:
     """A CSV file of the instructor's. Whatever is assumed or skipped in reading it is told in a note."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, date_order: str | None = None) -> None:
+        self._path, self._date_order = path, date_order
+        self.unread: list[str] = []  # after `lines`, the headings of the other columns
         self.text, notes = read_sheet(path, MAX_TEXT_BYTES)
         self._tell(notes)
 
@@ -131,10 +162,15 @@ class Sheet:
             wanted = ", ".join(columns[key][0] for key in keys if key in columns)
             raise UsageError(f"{self._path}: no header row found; it needs one of these columns: {wanted}")
         self._tell(found.notes)
-        return [
-            SheetRow(f"{self._path}, {place}", {column: _clean(cell) for column, cell in cells.items()})
-            for place, cells in found.rows
+        self.unread = found.unread
+        rows = [
+            (place, {column: _clean(cell) for column, cell in cells.items()}) for place, cells in found.rows
         ]
+        # A sheet has one order, which any date with a single reading shows.
+        dates = [_readings(cell) for _, cells in rows for cell in cells.values() if re.search(r"\d{4}", cell)]
+        shown = {order for readings in dates if len(readings) == 1 for order in readings}
+        order = self._date_order or (shown.pop() if len(shown) == 1 else None)
+        return [SheetRow(f"{self._path}, {place}", cells, order) for place, cells in rows]
 
 
 def _clean(cell: str) -> str:

@@ -12,7 +12,6 @@ from headcheck.course.handin.names import drop_build_folders, restore_names, spl
 from headcheck.grading import tree
 from headcheck.grading.tree import Damaged, File, Folder, Node, Unusable
 from headcheck.support.errors import HarnessError, HeadcheckError
-from headcheck.support.names import listed
 
 MAX_FILE_BYTES = 8 * 2**20
 MAX_TOTAL_BYTES = 32 * 2**20
@@ -66,17 +65,13 @@ def unpack(submission: Folder, module: str) -> Unpacked:
     drop_build_folders(draft)
     if draft.doubts and not any(path.suffix.lower() in (".py", ".ipynb") for path in draft.files):
         raise Unopenable(" ".join(draft.doubts[:3]))
-    notes = draft.told()
-    if reader.clutter:
-        notes.append(f"Ignored: {listed(reader.clutter)}.")
-    return Unpacked(draft.files, notes, bool(draft.doubts))
+    return Unpacked(draft.files, draft.told(), bool(draft.doubts))
 
 
 @dataclass
 class _Reader:
     files: FileTree = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    clutter: list[str] = field(default_factory=list)
     unread_code: list[str] = field(default_factory=list)  # the notes on what may have held the work
     entries: int = 0
     total_bytes: int = 0
@@ -85,7 +80,6 @@ class _Reader:
 
     def read(self, nodes: list[Node], where: PurePosixPath, archives: int) -> None:
         nodes, clutter = tree.without_clutter(nodes)
-        self.clutter += [str(where / name) for name in clutter]
         self.entries += len(nodes) + len(clutter)
         if self.entries > MAX_ENTRIES:
             raise Unopenable(f"It has more than the limit of {MAX_ENTRIES:,} files and folders.")
@@ -105,7 +99,7 @@ class _Reader:
             elif tree.FOREIGN_ARCHIVE.search(node.name):
                 self._leave_out(path, "only zip, tar and tar.gz archives are opened")
             elif _DOCUMENT.search(node.name):
-                self.clutter.append(str(path))
+                continue
             elif node.size > MAX_FILE_BYTES:
                 self._leave_out(path, f"it is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
             else:

@@ -21,6 +21,7 @@ def student_fields(row: GradeRow) -> dict[str, Any]:
         "points": row.points,
         "passed": row.passed,
         "score": marks and marks.score,
+        "tests": row.tests,
         "test_points": marks and marks.tests,
         "implementation_points": marks and marks.implementation,
         "late": row.student.late,
@@ -33,7 +34,9 @@ def student_fields(row: GradeRow) -> dict[str, Any]:
 def student_cells(student: dict[str, Any]) -> tuple[str, str, str]:
     """A student's name, their points, and the rest in a few words."""
     points = "no grade" if student["points"] is None else f"{student['points']:g} points"
-    facts = [f"score {student['score']:.2f}" if student["status"] == "graded" else student["status"]]
+    facts = [] if student["status"] == "graded" else [student["status"]]
+    if student["status"] == "graded" and student["tests"]:
+        facts.append(f"score {student['score']:.2f}")
     tags = {"passed": "passed", "late": "late", "overridden": "override"}
     facts += [tag for key, tag in tags.items() if student[key]]
     return student["submission"], points, ", ".join(facts)

@@ -97,7 +97,8 @@ def _keep_latest_versions(draft: HandedIn) -> None:
         for path in older:
             del draft.files[path]
             draft.notes.append(f"{path} was left out: {latest.name} is a later version.")
-        _rename(draft, latest, plain.name)
+        if latest != plain:  # a platform or a browser numbered it, so there is nothing to tell its author
+            draft.add(plain, draft.files.pop(latest))
 
 
 def _restore_data_names(draft: HandedIn) -> None:
@@ -108,7 +109,6 @@ def _restore_data_names(draft: HandedIn) -> None:
         asked_for = path.suffix != ".py" and plain in code and path.name not in code
         if asked_for and draft.files.get(path.with_name(plain)) != draft.files[path]:
             draft.files[path.with_name(plain)] = draft.files[path]
-            draft.notes.append(f"{path} was read as {plain}.")
 
 
 def unwrap(draft: HandedIn) -> None:

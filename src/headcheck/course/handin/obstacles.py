@@ -1,7 +1,10 @@
 """Tell a part that earned nothing on its merits from one that could not be found, imported or collected."""
 
 import ast
+import contextlib
 import importlib.util
+import platform
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,11 +18,13 @@ from headcheck.course.handin.names import holds_tests
 from headcheck.course.handin.prepare import Work
 from headcheck.course.mutate import MutateResult
 from headcheck.course.problems import ProblemKind
-from headcheck.course.verify import FailureKind, VerifyResult
+from headcheck.course.verify import FailureKind, Property, VerifyResult
 from headcheck.support.names import listed, printable
 
 Half = Literal["tests", "implementation"]
-ObstacleKind = Literal["absent", "not-found", "not-imported", "not-allowed", "not-collected", "left-out"]
+ObstacleKind = Literal[
+    "absent", "not-found", "not-imported", "not-allowed", "not-collected", "not-run", "left-out"
+]
 
 _OTHER_WORK = (".zip", ".tar", ".gz", ".tgz", ".rar", ".7z")
 _REMOVE = "Remove that import."
@@ -102,6 +107,39 @@ def _absent_implementation(draft: HandedIn) -> _Found:
     return "absent", f"No {name} was handed in.", f"Hand in {name} with your tests."
 
 
+def _stopped(verified: VerifyResult, incomplete: bool) -> Iterator[_Found]:
+    """What kept some of the properties from a verdict. A held-out one's reason is not quoted."""
+
+    def cause(lead: str, properties: list[Property]) -> str:
+        shown = [f"{p.name}: {p.reason}" for p in properties if p.reason and not p.held_out]
+        return " ".join(
+            [f"{verified.implementation}: {lead} {len(properties)} of the properties.", *shown[:1]]
+        )
+
+    if found := [p for p in verified.properties if p.failure == FailureKind.IMPORT]:
+        advice = "Define every name where the contract puts it, and hand in every module that you import."
+        yield "not-imported", cause("a failed import stops", found), advice
+    if found := [p for p in verified.properties if p.obstacle == "refused"]:
+        yield "not-run", cause("containment stops", found), "Do without that, or tell your instructor."
+    if found := [p for p in verified.properties if p.obstacle == "not-run"]:
+        yield "not-run", cause("there is no result for", found), "Make your code quicker, and check it again."
+    if incomplete and (found := [p for p in verified.properties if p.obstacle == "file"]):
+        yield "not-run", cause("a file that was left out may stop", found), "Hand in smaller data files."
+
+
+def _newer_syntax(draft: HandedIn, files: list[PurePosixPath]) -> str:
+    """A sentence on the first of these files that only a later Python can parse, if there is one."""
+    for path in files:
+        if not syntax.is_python(source := draft.source(path)):
+            import libcst  # its grammar is the newest Python's
+
+            with contextlib.suppress(Exception):
+                libcst.parse_module(source)
+                running = ".".join(platform.python_version_tuple()[:2])
+                return f" {path} seems to use the syntax of a newer Python than {running}, which checked it."
+    return ""
+
+
 def _of_implementation(work: Work, verified: VerifyResult | None) -> Iterator[tuple[_Found, bool]]:
     """Each obstacle, and whether it leaves the part without a mark."""
     draft, name = work.draft, f"{work.draft.module}.py"
@@ -113,7 +151,7 @@ def _of_implementation(work: Work, verified: VerifyResult | None) -> Iterator[tu
     elif verified.problem_kind == ProblemKind.UNIMPORTABLE:
         advice = "Mend or remove that line. What only a direct run needs belongs under `if __name__ == …`."
         yield ("not-imported", f"{verified.implementation}: {verified.problem}.", advice), True
-    elif not verified.problem and not verified.passed:
+    elif not (verified.problem or verified.passed or verified.untouched):
         for wanted, theirs in work.misspelt:
             cause = f"{verified.implementation} has no {wanted}, but has {theirs}."
             yield ("not-found", cause, f"If {theirs} is your {wanted}, rename it."), True
@@ -124,11 +162,8 @@ def _of_implementation(work: Work, verified: VerifyResult | None) -> Iterator[tu
             for s in draft.body(p)
             for n in syntax.binds(s)
         }
-        if unloaded := [p for p in verified.properties if p.failure == FailureKind.IMPORT]:
-            cause = f"A file of properties could not be imported with {verified.implementation}."
-            shown = [p.reason for p in unloaded if p.reason and not p.held_out]
-            advice = "Define every name of the contract where the contract puts it."
-            yield ("not-imported", " ".join([cause, *shown[:1]]), advice), True
+        if stopped := list(_stopped(verified, bool(draft.doubts))):
+            yield from ((found, True) for found in stopped)
         elif not verified.score and bound.isdisjoint({*draft.public, "*"}):
             cause = f"{verified.implementation} defines none of the assignment's names."
             yield ("not-found", cause, f"Define {listed(draft.public, 3)} at the top level of {name}."), True
@@ -158,7 +193,8 @@ def _unreached(draft: HandedIn) -> _Found | None:
 def _of_tests(draft: HandedIn, graded: MutateResult) -> Iterator[tuple[_Found, bool]]:
     """Each obstacle, and whether it leaves the part without a mark."""
     unloaded = {test: why for test, why in graded.tests.items() if why and "::" not in test}
-    if graded.problem_kind == ProblemKind.VIOLATION or graded.score == 1:
+    doctests = [str(path) for path in draft.python() if re.search(r"(?m)^\s*>>> ", draft.source(path))]
+    if graded.problem_kind in (ProblemKind.VIOLATION, ProblemKind.HANDED_BACK) or graded.score == 1:
         return
     if graded.problem_kind == ProblemKind.IMPORT_NOT_ALLOWED:
         yield ("not-allowed", f"{graded.problem}.", _REMOVE), True
@@ -168,6 +204,9 @@ def _of_tests(draft: HandedIn, graded: MutateResult) -> Iterator[tuple[_Found, b
         for file, why in list(unloaded.items())[:3]:
             advice = "Mend or remove that line, and check that pytest collects the file."
             yield ("not-collected", f"{file}: {why}.", advice), not graded.score
+    elif doctests and not graded.score and graded.problem_kind:
+        cause = f"The doctests in {listed(doctests)} are not run on the mutants."
+        yield ("not-collected", cause, "Write each as a test_… function with an assert."), True
     elif graded.problem_kind == ProblemKind.NO_TESTS:
         place = implementation.home(draft)
         others = [path for path in draft.python() if not (place and path.is_relative_to(place))]
@@ -180,6 +219,8 @@ def _of_tests(draft: HandedIn, graded: MutateResult) -> Iterator[tuple[_Found, b
             yield ("absent", "No tests were handed in.", advice), False
     elif not graded.score and (found := _unreached(draft)):
         yield found, True
+    elif any(graded.tests.values()) and (missing := _missing_import(draft, _files_of(draft, "tests"))):
+        yield ("not-imported", f"{missing}, which is not there.", "Hand in every helper."), False
 
 
 def _files_of(draft: HandedIn, part: Half) -> list[PurePosixPath]:
@@ -202,7 +243,7 @@ def find_obstacles(work: Work, verified: VerifyResult | None, graded: MutateResu
     found = [
         (part, obstacle, blocks)
         for part, obstacle, blocks in found
-        if obstacle[0] not in ("not-imported", "not-collected")
+        if obstacle[0] not in ("not-imported", "not-collected", "not-run")
         or not _reaches_for_reference(draft, _files_of(draft, part), graded.assignment)
     ]
     short: Half | None = "tests" if points.tests and graded.verdicts and graded.score < 1 else None
@@ -210,7 +251,9 @@ def find_obstacles(work: Work, verified: VerifyResult | None, graded: MutateResu
         short = "implementation"
     if short and draft.doubts and not any(blocks for _, _, blocks in found):
         found.append((short, ("left-out", draft.doubts[0], "Hand in one working copy of each file."), False))
-    return [
-        Obstacle(part, kind, printable(" ".join(cause.split())), advice, blocks)
-        for part, (kind, cause, advice), blocks in found
-    ]
+    obstacles = []
+    for part, (kind, cause, advice), blocks in found:
+        if kind in ("not-imported", "not-collected"):
+            cause += _newer_syntax(draft, _files_of(draft, part))
+        obstacles.append(Obstacle(part, kind, printable(" ".join(cause.split())), advice, blocks))
+    return obstacles

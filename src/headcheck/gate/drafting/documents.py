@@ -9,8 +9,8 @@ from typing import Any
 import tomli_w
 
 from headcheck.course.assignment import Assignment
-from headcheck.course.findings import subjects
 from headcheck.course.points import function_of
+from headcheck.course.subjects import subjects
 from headcheck.course.verify import Property
 from headcheck.gate.drafting.choosing import definition_of
 from headcheck.gate.finding.plan import Planned

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from headcheck.course.assignment import Assignment, assignment_from
 from headcheck.course.assignment_file import FILENAME
-from headcheck.course.findings import subjects
 from headcheck.course.implementations import entry_in
 from headcheck.course.modules import encoded, imported_names, top_of
 from headcheck.course.mutate import MutateResult, mutate
@@ -18,6 +17,7 @@ from headcheck.course.options import Options, runner_for
 from headcheck.course.patches import Curated
 from headcheck.course.points import function_of
 from headcheck.course.snapshot import model_suite, top_level_names
+from headcheck.course.subjects import subjects
 from headcheck.course.verify import verify
 from headcheck.engine.model import Executor, file_of
 from headcheck.gate.drafting import documents
