@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from headcheck.mutants.operators.source import Function, Rewrite, keyword, last_name, number
+from headcheck.mutants.operators.source import Function, Rewrite, defaults, keyword, last_name, number
 from headcheck.mutants.operators.tensors import TensorCode
 
 _LOSS = re.compile(r"(_loss|Loss|cross_entropy(_with_logits)?|kl_div)$")
@@ -18,12 +18,9 @@ def _is_setting(node: ast.expr | None) -> bool:
     return number(node) is not None or (isinstance(node, ast.Constant) and node.value not in (None, ...))
 
 
-def defaults(function: Function) -> dict[str, ast.expr]:
+def literal_defaults(function: Function) -> dict[str, ast.expr]:
     """Those that are literals other than None, by parameter."""
-    given = function.args
-    positional = zip(reversed(given.posonlyargs + given.args), reversed(given.defaults), strict=False)
-    pairs = [*positional, *zip(given.kwonlyargs, given.kw_defaults, strict=True)]
-    return {parameter.arg: value for parameter, value in pairs if value and _is_setting(value)}
+    return {name: value for name, value in defaults(function).items() if _is_setting(value)}
 
 
 @functools.lru_cache(maxsize=1)
@@ -32,7 +29,7 @@ def _module_defaults(code: TensorCode) -> dict[str, ast.expr]:
     found: dict[str, dict[str, ast.expr]] = defaultdict(dict)
     for node in code.nodes:
         if isinstance(node, Function):
-            for name, value in defaults(node).items():
+            for name, value in literal_defaults(node).items():
                 found[name][ast.dump(value)] = value
         elif isinstance(node, ast.ClassDef):
             for field in node.body:
@@ -51,7 +48,7 @@ def default(code: TensorCode, node: ast.AST) -> Iterator[Rewrite]:
     value = None
     match node:
         case ast.Name(id=name) if not code.rebound(node):
-            value = defaults(scope).get(name)
+            value = literal_defaults(scope).get(name)
         case ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(value=str(name))):
             called = isinstance(parent, ast.Call) and parent.func is node
             if not called and not code.dotted(node) and not code.is_tensor(node.value):

@@ -63,6 +63,20 @@ def parameters(function: Function) -> list[ast.arg]:
     return [*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs]
 
 
+def lines_of(function: Function) -> range:
+    """The numbers of its lines, from its first decorator's."""
+    first = min(part.lineno for part in (function, *function.decorator_list))
+    return range(first, (function.end_lineno or first) + 1)
+
+
+def defaults(function: Function) -> dict[str, ast.expr]:
+    """The default values, by parameter."""
+    given = function.args
+    positional = zip(reversed(given.posonlyargs + given.args), reversed(given.defaults), strict=False)
+    pairs = [*positional, *zip(given.kwonlyargs, given.kw_defaults, strict=True)]
+    return {parameter.arg: value for parameter, value in pairs if value}
+
+
 def _is_atom(text: str) -> bool:
     try:
         (statement,) = parse(text).body

@@ -7,7 +7,7 @@ import pytest
 
 from headcheck.gate.explaining.calls import Call
 from headcheck.gate.explaining.differences import differences
-from headcheck.gate.explaining.explain import compare
+from headcheck.gate.explaining.explain import Recording, compare
 from headcheck.gate.explaining.observations import MAX_NUMBERS, Observation
 
 
@@ -15,27 +15,76 @@ def leaves(value):
     return Observation({"result": value}).leaves
 
 
-def calls(*results, **fields):
-    usual = {"shown": "f(1)", "given": "x"} | fields
+def calls(*results, complete=True, **fields):
+    usual = {"shown": "f(1)", "given": {"a": "x"}} | fields
     sent = [Call(**usual, result=leaves(result)).to_json() for result in results]
-    return {"test": [Call.from_json(text) for text in sent]}
+    return Recording({"test": [Call.from_json(text) for text in sent]}, complete)
+
+
+def kind(original, mutant, again=None):
+    found = compare(original, mutant, lambda: again or original)
+    assert found.evidence
+    return found.kind
 
 
 def finding(original, mutant, **fields):
-    return compare(calls(original, **fields), calls(original, **fields), calls(mutant, **fields))
+    return compare(calls(original, **fields), calls(mutant, **fields), lambda: calls(original, **fields))
 
 
 def test_a_difference_counts_only_where_the_original_repeats_itself():
-    assert compare(calls(1, 2), calls(1, 2), calls(1, 3)).kind == "unnoticed"
-    assert compare(calls(1, 2), calls(1, 2), calls(1, 2)).kind == "indistinct"
-    assert compare(calls(1, 2), calls(1, 4), calls(1, 3)).kind is None
+    assert kind(calls(1, 2), calls(1, 3)) == "unnoticed"
+    assert kind(calls(1, 2), calls(1, 2)) == "indistinct"
+    assert kind(calls(1, 2), calls(1, 3), again=calls(1, 4)) is None
 
 
 def test_sameness_needs_every_call_seen_whole():
-    assert compare(calls(1), calls(1), calls(1, 1)).kind is None
-    assert compare(calls(1), calls(1), calls(1, given="y")).kind is None
+    assert kind(calls(1), calls(1, 1)) is None
+    assert kind(calls(1), calls(1, given={"a": "y"})) is None
+    assert kind(calls(1, complete=False), calls(1)) is None
     assert finding(1, 1, whole=False).kind is None
     assert finding(None, None).kind is None
+
+
+def test_only_the_first_calls_are_compared_unless_one_mutant_is_asked_for(calc):
+    source = "def f(a):\n    return 1000 if a < 400 else -a\n"
+    test = "from calc import f\ndef test():\n    for a in range(500):\n        assert f(a) is not None\n"
+    found = calc.write({"calc.py": source, "test_add.py": test}).mutants("test_add.py")
+    early, late = found["return 1001 if a < 400 else -a"], found["return 1000 if a < 400 else +a"]
+    assert "f(0) returned 1001" in early["evidence"]
+    assert late["kind"] is None and "calls showed no difference; --only" in calc.out
+    (late,) = calc.report("test_add.py", "--only", late["id"])["mutants"]
+    assert "f(400) returned 400" in late["evidence"]
+
+
+AWKWARD = '''
+class Base:
+  def f(self, n): return n
+class A(Base):
+  __step = 2
+  def f(self, n, *rest, by=3, **named):
+    """Two
+    lines."""
+    text = """a
+    b"""
+    return super().f(n) * by + self.__step + len(text) + (self.f(n - 1) if n else 0)
+'''
+
+
+def test_the_recorder_leaves_a_function_as_it_is_and_a_test_that_it_breaks_costs_no_evidence(calc):
+    tests = """
+        import inspect, calc
+        def test_source():
+            assert calc.A().f(0) is not None and "super" in inspect.getsource(calc.A.f).splitlines()[-1]
+        def test_call():
+            assert calc.A().f(1) is not None
+    """
+    found = calc.write({"calc.py": AWKWARD, "test_add.py": tests}).mutants("test_add.py")
+    default = found["def f(self, n, *rest, by=4, **named):"]
+    assert default["evidence"].endswith("f(<A>, 1) returned 22, where the original returned 21")
+    assert (found["__step = 3"]["kind"], found["__step = 3"]["evidence"]) == (
+        None,
+        "it lies outside any function",
+    )
 
 
 SINGLE = np.array([0.1, 0.7], dtype=np.float32)
@@ -107,7 +156,8 @@ def test_nan_equals_nan_and_a_set_has_no_order():
     [
         ("a.append(-1.5)", "f([])", "unnoticed"),
         ("a.write_text('%s' % -1.5)", "f(tmp_path / 'out')", "unnoticed"),
-        ("print(-1.5)", "f(0)", None),
+        ("print(-1.5)", "f(0)", "unnoticed"),
+        ("global last; last = -1.5", "f(0)", "unnoticed"),
         ("yield -1.5", "list(f(0))", None),
         ("return lambda: -1.5", "f(0)", None),
         ("import time; return time.time(), -1.5", "f(0)", None),

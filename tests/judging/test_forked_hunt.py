@@ -79,9 +79,7 @@ def test_a_declined_swap_is_run_afresh_and_so_is_its_control(project):
     assert w.hunt("add").killed and w.forked() == {False}
 
 
-@pytest.mark.parametrize(
-    "change", [{"explain": True}, {"shrink": True}, {"attachments": True}, {"probes": "statements"}]
-)
+@pytest.mark.parametrize("change", [{"explain": True}, {"shrink": True}, {"probes": "statements"}])
 def test_a_plan_that_needs_its_own_import_is_not_forked(project, change):
     w = project({"adds": adds})
     assert w.runner.run({}, Plan(fork=Fork(frozenset()))).forked

@@ -143,7 +143,7 @@ class Runner:
         return self.environment.native and in_files and not (self.settings.guard or self.settings.policy)
 
     def _forked_job(self, variant: Variant, plan: Plan, limits: Limits) -> Job | None:
-        special = plan.explain or plan.shrink or plan.attachments or plan.probes == "statements"
+        special = plan.explain or plan.shrink or plan.probes == "statements"
         if special or not self.can_fork or len(variant) > 1:
             return None
         swaps = [self._swaps.of(module, source, bool(plan.probes)) for module, source in variant.items()]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from headcheck.engine.caching.dependencies import Kind, split
 from headcheck.engine.launch import variables
-from headcheck.engine.model import Job, Outcome, Record
+from headcheck.engine.model import Job, Outcome, Record, Tree
 from headcheck.support.redaction import DOTENV_NAME, Secrets, Variable, dotenv_near, dotenv_variables
 
 _PATHS = (Kind.CONTENT, Kind.EXISTENCE, Kind.NATIVE)
@@ -22,6 +22,14 @@ class _Readable:
     job: Job = dataclasses.field(compare=False)
 
 
+def _folders_read_in_place(tree: Tree) -> list[Path]:
+    """Git ignores a `.env` file, so it is borrowed. So are the project's siblings."""
+    folders = [Path(tree.origin or "", path) for path in (".", *tree.borrowed, *tree.links)]
+    if tree.repository and tree.origin != tree.repository:
+        folders += [*Path(tree.repository).glob("*/"), *Path(tree.origin or "").parent.glob("*/")]
+    return folders
+
+
 @functools.lru_cache(maxsize=8)
 def _secrets(readable: _Readable) -> Secrets:
     job, found = readable.job, list(readable.variables)
@@ -30,7 +38,7 @@ def _secrets(readable: _Readable) -> Secrets:
         if DOTENV_NAME.fullmatch(path.rpartition("/")[2]):
             found += dotenv_variables(data)
     if job.environment.native:
-        found += dotenv_near([Path.cwd(), Path.home()])
+        found += dotenv_near([Path.cwd(), Path.home(), *_folders_read_in_place(job.suite)])
     code = [data.decode(errors="replace") for path, data in files.items() if path.endswith(".py")]
     return Secrets(
         found, "\n".join([sys.prefix, str(Path.cwd()), *files, *code, *job.subject.modules.values()])

@@ -112,7 +112,9 @@ class Run:
     def explain(self) -> None:
         """Compare the calls of the survivors that the project does not know of."""
         only = self._selection.only
-        self.verdicts.explain([mutant for mutant in self.mutants if only or not self._lists.has(mutant.id)])
+        self.verdicts.explain(
+            [mutant for mutant in self.mutants if only or not self._lists.has(mutant.id)], in_full=bool(only)
+        )
 
     def fill_matrix(self) -> None:
         """Run every test on every killed mutant."""

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NoReturn
 
-from headcheck.engine.child import forking
+from headcheck.engine.child import attachments, forking
 from headcheck.engine.child.arguments import pytest_arguments
 from headcheck.engine.child.emitting import Emitter
 from headcheck.engine.child.forkable import Forkable
@@ -105,6 +105,7 @@ class ImportedParent:
         self._observing = self._channel is not None
         orders = next_orders(self._space, self._emit)
         os.chdir(directory)
+        attachments.connect(self._emit if orders.plan.attachments else None)
         if swap := orders.swap:
             unprobed = orders.plan.probes and not self._code.is_imported(swap.module)
             if unprobed or not self._code.swap(swap):

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
-from headcheck.gate.explaining.differences import Difference, differences
+from headcheck.gate.explaining.differences import MISSING, Difference, differences
 from headcheck.gate.explaining.observations import Leaf, Leaves
 
-RESULT = "result"
+RESULT, PRINTED = "result", "capsys.readouterr().out"  # paths, as a test would read them
 
 
 @dataclass(frozen=True)
@@ -17,13 +17,13 @@ class Call:
     """What one call was given, and what came of it."""
 
     shown: str = ""  # the call in a few words
-    given: str = ""  # a digest of the arguments
+    given: dict[str, str] = field(default_factory=dict)  # a digest of each argument
     precision: str = "float64"  # the coarsest among the arguments
     error: str = ""  # the class of what it raised
     result: Leaves = field(default_factory=dict)
     state: Leaves = field(default_factory=dict)  # of the arguments, afterwards
     gradients: Mapping[tuple[str, str], Leaf] = field(default_factory=dict)  # by output and input
-    whole: bool = True  # nothing of the result was out of sight, and no later call went unrecorded
+    whole: bool = True  # nothing of the result was out of sight
 
     def to_json(self, with_numbers: bool = True) -> str:
         def rows(leaves: Mapping[Any, Leaf]) -> list[Any]:
@@ -56,6 +56,29 @@ class Change(NamedTuple):
     path: str
     difference: Difference
     output: str = ""  # for a gradient: of this output, with respect to `path`
+
+    def sentence(self) -> str:
+        """The words that follow the call."""
+        part, path, found, output = self
+        if part == "error":
+            old, new = (
+                f"raised {error}" if error else "returned" for error in (found.original, found.mutant)
+            )
+            return f" {new}, where the original {old}"
+        if part == "gradient":
+            subject = f"{path}.grad" if output == RESULT else f"from {output}, {path}.grad"
+            return f": the gradient differs, and no assertion checks it: {found.describe(subject)}"
+        if part == "result":
+            if path == RESULT and found.aspect == "value" and not found.index and found.size <= 1:
+                return f" returned {found.mutant}, where the original returned {found.original}"
+            return f": {found.describe(path)}"
+        if path == PRINTED:
+            return f": {found.describe('what it printed')}"
+        if found.aspect != "presence":
+            return f": afterwards {found.describe(path)}"
+        if found.original == MISSING:
+            return f": it changed {path}, which the original leaves alone"
+        return f": it left {path} alone, which the original changes"
 
 
 def changes(original: Call, mutant: Call) -> list[Change]:

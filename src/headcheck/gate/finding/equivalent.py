@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from headcheck.gate.finding.candidates import Candidate
 from headcheck.gate.finding.ignored import Span, Spans
-from headcheck.mutants.operators.arguments import defaults
+from headcheck.mutants.operators.arguments import literal_defaults
 from headcheck.mutants.operators.patterns import pattern_texts
 from headcheck.mutants.operators.source import Function, Located, last_name, number
 from headcheck.mutants.operators.tensors import TensorCode
@@ -41,7 +41,7 @@ def _caseless_texts(code: TensorCode, call: ast.Call) -> Iterator[Located]:
 def _keyword_defaults(code: TensorCode, call: ast.Call) -> dict[str, object]:
     name = last_name(call)
     if isinstance(call.func, ast.Name) and name in code.functions:
-        declared = defaults(code.functions[name]) if not code.functions[name].decorator_list else {}
+        declared = literal_defaults(code.functions[name]) if not code.functions[name].decorator_list else {}
         return {parameter: ast.literal_eval(value) for parameter, value in declared.items()}
     if code.dotted(call.func) or code.operation(call, frozenset([name])):
         return _ALWAYS | _IN_LIBRARIES.get(name, {})

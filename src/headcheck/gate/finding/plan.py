@@ -1,6 +1,5 @@
 """The mutants of a target, each with its place and its diff."""
 
-import bisect
 import contextlib
 import dataclasses
 import difflib
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 
 from headcheck.engine.cache import Cache
 from headcheck.engine.model import Edit, Mutant
+from headcheck.engine.reach import outer_functions
 from headcheck.gate.finding.candidates import Candidate, candidates
 from headcheck.gate.finding.depth import check_depth, recursion_room, refuse_as_too_deep
 from headcheck.gate.finding.equivalent import Equivalents
@@ -19,12 +19,12 @@ from headcheck.gate.finding.noise import Noise
 from headcheck.gate.finding.wording import imported_helpers, wording_spans
 from headcheck.gate.project.target import Target
 from headcheck.gate.reporting.report import Entry, Position
-from headcheck.mutants.operators.source import Source, line_starts
+from headcheck.mutants.operators.source import Function, Source, lines_of
 from headcheck.mutants.operators.tensors import TensorCode
 from headcheck.support.errors import UsageError
 
 MAX_CONTEXT = 300  # characters of a line that a diff shows on either side of the change
-_line_starts = functools.lru_cache(maxsize=64)(line_starts)
+_parsed = functools.lru_cache(maxsize=64)(Source)
 
 
 @dataclass(frozen=True)
@@ -47,20 +47,29 @@ class Planned:
         change = self.candidate
         return Mutant(self.id, self.module, (Edit(change.start, change.end, change.text),))
 
+    @property
+    def code(self) -> Source:
+        """Its module, unchanged."""
+        return _parsed(self.source)
+
     def _position(self, offset: int) -> Position:
-        starts = _line_starts(self.source)
-        line = bisect.bisect_right(starts, offset)
-        return {"line": line, "column": offset - starts[line - 1] + 1}
+        line = self.code.line_of(offset)
+        return {"line": line, "column": offset - self.code.line_starts[line - 1] + 1}
 
     @functools.cached_property
     def lines(self) -> range:
         """The numbers of the lines that it changes."""
-        first, last = (self._position(at)["line"] for at in (self.candidate.start, self.candidate.end))
-        return range(first, last + 1)
+        return range(self.code.line_of(self.candidate.start), self.code.line_of(self.candidate.end) + 1)
+
+    @functools.cached_property
+    def function(self) -> Function | None:
+        """The outermost function that holds it, be it in the body, a default or a decorator."""
+        functions = (function for function, _ in outer_functions(self.code.tree))
+        return next((function for function in functions if self.lines[0] in lines_of(function)), None)
 
     def diff(self) -> str:
         """The changed lines, as `-` and `+` lines. Of a very long one, only the part near the change."""
-        change, source, starts = self.candidate, self.source, _line_starts(self.source)
+        change, source, starts = self.candidate, self.source, self.code.line_starts
         start, end = starts[self.lines[0] - 1], starts[self.lines[-1]] - 1
         head, tail = source[start : change.start], source[change.end : end]
         if len(head) > MAX_CONTEXT:

@@ -1,6 +1,7 @@
 """Get the validation and the verdicts of one run: from the cache where they stand, else from the engine."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -68,7 +69,20 @@ class Verdicts:
             afresh=bool(selection.only),
         )
 
-    def explain(self, mutants: Sequence[Planned]) -> None:
+    def _test_seconds(self) -> float:
+        """About how long the tests have run, to give these verdicts."""
+        seconds = {test: outcome.seconds for test, outcome in self.validation.tests.items()}
+        total = suite = sum(seconds.values())
+        for fields in self.found.values():
+            if fields["status"] == "survived" and not fields["quick"]:
+                total += suite
+            elif fields["killed_by"]:
+                total += seconds.get(fields["killed_by"], 0)
+            else:
+                total += sum(seconds.get(test, 0) for test in fields["reached_by"])
+        return total
+
+    def explain(self, mutants: Sequence[Planned], in_full: bool) -> None:
         """Add `kind` and `evidence` to the survivors among these mutants, after `hunt`."""
         unexplained = []
         for mutant in (mutant for mutant in mutants if self.found[mutant.id]["status"] == "survived"):
@@ -78,11 +92,13 @@ class Verdicts:
                 unexplained.append(mutant)
 
         def done(mutant: Planned, finding: Explanation) -> None:
-            fields = {"kind": finding[0], "evidence": finding[1]}
+            fields = {"kind": finding.kind, "evidence": finding.evidence}
             self.found[mutant.id] |= fields
             self._reuse.remember("finding", mutant.mutant, fields)
             self._progress.step()
 
         if unexplained:
             self._progress.stage("Comparing the survivors' calls", len(unexplained))
-            explain(self.runner, self.validation, unexplained, done)
+            explain(
+                self.runner, self.validation, unexplained, done, math.inf if in_full else self._test_seconds()
+            )

@@ -20,6 +20,7 @@ from headcheck.support.files import MAX_TEXT_BYTES, decode_source
 from headcheck.support.git import git_ignored
 from headcheck.support.trees import is_under, matches
 
+_RECORDER = "headcheck.gate.explaining.recorder"  # which each explanation would import anew
 _NOT_THE_PRODUCT = ("conftest.py", "setup.py", "noxfile.py")
 
 
@@ -163,7 +164,9 @@ def project(
         suite,
         Subject(modules, paths, config.aliases),
         Environment(
-            (*preload, *suite.calls_for(TEXT_TABLES)), tuple(sorted(paths)) if preload else (), native=True
+            (*preload, *suite.calls_for(TEXT_TABLES), _RECORDER),
+            tuple(sorted(paths)) if preload else (),
+            native=True,
         ),
         {name: path for name, path in paths.items() if path in chosen},
         Settings(examples=config.examples, allow=_allowed(root, config.allow)),

@@ -219,6 +219,8 @@ def _sentences(entry: Entry, tests: int) -> list[str]:
         lines.append("The tests' inputs did not tell it from the original, but another input does")
     elif entry["kind"]:
         lines.append(f"{KINDS[entry['kind']]}: {entry['evidence']}")
+    elif entry["evidence"] and not (written and written["test"]):
+        lines.append(f"No evidence either way: {entry['evidence']}")
     if written:
         why = written["reason"]
         lines.append(f"No test written: {UNWRITTEN[why]}" if why else f"Test written: {written['test']}")

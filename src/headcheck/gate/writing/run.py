@@ -14,7 +14,7 @@ from headcheck.engine.model import Edit, Limits, Mutant, Plan, Record
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner
 from headcheck.engine.validation import Validation
-from headcheck.gate.explaining.explain import SLOWDOWN
+from headcheck.gate.explaining.explain import recording_limits
 from headcheck.gate.finding.plan import Planned
 from headcheck.gate.project.target import Target, test_patterns
 from headcheck.gate.reporting.report import Written
@@ -128,8 +128,7 @@ class Writer:
         tests = tuple(t for t in validation.valid if everywhere or validation.tests[t].reach & probes)
         if not tests:
             return Record()
-        limits = validation.limits(runner.limits)
-        limits = dataclasses.replace(limits, per_test={t: SLOWDOWN * s for t, s in limits.per_test.items()})
+        limits = recording_limits(runner, validation)
         variant = {module: source + _CAPTURE.format(tests=self._test_code())}
         return runner.run(variant, Plan(select=tests, stop=False, attachments=True), limits)
 

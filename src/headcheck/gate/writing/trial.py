@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-from headcheck.gate.explaining.calls import RESULT, Call
+from headcheck.gate.explaining.calls import PRINTED, RESULT, Call
 from headcheck.gate.explaining.differences import numbers, precision_of
 from headcheck.gate.explaining.observations import Leaves, Observation, gradients
 from headcheck.gate.writing.confinement import SideEffects, confined, without_the_date
@@ -21,8 +21,7 @@ from headcheck.gate.writing.drafts import Draft
 from headcheck.gate.writing.scenario import Scenario
 from headcheck.gate.writing.values import Array, walk
 
-# Paths of the state after a call. The second is followed by the class of a warning.
-PRINTED, WARNED = "capsys.readouterr().out", "warned "
+WARNED = "warned "  # begins a path of the state after a call, and is followed by the class of a warning
 
 
 @dataclass
