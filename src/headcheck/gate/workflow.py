@@ -19,8 +19,7 @@ from headcheck.gate.judging.matrix import credit_tests
 from headcheck.gate.judging.timing import until
 from headcheck.gate.project.layout import find_root
 from headcheck.gate.project.target import Target, project
-from headcheck.gate.reporting.report import Entry, Gate, Report, unloadable
-from headcheck.gate.reporting.stored import read_report
+from headcheck.gate.reporting.report import Entry, Gate, Report, read_report, unloadable
 from headcheck.gate.reporting.summary import interruption
 from headcheck.gate.request import Request
 from headcheck.gate.run import Run

@@ -1,15 +1,24 @@
 """The gate's report, as `--json` writes it. Every other format is made from it."""
 
+import json
 from collections import Counter
+from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
 
+from headcheck.support.errors import UsageError
+from headcheck.support.files import read_text
 from headcheck.support.names import listed
+from headcheck.support.schema import require
 
 Status = Literal["killed", "timeout", "survived", "uncovered", "equivalent", "error"]
 Kind = Literal["unnoticed", "indistinct"]
 ListName = Literal["equivalents", "baseline"]
 Unwritten = Literal["no-call", "no-difference", "no-small-test", "secret", "not-proven", "unfinished"]
 VERSION = 1
+MAX_REPORT_BYTES = 256 * 2**20
+MAX_NESTING = 20  # a whole report has five levels
+# A report of headcheck 0.1.0 gives no `cause` for a test that does not count, only a reason that begins so.
+_EARLIER_CAUSES = {"skipped on ": "skipped", "cannot be loaded: ": "unloadable"}
 
 KINDS: dict[Kind, str] = {
     "unnoticed": "It behaved differently and no assertion noticed",
@@ -145,6 +154,44 @@ class Report(Validated):
     sources: dict[str, str]
 
 
+def _is_too_deep(document: object) -> bool:
+    level = [document]
+    for _ in range(MAX_NESTING):
+        holders = (
+            value.values() if isinstance(value, dict) else value
+            for value in level
+            if isinstance(value, dict | list)
+        )
+        level = [item for holder in holders for item in holder]
+    return bool(level)
+
+
+def read_report(path: Path) -> Report:
+    """The report in this file."""
+    try:
+        report: Report = json.loads(read_text(path, MAX_REPORT_BYTES))
+    except ValueError as error:
+        raise UsageError(f"{path}: cut short, or not JSON: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{path}: nested too deeply to be a report") from None
+    if not isinstance(report, dict) or report.get("format") != "headcheck.generated":
+        raise UsageError(f"{path}: not a --json report of `headcheck mutate --generated`")
+    if _is_too_deep(report):
+        raise UsageError(f"{path}: nested too deeply to be a report")
+    require(report, "generated", path)
+    if missing := {entry["file"] for entry in report["mutants"]} - report["sources"].keys():
+        raise UsageError(f"{path}: the source of {min(missing)} is missing from the report")
+    if (shard := report["scope"]["shard"]) and shard[0] > shard[1]:
+        raise UsageError(f"{path}: there is no shard {shard[0]}/{shard[1]}")
+    if report["mutants"] and not report["tests"]:
+        raise UsageError(f"{path}: the tests are missing from the report")
+    for test in report["tests"]:
+        for words, cause in _EARLIER_CAUSES.items():
+            if (test["reason"] or "").startswith(words):
+                test.setdefault("cause", cause)
+    return report
+
+
 def is_killed(entry: Entry) -> bool:
     """Whether a test failed, crashed or hung on it."""
     return entry["status"] in ("killed", "timeout")
@@ -163,6 +210,11 @@ def is_alive(entry: Entry) -> bool:
 def new_survivors(report: Report) -> list[Entry]:
     """The living mutants that the baseline does not accept."""
     return [entry for entry in report["mutants"] if is_alive(entry) and not entry["accepted"]]
+
+
+def place_of(file: str, first: int, last: int) -> str:
+    """As `file:line`, or `file:first-last`."""
+    return f"{file}:{first}-{last}" if last > first else f"{file}:{first}"
 
 
 def place(entry: Entry) -> str:
@@ -206,8 +258,9 @@ def _sentences(entry: Entry, tests: int) -> list[str]:
     if is_killed(entry):
         by = f" in {entry['killed_by']}" if entry["killed_by"] else ""
         killed = outcome(entry).capitalize() + by + (f": {entry['reason']}" if entry["reason"] else "")
-        killers = entry.get("killers", [])
-        return [killed, *[f"All killers: {listed(killers, tests)}"] * (len(killers) > 1)]
+        if len(killers := entry.get("killers", [])) > 1:
+            return [killed, f"All killers: {listed(killers, tests)}"]
+        return [killed]
     lines = []
     if entry["reason"]:
         label = "Listed as equivalent" if entry["status"] == "equivalent" else "No verdict"

@@ -80,7 +80,8 @@ def interruption(report: Report, resumes: bool) -> str:
     said = f"stopped after {done:,} of {plural(done + report['scope'].get('not_run', 0), 'mutant')}"
     if not done:
         return said
-    return f"{said}: {counts(report)}" + ". The same command goes on from there" * resumes
+    said += f": {counts(report)}"
+    return f"{said}. The same command goes on from there" if resumes else said
 
 
 def verdict(report: Report) -> str:
@@ -114,13 +115,16 @@ def notes(report: Report) -> list[str]:
         tests = [test for test in written if test]
         files = ", ".join(dict.fromkeys(test.rpartition("::")[0] for test in tests))
         served = f"{len(tests):,} of {plural(len(written), 'survivor')}"
-        found.append(f"Wrote {plural(len(set(tests)), 'test')} for {served}" + f": {files}" * bool(files))
+        wrote = f"Wrote {plural(len(set(tests)), 'test')} for {served}"
+        found.append(f"{wrote}: {files}" if files else wrote)
     if quick := sum(entry.get("quick", False) for entry in report["mutants"]):
         found.append(f"--quick gave {plural(quick, 'survivor')} only the tests that reach them")
     if unrun := skipped(report):
         reasons = Counter((test["reason"] or "")[:200].replace("\n", " ") for test in unrun)
-        (reason, count), several = reasons.most_common(1)[0], len(reasons) > 1
-        found.append(f"{plural(len(unrun), 'test')} {f'skipped, of which {count:,} ' * several}{reason}")
+        reason, count = reasons.most_common(1)[0]
+        if len(reasons) > 1:
+            reason = f"skipped, of which {count:,} {reason}"
+        found.append(f"{plural(len(unrun), 'test')} {reason}")
     if idle := [test["id"] for test in report["tests"] if test.get("adds_kill") is False]:
         found.append(f"Tests that add no kill: {listed(idle, 10)}")
     if unloadable(report):

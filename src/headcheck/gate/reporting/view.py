@@ -1,6 +1,5 @@
 """What the gate's report shows: as text and Markdown, as a page with the source, and as JUnit cases."""
 
-import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,13 +18,13 @@ from headcheck.gate.reporting.report import (
     new_survivors,
     percent,
     place,
+    place_of,
 )
 from headcheck.support import reporting
 from headcheck.support.reporting.blocks import Block, Case, Code, Gap, Heading, Paragraph, Span
 from headcheck.support.reporting.markup import printable, without_commands
 
 MAX_SHOWN, MAX_PER_GROUP = 50, 5
-UNWRAPPED = 100_000  # columns, so that a sentence stays on one line of a log
 MAX_DIFF = 2000  # characters; GitHub drops a summary of more than 1 MiB
 
 
@@ -60,7 +59,9 @@ def _mutant_case(entry: Entry) -> Case:
 
 
 def _tone(entry: Entry) -> str:
-    return "killed" if is_killed(entry) else "alive" if is_alive(entry) and not entry["accepted"] else "known"
+    if is_killed(entry):
+        return "killed"
+    return "alive" if is_alive(entry) and not entry["accepted"] else "known"
 
 
 def _listings(report: Report) -> list[dict[str, Any]]:
@@ -90,6 +91,8 @@ def _listings(report: Report) -> list[dict[str, Any]]:
 class GateReport(reporting.Report):
     """The report of `headcheck.api.gate`. It also renders as "stryker" and as "github" annotations."""
 
+    width = 100_000  # so that a sentence stays on one line of a log
+
     @property
     def _report(self) -> Report:
         return cast(Report, self._fields)
@@ -108,7 +111,7 @@ class GateReport(reporting.Report):
         for group, entries in ranked(shown).items():
             if taken := entries[: min(room, per_group)]:
                 room -= len(taken)
-                part = f" ({len(taken)} of {len(entries):,})" * (len(taken) < len(entries))
+                part = f" ({len(taken)} of {len(entries):,})" if len(taken) < len(entries) else ""
                 yield Heading(group.title() + part)
                 for entry in taken:
                     yield from _mutant_blocks(entry, 100 if only else 3)
@@ -121,7 +124,7 @@ class GateReport(reporting.Report):
         report = self._report
         remarks = {
             "UNTESTED": [
-                f"{file}:{first}{f'-{last}' * (last > first)}: no test runs this change: {code}"
+                f"{place_of(file, first, last)}: no test runs this change: {code}"
                 for file, first, last, code in summary.untested_ranges(report)
             ],
             "STOPPED": summary.stopped_lines(report),
@@ -150,18 +153,8 @@ class GateReport(reporting.Report):
             body = "\n".join(map(summary.stale_line, report["stale"]))
             yield Case("gate", "mutation score", "failure", summary.verdict(report), body)
 
-    def show(self) -> None:
-        if sys.stdout.isatty():
-            super().show()
-        else:
-            sys.stdout.write(str(self))
-
     def render(self, format: str) -> str:
         match format:
-            case "text":
-                from headcheck.support.reporting import terminal
-
-                return terminal.as_text(self.blocks(), UNWRAPPED)
             case "stryker":
                 return stryker.render(self._report)
             case "github":

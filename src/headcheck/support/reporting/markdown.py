@@ -1,5 +1,6 @@
 """Draw a report's blocks as Markdown, for a pull request or a job's summary."""
 
+import re
 from collections.abc import Iterable
 
 from headcheck.support.reporting.blocks import (
@@ -13,11 +14,15 @@ from headcheck.support.reporting.blocks import (
     Verdict,
     spans,
 )
-from headcheck.support.reporting.markup import fenced, plain_markdown
+from headcheck.support.reporting.markup import fenced, printable
+
+MAX_TEXT = 2000  # characters
 
 
 def _text(line: Line) -> str:
-    return plain_markdown("".join(span.text for span in spans(line)))
+    """Text that Markdown will show as it is."""
+    words = printable("".join(span.text for span in spans(line))[:MAX_TEXT])
+    return re.sub(r"([\\`*_{}\[\]<>()#+!|~&$@:])", r"\\\1", " ".join(words.split()))
 
 
 def _draw(block: Block) -> str:

@@ -1,14 +1,16 @@
-"""Escape users' text for a terminal, a CI log, XML and Markdown, so that it stays text."""
+"""Escape users' text for a terminal, a CI log and XML, so that it stays text; and write JUnit XML."""
 
 import re
+from collections.abc import Iterable
 from xml.etree import ElementTree
+
+from headcheck.support.reporting.blocks import Case
 
 _CONTROLS = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
 _LOG_COMMANDS = re.compile(r"^\s*::|##(?:vso|teamcity)?\[", re.MULTILINE)
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
-MAX_MARKDOWN = 2000  # characters of one text
 
 
 def printable(text: str) -> str:
@@ -41,12 +43,25 @@ def junit_document(root: ElementTree.Element) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
 
 
-def plain_markdown(words: str) -> str:
-    """Text that Markdown will show as it is."""
-    return re.sub(r"([\\`*_{}\[\]<>()#+!|~&$@:])", r"\\\1", " ".join(printable(words[:MAX_MARKDOWN]).split()))
-
-
 def fenced(code: str, language: str) -> str:
-    """A block of code that nothing in it can close."""
+    """A block of Markdown code that nothing in it can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
     return f"{fence}{language}\n{printable(code)}\n{fence}"
+
+
+def junit(cases: Iterable[Case], seconds: float | None = None) -> str:
+    """One `testsuite` for each suite that the cases name, in the order of their first cases."""
+    root = ElementTree.Element("testsuites", name="headcheck")
+    timed = {} if seconds is None else {"time": str(seconds)}
+    suites: dict[str, ElementTree.Element] = {}
+    for case in cases:
+        if case.suite not in suites:
+            suites[case.suite] = add_element(root, "testsuite", name=case.suite, **timed)
+        attributes = {"classname": case.suite, "name": case.name, **case.attributes}
+        element = add_element(suites[case.suite], "testcase", **attributes)
+        if case.status != "passed":
+            typed = {"type": case.type} if case.type else {}
+            add_element(element, case.status, case.body, **typed, message=case.message)
+        elif case.body:
+            add_element(element, "system-out", case.body)
+    return junit_document(root)

@@ -20,6 +20,7 @@ class Report(Mapping[str, Any]):
     A subclass says what it shows with `blocks` and `cases`, and gets every format from those.
     """
 
+    width: int | None = None  # the column at which its text is wrapped, off a terminal
     quotes_programs = False  # it has the words of users' code that the engine did not run
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
@@ -78,7 +79,7 @@ class Report(Mapping[str, Any]):
             case "text":
                 from headcheck.support.reporting import terminal
 
-                return terminal.as_text(self.blocks())
+                return terminal.as_text(self.blocks(), self.width or terminal.TEXT_WIDTH)
             case "markdown":
                 from headcheck.support.reporting import markdown
 
@@ -88,9 +89,9 @@ class Report(Mapping[str, Any]):
 
                 return html.render(self.blocks(), self.title())
             case "junit":
-                from headcheck.support.reporting import junit
+                from headcheck.support.reporting import markup
 
-                return junit.render(self.cases(), self._fields.get("seconds"))
+                return markup.junit(self.cases(), self._fields.get("seconds"))
         raise UsageError(f"{format!r} is not a format of this report")
 
     def write(self, path: str | os.PathLike[str], format: str = "json") -> None:
@@ -103,4 +104,4 @@ class Report(Mapping[str, Any]):
         """Print the report, in colour on a terminal."""
         from headcheck.support.reporting import terminal
 
-        terminal.show(self.blocks())
+        terminal.show(self.blocks(), self.width or terminal.PIPE_WIDTH)

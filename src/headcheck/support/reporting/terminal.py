@@ -23,7 +23,7 @@ from headcheck.support.reporting.blocks import (
 )
 from headcheck.support.reporting.markup import printable, without_commands
 
-PIPE_WIDTH = 160
+TEXT_WIDTH, PIPE_WIDTH = 120, 160
 _STYLES = {"": "", "strong": "bold", "faint": "dim", "good": "green", "bad": "red", "warn": "yellow"}
 
 
@@ -54,7 +54,7 @@ def _draw(console: Console, block: Block) -> None:
             console.print()
 
 
-def as_text(blocks: Iterable[Block], width: int = 120) -> str:
+def as_text(blocks: Iterable[Block], width: int = TEXT_WIDTH) -> str:
     """The blocks as plain text, wrapped at `width` columns."""
     file = io.StringIO()
     console = Console(file=file, width=width, color_system=None, force_terminal=False, emoji=False)
@@ -63,11 +63,11 @@ def as_text(blocks: Iterable[Block], width: int = 120) -> str:
     return without_commands("".join(f"{line.rstrip()}\n" for line in file.getvalue().split("\n")[:-1]))
 
 
-def show(blocks: Iterable[Block]) -> None:
+def show(blocks: Iterable[Block], width: int) -> None:
     """Print the blocks on standard output."""
     if sys.stdout.isatty():
         console = Console(highlight=False, emoji=False)
         for block in blocks:
             _draw(console, block)
     else:
-        sys.stdout.write(as_text(blocks, PIPE_WIDTH))
+        sys.stdout.write(as_text(blocks, width))
