@@ -1,6 +1,7 @@
 """Each format says what the JSON report says, and keeps the project's text as text."""
 
 import json
+import re
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -161,4 +162,41 @@ def test_a_written_test_proves_a_difference(crowded):
 
 def test_ten_annotations_go_to_what_matters_most(crowded):
     errors = [line for line in crowded.render("github").splitlines() if line.startswith("::error")]
-    assert [int(line.split(",line=")[1].split(",")[0]) for line in errors] == [30, 40, *range(13, 21)]
+    assert [int(line.split(",line=")[1].split(",")[0]) for line in errors] == [30, 40, 13, *range(1, 8)]
+    assert "endLine=24" in errors[2]
+
+
+def test_cut_gradients_and_masks_come_before_initial_values(report):
+    def survivor(function, operator, kind, diff="-x = 1\n+x = 2"):
+        return report["mutants"][3] | {"function": function, "operator": operator, "kind": kind, "diff": diff}
+
+    report["mutants"] = [
+        survivor("A.__init__", "mutmut.number", "unnoticed"),
+        survivor("B.reset_parameters", "structural.call", "unnoticed", "-nn.init.zeros_(w)\n+pass"),
+        survivor("unseen", "mutmut.number", "indistinct"),
+        survivor("C.__init__", "mutmut.number", "unnoticed", "-if n < 1:\n+if n < 2:"),
+        survivor("masked", "tensor.mask-dropped", "indistinct"),
+        survivor("cut", "tensor.detach-added", "unnoticed"),
+    ]
+    order = ["cut", "C.__init__", "masked", "A.__init__", "B.reset_parameters", "unseen"]
+    for format in ("text", "html"):
+        assert re.findall(r"([\w.]+) in a,b", GateReport(report).render(format)) == order
+
+
+def test_a_block_that_no_test_runs_is_one_entry_and_each_mutant_still_counts(calc):
+    branches = "    if a < 0:\n        a = -a\n        return a + 1\n"
+    branches += "    b += 0\n    if b < 0:\n        return -b * 2\n"
+    calc.edit("calc.py", "    return a + b\n", f"{branches}    return a + b\n")
+    report = calc.report("--no-explain", "--markdown", "../report.md")
+    blocks = [line for line in calc.out.splitlines() if line.startswith("UNCOVERED")]
+    assert blocks == [
+        "UNCOVERED  calc.add  calc.py:3-4  4 mutants",
+        "UNCOVERED  calc.add  calc.py:7  3 mutants",
+    ]
+    assert "        a = -a\n" in calc.out and [m["status"] for m in report["mutants"]].count("uncovered") == 7
+    assert (calc.root.parent / "report.md").read_text().count("UNCOVERED") == 2
+
+
+def test_the_page_opens_on_the_new_survivors_alone(report):
+    top = GateReport(report).render("html").partition("<body>")[2].partition("<table>")[0]
+    assert re.findall(r"a\.f:0+(\d)", top) == ["4"] and "Failed: 1 new survivor" in top

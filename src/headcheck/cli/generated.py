@@ -10,7 +10,7 @@ from headcheck import api
 from headcheck.cli import common
 
 EXAMPLE = "headcheck mutate --generated --source src --since origin/main --html mutants.html"
-_OUTPUTS = ("json", "junit", "stryker", "html")
+_OUTPUTS = ("json", "junit", "stryker", "html", "markdown")
 
 # Each flag has its argument's name, or None for a switch, and its help. Those of the first two tables are
 # passed on as the keywords of the same names.
@@ -41,6 +41,7 @@ _SHOWING = {
     "show": ("ID", "print this mutant's diff and run nothing"),
     "merge": ("JSON", "judge the shards' --json reports as one run"),
     "stryker": ("FILE", "also write JSON in Stryker's report schema"),
+    "markdown": ("FILE", "also write the report as Markdown, as for a pull request's comment"),
     "github": (None, "also print annotations and write the step summary"),
 }
 _FLAGS = _CHOOSING | _RUNNING | _SHOWING

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from headcheck.gate.reporting import summary
 from headcheck.gate.reporting.ranking import Rank, ranked
-from headcheck.gate.reporting.report import Report, explanation, new_survivors
+from headcheck.gate.reporting.report import Report, explanation
 from headcheck.support.git import folder_in_repository
 from headcheck.support.reporting.markup import printable
 
@@ -49,7 +49,7 @@ def _remarks(report: Report) -> Iterator[_Annotation]:
 
 def _findings(report: Report) -> Iterator[_Annotation]:
     """Survivors by rank, then the changed lines that no test runs."""
-    for group, entries in ranked(new_survivors(report)).items():
+    for group, entries in ranked(report).items():
         for entry in entries:
             yield _Annotation(
                 "warning" if report["passed"] else "error",

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self, cast
 
 from headcheck.gate.reporting import github, stryker, summary
-from headcheck.gate.reporting.ranking import ranked
+from headcheck.gate.reporting.ranking import Group, ranked
 from headcheck.gate.reporting.report import (
     VERSION,
     Entry,
@@ -15,7 +15,6 @@ from headcheck.gate.reporting.report import (
     is_alive,
     is_killed,
     left_out,
-    new_survivors,
     percent,
     place,
     place_of,
@@ -29,7 +28,9 @@ MAX_DIFF = 2000  # characters; GitHub drops a summary of more than 1 MiB
 
 
 def _name(entry: Entry) -> str:
-    return f"{entry['id']}  {place(entry)}  {entry['operator']}"
+    start, end = (entry["location"][side]["line"] for side in ("start", "end"))
+    is_block = ":" not in entry["id"]
+    return f"{entry['id']}  {place_of(entry['file'], start, end if is_block else start)}  {entry['operator']}"
 
 
 def _change(entry: Entry) -> str:
@@ -100,22 +101,26 @@ class GateReport(reporting.Report):
     def title(self) -> str:
         return "Mutation testing"
 
-    def blocks(self) -> Iterator[Block]:
+    def _groups(self) -> dict[Group, list[Entry]]:
+        """What is shown first. Where no test passes, every mutant survives, and that says nothing."""
         report = self._report
-        only = report["scope"]["only"]
-        shown = report["mutants"] if only else new_survivors(report)
-        if not any(test["valid"] for test in report["tests"]):
-            shown = []
+        return (
+            ranked(report, report["scope"]["only"]) if any(test["valid"] for test in report["tests"]) else {}
+        )
+
+    def blocks(self) -> Iterator[Block]:
+        groups, only = self._groups(), self._report["scope"]["only"]
+        total = sum(map(len, groups.values()))
         # In a long report, one function that no test calls must not crowd out the others.
-        room, per_group = MAX_SHOWN, MAX_SHOWN if only or len(shown) <= MAX_SHOWN else MAX_PER_GROUP
-        for group, entries in ranked(shown).items():
+        room, per_group = MAX_SHOWN, MAX_SHOWN if only or total <= MAX_SHOWN else MAX_PER_GROUP
+        for group, entries in groups.items():
             if taken := entries[: min(room, per_group)]:
                 room -= len(taken)
                 part = f" ({len(taken)} of {len(entries):,})" if len(taken) < len(entries) else ""
                 yield Heading(group.title() + part)
                 for entry in taken:
                     yield from _mutant_blocks(entry, 100 if only else 3)
-        if more := len(shown) - (MAX_SHOWN - room):
+        if more := total - (MAX_SHOWN - room):
             yield Paragraph(f"... and {more:,} more: --html and --json have them all")
             yield Gap()
         yield from self._closing_blocks()
@@ -166,7 +171,9 @@ class GateReport(reporting.Report):
                     "generated.html",
                     title="Mutation report",
                     blocks=list(self._closing_blocks()),
+                    groups=self._groups(),
                     listings=_listings(self._report),
+                    name=_name,
                     tone=_tone,
                     explanation=explanation,
                 )
