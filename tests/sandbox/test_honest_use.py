@@ -84,6 +84,59 @@ def test_everyday_file_handling(parent):
     assert parent.run(code)["value"] == [True, True]
 
 
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_pools_and_locks(parent, method):
+    code = f"""
+        import concurrent.futures, multiprocessing
+        context = multiprocessing.get_context({method!r})
+        total = context.Value('i', 0)
+        def count():
+            for _ in range(500):
+                with total.get_lock():
+                    total.value += 1
+        workers = [context.Process(target=count) for _ in range(3)]
+        [each.start() for each in workers], [each.join() for each in workers]
+        with context.Pool(2) as pool, concurrent.futures.ProcessPoolExecutor(2, context) as executor:
+            value = total.value, pool.map(abs, [-1, -2]), list(executor.map(abs, [-3]))
+    """
+    outcome = parent.run(code)
+    assert outcome.get("value") == [1500, [1, 2], [3]], outcome
+
+
+@pytest.mark.full
+def test_a_pool_returns_tensors(parent):
+    code = """
+        import multiprocessing, torch
+        value = multiprocessing.Pool(1).apply(torch.ones, [2]).tolist()
+    """
+    assert parent.run(code, warm="import torch").get("value") == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("code", "rule"),
+    [
+        ("multiprocessing.Manager()", "a Manager needs a socket"),
+        ("multiprocessing.get_context('spawn').Pool(1)", "write only in its own"),
+        pytest.param(
+            "import torch; list(torch.utils.data.DataLoader(torch.ones(4, 2), num_workers=1))",
+            "no /dev/shm",
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_what_multiprocessing_cannot_do_is_put_down_to_containment(parent, code, rule):
+    script = f"""
+        import multiprocessing
+        from headcheck.sandbox import refusals
+        try:
+            {code}
+        except (EOFError, OSError, RuntimeError) as error:
+            value = str(refusals.explain(error))
+    """
+    outcome = parent.run(script, warm="import torch" if "torch" in code else "")
+    assert rule in outcome.get("value", ""), outcome
+
+
 def test_a_threaded_process_is_refused(parent):
     code = """
         import threading, time

@@ -20,7 +20,7 @@ from pathlib import Path
 import py_landlock as landlock
 from py_landlock import AccessFs
 
-from headcheck.sandbox import paths, renaming
+from headcheck.sandbox import paths, renaming, semaphores
 from headcheck.sandbox.policy import Policy
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -108,6 +108,7 @@ def enter(policy: Policy, private_dir: Path) -> None:
         _restrict_files(plan.ruleset, plan.grants, private)
         if not plan.ruleset.handled_access_fs & AccessFs.REFER:
             renaming.rename_by_copying()
+        semaphores.share_by_forking()
     if "system" in policy.protections:
         _drop_capabilities(private)
     if not plan.filters:

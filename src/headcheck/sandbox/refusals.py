@@ -2,6 +2,7 @@
 
 import errno
 import socket
+import traceback
 from collections.abc import Iterator
 
 from headcheck.sandbox.policy import Policy
@@ -27,6 +28,11 @@ def _rule(error: BaseException, policy: Policy) -> tuple[str, str] | None:
     number = error.errno if isinstance(error, OSError) else None
     if isinstance(error, socket.gaierror):
         return "network", "there is no network"
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+    if isinstance(error, EOFError) and "multiprocessing.managers" in modules:
+        return "network", "a Manager needs a socket"
+    if type(error) is RuntimeError and "unable to open shared memory object" in str(error):
+        return "files", "there is no /dev/shm, which shared tensors and a DataLoader's workers need"
     if isinstance(error, MemoryError) or number == errno.ENOMEM:
         return "limits", f"a run may use {policy.memory_mib:,} MiB of memory"
     rules: dict[int | None, tuple[str, str]] = {
