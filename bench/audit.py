@@ -16,7 +16,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MODELS = (MINILM, "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 SECONDS, TIMES_SIZE = 30, 3
 RUNTIME = """
-import headcheck.auditing.api, torch, transformers
+import headcheck.auditing.report, torch, transformers
 transformers.AutoModel, transformers.AutoTokenizer, transformers.BertModel, torch.optim.SGD([torch.ones(1)])
 """
 

@@ -24,7 +24,8 @@ import headcheck
 HERE = Path(__file__).parent
 PEER = ("pytest-torch", "1.1.1")
 # Imported once, before the forks. None of these imports a pinned package.
-COMMON = ("torch._dynamo", "torch.distributed.tensor", "pandas", "sklearn.metrics", "headcheck.auditing.api")
+COMMON = ("torch._dynamo", "torch.distributed.tensor", "pandas", "sklearn.metrics")
+COMMON += ("headcheck.auditing.report",)
 FAULTS = tomllib.loads((HERE / "faults.toml").read_text())
 
 

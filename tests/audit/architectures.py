@@ -68,6 +68,8 @@ def build(architecture, folder, head="SequenceClassification"):
         for name in names.split():
             if (own := kind.attribute_map.get(name, name)) in stored:
                 settings[own] = value
+    if head == "QuestionAnswering":
+        settings["num_labels"] = 2  # a start and an end
     config = kind(**settings | SPECIAL.get(architecture, {}))
     torch.manual_seed(0)
     model = getattr(transformers, f"AutoModelFor{head}").from_config(config)

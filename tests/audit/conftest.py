@@ -8,9 +8,11 @@ import jsonschema
 import pytest
 
 import headcheck
+from headcheck.auditing.catalog import declarations
 from headcheck.support.schema import schema
 
-sys.path.insert(0, str(Path(__file__).parent))  # for zoo, styles, real and architectures
+sys.path.insert(0, str(Path(__file__).parent))  # for zoo, runs and the other subjects
+sys.path.insert(0, str(Path(__file__).parents[2] / "bench" / "training"))  # for setups
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +28,9 @@ def audit():
     def run(*arguments, **options):
         report = headcheck.audit(*arguments, **{"examples": 2} | options)
         jsonschema.validate(json.loads(json.dumps(report.to_dict(), allow_nan=False)), schema("audit"))
+        declared = {(one.name, fault) for one in declarations() for fault in one.faults}
+        for entry in report.findings + report.warnings + report.remarks:
+            assert (entry["check"], entry["fault"]) in declared
         return report
 
     return run
@@ -33,10 +38,10 @@ def audit():
 
 @pytest.fixture
 def reproduces():
-    """Whether a finding's script fails as the audit said, on this model or on the one that it loads."""
+    """Whether a finding's script fails as the audit said: on this model or factory, or on what it loads."""
 
     def run(entry, model=None):
-        assert "headcheck." not in entry["script"]
+        assert "headcheck" not in entry["script"].replace(str(Path(__file__).parents[2]), "")
         names = {"__name__": "script"}
         exec(entry["script"], names)
         try:

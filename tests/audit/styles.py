@@ -97,3 +97,14 @@ def answering(loss):
         return logits if start_positions is None else (loss(*logits, start_positions, end_positions), *logits)
 
     return net(forward, 2)
+
+
+def with_margin(lead):
+    return lambda r_chosen, r_rejected, margin=None: -F.logsigmoid(lead(r_chosen - r_rejected, margin)).mean()
+
+
+def dpo(loss):
+    def named(policy_chosen_logps, policy_rejected_logps, ref_chosen_logps, ref_rejected_logps, beta=0.1):
+        return loss(policy_chosen_logps - policy_rejected_logps, ref_chosen_logps - ref_rejected_logps, beta)
+
+    return named

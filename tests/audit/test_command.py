@@ -1,7 +1,6 @@
 """The command: exit codes, required checks, waivers and every report format."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +10,6 @@ import pytest
 import zoo
 from markdown_it import MarkdownIt
 
-from headcheck.auditing.catalog import MODEL_CHECKS as CHECKS
-from headcheck.auditing.faults import FAULTS
 from headcheck.cli import main
 from headcheck.gate.settings import read_config
 
@@ -47,7 +44,7 @@ def test_a_fault_is_reported_in_every_format_and_its_script_runs_without_headche
     report, suite = json.loads(Path("r.json").read_text()), ElementTree.parse("r.xml").getroot()
     assert report["findings"][0]["counterexample"]["mask"] == [[1, 0]]
     assert [suite.get(key) for key in ("tests", "failures", "skipped")] == [
-        str(len(CHECKS)),
+        str(len(report["checks"])),
         "1",
         str(len(report["skipped"])),
     ]
@@ -131,8 +128,12 @@ def test_bad_usage_exits_2_with_its_cause(arguments, cause, capsys):
     assert cause in capsys.readouterr().err
 
 
-def test_the_manual_names_every_check_and_fault():
-    names = set(
-        re.findall(r"`([\w-]+)`", (Path(__file__).parents[2] / "docs" / "guides" / "audit.md").read_text())
+def test_the_checks_that_ran_are_printed_and_the_others_folded(audit):
+    table, _, rest = str(audit(zoo.Classifier(), zoo.tokenizer, require="combine")).partition(
+        "Not applicable: "
     )
-    assert {*CHECKS, *FAULTS} <= names
+    assert "skipped" in next(line for line in table.splitlines() if "combine" in line)
+    assert table.count("skipped") == 1 and "sgd-step" in table
+    folded, _, rest = rest.partition(".")
+    assert {"causality", "merge", "preference"} <= set(folded.replace(",", " ").split())
+    assert "fresh-head: it needs --data" in rest.partition("Not checked")[2]

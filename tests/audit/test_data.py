@@ -1,17 +1,14 @@
 """Labelled data: reading it as people save it, and the two checks that need it."""
 
-import itertools
 import json
 
 import pytest
 import torch
 import zoo
+from planted import LABELLED, TEXTS
 
-from headcheck.auditing.data import read_data
+from headcheck.auditing.subjects.data import read_data
 from headcheck.support.errors import UsageError
-
-TEXTS = [" ".join(words) for words in itertools.permutations(zoo.WORDS.split()[:5], 3)]
-LABELLED = [{"text": text, "label": i % 3} for i, text in enumerate(TEXTS)]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import zoo
 from safetensors.torch import load_file, save_file
 
 from headcheck import impl
-from headcheck.auditing.portable.directory import load_directory
+from headcheck.auditing.standalone.loading import load_directory
 from headcheck.impl import heads
 from headcheck.support.errors import UsageError
 

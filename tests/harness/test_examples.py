@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headcheck.auditing.data import read_data
+from headcheck.auditing.subjects.data import read_data
 from headcheck.support.errors import UsageError
 from headcheck.support.examples import TooFewError, held_out_split, read_examples, read_labels, read_texts
 

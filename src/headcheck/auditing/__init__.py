@@ -1,1 +1,1 @@
-"""Finding the known faults of heads in a model that somebody else wrote. `api.audit` is the way in."""
+"""Finding known faults in a model, a function or a training run that somebody else wrote."""

@@ -1,54 +1,75 @@
-"""The names of every check and fault, which `--only`, `--require` and waivers may use."""
+"""The declared checks and faults, read from the source of `checks/` so that torch need not be imported."""
 
+import ast
 import difflib
+import functools
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from headcheck.auditing import faults
-from headcheck.auditing.training import catalog as training
 from headcheck.support.errors import UsageError
 
-MODEL_CHECKS = {
-    "determinism": "eval mode gives the same output twice",
-    "outputs": "outputs are finite, depend on the input and have one entry for each row",
-    "pad-id": "there is a usable pad id",
-    "padding": "a row gives the same output alone and padded on the tokenizer's side",
-    "padding-other-side": "the same, padded on the other side",
-    "batch-company": "a row gives the same output in other company",
-    "masked-ids": "the ids under the mask have no effect",
-    "pooling": "the head reads the positions that it should",
-    "pad-eos": "a real end-of-text token is not taken for padding",
-    "causality": "a causal language model does not see later tokens, and a masked one does",
-    "encode": "a sentence model's encode gives the same embedding in company, under each prompt",
-    "loss-padding": "the loss ignores padding and -100",
-    "loss-mean": "the loss is its oracle's, and a mean over rows, tokens or pairs",
-    "nan-padding": "NaN at padded positions does not leak",
-    "half-overflow": "the mean survives half precision",
-    "reward-shape": "rewards are one number for each row",
-    "frozen-head": "the head trains if anything does",
-    "gradients": "gradients reach the adapters, the head and the backbone",
-    "sgd-step": "one step of SGD changes exactly the trainable parameters",
-    "optimizer": "the optimizer holds every weight that gets a gradient",
-    "checkpoint": "two loads under different seeds agree",
-    "round-trip": "saving and loading changes no output",
-    "merge": "merging the adapters changes no output",
-    "fresh-head": "a fresh head starts near ln C loss and 1/C accuracy",
-    "preference": "a trained reward model prefers the chosen answers",
-}
-# These pass on almost anything that runs, so alone they do not make an audit.
-PRELIMINARY = ("determinism", "outputs", "pad-id")
+# The report's order. Other files follow these.
+TOPICS = (
+    *("basics", "padding", "pooling", "end_of_text", "causality", "encoding", "losses", "precision"),
+    *("labels", "objective", "company", "splitting", "ranks", "gradients", "repeating", "saving"),
+    "adapters",
+)
 
-CHECKS = {**MODEL_CHECKS, **training.CHECKS}
-FAULTS = {**training.FAULTS, **faults.FAULTS}
+
+class Declaration(NamedTuple):
+    """A check as its source declares it."""
+
+    name: str
+    on: list[str]
+    summary: str
+    faults: list[str]
+
+
+@functools.cache
+def topic_files() -> list[Path]:
+    """The files of `checks/`, in order."""
+    files = {path.stem: path for path in sorted(Path(__file__).with_name("checks").glob("[!_]*.py"))}
+    return [files.pop(topic) for topic in TOPICS] + list(files.values())
+
+
+@functools.cache
+def declarations() -> list[Declaration]:
+    """Every function under `@check`."""
+    nodes: list[Any] = [node for path in topic_files() for node in ast.parse(path.read_bytes()).body]
+    constants = {ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
+
+    def names(node: Any) -> list[str]:
+        """The subjects or the faults that an expression lists."""
+        match node:
+            case ast.Name(id=name):
+                return names(constants[name]) if name in constants else [name]
+            case ast.Call(args=[ast.Constant(value=str(name)), *_]):
+                return [name]
+        return [name for part in ast.iter_child_nodes(node) for name in names(part)]
+
+    found = []
+    for node in nodes:
+        for call in getattr(node, "decorator_list", []):
+            if ast.unparse(call).startswith("check("):
+                given = {keyword.arg: names(keyword.value) for keyword in call.keywords}
+                summary = (ast.get_docstring(node) or "").partition("\n")[0]
+                found.append(Declaration(names(call)[0], given["on"], summary, given.get("faults", [])))
+    return found
+
+
+def check_names() -> list[str]:
+    """The names that `--only`, `--require` and waivers may use."""
+    return list(dict.fromkeys(one.name for one in declarations()))
 
 
 def known_checks(names: Iterable[str] | str, where: str) -> tuple[str, ...]:
     """Split names that may be joined by commas, and refuse any that is not a check."""
-    found = tuple(
-        part.strip() for name in ([names] if isinstance(names, str) else names) for part in name.split(",")
-    )
+    given = [names] if isinstance(names, str) else names
+    found = tuple(part.strip() for name in given for part in name.split(","))
     for name in found:
-        if name not in CHECKS:
-            close = difflib.get_close_matches(name, CHECKS, n=1)
-            advice = f"did you mean {close[0]}?" if close else f"the checks are {', '.join(CHECKS)}"
+        if name not in check_names():
+            close = difflib.get_close_matches(name, check_names(), n=1)
+            advice = f"did you mean {close[0]}?" if close else f"the checks are {', '.join(check_names())}"
             raise UsageError(f"{where}: there is no check {name!r}: {advice}")
     return found

@@ -1,24 +1,26 @@
-"""Apply waivers and required checks to an audit's results, and build the JSON report."""
+"""Run an audit, apply its waivers and required checks, and build the JSON report."""
 
-import dataclasses
 import math
+import time
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import nn
 
 from headcheck import __version__
-from headcheck.auditing.catalog import FAULTS, PRELIMINARY
-from headcheck.auditing.options import Options
-from headcheck.auditing.results import Audit, Entry, Measure, Result, Severity
-from headcheck.auditing.settings import Settings
-from headcheck.auditing.view import AuditReport
-
-__all__ = ["AuditReport", "document"]
+from headcheck.auditing.check import Check, Finding, Result, Subject, checks_of, run_check
+from headcheck.auditing.comparison import Comparison, shown_input
+from headcheck.auditing.options import Options, Waiver
+from headcheck.auditing.script import script
+from headcheck.auditing.subjects.refusals import refuse_unstepped
+from headcheck.auditing.subjects.run import Run
+from headcheck.auditing.subjects.targets import opened
+from headcheck.auditing.view import STATUSES, AuditReport
+from headcheck.support.progress import Progress
 
 MAX_VALUES = 4
 LEFT_OUT = "left out by --only"
-# A check's status, by the first of the report's lists in which it has an entry.
-_STATUSES = {"findings": "failed", "warnings": "warning", "waived": "waived"}
 
 
 def _plain(value: Any) -> Any:
@@ -30,105 +32,150 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _measure(measure: Measure) -> Any:
-    """The measure, with a few of its values around the largest error."""
+def _measure(found: Comparison) -> Any:
+    """The comparison, with a few of its values around the largest error."""
     names = ("dtype", "error", "noise", "raised", "tolerance", "should_differ")
-    found = {name: getattr(measure, name) for name in names}
-    if measure.got is not None and not isinstance(measure.got, list):
-        got, expected = (torch.as_tensor(v).double().flatten() for v in (measure.got, measure.expected))
+    measure = {name: getattr(found, name) for name in names}
+    if found.got is not None and not isinstance(found.got, list):
+        got, expected = (torch.as_tensor(v).double().flatten() for v in (found.got, found.expected))
         comparable = got.shape == expected.shape and len(got)
         worst = (got - expected).abs().nan_to_num(math.inf).argmax() if comparable else 0
         start = int(worst) // MAX_VALUES * MAX_VALUES
-        found |= {
-            "got": got[start:][:MAX_VALUES].tolist(),
-            "expected": expected[start:][:MAX_VALUES].tolist(),
-        }
-    return _plain(found)
+        measure.update(got=got[start:][:MAX_VALUES].tolist(), expected=expected[start:][:MAX_VALUES].tolist())
+    return _plain(measure)
 
 
-def _entry(check: str, entry: Entry) -> dict[str, Any]:
+def _entry(subject: Subject, declared: Check, finding: Finding) -> dict[str, Any]:
     return {
-        "check": check,
-        "fault": entry.fault,
-        "message": entry.message,
-        **FAULTS[entry.fault]._asdict(),
-        "counterexample": _plain(entry.counterexample),
-        "measure": _measure(entry.measure),
-        "measure_in_own_dtype": entry.in_own_dtype and _measure(entry.in_own_dtype),
-        "script": entry.script,
+        "check": declared.name,
+        "fault": finding.fault.name,
+        "message": finding.message,
+        "cause": finding.fault.cause,
+        "fix": finding.fault.fix,
+        "counterexample": _plain(finding.example or shown_input(finding.comparison)),
+        "measure": _measure(finding.comparison),
+        "measure_in_own_dtype": finding.in_own_dtype and _measure(finding.in_own_dtype),
+        "script": script(subject, declared, finding),
     }
 
 
-def _severity(entry: Entry, check: str, options: Options) -> Severity:
-    if check in options.require:
-        return Severity.FAILURE
-    return Severity.WARNING if entry.severity is Severity.REMARK and check in options.only else entry.severity
+def _list_for(finding: Finding, name: str, options: Options) -> str:
+    if finding.fails or name in options.require:
+        return "findings"
+    return "remarks" if finding.usual and name not in options.only else "warnings"
 
 
-def _unchecked(results: dict[str, Result]) -> list[str]:
-    """A sentence for each reason why checks that apply were not made."""
+def _unchecked(results: dict[str, Result], options: Options) -> list[str]:
+    """A sentence for each reason why checks that apply were not made, and for what the others left out."""
     by_reason: dict[str, list[str]] = {}
-    for check, result in results.items():
-        if result.skipped and result.applies:
-            by_reason.setdefault(result.skipped, []).append(check)
-    return [f"{', '.join(checks)}: {reason}" for reason, checks in by_reason.items()]
+    for name, result in sorted(results.items(), key=lambda item: item[1].skipped == LEFT_OUT):
+        if result.skipped and (result.applies or name in options.only):
+            by_reason.setdefault(result.skipped, []).append(name)
+    sentences = [f"{', '.join(names)}: {reason}" for reason, names in by_reason.items()]
+    return sentences + [sentence for result in results.values() for sentence in result.unchecked]
 
 
-def _problems(lists: dict[str, list[dict[str, Any]]], options: Options) -> list[str]:
-    """Why the audit fails; nothing if it passes."""
+def _problems(lists: dict[str, list[dict[str, Any]]], decisive: Iterable[str]) -> list[str]:
+    """Why the audit fails; nothing if it passes. One of the `decisive` checks must have run."""
     problems = []
     if faults := dict.fromkeys(entry["fault"] for entry in lists["findings"]):
         problems.append(", ".join(faults))
     if unmet := [entry["check"] for entry in lists["skipped"] if entry["required"]]:
         problems.append(f"required, but skipped: {', '.join(unmet)}")
-    ran = {check["check"] for check in lists["checks"] if check["status"] != "skipped"}
-    checked = ran & set(options.only) if options.only else ran - set(PRELIMINARY)
-    return problems or ([] if checked else ["nothing could be checked"])
+    if not problems and set(decisive) <= {entry["check"] for entry in lists["skipped"]}:
+        problems.append("nothing could be checked")
+    return problems
 
 
-def document(audit: Audit, options: Options, settings: Settings, seconds: float) -> dict[str, Any]:
-    """The JSON report, as `schemas/audit.json` describes it."""
-    lists: dict[str, list[dict[str, Any]]] = {
-        name: [] for name in ("findings", "warnings", "waived", "remarks", "skipped", "checks")
-    }
-    waivers = [waiver for waiver in settings.waivers if waiver.is_for(audit.model.name)]
-    foreign = Result(skipped=f"it does not apply to a {audit.model.kind.replace('-', ' ')}", applies=False)
-    asked = (check for check in (*options.only, *options.require) if check not in audit.results)
-    results, used = audit.results | dict.fromkeys(asked, foreign), set()
-    for check, result in results.items():
-        required, places = check in options.require, set()
-        for entry in result.entries:
-            waiver = next((waiver for waiver in waivers if waiver.covers(check, entry.fault)), None)
-            place = "waived" if waiver else _severity(entry, check, options).value
-            lists[place].append(_entry(check, entry) | ({"reason": waiver.reason} if waiver else {}))
+def _parameters(model: nn.Module | None) -> dict[str, int]:
+    """Counts, and the memory that training takes: AdamW keeps two tensors like each trainable one."""
+    every = [] if model is None else list(model.parameters())
+    training = [p for p in every if p.requires_grad]
+    total, trainable = (sum(p.numel() for p in some) for some in (every, training))
+    size, gradients = (sum(p.nbytes for p in some) for some in (every, training))
+    counts = {"total": total, "trainable": trainable, "frozen": total - trainable}
+    return counts | {"bytes": size, "gradient_bytes": gradients, "optimizer_bytes": 2 * gradients}
+
+
+def _asked_for(subject: Subject, ran: dict[str, Result], options: Options) -> dict[str, Result]:
+    """The result to report of each check. One that ran only for another's sake gets a note of any fault."""
+    results = {}
+    for name, declared in checks_of(type(subject)).items():
+        results[name] = ran[name] if declared.first or options.wants(name) else Result(skipped=LEFT_OUT)
+        faults = [finding.fault.name for finding in ran.get(name, Result()).findings if finding.fails]
+        if faults and results[name].skipped:
+            subject.notes.insert(0, f"{name} ran because another check needs it, and found {faults[0]}.")
+    foreign = Result(skipped="it is no check of what was audited", applies=False)
+    return results | {name: foreign for name in (*options.only, *options.require) if name not in results}
+
+
+def _document(subject: Subject, ran: dict[str, Result], options: Options, waivers: list[Waiver]) -> Any:
+    """The JSON report, as `schemas/audit.json` describes it, but for its time."""
+    lists: dict[str, list[Any]] = {name: [] for name in (*STATUSES, "remarks", "skipped", "checks")}
+    checks, results = checks_of(type(subject)), _asked_for(subject, ran, options)
+    made = {name for name, result in results.items() if not result.skipped}
+    unused = dict.fromkeys(w for w in waivers if w.check is None or w.check in made)
+    for name, result in results.items():
+        required, places = name in options.require, set()
+        for finding in result.findings:
+            entry, place = _entry(subject, checks[name], finding), _list_for(finding, name, options)
+            if waiver := next((w for w in waivers if w.covers(name, finding.fault.name)), None):
+                entry["reason"], place = waiver.reason, "waived"
+                unused.pop(waiver, None)
+            lists[place].append(entry)
             places.add(place)
-            used.add(waiver)
-        status = next((status for place, status in _STATUSES.items() if place in places), "passed")
-        detail = result.detail or ", ".join(dict.fromkeys(entry.fault for entry in result.entries))
+        status = next((status for place, status in STATUSES.items() if place in places), "passed")
+        detail = ", ".join(dict.fromkeys(finding.fault.name for finding in result.findings)) or result.detail
         if result.skipped:
             status, detail = "skipped", result.skipped
-            lists["skipped"].append({"check": check, "reason": result.skipped, "required": required})
+            entry = {"check": name, "reason": detail, "required": required, "applies": result.applies}
+            lists["skipped"].append(entry)
         elif places == {"remarks"}:
-            detail = f"with a remark: {detail}. {result.entries[0].message}"
-        lists["checks"].append({"check": check, "status": status, "detail": detail, "required": required})
+            detail = f"with a remark: {detail}. {result.findings[0].message}"
+        lists["checks"].append({"check": name, "status": status, "detail": detail, "required": required})
 
-    ran = {check for check, result in results.items() if not result.skipped}
-    stale = [waiver for waiver in waivers if waiver not in used and waiver.check in (None, *ran)]
-    problems = _problems(lists, options)
-    model = {name.replace("class_name", "class"): value for name, value in vars(audit.model).items()}
+    problems = _problems(lists, options.only or [name for name in checks if not checks[name].first])
+    facts = {key: value for result in ran.values() for key, value in result.facts.items()}
+    about: dict[str, Any] = {
+        "tokenizer": None,
+        "causal": None,
+        "pool": facts.get("pool"),
+        "calls": [],
+        "outputs": [],
+    }
+    sides = {side: facts.get(side, "unknown") for side in ("right", "left")}
+    stale = [f"The waiver of {waiver.check or waiver.fault} matched no finding." for waiver in unused]
     return {
         "format": "headcheck.audit",
         "version": 1,
         "headcheck": __version__,
         "passed": not problems,
         "verdict": f"FAILED: {'; '.join(problems)}" if problems else "PASSED",
-        "model": model | {"calls": list(audit.model.calls), "outputs": list(audit.model.outputs)},
-        "padding": {name: str(value) for name, value in vars(audit.padding).items()},
-        "parameters": dataclasses.asdict(audit.parameters),
-        "data": audit.data and _plain(dataclasses.asdict(audit.data)),
+        "model": {"name": subject.name, **about, **subject.describe()},
+        "padding": {"side": getattr(subject, "side", "right"), **sides},
+        "parameters": _parameters(subject.model),
+        "data": _plain(facts.get("data")),
         **lists,
-        "unchecked": [*_unchecked(results), *audit.unchecked],
-        "notes": [*audit.notes, *(f"The waiver of {w.check or w.fault} matched no finding." for w in stale)],
+        "unchecked": list(dict.fromkeys([*_unchecked(results, options), *subject.unchecked])),
+        "notes": [*subject.notes, *stale],
         "seed": options.seed,
-        "seconds": round(seconds, 2),
     }
+
+
+def run_audit(options: Options, waivers: list[Waiver]) -> AuditReport:
+    """Load the subject, run the checks that are asked for, and report."""
+    started, progress = time.monotonic(), options.progress or Progress()
+    progress.stage("Loading the model")
+    with opened(options) as subject:
+        checks = checks_of(type(subject))
+        results: dict[str, Result] = {}
+        progress.stage("Checking", len(checks))
+        for name, declared in checks.items():
+            if declared.first or options.wants(name):
+                run_check(subject, name, results, options.seed)
+            progress.step()
+        subject.finish(results)
+        if isinstance(subject, Run) and not options.only:
+            refuse_unstepped(subject, results)
+        document = _document(subject, results, options, [w for w in waivers if w.is_for(subject.name)])
+    return AuditReport(document | {"seconds": round(time.monotonic() - started, 2)})

@@ -1,117 +1,161 @@
-"""Write scripts: a measurement and a loader from `portable`, all that they use, and the input."""
+"""Write the script that reproduces a finding without headcheck, by cutting what it needs from our source."""
 
 import ast
 import functools
+import importlib
 import inspect
 import re
 import textwrap
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
-from headcheck.auditing.findings import Evidence, Finding, Recipe
-from headcheck.auditing.portable.loading import load_pickled
+from headcheck.auditing.check import Check, Finding, Subject
+from headcheck.auditing.comparison import gap
+from headcheck.auditing.standalone.calling import FunctionModule, cast
+from headcheck.auditing.standalone.loading import load_pickled
+from headcheck.auditing.standalone.preserving import preserved
+from headcheck.auditing.standalone.redirecting import files_kept
+from headcheck.auditing.standalone.shrinking import building
+from headcheck.auditing.subjects.run import Run
+from headcheck.support.errors import HarnessError
 
-_MAIN = """
-CALL = {call}
-INPUT = {arguments}
-
-
+_OF_MODEL = """
 def load(seed=0):
     torch.manual_seed(seed)
     return {load}
 
 
 def reproduce(model):
-    model = model if isinstance(model, nn.Module) else Function(model)
-    with cast(model.eval(), torch.{dtype}):
-        got, expected = {measurement}(model, CALL, **INPUT{loader})
-    error = gap(got, expected)
-    print("got:       ", got)
-    print({label!r}, expected)
-    print("difference:", error)
-    assert error {relation} {tolerance!r}, {fault!r}
+    model = model if isinstance(model, nn.Module) else FunctionModule(model)
+    with cast(model.eval(), {dtype}):
+{body}
 
 
 if __name__ == "__main__":
     reproduce(load())
 """
+_OF_RUN = """
+def reproduce(make):
+    \"\"\"`make` takes no arguments and returns the trainer.\"\"\"
+    with preserved(make), files_kept():
+        with building({shrink}):
+            run = Run("run", make(), {make}, {shrink})
+        model, load = run.model, run.load
+{body}
 
 
-PORTABLE = (Path(__file__).parent / "portable",)
+if __name__ == "__main__":
+    reproduce(lambda: {load})
+"""
+_MEASURE = """\
+got, expected = {measurement}({arguments})
+error = gap(got, expected)
+print("got:       ", got)
+print({label!r}, expected)
+print("difference:", error)
+assert error {relation} {tolerance:.3g}, {fault!r}"""
+_CHECK = """\
+found = [one for one in run.attempt({check}) if isinstance(one, Finding) and one.fault.name == {fault!r}]
+for one in found:
+    print(one.message, one.example, one.comparison.error, "against", one.comparison.tolerance)
+assert not found, {fault!r}"""
 
 
 @functools.cache
-def _library(folders: tuple[Path, ...]) -> tuple[dict[str, str], dict[str, str]]:
-    """By name: the source of everything that the folders define, and the line for all that they import."""
-    definitions, imports = {}, {"nan": "from math import nan", "inf": "from math import inf"}
-    for path in sorted(path for folder in folders for path in folder.glob("*.py")):
-        text = path.read_text(encoding="utf-8")
-        lines = re.sub(r"  # type: ignore.*", "", text).splitlines()
-        for node in ast.parse(text).body:
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                module = getattr(node, "module", None)
-                for alias in [] if str(module).startswith("headcheck") else node.names:
-                    start = f"from {module} " if module else ""
-                    imports[alias.asname or alias.name] = f"{start}import {ast.unparse(alias)}"
-            elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign):
-                first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
-                name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name
-                definitions[name] = "\n".join(lines[first - 1 : node.end_lineno])
-    return definitions, imports
+def _top_level(module: str) -> dict[str, str | tuple[str, str]]:
+    """By name: the source that defines or imports it in a module; for one of our own, its module and name."""
+    text = inspect.getsource(importlib.import_module(module))
+    lines = re.sub(r"  # type: ignore.*", "", text).splitlines()
+    found: dict[str, str | tuple[str, str]] = {}
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            home = getattr(node, "module", "")
+            for alias in node.names:
+                line = f"from {home} import {ast.unparse(alias)}" if home else f"import {ast.unparse(alias)}"
+                found[alias.asname or alias.name] = (
+                    (home, alias.name) if home.startswith("headcheck") else line
+                )
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            decorators = [f"@{ast.unparse(one)}" for one in node.decorator_list]
+            kept = [line for line in decorators if not line.startswith("@check(")]
+            found[node.name] = "\n".join([*kept, *lines[node.lineno - 1 : node.end_lineno]])
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            found[ast.unparse(target)] = "\n".join(lines[node.lineno - 1 : node.end_lineno])
+    return found
 
 
-def _gather(source: str, parts: dict[str, str], lines: set[str], folders: tuple[Path, ...]) -> None:
-    """Add what `source` needs to `parts`, each after what it needs itself, and its imports to `lines`."""
-    definitions, imports = _library(folders)
+@functools.cache
+def _globals_in(source: str) -> list[str]:
     nodes = list(ast.walk(ast.parse(source)))
     names = [node for node in nodes if isinstance(node, ast.Name)]
-    local = {n.id for n in names if isinstance(n.ctx, ast.Store)} | {
-        n.arg for n in nodes if isinstance(n, ast.arg)
-    }
-    for name in dict.fromkeys(node.id for node in names if node.id not in local):
-        if name in imports:
-            lines.add(imports[name])
-        elif name in definitions and name not in parts:
-            parts[name] = ""
-            _gather(definitions[name], parts, lines, folders)
-            del parts[name]
-            parts[name] = definitions[name]
+    local = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    local |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    return [node.id for node in names if node.id not in local]
 
 
-def _literal(values: dict[str, Any]) -> str:
-    return "{\n" + "".join(f"    {key!r}: {value!a},\n" for key, value in values.items()) + "}"
+def _gather(module: str, name: str, parts: dict[str, str]) -> None:
+    """Add the source of a module's name to `parts`, after all that it uses."""
+    source = _top_level(module).get(name)
+    if isinstance(source, tuple):
+        _gather(*source, parts)
+    elif source and name in parts and parts[name] != source:
+        raise HarnessError(f"a script would have two meanings of {name}")
+    elif source and name not in parts:
+        parts[name] = source
+        for used in _globals_in(source):
+            _gather(module, used, parts)
+        parts[name] = parts.pop(name)
 
 
-def script(finding: Finding, evidence: Evidence, recipe: Recipe, own_dtype: str) -> str:
-    """A program that ends in an error for as long as the fault is there."""
-    recipe = evidence.recipe or recipe
-    arguments = {name: value for name, value in evidence.arguments.items() if name != "load"}
-    reloads = "load" in inspect.signature(evidence.measurement).parameters and evidence.arguments.get("load")
-    main = _MAIN.format(
-        call=_literal(evidence.call),
-        arguments=_literal(arguments),
-        load=f"{recipe.loader.__name__}({', '.join(f'{k}={v!a}' for k, v in recipe.arguments.items())})",
-        dtype=evidence.dtype,
-        measurement=evidence.measurement.__name__,
-        loader=", load=load" if reloads else "",
-        label="the other: " if evidence.should_differ else "expected:  ",
-        relation=">" if evidence.should_differ else "<=",
-        tolerance=float(f"{evidence.tolerance:.3g}"),
-        fault=finding.fault,
-    )
-    if evidence.dtype == own_dtype and recipe.loader is not load_pickled:
-        main = re.sub(r"    with cast\(.*\n    ", "    model.eval()\n", main)
-    return standalone(main, f"{finding.fault}: {finding.message}")
-
-
-def standalone(main: str, comment: str, folders: tuple[Path, ...] = PORTABLE) -> str:
-    """The source `main` under a comment, with every definition and import that it needs from the folders."""
+def standalone(main: str, comment: str, uses: Iterable[Any]) -> str:
+    """The source `main` under a comment, with the functions and classes that it uses and all that they do."""
     parts: dict[str, str] = {}
-    lines: set[str] = set()
-    _gather(main, parts, lines, folders)
-    about = textwrap.wrap(ascii(comment)[1:-1], 100)
-    head = [
-        f"# {line}" for line in ["This ends in an error for as long as the model has this fault.", *about]
+    for used in uses:
+        _gather(used.__module__, used.__name__, parts)
+    imports = {source for source in parts.values() if source.startswith(("import ", "from "))}
+    definitions = [source for source in parts.values() if source not in imports]
+    imports |= {"import torch", "from math import inf, nan", "from torch import nn"}
+    about = [
+        "This ends in an error for as long as the fault is there.",
+        *textwrap.wrap(ascii(comment)[1:-1], 100),
     ]
-    head += ["", *sorted(lines, key=lambda line: (line.startswith("from"), line))]
-    return "\n\n\n".join(["\n".join(head), *parts.values(), main.strip()]) + "\n"
+    head = [*(f"# {line}" for line in about), "", *sorted(imports, key=lambda line: (line[0] == "f", line))]
+    return "\n\n\n".join(["\n".join(head), *definitions, main.strip()]) + "\n"
+
+
+def _literal(name: str, values: dict[str, Any]) -> str:
+    items = [f"    {key!r}: {value!a},\n" for key, value in values.items() if key != "load"]
+    return f"{name} = {{\n{''.join(items)}}}\n"
+
+
+def script(subject: Subject, declared: Check, finding: Finding) -> str:
+    """A program that ends in an error for as long as the fault is there."""
+    found, fault, recipe = finding.comparison, finding.fault.name, finding.recipe or subject.recipe
+    assert recipe is not None
+    uses: list[Any] = [recipe.loader]
+    if found.measurement is None:
+        constants, body = "", _CHECK.format(check=declared.function.__name__, fault=fault)
+        uses += [declared.function, Finding]
+    else:
+        constants = _literal("CALL", found.call) + _literal("INPUT", found.arguments) + "\n"
+        arguments = "model, CALL, **INPUT" if found.call else "run, **INPUT"
+        body = _MEASURE.format(
+            measurement=found.measurement.__name__,
+            arguments=f"{arguments}, load=load" if found.arguments.get("load") else arguments,
+            label="the other: " if found.should_differ else "expected:  ",
+            relation=">" if found.should_differ else "<=",
+            tolerance=found.tolerance,
+            fault=fault,
+        )
+        uses += [found.measurement, gap]
+    load = f"{recipe.loader.__name__}({', '.join(f'{k}={v!a}' for k, v in recipe.arguments.items())})"
+    body = textwrap.indent(body, " " * 8)
+    if isinstance(subject, Run):
+        main = _OF_RUN.format(body=body, load=load, shrink=subject.shrink, make=subject.make and "make")
+        uses += [preserved, files_kept, building, Run]
+    else:
+        as_loaded = found.dtype == subject.describe()["dtype"] and recipe.loader is not load_pickled
+        main = _OF_MODEL.format(body=body, load=load, dtype=None if as_loaded else f"torch.{found.dtype}")
+        uses += [FunctionModule, cast]
+    return standalone(constants + main, f"{fault}: {finding.message}", uses)

@@ -22,9 +22,11 @@ from headcheck.support.reporting.blocks import (
     Table,
 )
 
-Fields = dict[str, Any]
+Json = dict[str, Any]
 MAX_VALUE = 240  # characters of a counterexample's value
 MAX_SCRIPT = 30_000  # characters; GitHub drops a summary of more than 1 MiB
+# A check's status, by the first of the report's lists in which it has an entry.
+STATUSES = {"findings": "failed", "warnings": "warning", "waived": "waived"}
 _STYLES: dict[str, Style] = {
     "failed": "bad",
     "warning": "warn",
@@ -34,8 +36,8 @@ _STYLES: dict[str, Style] = {
 }
 
 
-def _number(value: float | str) -> str:
-    return value if isinstance(value, str) else f"{value:.3g}"
+def _number(value: float | str, digits: int = 3) -> str:
+    return value if isinstance(value, str) else f"{value:.{digits}g}"
 
 
 def _size(count: int) -> str:
@@ -43,7 +45,7 @@ def _size(count: int) -> str:
     return f"{count / 1024**unit:.1f} {('B', 'KiB', 'MiB', 'GiB')[unit]}" if unit else f"{count} B"
 
 
-def _error(measure: Fields) -> str:
+def _error(measure: Json) -> str:
     error, noise, dtype = measure["error"], measure["noise"], measure["dtype"]
     if measure["should_differ"]:
         beside = f", and {dtype} noise is {_number(noise)}" if noise else ""
@@ -54,7 +56,7 @@ def _error(measure: Fields) -> str:
     return f"{_number(error)}, which is {times} times the {dtype} noise of {_number(noise)}"
 
 
-def _details(entry: Fields) -> list[tuple[str, str]]:
+def _details(entry: Json) -> list[tuple[str, str]]:
     """A finding's input, error, cause and fix, as labelled lines."""
     lines, measure = [], entry["measure"]
     for name, value in entry["counterexample"].items():
@@ -64,15 +66,12 @@ def _details(entry: Fields) -> list[tuple[str, str]]:
     if measure["raised"]:
         lines.append(("raised", measure["raised"]))
     else:
-        labels = {"got": "got", "expected": "and" if measure["should_differ"] else "expected"}
-        for key in filter(measure.__contains__, labels):
-            lines.append(
-                (labels[key], ", ".join(v if isinstance(v, str) else f"{v:.6g}" for v in measure[key]))
-            )
+        if "got" in measure:
+            got, expected = (", ".join(_number(v, 6) for v in measure[key]) for key in ("got", "expected"))
+            lines += [("got", got), ("and" if measure["should_differ"] else "expected", expected)]
         if measure["noise"] or measure["should_differ"] or measure["tolerance"]:
-            lines.append(
-                ("error", "; ".join(_error(m) for m in (measure, entry["measure_in_own_dtype"]) if m))
-            )
+            errors = [_error(one) for one in (measure, entry["measure_in_own_dtype"]) if one]
+            lines.append(("error", "; ".join(errors)))
     lines += [("likely cause", entry["cause"]), ("usual fix", entry["fix"])]
     return lines + ([("waived", entry["reason"])] if "reason" in entry else [])
 
@@ -81,7 +80,7 @@ def _labelled(lines: list[tuple[str, str]]) -> Table:
     return Table(["", ""], [(Span(label, "faint"), text) for label, text in lines])
 
 
-def _script_name(entry: Fields) -> str:
+def _script_name(entry: Json) -> str:
     return f"repro_{entry['check']}_{entry['fault']}.py".replace("-", "_")
 
 
@@ -103,9 +102,8 @@ class AuditReport(Report):
             write_atomic(Path(folder, _script_name(entry)), entry["script"])
         self._scripts = Path(folder)
 
-    def _entries(self) -> list[tuple[str, Fields]]:
-        groups = {"findings": "failed", "warnings": "warning", "waived": "waived"}
-        return [(status, entry) for key, status in groups.items() for entry in self[key]]
+    def _entries(self) -> list[tuple[str, Json]]:
+        return [(status, entry) for key, status in STATUSES.items() for entry in self[key]]
 
     def _overview(self) -> Iterator[tuple[str, str]]:
         model, padding, counts = self["model"], self["padding"], self["parameters"]
@@ -117,10 +115,8 @@ class AuditReport(Report):
         if {padding["right"], padding["left"]} != {"unknown"}:
             yield "padding", "right {right}, left {left}; it is padded on the {side}".format_map(padding)
         if counts["total"]:
-            yield (
-                "parameters",
-                "{total:,} in all, {trainable:,} trainable, {frozen:,} frozen".format_map(counts),
-            )
+            line = "{total:,} in all, {trainable:,} trainable, {frozen:,} frozen"
+            yield "parameters", line.format_map(counts)
             sizes = (_size(counts[key]) for key in ("bytes", "gradient_bytes", "optimizer_bytes"))
             yield "memory", "{} of weights; training adds {} of gradients and {} for AdamW".format(*sizes)
         yield from (("note", note) for note in self["notes"])
@@ -129,7 +125,7 @@ class AuditReport(Report):
         counts = Counter(check["status"] for check in self["checks"])
         return ", ".join(f"{counts[s]} {s.replace('warning', 'warned')}" for s in _STYLES if counts[s])
 
-    def _finding(self, status: str, entry: Fields) -> Iterator[Block]:
+    def _finding(self, status: str, entry: Json) -> Iterator[Block]:
         yield Gap()
         yield Heading(f"{status.upper()} {entry['check']}: {entry['fault']}", _STYLES[status])
         yield Paragraph(entry["message"])
@@ -141,8 +137,11 @@ class AuditReport(Report):
     def blocks(self) -> Iterator[Block]:
         yield _labelled(list(self._overview()))
         yield Gap()
-        rows = [(c["check"], Span(c["status"], _STYLES[c["status"]]), c["detail"]) for c in self["checks"]]
+        made = [c for c in self["checks"] if c["status"] != "skipped" or c["required"]]
+        rows = [(c["check"], Span(c["status"], _STYLES[c["status"]]), c["detail"]) for c in made]
         yield Table(["Check", "Status", "Detail"], rows)
+        if foreign := [c["check"] for c in self["skipped"] if not c["applies"] and not c["required"]]:
+            yield Paragraph(Span(f"Not applicable: {', '.join(foreign)}.", "faint"))
         told = set()
         for status, entry in self._entries():
             if (key := (entry["fault"], entry.get("reason"))) not in told:  # two checks may find one fault
@@ -157,12 +156,9 @@ class AuditReport(Report):
             yield Paragraph(Span("--scripts DIR writes a script that reproduces each finding.", "faint"))
         yield Paragraph(Span(f"{self['verdict']} ({self._tally()})", "good" if self else "bad"))
 
-    def _case(self, check: Fields) -> Case:
-        suite, name, where = (
-            f"audit {self['model']['name']}",
-            check["check"],
-            {"classname": self["model"]["name"]},
-        )
+    def _case(self, check: Json) -> Case:
+        model, name = self["model"]["name"], check["check"]
+        suite, where = f"audit {model}", {"classname": model}
         own = [(status, entry) for status, entry in self._entries() if entry["check"] == name]
         body = "\n".join(
             f"{label}: {text}"

@@ -13,6 +13,7 @@ import pytest
 import setups
 import torch
 import transformers
+from runs import loop, small_form
 
 import headcheck
 from headcheck.cli import main
@@ -100,42 +101,14 @@ def test_a_run_that_cannot_step_is_an_error_and_no_pass(audit):
         audit(trainer)
 
 
-def loop(divide=True, clear=True, flush=True):
-    def epoch(model, optimizer, loader, accumulation):
-        for i, batch in enumerate(loader):
-            size = min(accumulation, len(loader) - i // accumulation * accumulation)
-            (model(**batch).loss / (size if divide else 1)).backward()
-            if (i + 1) % accumulation == 0 or (flush and i + 1 == len(loader)):
-                optimizer.step()
-                if clear:
-                    optimizer.zero_grad()
-
-    return epoch
-
-
-def small_form(**changes):
-    trainer = setups.classifier()
-    parts = {"model": trainer.model, "rows": trainer.train_dataset, "collate": trainer.data_collator}
-    optimizer = torch.optim.AdamW(trainer.model.parameters())
-    return parts | {"optimizer": optimizer, "loop": loop(), "batch_size": 2, "accumulation": 4} | changes
-
-
 def test_a_correct_loop_passes(audit):
     report = audit(lambda: small_form())
     passed = {check["check"] for check in report["checks"] if check["status"] == "passed"}
     assert report and passed == {"company", "accumulation", "last-window", "optimizer", "seed"}
 
 
-@pytest.mark.parametrize(
-    ("flaw", "check", "fault"),
-    [
-        ("divide", "accumulation", "accumulation-scale"),
-        ("clear", "optimizer", "gradient-not-cleared"),
-        ("flush", "last-window", "last-window-dropped"),
-    ],
-)
-def test_a_flawed_loop(flaw, check, fault, faults):
-    assert faults(small_form(loop=loop(**{flaw: False})), check) == [fault]
+def test_a_loop_that_does_not_divide(faults):
+    assert faults(small_form(loop=loop(divide=False)), "accumulation") == ["accumulation-scale"]
 
 
 def test_a_collator_alone(audit):

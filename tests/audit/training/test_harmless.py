@@ -118,7 +118,7 @@ def test_a_tracker_hears_nothing(audit):
     assert audit(parts(lambda model: wandb.log({"loss": 1})), require="accumulation")
 
 
-def test_files_are_neither_changed_nor_added(audit, fails_on, tmp_path):
+def test_files_are_neither_changed_nor_added(audit, reproduces, tmp_path):
     for name in ("last.pt", "log.txt", "old/a.pt", "stale.pt", "out/model.safetensors", "out/tokenizer.json"):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text("yesterday")
@@ -146,7 +146,7 @@ def test_files_are_neither_changed_nor_added(audit, fails_on, tmp_path):
         assert audit(parts(after_epoch=save), require="accumulation,optimizer")
         assert files() == before
         stale = parts(after_epoch=save) | {"optimizer": torch.optim.SGD([torch.ones(1)])}
-        assert fails_on(audit(stale, only="optimizer").findings[0], lambda: stale)
+        assert reproduces(audit(stale, only="optimizer").findings[0], lambda: stale)
         assert files() == before
         log.write("mine")
     assert Path("open.txt").read_text() == "mine"

@@ -1,1 +1,1 @@
-"""The checks. Each takes the subject, and gives findings or a few words on what it saw, or raises Skip."""
+"""The checks, one file for each topic, each check beside the faults that it can name."""

@@ -1,22 +1,171 @@
-"""What trains: the head, the adapters, and nothing that is frozen."""
+"""What trains: the head, the adapters, nothing that is frozen, and all of it through the optimizer."""
 
+import contextlib
+import math
 import re
-from typing import Any
+import traceback
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from headcheck.auditing.findings import Evidence, Finding, Inapplicable, Outcome, Skip
-from headcheck.auditing.kinds import LANGUAGE_MODELS, kind_of
-from headcheck.auditing.losses.labels import labels_of
-from headcheck.auditing.portable import stepping
-from headcheck.auditing.portable.calling import Batch
-from headcheck.auditing.results import Safety
-from headcheck.auditing.subject import Subject, once
+import torch
+from torch import Tensor, nn
+
+from headcheck.auditing.check import Fault, Finding, Inapplicable, Outcome, Skip, check, once
+from headcheck.auditing.checks.losses import IGNORE_INDEX_COUNTED
+from headcheck.auditing.comparison import SMALLEST_SHARE, compare, magnitude, relative_gap, shown_input
+from headcheck.auditing.standalone.calling import Batch, Call, Pair, loss_in, output_of, result_of
+from headcheck.auditing.standalone.copying import trainable_weights
+from headcheck.auditing.standalone.preserving import checksum, items_of
+from headcheck.auditing.standalone.stepping import (
+    copy_of_run,
+    judged,
+    lightning_of,
+    recording_optimizer,
+    steps,
+)
+from headcheck.auditing.subjects.kinds import LANGUAGE_MODELS
+from headcheck.auditing.subjects.losses import labels_of
+from headcheck.auditing.subjects.model import Model
+from headcheck.auditing.subjects.run import Run
 from headcheck.support.names import listed
 
+FROZEN_HEAD = Fault(
+    "frozen-head",
+    "The head is frozen while other parameters train. Adding adapters freezes everything else, the head too.",
+    "Set task_type or modules_to_save in the PEFT config, or call head.requires_grad_(True) afterwards.",
+)
+UNREGISTERED_LAYER = Fault(
+    "unregistered-layer",
+    "A layer is kept in a plain list or dict, or made in forward, so it is neither trained nor saved.",
+    "Create it in __init__, as an attribute or in an nn.ModuleList.",
+)
+FROZEN_ADAPTERS = Fault(
+    "frozen-adapters",
+    "The adapters are frozen or disabled in a model that is set up for training.",
+    "Freeze the base before adding adapters, not after, and enable the adapter.",
+)
+GRADIENT_NOT_FINITE = Fault(
+    "gradient-not-finite",
+    "The backward pass meets a division by zero, the root of zero, or a NaN in a branch of torch.where.",
+    "Mask the inputs of such operations and not only their results. In float16, scale the loss.",
+)
+ADAPTERS_WITHOUT_GRADIENT = Fault(
+    "adapters-without-gradient",
+    "No gradient reaches the adapters: the backbone runs under no_grad or is detached, the adapted layer is "
+    "bypassed or merged, both factors start at zero, or reentrant checkpointing has only frozen inputs.",
+    "Remove detach() and no_grad, start one factor at random, and checkpoint with use_reentrant=False.",
+)
+GRADIENT_CUT = Fault(
+    "gradient-cut",
+    "The graph is cut on the way to the loss, by detach(), no_grad, .data or a trip through NumPy.",
+    "Remove the cut. If those parameters are meant to stay fixed, say so with requires_grad_(False).",
+)
+FROZEN_WEIGHTS_CHANGE = Fault(
+    "frozen-weights-change",
+    "A frozen parameter shares memory with a trainable one, or the forward pass writes to it.",
+    "Clone it, or keep what must change in a buffer.",
+)
+NOT_IN_OPTIMIZER = Fault(
+    "not-in-optimizer",
+    "The optimizer was built from some of the parameters, or before a head, an adapter, a larger embedding "
+    "or a loss with weights was added.",
+    "Build the optimizer last, from every parameter that requires a gradient.",
+)
+NOTHING_TRAINS = Fault(
+    "nothing-trains",
+    "Every weight is frozen. PeftModel.from_pretrained freezes the adapter that it loads.",
+    "Pass is_trainable=True, or call requires_grad_() on what should train.",
+)
+GRADIENT_NOT_CLEARED = Fault(
+    "gradient-not-cleared",
+    "Each step adds to the gradient of the one before.",
+    "Call optimizer.zero_grad() after each step.",
+)
+STUCK = (FROZEN_ADAPTERS, GRADIENT_NOT_FINITE, ADAPTERS_WITHOUT_GRADIENT, GRADIENT_CUT)
+# These say what batch a model can be trained on.
+BATCH_CHECKS = ("padding", "batch-company", "loss-padding")
 # Parts that a sound model may leave unused on a given input.
 _OPTIONAL = re.compile(r"pooler|expert|lm_head|(^|\.)cls\.|_global|entity")
 
 
-def _trainable(s: Subject) -> list[str]:
+class Fates(NamedTuple):
+    """The names of parameters, by what became of them in one step."""
+
+    changed: list[str]
+    no_gradient: list[str]
+    zero_gradient: list[str]
+    not_finite: list[str]
+
+
+def one_step(model: Any, call: Call, batch: Batch, seed: int = 0) -> Fates:
+    """Take one step of SGD in training mode, and undo it."""
+    named = dict(model.named_parameters())
+    before = {name: checksum(p) for name, p in named.items()}
+    old: list[tuple[Tensor, Any, Tensor]] = [(buffer, ..., buffer.clone()) for buffer in model.buffers()]
+    fates = Fates([], [], [], [])
+    try:
+        model.train()
+        torch.manual_seed(seed)
+        with torch.enable_grad():
+            if {"labels", "starts", "targets"} & set(batch):
+                loss = loss_in(result_of(model, call, batch, "loss"))
+            else:  # any function of the output will do
+                out = output_of(model, call, batch)
+                loss = (out.float() * torch.randn(out.shape).to(out.device)).mean()
+            if loss.requires_grad:
+                loss.mean().backward()
+        for name, p in named.items():
+            grad, p.grad = p.grad, None  # each gradient gives way to a backup, so memory does not grow
+            if not p.requires_grad or not p.numel():
+                continue
+            if grad is None:
+                fates.no_gradient.append(name)
+                continue
+            grad = grad.to_dense()
+            if not 0 < (size := max(float(grad.max()), -float(grad.min()))) < math.inf:
+                (fates.not_finite if size else fates.zero_gradient).append(name)
+                continue
+            rows = grad.any(dim=1) if grad.ndim == 2 else ...  # few rows of an embedding table move
+            old.append((p, rows, p.data[rows].clone()))
+            twin = nn.Parameter(p.data)
+            twin.grad = grad.div_(size)
+            # A rate that shows in any dtype: the largest move is a twentieth of the largest weight.
+            torch.optim.SGD([twin], lr=max(float(p.data.max()), -float(p.data.min()), 0.1) / 20).step()
+        fates.changed.extend(name for name, p in named.items() if checksum(p) != before[name])
+    finally:
+        for tensor, rows, was in reversed(old):
+            tensor.data[rows] = was
+        model.zero_grad(set_to_none=True)
+        model.eval()
+    return fates
+
+
+def left_unchanged(model: Any, call: Call, batch: Batch, names: list[str]) -> Pair:
+    """Those of the named parameters that a step of SGD leaves as they were; there should be none."""
+    changed = one_step(model, call, batch).changed
+    return [name for name in names if name not in changed], []
+
+
+def frozen_but_changed(model: Any, call: Call, batch: Batch) -> Pair:
+    """The frozen parameters that a step of SGD changes; there should be none."""
+    return [n for n in one_step(model, call, batch).changed if not model.get_parameter(n).requires_grad], []
+
+
+def unregistered(model: Any, call: Call, batch: Batch) -> Pair:
+    """Trainable layers that run, though `model.parameters()` does not list them; there should be none."""
+    known, found = set(map(id, model.parameters())), []
+
+    def note(module: nn.Module, _inputs: Any) -> None:
+        own = [p for p in module.parameters(recurse=False) if isinstance(p, nn.Parameter)]
+        if any(p.requires_grad and id(p) not in known for p in own):
+            found.append(f"{type(module).__name__}({module.extra_repr()})")
+
+    with nn.modules.module.register_module_forward_pre_hook(note), torch.no_grad():
+        result_of(model, call, batch)
+    return sorted(set(found)), []
+
+
+def _trainable(s: Model) -> list[str]:
     """The trainable parameters, if the model is meant for training."""
     if s.is_function or s.takes_texts:
         raise Skip("a function has no parameters of its own: audit its module")
@@ -30,163 +179,211 @@ def _trainable(s: Subject) -> list[str]:
 
 
 @once
-def _batch(s: Subject) -> Batch:
+def _batch(s: Model) -> Batch:
     """A batch to train on: padded if that is safe, and labelled if the model has a loss."""
     words, batch = s.vocabulary, s.rows(s.length, 2 if s.convention.batched else 1)
-    if s.facts.padding.get(s.side) is Safety.SAFE and s.found.get("batch-company") == []:
+    if not any(s.earlier[need].skipped or s.earlier[need].findings for need in ("padding", "batch-company")):
         batch = words.batch([words.sized(s.length), words.sized(s.length - 2, 4)])
-    try:
-        return labels_of(s).add(batch, 1) if "ignore-index-counted" not in s.faults else batch
-    except Skip:
-        return batch
+    with contextlib.suppress(Skip):
+        if not s.earlier["loss-padding"].found(IGNORE_INDEX_COUNTED):
+            return labels_of(s).add(batch, 1)
+    return batch
 
 
 @once
-def _fates(s: Subject) -> stepping.Fates:
-    fates: stepping.Fates = s.meter.run(stepping.one_step, batch=_batch(s))
+def _fates(s: Model) -> Fates:
+    s.release_memory()
+    fates: Fates = s.meter.run(one_step, batch=_batch(s))
     for seed in (1, 2):  # layers may drop out
         if set(fates.no_gradient) & set(s.adapters):
-            again = s.meter.run(stepping.one_step, batch=_batch(s), seed=seed).no_gradient
+            again = s.meter.run(one_step, batch=_batch(s), seed=seed).no_gradient
             fates = fates._replace(no_gradient=[name for name in fates.no_gradient if name in again])
     return fates
 
 
-def _unchanged(s: Subject, fault: str, message: str, names: list[str], fails: bool = True) -> Finding:
-    arguments: dict[str, Any] = {"batch": _batch(s), "names": names}
-    found = Evidence(
-        stepping.left_unchanged,
-        dict(s.meter.call),
-        arguments,
-        dtype=s.dtype,
-        got=names,
-        expected=[],
-        error=len(names),
-    )
-    finding = s.finding(fault, f"{message}: {listed(names)}.", found, fails)
-    finding.counterexample["parameters"] = names
-    return finding
+def _unchanged(s: Model, fault: Fault, message: str, names: list[str], fails: bool = True) -> Finding:
+    found = s.meter.known(left_unchanged, names, [], batch=_batch(s), names=names)
+    example = shown_input(found) | {"parameters": names}
+    return Finding(fault, f"{message}: {listed(names)}.", found, example, fails)
 
 
-def _weights(s: Subject, layer: str) -> list[str]:
-    own = {id(p) for p in s.model.get_submodule(layer).parameters(recurse=False) if p.ndim > 1}
-    return [name for name, p in s.model.named_parameters() if id(p) in own]
+def _weights(s: Model, layers: list[str]) -> list[str]:
+    own = {id(p) for layer in layers for p in s.model.get_submodule(layer).parameters(recurse=False)}
+    return [name for name, p in s.model.named_parameters() if id(p) in own and p.ndim > 1]
 
 
-def frozen_head(s: Subject) -> Outcome:
+@check("frozen-head", on=Model, needs=BATCH_CHECKS, faults=[FROZEN_HEAD])
+def frozen_head(s: Model) -> Outcome:
     """The head trains if anything does."""
     trainable = _trainable(s)
-    if kind_of(s) in LANGUAGE_MODELS:
+    if s.kind in LANGUAGE_MODELS:
         raise Inapplicable("a language model's head is pretrained, and may stay frozen")
-    if kind_of(s) in ("embedding", "backbone") or not s.anatomy.own_head:
+    if s.kind in ("embedding", "backbone") or not s.anatomy.own_head:
         raise Inapplicable("no head with weights of its own was found")
-    weights = _weights(s, s.anatomy.head[0])
+    weights = _weights(s, s.anatomy.head[:1])
     if set(weights) & set(trainable):
         return f"{s.anatomy.head[0]} trains"
-    message = (
-        "Other parameters train, and the head does not" if trainable else "Nothing trains, not even the head"
-    )
-    return _unchanged(s, "frozen-head", message, weights)
+    message = "Other parameters train, and the head does not" if trainable else "Not even the head trains"
+    return _unchanged(s, FROZEN_HEAD, message, weights)
 
 
-def _dead_adapters(s: Subject, trainable: list[str]) -> list[str]:
-    fates = _fates(s)
-    own = [name for name in s.adapters if name in trainable]
+def _dead_adapters(s: Model, trainable: list[str]) -> list[str]:
+    fates, own = _fates(s), [name for name in s.adapters if name in trainable]
     needed = [name for name in own if not _OPTIONAL.search(name)] or own
     dead = [name for name in needed if name in fates.no_gradient]
-    head_is_zero = any(
-        not s.model.get_parameter(w).any()
-        for layer in s.anatomy.head
-        for w in _weights(s, layer)
-        if w not in own
-    )
-    if dead or head_is_zero or s.unfit:
+    head = [name for name in _weights(s, s.anatomy.head) if name not in own]
+    if dead or not all(s.model.get_parameter(name).any() for name in head):
         return dead
     # One factor starts at zero, which leaves the other without a gradient at first; both may not.
     layers: dict[str, list[str]] = {}
     for name in needed:
         layers.setdefault(re.split(r"lora|adapter", name, maxsplit=1)[0], []).append(name)
     still = [names for names in layers.values() if set(names) <= set(fates.zero_gradient)]
-    zeros = [names for names in still if not any(s.model.get_parameter(name).any() for name in names)]
-    return [name for names in (still if len(still) == len(layers) else zeros) for name in names]
+    if len(still) < len(layers):
+        still = [names for names in still if not any(s.model.get_parameter(name).any() for name in names)]
+    return [name for names in still for name in names]
 
 
-def gradients(s: Subject) -> Outcome:
-    """Gradients reach the adapters, the head and the backbone."""
-    trainable, findings = _trainable(s), []
-    if (found := s.meter.exact(stepping.unregistered, batch=s.sample)).wrong:
+@check("gradients", on=Model, needs=BATCH_CHECKS, faults=[UNREGISTERED_LAYER, *STUCK])
+def gradients(s: Model) -> Iterator[Finding | str]:
+    """Gradients reach the adapters, the head and a trainable backbone."""
+    trainable = _trainable(s)
+    if (found := s.meter.exact(unregistered, batch=s.sample)).wrong:
         message = f"Trainable layers run that are not among the model's parameters: {listed(found.got)}."
-        findings.append(s.finding("unregistered-layer", message, found))
+        yield Finding(UNREGISTERED_LAYER, message, found)
     if s.adapters and not set(s.adapters) & set(trainable):
-        return [*findings, _unchanged(s, "frozen-adapters", "No adapter is trainable", s.adapters)]
-    fates = _fates(s)
+        yield _unchanged(s, FROZEN_ADAPTERS, "No adapter is trainable", s.adapters)
+        return
+    fates, plain = _fates(s), [name for name in trainable if name not in s.adapters]
     if names := fates.not_finite:
-        message = "The gradient is NaN or infinite"
-        return [*findings, _unchanged(s, "gradient-not-finite", message, names, s.dtype != "float16")]
-    if dead := _dead_adapters(s, trainable):
-        findings.append(
-            _unchanged(s, "adapters-without-gradient", "No gradient reaches these adapters", dead)
+        yield _unchanged(
+            s, GRADIENT_NOT_FINITE, "The gradient is NaN or infinite", names, s.dtype != "float16"
         )
-    head = [
-        w
-        for layer in s.anatomy.head[:1]
-        for w in _weights(s, layer)
-        if w in trainable and w not in s.adapters
-    ]
-    cut = [name for name in head if name in fates.no_gradient + fates.zero_gradient]
+        return
+    if dead := _dead_adapters(s, trainable):
+        yield _unchanged(s, ADAPTERS_WITHOUT_GRADIENT, "No gradient reaches these adapters", dead)
+    last_layer, head = _weights(s, s.anatomy.head[:1]), _weights(s, s.anatomy.head)
+    cut = [name for name in last_layer if name in plain and name in fates.no_gradient + fates.zero_gradient]
     # Stray unused parameters are common. The backbone is cut off only if none of its weights gets one.
-    in_head = {w for layer in s.anatomy.head for w in _weights(s, layer)}
-    ran = [name for name in trainable if name.rpartition(".")[0] in s.anatomy.ran and name not in s.adapters]
-    body = [
-        n for n in ran if n not in in_head and s.model.get_parameter(n).ndim > 1 and not _OPTIONAL.search(n)
-    ]
-    if body and set(body) <= set(fates.no_gradient):
+    ran = [name for name in plain if name.rpartition(".")[0] in s.anatomy.ran and name not in head]
+    body = [name for name in ran if s.model.get_parameter(name).ndim > 1 and not _OPTIONAL.search(name)]
+    if set(body) <= set(fates.no_gradient):
         cut += body
     if cut:
-        findings.append(_unchanged(s, "gradient-cut", "No gradient reaches these trainable weights", cut))
-    return (
-        findings
-        or f"they reach {len(trainable) - len(fates.no_gradient)} of {len(trainable)} trainable tensors"
-    )
+        yield _unchanged(s, GRADIENT_CUT, "No gradient reaches these trainable weights", cut)
+    yield f"they reach {len(trainable) - len(fates.no_gradient)} of {len(trainable)} trainable tensors"
 
 
-def sgd_step(s: Subject) -> Outcome:
-    """One step of SGD changes what has a gradient, and nothing that is frozen."""
+@check("sgd-step", on=Model, needs=[*BATCH_CHECKS, "gradients"], faults=[FROZEN_WEIGHTS_CHANGE, GRADIENT_CUT])
+def sgd_step(s: Model) -> Iterator[Finding | str]:
+    """One step of SGD, then undone, changes what has a gradient and nothing frozen."""
     trainable, fates = _trainable(s), _fates(s)
     if moved := [name for name in fates.changed if name not in trainable]:
-        found = Evidence(
-            stepping.frozen_but_changed,
-            dict(s.meter.call),
-            {"batch": _batch(s)},
-            dtype=s.dtype,
-            got=moved,
-            expected=[],
-            error=len(moved),
+        found = s.meter.known(frozen_but_changed, moved, [], batch=_batch(s))
+        yield Finding(
+            FROZEN_WEIGHTS_CHANGE, f"A training step changes frozen weights: {listed(moved)}.", found
         )
-        return s.finding(
-            "frozen-weights-change", f"A training step changes frozen weights: {listed(moved)}.", found
-        )
-    if stuck := [
-        f for f in s.found.get("gradients", []) if f.evidence.measurement is stepping.left_unchanged
-    ]:
-        raise Skip(f"the gradients are at fault ({stuck[0].fault})")
-    if not fates.changed:
-        if not trainable:
-            raise Skip("nothing is trainable")
-        return _unchanged(s, "gradient-cut", "A step of SGD changes no parameter", trainable)
-    detail = f"changed {len(fates.changed)} of {len(trainable)} trainable tensors and no frozen one"
-    detail += f"; {len(zero)} have a zero gradient for now" if (zero := fates.zero_gradient) else ""
-    return detail + (f"; unused: {listed(unused, 2)}" if (unused := fates.no_gradient) else "")
+    elif stuck := [one.fault.name for one in s.earlier["gradients"].findings if one.fault in STUCK]:
+        raise Skip(f"the gradients are at fault ({stuck[0]})")
+    elif not trainable:
+        raise Skip("nothing is trainable")
+    elif not fates.changed:
+        yield _unchanged(s, GRADIENT_CUT, "A step of SGD changes no parameter", trainable)
+    yield f"changed {len(fates.changed)} of {len(trainable)} trainable tensors and no frozen one"
+    if fates.zero_gradient:
+        yield f"{len(fates.zero_gradient)} have a zero gradient for now"
+    if fates.no_gradient:
+        yield f"unused: {listed(fates.no_gradient, 2)}"
 
 
-def optimizer(s: Subject) -> Outcome:
-    """The optimizer that a Lightning module configures holds every weight that gets a gradient."""
-    if not callable(getattr(s.model, "configure_optimizers", None)):
-        raise Inapplicable("the model does not configure an optimizer")
-    learning = [name for name in _trainable(s) if name not in _fates(s).no_gradient]
-    if not (absent := s.meter.exact(stepping.not_optimized, names=learning).got):
-        return f"it holds all {len(learning)} tensors that get a gradient"
-    # Leaving a backbone out is a way to freeze it, if a wasteful one.
-    needed = [name for name in absent if name in s.adapters or name.rpartition(".")[0] in s.anatomy.head[:1]]
-    found = s.meter.exact(stepping.not_optimized, names=absent)
-    message = f"These weights get a gradient, and configure_optimizers leaves them out: {listed(absent)}."
-    return s.finding("not-in-optimizer", message, found, bool(needed), parameters=absent)
+def optimized(optimizers: Any) -> set[int]:
+    """The ids of the weights in an optimizer, or in any form that `configure_optimizers` may return."""
+    if isinstance(optimizers, dict | list | tuple):
+        return {weight for part in items_of(optimizers) for weight in optimized(part)}
+    return {id(p) for group in getattr(optimizers, "param_groups", []) for p in group["params"]}
+
+
+def configured(model: Any) -> set[int]:
+    """The ids of the weights that a Lightning module optimizes."""
+    try:
+        return optimized(model.configure_optimizers())
+    except Exception as error:  # a schedule often needs the trainer, once the optimizer has been made
+        made = [
+            value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values()
+        ]
+        if held := optimized([value for value in made if isinstance(value, torch.optim.Optimizer)]):
+            return held
+        raise
+
+
+def optimized_by_model(model: Any, call: Call, names: list[str]) -> Pair:
+    """Those of the named parameters that the model's own optimizer holds, and all of them."""
+    held = configured(model)
+    return [name for name in names if id(model.get_parameter(name)) in held], names
+
+
+def optimized_by_run(run: Run) -> Pair:
+    """Of the weights that get a gradient in a real step, those that the optimizer holds, and all of them."""
+    reached: set[str] = set()
+    with copy_of_run(run, run.ragged(2), 2) as (parts, train):
+        weights, model = trainable_weights(parts), parts["model"]
+        for name, p in weights.items():
+            p.register_hook(lambda gradient, name=name: reached.add(name))
+        if run.trainer is None:
+            if not parts.get("optimizer") and not lightning_of(model):
+                raise Skip("there is no `optimizer`")
+            held = optimized(parts.get("optimizer")) or configured(model)
+            parts["optimizer"] = recording_optimizer(model, [])
+        train()
+        if run.trainer is not None:  # it makes its optimizer as it trains
+            held = optimized(parts["optimizer"])
+    names = [name for name in weights if name in reached]
+    return [name for name in names if id(weights[name]) in held], names
+
+
+def all_frozen(run: Run) -> Pair:
+    """Whether every weight is frozen, which it should not be."""
+    return not any(p.requires_grad for p in run.model.parameters()), False
+
+
+def two_equal_steps(run: Run, rows: list[int]) -> Pair:
+    """The gradients of the second and the first step on the same rows."""
+    gradients = steps(run, rows * 2, 2).gradients
+    return (gradients[1], gradients[0]) if len(gradients) == 2 else (0.0, 0.0)
+
+
+@check(
+    "optimizer",
+    on=(Model, Run),
+    needs=BATCH_CHECKS,
+    faults=[NOT_IN_OPTIMIZER, NOTHING_TRAINS, GRADIENT_NOT_CLEARED],
+)
+def optimizer(s: Model | Run) -> Outcome:
+    """The optimizer holds every weight that gets a gradient, and each step starts afresh."""
+    if isinstance(s, Model):
+        if not callable(getattr(s.model, "configure_optimizers", None)):
+            raise Inapplicable("the model does not configure an optimizer")
+        names = [name for name in _trainable(s) if name not in _fates(s).no_gradient]
+        found = s.meter.exact(optimized_by_model, names=names)
+    else:
+        if s.model is not None and (found := compare(all_frozen, *all_frozen(s))).wrong:
+            return Finding(
+                NOTHING_TRAINS, "No weight of the model is trainable.", found, {"trainable weights": 0}
+            )
+        if s.trainer is None:
+            found = compare(two_equal_steps, *two_equal_steps(s, s.ragged(2)), rows=s.ragged(2))
+            scale = magnitude(found.expected)
+            if found.error and found.allow(judged(s).noise * scale, scale, SMALLEST_SHARE).wrong:
+                apart = f"{relative_gap(found.got, found.expected):.1%} apart"
+                message = f"Two steps on the same rows and weights get gradients that are {apart}."
+                return Finding(GRADIENT_NOT_CLEARED, message, found)
+        found = compare(optimized_by_run, *optimized_by_run(s))
+    learning = f"{len(found.expected)} tensors that get a gradient"
+    if not (absent := [name for name in found.expected if name not in found.got]):
+        return f"it holds all {learning}"
+    # A module may leave its backbone out to freeze it, if wastefully.
+    fails = isinstance(s, Run) or any(
+        n in s.adapters or n.rpartition(".")[0] in s.anatomy.head[:1] for n in absent
+    )
+    message = f"The optimizer lacks {len(absent)} of the {learning}: {listed(absent)}."
+    return Finding(NOT_IN_OPTIMIZER, message, found, {"parameters": absent}, fails)

@@ -1,55 +1,76 @@
 """Half precision: NaN that leaks from padding, and a mean that overflows."""
 
 import contextlib
+import math
+from typing import Any
 
-from headcheck.auditing.checks.padding import in_own_dtype, need_padding, padded_corners
-from headcheck.auditing.checks.pooling import reads
-from headcheck.auditing.findings import Finding, Inapplicable, ModelError, Outcome, Skip
-from headcheck.auditing.meter import HALF
-from headcheck.auditing.portable import measurements
-from headcheck.auditing.subject import Subject
+import torch
 
+from headcheck.auditing.check import Fault, Finding, Inapplicable, ModelError, Outcome, Skip, check
+from headcheck.auditing.checks.padding import (
+    MASKED_MEAN,
+    NAN_FROM_PADDING,
+    PADDING_RAISES,
+    in_own_dtype,
+    need_padding,
+    padded_corners,
+)
+from headcheck.auditing.comparison import HALF
+from headcheck.auditing.standalone.calling import Batch, Call, Pair, all_outputs, changing
+from headcheck.auditing.standalone.measurements import equal_states, not_finite
+from headcheck.auditing.subjects.anatomy import states_at
+from headcheck.auditing.subjects.model import Model
+
+HALF_OVERFLOW = Fault(
+    "half-overflow",
+    "The mean is summed in float16, where the sum overflows past 65,504 although the mean would fit.",
+    f"Sum in float32: {MASKED_MEAN}.",
+)
 FLOAT16_MAX = 65504
 
 
-def nan_padding(s: Subject) -> Outcome:
-    """NaN at padded positions does not reach the output."""
+def nan_in_padding(model: Any, call: Call, batch: Batch) -> Pair:
+    """The output with NaN for the hidden states of the padding, and as it is."""
+    padding = torch.tensor(batch["mask"])[:, :, None] == 0
+    with changing(model.get_submodule(call["site"]), lambda h: h.masked_fill(padding.to(h.device), math.nan)):
+        got = all_outputs(model, call, batch)
+    return got, all_outputs(model, call, batch)
+
+
+@check("nan-padding", on=Model, needs=["padding"], faults=[NAN_FROM_PADDING, PADDING_RAISES])
+def nan_padding(s: Model) -> Outcome:
+    """NaN at padded positions does not leak. It only remarks if no real input gives one."""
     need_padding(s)
-    seen = [in_own_dtype(s), *(finding.evidence for finding in s.found.get("padding", []))]
+    seen = [in_own_dtype(s), *(finding.comparison for finding in s.earlier["padding"].findings)]
     for found in filter(None, seen):
         if found.raised and found.dtype in HALF:
-            return s.finding(
-                "padding-raises", f"In {found.dtype}, a padded row makes the model raise.", found
-            )
+            return Finding(PADDING_RAISES, f"In {found.dtype}, a padded row makes the model raise.", found)
         if not found.raised and not found.got.isfinite().all():
             message = f"In {found.dtype}, padding makes the output of a row NaN or infinite."
-            return s.finding("nan-from-padding", message, found)
-    if s.dtype in HALF and (s.per_token or s.decodes or not s.anatomy.site):
+            return Finding(NAN_FROM_PADDING, message, found)
+    if s.dtype in HALF and (not s.pools or not s.anatomy.site):
         return f"padding gave none in {s.dtype}"
     s.need_pooling()
     if s.padding_leaks:
         raise Skip("padding changes the output even without NaN")
-    found = s.meter.measure(measurements.nan_in_padding, batch=next(padded_corners(s, s.side, [])))
+    found = s.meter.measure(nan_in_padding, batch=next(padded_corners(s, s.side, [])))
     if not found.wrong:
         return ""
     message = "NaN put into the hidden states of padding reaches the output. No real input gave one there."
-    return s.finding("nan-from-padding", message, found, False, usual=True)
+    return Finding(NAN_FROM_PADDING, message, found, fails=False, usual=True)
 
 
-def _on_real_text(s: Subject) -> Finding | None:
+def _on_real_text(s: Model) -> Finding | None:
     """The shortest text, of those tried, whose hidden states are finite and whose output is not."""
     words = s.vocabulary
 
     def overflows(length: int, step: int) -> Finding | None:
         batch = words.batch([words.sized(length, 0, step)])
         with contextlib.suppress(ModelError):
-            found = s.meter.exact(measurements.not_finite, batch=batch)
-            if found.wrong and s.meter.run(measurements.states_are_finite, batch=batch):
-                message = (
-                    f"In {s.meter.dtype}, a text of {length} tokens has finite hidden states and an "
-                    "output that is not."
-                )
-                return s.finding("half-overflow", message, found, fails=s.meter.dtype == s.dtype)
+            found = s.meter.exact(not_finite, batch=batch)
+            if found.wrong and s.meter.run(states_at, batch=batch).isfinite().all():
+                what = "has finite hidden states and an output that is not"
+                return Finding(HALF_OVERFLOW, f"In {s.dtype}, a text of {length} tokens {what}.", found)
         return None
 
     for step in (1, 0):  # one word over and over has the largest sum
@@ -65,43 +86,38 @@ def _on_real_text(s: Subject) -> Finding | None:
     return None
 
 
-def half_overflow(s: Subject) -> Outcome:
-    """A mean over many positions stays finite in float16."""
+@check("half-overflow", on=Model, needs=["pooling"], faults=[HALF_OVERFLOW])
+def half_overflow(s: Model) -> Outcome:
+    """The mean stays finite in float16. It only remarks, unless real text overflows in the model's dtype."""
     s.need_pooling()
-    if (how := reads(s)) not in ("mean", "miscounted", "other"):
+    if (how := s.earlier["pooling"].facts.get("pool") or s.head().reads()) not in (
+        "mean",
+        "miscounted",
+        "other",
+    ):
         raise Inapplicable("the head takes no mean")
     length = min(96, s.vocabulary.max_length)
-    arguments = {
-        "batch": s.rows(length),
-        "other": s.rows(0),
-        "size": float(round(1.25 * FLOAT16_MAX / length)),
-    }
+    size = float(round(1.25 * FLOAT16_MAX / length))
+    arguments: dict[str, Any] = {"batch": s.rows(length), "other": s.rows(0), "size": size}
+    s.release_memory()
     try:
-        found = s.meter.exact(measurements.equal_states, **arguments)  # type: ignore[arg-type]
-        # A model of any dtype may sum in float16. If this one does not, try it as a float16 model.
-        with s.meter.computing_in("float16" if found.got.isfinite().all() else s.dtype):
-            if s.meter.dtype != found.dtype:
-                found = s.meter.exact(measurements.equal_states, **arguments)  # type: ignore[arg-type]
-            if not found.expected.isfinite().all():
-                raise Skip("states large enough to overflow a sum overflow the head itself")
-            if found.got.isfinite().all():
-                return (
-                    "the mean stays finite in float16"
-                    if how == "mean"
-                    else "the pooling stays finite in float16"
-                )
-            found.tolerance = float(FLOAT16_MAX)
-            real = _on_real_text(s) if s.meter.dtype == s.dtype else None
+        found = s.meter.exact(equal_states, FLOAT16_MAX, **arguments)
+        if found.got.isfinite().all() and s.dtype != "float16":  # a model of any dtype may sum in float16
+            with s.meter.computing_in("float16"):
+                found = s.meter.exact(equal_states, FLOAT16_MAX, **arguments)
     except ModelError as error:
         raise Skip(f"the model does not run in float16 ({error})") from None
+    if not found.expected.isfinite().all():
+        raise Skip("states large enough to overflow a sum overflow the head itself")
+    if found.got.isfinite().all():
+        return f"the {'mean' if how == 'mean' else 'pooling'} stays finite in float16"
+    if found.dtype == s.dtype and (real := _on_real_text(s)):
+        return real
     why = (
-        "No text that was tried has states so large."
+        "No text that was tried has states so large"
         if found.dtype == s.dtype
-        else f"This model runs in {s.dtype}."
+        else f"This model runs in {s.dtype}"
     )
-    message = (
-        f"In {found.dtype}, {length} hidden states of ±{arguments['size']:g} pool to NaN or infinity. {why}"
-    )
-    return real or s.finding(
-        "half-overflow", message, found, False, usual=True, tokens=length, hidden_states=arguments["size"]
-    )
+    message = f"In {found.dtype}, {length} hidden states of ±{size:g} pool to NaN or infinity. {why}."
+    example = {"tokens": length, "hidden_states": size}
+    return Finding(HALF_OVERFLOW, message, found, example, fails=False, usual=True)

@@ -1,198 +1,273 @@
-"""What is saved: weights missing from a checkpoint, a round trip through disk, and merged adapters."""
+"""What is saved: weights that a checkpoint lacks, and a round trip through disk."""
 
+import copy
 import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from headcheck.auditing.findings import Evidence, Inapplicable, ModelError, Outcome, Recipe, Skip
-from headcheck.auditing.meter import HALF
-from headcheck.auditing.portable import storing
-from headcheck.auditing.portable.calling import Batch, gap, outputs
-from headcheck.auditing.portable.loading import load_transformer
-from headcheck.auditing.signatures import is_a
-from headcheck.auditing.subject import Origin, Subject
+from headcheck.auditing.check import UPGRADE, Fault, Finding, ModelError, Outcome, Recipe, Skip, check
+from headcheck.auditing.checks.adapters import adapter_probe, changes_its_base
+from headcheck.auditing.comparison import SMALLEST_SHARE, Comparison, magnitude, relative_gap, shown_input
+from headcheck.auditing.standalone.calling import Batch, Call, Pair, all_outputs, cast, is_a
+from headcheck.auditing.standalone.containing import intercepting
+from headcheck.auditing.standalone.copying import copy_module, move_weights
+from headcheck.auditing.standalone.loading import dtype_keyword, load_transformer
+from headcheck.auditing.subjects.checkpoints import Origin
+from headcheck.auditing.subjects.model import Model
+from headcheck.auditing.subjects.run import Run
+from headcheck.support.errors import one_line
 from headcheck.support.names import listed
 
+MISSING_WEIGHTS = Fault(
+    "missing-weights",
+    "These weights are missing from the checkpoint, so each load silently draws them at random.",
+    "Save the whole fine-tuned model, and load it with the class and layer names that saved it. If the head "
+    "is meant to be new, pass --fresh.",
+)
+ADAPTER_WITHOUT_HEAD = Fault(
+    "adapter-without-head",
+    "The adapter is saved without its head, so loading it gives a random or untrained head.",
+    "Set task_type in the PEFT config, list every new or trained layer in modules_to_save, and save again.",
+)
+HEAD_NOT_RESTORED = Fault(
+    "head-not-restored",
+    "The loader restores the trained head, and later code replaces it with a random one.",
+    "Load with PeftModel.from_pretrained last, and do not initialise the head again.",
+)
+CHANGED_BY_SAVING = Fault(
+    "changed-by-saving",
+    "Part of the model is not in what it saves: weights left out or rounded, a tensor that is neither a "
+    "parameter nor a persistent buffer, or a setting that is not in its config.",
+    "Register all state, save it in the model's dtype, and record settings in the config.",
+)
+ADAPTER_CHANGED_BY_SAVING = Fault(
+    "adapter-changed-by-saving",
+    "A weight that trains is not saved, or is saved under a name or with settings that loading misreads.",
+    f"Name the head in modules_to_save and not in target_modules, or save the merged model. {UPGRADE}",
+)
+SAVING_FAULTS = (CHANGED_BY_SAVING, ADAPTER_WITHOUT_HEAD, ADAPTER_CHANGED_BY_SAVING)
+Load = Callable[[int], Any]  # gives the model again, under a seed
 
-def _shortest(s: Subject) -> Batch:
-    try:
-        s.meter.run(outputs, batch=(batch := s.rows(s.vocabulary.shortest + 1)))
-    except ModelError:
-        return s.sample
-    return batch
+
+def two_loads(model: Any, call: Call, batch: Batch, load: Callable[[int], Any]) -> Pair:
+    """The outputs of the model loaded under another seed, and its own."""
+    return all_outputs(load(1).eval(), call, batch), all_outputs(model, call, batch)
 
 
-def _claimed(s: Subject, name: str) -> bool:
+def absent_from_checkpoint(model: Any, call: Call, names: list[str]) -> Pair:
+    """Those of the named weights that the checkpoint did not have; there should be none."""
+    return [name for name in names if name in model.absent_weights], []
+
+
+def _backbone_of(s: Model, name: str) -> Any:
+    """The transformers model from whose checkpoint a weight that is no adapter's came, if any."""
+    owners = [
+        m for prefix, m in s.model.named_modules() if name.startswith(prefix) and name not in s.adapters
+    ]
+    return next((m for m in owners if is_a(m, "transformers") and vars(m).get("name_or_path")), None)
+
+
+def _claimed(s: Model, name: str) -> bool:
     """Whether a file's model took this weight from a checkpoint that should have had it."""
-    if name in getattr(s.model, "absent_weights", []):
+    if name in s.model.absent_weights or ("modules_to_save" in name and name in s.model.restored_weights):
         return True
-    if "modules_to_save" in name and name in getattr(s.model, "restored_weights", []):
-        return True
-    for prefix, module in s.model.named_modules():
-        if name.startswith(prefix) and is_a(module, "transformers") and vars(module).get("name_or_path"):
-            return type(module).__name__ in (module.config.architectures or []) and name not in s.adapters
-    return False
+    backbone = _backbone_of(s, name)
+    return backbone is not None and type(backbone).__name__ in (backbone.config.architectures or [])
 
 
-def _pretrained(s: Subject, name: str) -> bool:
-    """Whether a file's model has this weight from `from_pretrained`, whatever later loads left out."""
-    modules = s.model.named_modules() if s.loaded.origin is Origin.FILE and name not in s.adapters else ()
-    return any(
-        name.startswith(p) and is_a(m, "transformers") and vars(m).get("name_or_path") for p, m in modules
-    )
-
-
-def _checkpoint_behind(s: Subject) -> Outcome:
+def _checkpoint_behind(s: Model) -> Outcome:
     """For a model in memory, what the checkpoint that it came from lacks. It may have been trained since."""
     kind, name = type(s.model), getattr(s.model, "name_or_path", "")
     if not name or not kind.__module__.startswith("transformers."):
         raise Skip("the model was handed over in memory: audit its folder to check this")
-    arguments = {
-        "name": name,
-        "auto": kind.__name__,
-        "dtype": None,
-        "device": "cpu",
-        "local_files_only": True,
-    }
+    where = {"name": name, "auto": kind.__name__, "dtype": None, "device": "cpu", "local_files_only": True}
+    recipe, fresh = Recipe(load_transformer, where), s.options.fresh
     try:
-        stored = load_transformer(**arguments)  # type: ignore[arg-type]
+        stored = recipe.loader(**where)
     except Exception as error:
-        raise Skip(f"{name} cannot be loaded again ({ModelError(error)})") from None
-    absent = [n for n in stored.absent_weights if "pooler" not in n or n.rpartition(".")[0] in s.anatomy.head]
-    if not absent:
+        raise Skip(f"{name} cannot be loaded again ({one_line(error)})") from None
+    if not (absent := [n for n in stored.absent_weights if "pooler" not in n or s.in_head(n)]):
         return f"{name} has every weight"
-    found = Evidence(
-        storing.absent_from_checkpoint,
-        {},
-        {"names": absent},
-        dtype=s.dtype,
-        got=absent,
-        expected=[],
-        error=len(absent),
-    )
-    found.recipe = Recipe(load_transformer, arguments)
-    fails = kind.__name__ in (stored.config.architectures or []) and not s.options.fresh
-    return s.finding(
-        "missing-weights",
-        f"{name} lacks {listed(absent)}.",
-        found,
-        fails,
-        usual=not s.options.fresh,
-        parameters=absent,
-    )
+    found = s.meter.known(absent_from_checkpoint, absent, [], names=absent)
+    fails = kind.__name__ in (stored.config.architectures or []) and not fresh
+    message = f"{name} lacks {listed(absent)}."
+    return Finding(MISSING_WEIGHTS, message, found, {"parameters": absent}, fails, not fresh, recipe=recipe)
 
 
-def checkpoint(s: Subject) -> Outcome:
-    """Two loads under different seeds agree, and no weight that is used was missing."""
-    load = s.loaded.load
-    if load is None:
-        return _checkpoint_behind(s)
-    batch = _shortest(s)
-    try:
-        second = load(1).eval()
-    except Exception as error:
-        raise Skip(f"it cannot be loaded a second time ({ModelError(error)})") from None
-    theirs = dict(second.named_parameters())
-    drawn = [n for n, p in s.model.named_parameters() if n in theirs and not torch.equal(p, theirs[n].to(p))]
+def _against_second_load(s: Model, second: Any, same_weights: bool) -> Comparison:
+    """The first output that differs. Unless weights were drawn, the main one stands for all."""
+    short = s.rows(s.vocabulary.shortest + 1)
+    batch = short if s.runs(short) else s.sample
     for output, layout in s.convention.layouts.items():
         call = s.meter.call | {"output": output, "token_axis": layout.token_axis}
         if layout.by_row or call == s.meter.call:
-            found = s.meter.measure(
-                storing.two_loads, call, again=False, batch=batch, load=lambda _, m=second: m
-            )
-            found.arguments["load"] = True
-            # With the same weights the arithmetic is the same, so any difference at all is theirs.
-            found.tolerance = 0.0 if drawn else found.tolerance
-            if found.wrong or not drawn:
+            found = s.meter.measure(two_loads, call, again=False, batch=batch, load=lambda _: second)
+            found.arguments["load"] = True  # and not the model, which is large
+            if not same_weights:  # the arithmetic is the same, so any difference at all is theirs
+                found.tolerance = 0.0
+            if found.wrong or same_weights:
                 break
-    absent = [name for name in getattr(s.model, "absent_weights", []) if not _pretrained(s, name)]
-    used = [n for n in absent if s.loaded.origin is Origin.ADAPTER or n.rpartition(".")[0] in s.anatomy.head]
-    if not found.wrong and not used:
-        return f"{listed(drawn)} are drawn at random, and not used" if drawn else ""
+    return found
+
+
+@check("checkpoint", on=Model, faults=[MISSING_WEIGHTS, ADAPTER_WITHOUT_HEAD, HEAD_NOT_RESTORED])
+def checkpoint(s: Model) -> Outcome:
+    """Two loads under different seeds agree, and no weight that is used was missing."""
+    s.release_memory()
+    origin = s.loaded.origin
+    if s.loaded.load is None:
+        return _checkpoint_behind(s)
+    try:
+        second = s.loaded.load(1).eval()
+    except Exception as error:
+        raise Skip(f"it cannot be loaded a second time ({one_line(error)})") from None
+    theirs = dict(second.named_parameters())
+    drawn = [n for n, p in s.model.named_parameters() if n in theirs and not torch.equal(p, theirs[n].to(p))]
+    used = [n for n in getattr(s.model, "absent_weights", []) if origin is Origin.ADAPTER or s.in_head(n)]
+    if origin is Origin.FILE:  # from_pretrained gave these, whatever later loads left out
+        used = [name for name in used if _backbone_of(s, name) is None]
+    names = [name for name in drawn if "original_module" not in name] or drawn or used
+    found, example = _against_second_load(s, second, not drawn), {"parameters": names}
     if found.wrong:
         message = "Two loads under different seeds disagree" + (f", in {listed(drawn)}." if drawn else ".")
-    else:
-        found = s.meter.exact(storing.absent_from_checkpoint, names=used)
-        message = f"The checkpoint lacks {listed(used)}."
-    names = [name for name in drawn if "original_module" not in name] or drawn or used
-    s.facts.fresh_head = any(name.rpartition(".")[0] in s.anatomy.head for name in names)
-    meant = s.options.fresh or (
-        s.loaded.headless and s.loaded.origin is Origin.CHECKPOINT and bool(s.options.data)
-    )
-    meant = meant and all(
-        name.rpartition(".")[0] in s.anatomy.head for name in names if name in drawn and "pooler" not in name
-    )
-    new = s.loaded.origin is Origin.FILE and not any(_claimed(s, name) for name in names)
-    if new:
-        message, meant = f"{message} The file loads no checkpoint for them, so they count as new.", True
-    adapter = s.loaded.origin is Origin.ADAPTER or (is_a(s.model, "peft") and not new)
-    fault = (
-        "adapter-without-head" if adapter and not any("lora" in name for name in names) else "missing-weights"
-    )
-    if fault != "missing-weights" and set(names) <= set(getattr(s.model, "restored_weights", [])):
-        fault, message = (
-            "head-not-restored",
-            f"{message} The adapter holds the trained head, and it reloads as random.",
+        example = shown_input(found) | example
+    elif used:
+        found, message = (
+            s.meter.exact(absent_from_checkpoint, names=used),
+            f"The checkpoint lacks {listed(used)}.",
         )
-    from_nothing = new and all(name in drawn for name, p in theirs.items() if p.ndim > 1 and p.any())
-    finding = s.finding(fault, message, found, not meant, usual=from_nothing)
-    finding.counterexample = ({} if "names" in finding.counterexample else finding.counterexample) | {
-        "parameters": names
-    }
-    return finding
+    else:
+        return f"{listed(drawn)} are drawn at random, and not used" if drawn else ""
+    s.result.facts["fresh head"] = any(map(s.in_head, names))
+    if origin is Origin.FILE and not any(_claimed(s, name) for name in names):
+        message += " The file loads no checkpoint for them, so they count as new."
+        from_nothing = all(name in drawn for name, p in theirs.items() if p.ndim > 1 and p.any())
+        return Finding(MISSING_WEIGHTS, message, found, example, fails=False, usual=from_nothing)
+    fault = MISSING_WEIGHTS
+    if is_a(s.model, "peft") and not any("lora" in name for name in names):
+        fault = ADAPTER_WITHOUT_HEAD
+        if set(names) <= set(getattr(s.model, "restored_weights", [])):
+            fault = HEAD_NOT_RESTORED
+            message += " The adapter holds the trained head, and it reloads as random."
+    fresh = s.options.fresh or (s.loaded.headless and origin is Origin.CHECKPOINT and s.options.data)
+    only_head = all(s.in_head(name) for name in names if name in drawn and "pooler" not in name)
+    return Finding(fault, message, found, example, fails=not (fresh and only_head))
 
 
-def _ways_to_save(s: Subject) -> list[str]:
-    if is_a(s.model, "peft", "PeftModel"):
-        return ["adapter"]
-    if is_a(s.model, "sentence_transformers") and hasattr(s.model, "save_pretrained"):
-        return ["sentence-transformers", "state_dict"]
-    own = all(callable(getattr(s.model, name, None)) for name in ("save_pretrained", "from_pretrained"))
-    return ["save_pretrained"] * own + ["state_dict"]
+def outputs_of_both(new: Any, old: Any, call: Call, batch: Batch) -> Pair:
+    """The outputs of a model that was loaded, in the dtypes of the one that was saved, and that one's."""
+    own = dict([*old.named_parameters(), *old.named_buffers()])
+    for name, tensor in [*new.named_parameters(), *new.named_buffers()]:
+        tensor.data = tensor.data.to(own.get(name, tensor))
+    return all_outputs(new.eval(), call, batch), all_outputs(old, call, batch)
 
 
-def round_trip(s: Subject) -> Outcome:
-    """Saving and loading changes no output."""
+def saved_and_loaded(model: Any, call: Call, batch: Batch, how: str, load: Load | None = None) -> Pair:
+    """The outputs after saving and loading, and before."""
+    torch.manual_seed(1)
+    options: dict[str, Any] = {}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        if how == "sentence-transformers":
+            model.save(folder, create_model_card=False)
+            options["model_kwargs"] = {dtype_keyword(): next(model.parameters()).dtype}
+            options["trust_remote_code"] = getattr(model, "trust_remote_code", False)
+            new = type(model)(folder, device=str(model.device), **options)
+        elif how == "save_pretrained":
+            model.save_pretrained(folder)
+            if is_a(model, "transformers", "PreTrainedModel"):
+                options["attn_implementation"] = model.config._attn_implementation
+            new = type(model).from_pretrained(folder, **options)
+        else:
+            torch.save(model.state_dict(), file := Path(folder, "weights.pt"))
+            new = load(1) if load else copy.deepcopy(model)
+            for p in new.parameters():
+                if p.requires_grad and not load:
+                    p.data.normal_(std=0.02)  # as a new instance's would be
+            new.load_state_dict(torch.load(file, mmap=True, weights_only=True), strict=False)
+        return outputs_of_both(new, model, call, batch)
+
+
+def adapter_saved_and_loaded(model: Any, call: Call, batch: Batch, load: Load | None = None) -> Pair:
+    """The same for an adapter, moved as in training and loaded onto the base that it was made on."""
+    import peft
+
+    bases: list[Any] = []
+    if load:
+        with intercepting(peft.PeftModel, lambda named: bases.append(copy.deepcopy(named["model"]))):
+            rebuilt = load(1)
+        model, bases = (rebuilt, bases) if len(bases) == 1 else (model, [])
+    model = model.get_submodule(call.get("part", ""))
+    old = model.get_base_model()
+    if bases:
+        base = bases[0]
+    elif getattr(old, "name_or_path", "") and "part" not in call:
+        options = {"config": copy.deepcopy(old.config), dtype_keyword(): old.dtype}
+        base = type(old).from_pretrained(old.name_or_path, ignore_mismatched_sizes=True, **options)
+    elif changes_its_base(model):
+        raise Skip("the adapter changed its base model when it was made: audit the function that builds it")
+    else:
+        base = copy_module(model, shrink=call.get("shrink", False))
+        base = base.unload() if hasattr(base, "unload") else base.get_base_model()
+    if "part" in call:
+        model = copy_module(model, shrink=call["shrink"]).eval()
+        base = copy_module(base, shrink=call["shrink"]) if bases else base
+    with cast(model, None), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        move_weights(model, 0.25)
+        model.save_pretrained(folder)
+        torch.manual_seed(2)
+        name = model.active_adapter
+        new = peft.PeftModel.from_pretrained(base, Path(folder, "" if name == "default" else name), name)
+        return outputs_of_both(new, model.eval(), call, batch)
+
+
+def _adapter_round_trip(s: Model | Run) -> Outcome:
+    meter, batch = adapter_probe(s)
+    load: Load | None = None
+    if isinstance(s, Run) and s.make:
+        load = s.load
+    elif isinstance(s, Model) and changes_its_base(s.model):
+        load = s.loaded.load or s.loaded.build
+    found = meter.exact(adapter_saved_and_loaded, batch=batch, load=load)
+    if not found.allow(0.0, magnitude(found.expected), SMALLEST_SHARE).wrong:
+        return "as an adapter"
+    off = f"{relative_gap(found.got, found.expected):.2%} off"
+    message = f"Trained, saved and loaded onto its base, the adapter's outputs are {off}."
+    if isinstance(s, Run):
+        return Finding(ADAPTER_CHANGED_BY_SAVING, message, found)
+    if loose := [name for name in s.anatomy.head if not re.search("modules_to_save|lora|pooler", name)]:
+        return Finding(ADAPTER_WITHOUT_HEAD, f"{message} It does not save {listed(loose)}.", found)
+    return Finding(CHANGED_BY_SAVING, message, found)
+
+
+@check("round-trip", on=(Model, Run), needs=["checkpoint"], faults=SAVING_FAULTS)
+def round_trip(s: Model | Run) -> Outcome:
+    """Saving and loading changes no output. An adapter's weights are first moved, as by training."""
+    if isinstance(s, Run):
+        return _adapter_round_trip(s)
     if s.is_function:
         raise Skip("a function is not saved: audit its module")
-    if s.loaded.origin is Origin.ADAPTER and "adapter-without-head" in s.faults:
+    if s.loaded.origin is Origin.ADAPTER and s.earlier["checkpoint"].found(ADAPTER_WITHOUT_HEAD):
         raise Skip("the stored adapter is already incomplete")
-    problem = None
-    for how in _ways_to_save(s):
-        load = s.loaded.load if how == "state_dict" else None
+    s.release_memory()
+    if is_a(s.model, "peft", "PeftModel"):
+        return _adapter_round_trip(s)
+    ways, errors = ["state_dict"], []
+    if is_a(s.model, "sentence_transformers") and hasattr(s.model, "save_pretrained"):
+        ways.insert(0, "sentence-transformers")
+    elif all(callable(getattr(s.model, name, None)) for name in ("save_pretrained", "from_pretrained")):
+        ways.insert(0, "save_pretrained")
+    for how in ways:
         try:
-            found = s.meter.measure(storing.saved_and_loaded, again=False, batch=s.sample, how=how, load=load)
-        except ModelError as error:
-            problem = problem or error
-            continue
-        if not found.wrong:
-            return f"through {how}" if how != "adapter" else "as an adapter"
-        if how != "adapter":
-            return s.finding(
-                "changed-by-saving", f"Saved and loaded through {how}, the model gives other outputs.", found
+            found = s.meter.measure(
+                saved_and_loaded, again=False, batch=s.sample, how=how, load=s.loaded.load
             )
-        loose = [n for n in s.anatomy.head if not re.search("modules_to_save|lora|pooler", n)]
-        message = "Trained, saved and loaded onto its base, the adapter gives other outputs."
-        if loose:
-            return s.finding("adapter-without-head", f"{message} It does not save {listed(loose)}.", found)
-        return s.finding("changed-by-saving", message, found)
-    raise Skip(f"it cannot be saved and loaded ({problem})")
-
-
-def merge(s: Subject) -> Outcome:
-    """Merging the adapters of a copy changes no output."""
-    if not s.adapters or s.is_function:
-        raise Inapplicable("there are no adapters")
-    if not any(storing.merger(module) or hasattr(module, "folded") for module in s.model.modules()):
-        raise Skip(f"no layer has a method to merge with ({', '.join(storing.MERGES)})")
-    try:
-        found = s.meter.measure(storing.merged_and_not, again=False, batch=s.sample, adapters=s.adapters)
-    except ModelError as error:
-        raise Skip(f"the adapters cannot be merged ({error})") from None
-    if found.wrong and s.meter.dtype not in HALF:  # the copy's adapters may be larger, and so may its noise
-        found.tolerance = max(found.tolerance, 1e-4 * gap(found.expected, 0 * found.expected))
-    if found.wrong:
-        return s.finding(
-            "merge-changes-output", "Merging the adapters into a copy changes its output.", found
-        )
-    return ""
+        except ModelError as error:
+            errors.append(error)
+            continue
+        message = f"Saved and loaded through {how}, the model gives other outputs."
+        return Finding(CHANGED_BY_SAVING, message, found) if found.wrong else f"through {how}"
+    raise Skip(f"it cannot be saved and loaded ({errors[0]})")

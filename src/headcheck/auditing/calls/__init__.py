@@ -1,1 +1,0 @@
-"""Work out how a model is called, as a Python expression such as `model(x=ids, lengths=lengths)`."""

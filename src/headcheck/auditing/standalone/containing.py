@@ -1,0 +1,140 @@
+"""Keep trainers away from trackers, the hub and the output folder."""
+
+import contextlib
+import copy
+import functools
+import gc
+import inspect
+import io
+import os
+import random
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from importlib.machinery import PathFinder
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+from headcheck.auditing.standalone.preserving import preserved
+
+NO_TRACKERS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_MODE": "disabled",
+    "COMET_MODE": "DISABLED",
+    "SWANLAB_MODE": "disabled",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+TRAINS = "it calls train(): put that call under `if __name__ == '__main__':`"
+
+
+def seed_generators(seed: int) -> None:
+    """Seed Python's, NumPy's and torch's generators."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def drawing_from(seed: int) -> Iterator[None]:
+    """Draw from seeded generators, and leave torch's as it was."""
+    with torch.random.fork_rng([]):
+        seed_generators(seed)
+        yield
+
+
+def shared_states() -> list[dict[str, Any]]:
+    """The dicts in which accelerate keeps one state for every trainer of the process."""
+    module = sys.modules.get("accelerate.state")
+    names = ("PartialState", "AcceleratorState", "GradientState") if module else ()
+    return [getattr(module, name)._shared_state for name in names]
+
+
+@contextlib.contextmanager
+def hub_switches(**switches: Any) -> Iterator[None]:
+    """Set switches of huggingface_hub, which reads its variables only once."""
+    constants = sys.modules.get("huggingface_hub.constants")
+    with mock.patch.multiple(constants, create=True, **switches) if constants else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def contained() -> Iterator[None]:
+    """No hub, no tracker and no printing. Afterwards accelerate and the environment are as they were."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(preserved(*shared_states()))
+        stack.enter_context(mock.patch.dict(os.environ, NO_TRACKERS, HF_HUB_OFFLINE="1"))
+        stack.enter_context(hub_switches(HF_HUB_OFFLINE=True, HF_HUB_DISABLE_TELEMETRY=True))
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        if logs := sys.modules.get("transformers.utils.logging"):
+            stack.callback(logs.set_verbosity, logs.get_verbosity())
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        if not gc.get_freeze_count():
+            gc.freeze()  # each train() collects garbage, which takes longer than a small model's steps
+            stack.callback(gc.unfreeze)
+        try:
+            yield
+        finally:
+            if deterministic != torch.are_deterministic_algorithms_enabled():
+                torch.use_deterministic_algorithms(deterministic)
+
+
+def intercepting(owner: Any, look: Callable[[dict[str, Any]], None]) -> Any:
+    """A patch of a class's constructor: `look` sees its arguments by name first, and may change them."""
+    constructor = owner.__init__
+
+    @functools.wraps(constructor)
+    def intercepted(*args: Any, **kwargs: Any) -> None:
+        named = inspect.signature(constructor).bind_partial(*args).arguments
+        if not isinstance(named.get("args"), tuple):  # or else it takes *args, whose names are unknown
+            args, kwargs = args[:1], dict(list(named.items())[1:]) | kwargs
+        look(kwargs)
+        constructor(*args, **kwargs)
+
+    return mock.patch.object(owner, "__init__", intercepted)
+
+
+@contextlib.contextmanager
+def when_imported(name: str, act: Callable[[Any], Any]) -> Iterator[None]:
+    """Call `act` on a module now if it is imported, or else as soon as it is."""
+
+    def find_spec(wanted: str, path: Any, target: Any = None) -> Any:
+        spec: Any = PathFinder.find_spec(wanted, path) if wanted == name else None
+        if spec:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: execute(module) or act(module)
+        return spec
+
+    if name in sys.modules:
+        act(sys.modules[name])
+    finder: Any = SimpleNamespace(find_spec=find_spec)
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+
+
+@contextlib.contextmanager
+def quiet_trainers() -> Iterator[None]:
+    """A Trainer built in here has no callbacks, tracker, repository or output folder, and cannot train."""
+
+    def quieten(arguments: dict[str, Any]) -> None:
+        settings = arguments.get("args") or sys.modules["transformers"].TrainingArguments(folder)
+        arguments.update(args=copy.copy(settings), callbacks=None)
+        vars(arguments["args"]).update(output_dir=folder, report_to=[], push_to_hub=False)
+
+    def patch(module: Any) -> None:
+        stack.enter_context(intercepting(module.Trainer, quieten))
+        stack.enter_context(mock.patch.object(module.Trainer, "train", side_effect=RuntimeError(TRAINS)))
+        stack.enter_context(hub_switches(HF_HUB_DISABLE_TELEMETRY=True))
+
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(mock.patch.dict(os.environ, NO_TRACKERS))
+        stack.enter_context(when_imported("transformers.trainer", patch))
+        yield

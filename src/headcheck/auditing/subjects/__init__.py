@@ -1,0 +1,1 @@
+"""What can be audited, and how it is loaded and called."""

@@ -1,1 +1,0 @@
-"""The audit of a training run: a Trainer, a plain loop, a collator or a Lightning module."""
