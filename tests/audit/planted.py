@@ -48,7 +48,8 @@ def given(subject, **options):
 
 
 def refusing_padding(h, mask):
-    assert mask.all()
+    if not mask.all():
+        raise ValueError("no padding")
     return h[:, 0]
 
 

@@ -247,8 +247,11 @@ class Drawing(transformers.Trainer):
 
 def drawing_in_constructor():
     with torch.random.fork_rng():
-        plain = setups.language_model()
-    return Drawing(plain.model, plain.args, plain.data_collator, plain.train_dataset)
+        model, words = setups.model(), setups.tokenizer()
+    collator = transformers.DataCollatorForLanguageModeling(words, mlm=False)
+    return Drawing(
+        model, setups.arguments(), collator, [dict(words(question)) for question, *_ in setups.QUIZ]
+    )
 
 
 def in_one_order():

@@ -6,37 +6,37 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from headcheck.auditing.catalog import check_names
-from headcheck.auditing.options import Options, read_settings
+from headcheck.auditing.options import AuditOptions, read_settings
 from headcheck.support.decoding import using_encoding
 
 if TYPE_CHECKING:
     from headcheck.auditing.view import AuditReport
 
-__all__ = ["Options", "audit", "check_names"]
+__all__ = ["AuditOptions", "audit", "check_names"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _taking(options: Callable[P, Options]) -> Callable[[Callable[[Options], R]], Callable[P, R]]:
-    """Give a function of `Options` their signature, and their help in its docstring."""
+def _taking(options: Callable[P, AuditOptions]) -> Callable[[Callable[[AuditOptions], R]], Callable[P, R]]:
+    """Give a function of `AuditOptions` their signature, and their help in its docstring."""
 
-    def decorate(function: Callable[[Options], R]) -> Callable[P, R]:
+    def decorate(function: Callable[[AuditOptions], R]) -> Callable[P, R]:
         def audit(*args: P.args, **kwargs: P.kwargs) -> R:
             return function(options(*args, **kwargs))
 
-        helps = [f"\n    {one.name}: {one.metadata['help']}" for one in dataclasses.fields(Options)]
+        helps = [f"\n    {one.name}: {one.metadata['help']}" for one in dataclasses.fields(AuditOptions)]
         audit.__doc__, audit.__qualname__ = f"{inspect.getdoc(function)}\n\nArgs:{''.join(helps)}", "audit"
         signature = inspect.signature(options).replace(return_annotation="AuditReport")
-        audit.__annotations__ = {one.name: one.type for one in dataclasses.fields(Options)}
+        audit.__annotations__ = {one.name: one.type for one in dataclasses.fields(AuditOptions)}
         audit.__annotations__["return"], vars(audit)["__signature__"] = "AuditReport", signature
         return audit
 
     return decorate
 
 
-@_taking(Options)
-def audit(options: Options) -> "AuditReport":
+@_taking(AuditOptions)
+def audit(options: AuditOptions) -> "AuditReport":
     """Look for known faults in a model or a training run, and leave it exactly as it was.
 
     The report is true if the audit passed, so `assert audit(model, tokenizer)` is a test. The model, the

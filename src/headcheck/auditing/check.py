@@ -46,7 +46,7 @@ class Fault(NamedTuple):
 UPGRADE = "If the code is a library's, try its newest release."  # the end of many a fix
 
 
-class Recipe(NamedTuple):
+class LoadCall(NamedTuple):
     """How a script gets the subject: a function of `standalone` and its literal arguments."""
 
     loader: Callable[..., Any]
@@ -64,7 +64,7 @@ class Finding:
     fails: bool = True  # or else it warns
     usual: bool = False  # true of most correct subjects too, so that in place of a warning it is a remark
     in_own_dtype: Comparison | None = None  # the same input, if a half-precision model was judged in float32
-    recipe: Recipe | None = None  # if what was measured is not the subject
+    recipe: LoadCall | None = None  # if what was measured is not the subject
 
 
 # What a check returns or yields: its findings, and a few words on what it saw.
@@ -91,7 +91,7 @@ class Subject:
     """What is audited. A subclass says how it is called, and what its noise is."""
 
     model: Any
-    recipe: Recipe | None = None
+    recipe: LoadCall | None = None
 
     def __init__(self, name: str) -> None:
         self.name = name

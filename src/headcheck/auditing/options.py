@@ -39,7 +39,7 @@ def option(default: Any, help: str, metavar: str | None = None, **rules: Any) ->
 
 
 @dataclass
-class Options:
+class AuditOptions:
     """The keywords of `headcheck.audit`, and the flags of the command."""
 
     model: Any = option(MISSING, "a hub name, a model's or an adapter's folder, or file.py:name", runs=True)

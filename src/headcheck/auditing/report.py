@@ -11,7 +11,7 @@ from torch import nn
 from headcheck import __version__
 from headcheck.auditing.check import Check, Finding, Result, Subject, checks_of, run_check
 from headcheck.auditing.comparison import Comparison, shown_input
-from headcheck.auditing.options import Options, Waiver
+from headcheck.auditing.options import AuditOptions, Waiver
 from headcheck.auditing.script import script
 from headcheck.auditing.subjects.refusals import refuse_unstepped
 from headcheck.auditing.subjects.run import Run
@@ -59,13 +59,13 @@ def _entry(subject: Subject, declared: Check, finding: Finding) -> dict[str, Any
     }
 
 
-def _list_for(finding: Finding, name: str, options: Options) -> str:
+def _list_for(finding: Finding, name: str, options: AuditOptions) -> str:
     if finding.fails or name in options.require:
         return "findings"
     return "remarks" if finding.usual and name not in options.only else "warnings"
 
 
-def _unchecked(results: dict[str, Result], options: Options) -> list[str]:
+def _unchecked(results: dict[str, Result], options: AuditOptions) -> list[str]:
     """A sentence for each reason why checks that apply were not made, and for what the others left out."""
     by_reason: dict[str, list[str]] = {}
     for name, result in sorted(results.items(), key=lambda item: item[1].skipped == LEFT_OUT):
@@ -97,7 +97,7 @@ def _parameters(model: nn.Module | None) -> dict[str, int]:
     return counts | {"bytes": size, "gradient_bytes": gradients, "optimizer_bytes": 2 * gradients}
 
 
-def _asked_for(subject: Subject, ran: dict[str, Result], options: Options) -> dict[str, Result]:
+def _asked_for(subject: Subject, ran: dict[str, Result], options: AuditOptions) -> dict[str, Result]:
     """The result to report of each check. One that ran only for another's sake gets a note of any fault."""
     results = {}
     for name, declared in checks_of(type(subject)).items():
@@ -109,7 +109,7 @@ def _asked_for(subject: Subject, ran: dict[str, Result], options: Options) -> di
     return results | {name: foreign for name in (*options.only, *options.require) if name not in results}
 
 
-def _document(subject: Subject, ran: dict[str, Result], options: Options, waivers: list[Waiver]) -> Any:
+def _document(subject: Subject, ran: dict[str, Result], options: AuditOptions, waivers: list[Waiver]) -> Any:
     """The JSON report, as `schemas/audit.json` describes it, but for its time."""
     lists: dict[str, list[Any]] = {name: [] for name in (*STATUSES, "remarks", "skipped", "checks")}
     checks, results = checks_of(type(subject)), _asked_for(subject, ran, options)
@@ -162,7 +162,7 @@ def _document(subject: Subject, ran: dict[str, Result], options: Options, waiver
     }
 
 
-def run_audit(options: Options, waivers: list[Waiver]) -> AuditReport:
+def run_audit(options: AuditOptions, waivers: list[Waiver]) -> AuditReport:
     """Load the subject, run the checks that are asked for, and report."""
     started, progress = time.monotonic(), options.progress or Progress()
     progress.stage("Loading the model")

@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 
 from headcheck.api import StderrProgress
-from headcheck.api.auditing import Options, audit, check_names
+from headcheck.api.auditing import AuditOptions, audit, check_names
 from headcheck.cli.common import check_outputs, number
 
 FORMATS = {"json": "JSON", "junit": "JUnit XML", "markdown": "Markdown", "html": "an HTML page"}
@@ -22,7 +22,7 @@ headcheck audit my_pooling.py:mean_pool --pooling --scripts repro
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model, *others = dataclasses.fields(Options)
+    model, *others = dataclasses.fields(AuditOptions)
     parser.add_argument("model", metavar="MODEL", help=model.metadata["help"])
     for_all, for_models = (parser.add_argument_group(title) for title in ("any audit", "a model's audit"))
     for option in others:

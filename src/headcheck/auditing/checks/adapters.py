@@ -12,7 +12,7 @@ from headcheck.auditing.comparison import SMALLEST_SHARE, gap, magnitude, relati
 from headcheck.auditing.standalone.calling import Batch, Call, Pair, all_outputs, head_model, is_a, part_of
 from headcheck.auditing.standalone.copying import adapter_names, copy_module, jitter, move_weights
 from headcheck.auditing.subjects.checkpoints import Origin
-from headcheck.auditing.subjects.meter import Meter
+from headcheck.auditing.subjects.meter import ModelMeter
 from headcheck.auditing.subjects.model import Model
 from headcheck.auditing.subjects.refusals import too_large
 from headcheck.auditing.subjects.run import Run
@@ -115,7 +115,7 @@ def peft_model(s: Model | Run) -> Any:
     return model
 
 
-def adapter_probe(s: Model | Run) -> tuple[Meter, Batch]:
+def adapter_probe(s: Model | Run) -> tuple[ModelMeter, Batch]:
     """A meter of the adapted model, and a batch with the tokens whose embeddings the adapter trains."""
     if isinstance(s, Model):
         meter, batch = s.meter, copy.deepcopy(s.sample)
@@ -130,7 +130,7 @@ def adapter_probe(s: Model | Run) -> tuple[Meter, Batch]:
         decoder = ", decoder_input_ids=ids" if inner.config.is_encoder_decoder else ""
         call = {"forward": f"model(input_ids=ids, attention_mask=mask{decoder})[0]", "output": "output"}
         part = next(name for name, module in s.model.named_modules() if module is model)
-        meter = Meter(
+        meter = ModelMeter(
             s.model, call | {"device": str(inner.device), "part": part, "shrink": s.shrink}, "float32"
         )
     for config in getattr(part_of(s.model, "peft", "PeftModel"), "peft_config", {}).values():

@@ -10,7 +10,7 @@ from headcheck.auditing.check import Fault, Finding, Inapplicable, ModelError, O
 from headcheck.auditing.comparison import Comparison
 from headcheck.auditing.standalone.calling import Batch, Call, is_stock
 from headcheck.auditing.standalone.measurements import before_the_change
-from headcheck.auditing.subjects.arguments import Role, Slot, required
+from headcheck.auditing.subjects.arguments import Argument, Purpose, required
 from headcheck.auditing.subjects.calls import question
 from headcheck.auditing.subjects.kinds import LANGUAGE_MODELS
 from headcheck.auditing.subjects.losses import TARGETS, labels_of
@@ -76,7 +76,7 @@ def _of_decoder_tokens(s: Model) -> Iterator[Setting]:
 def _ask_if_the_caller_masks(s: Model, found: Comparison) -> None:
     """A parameter that is called only `mask` may be meant to take the causal mask too."""
     values, call = s.convention.values, found.call
-    names = [name for name in values if Slot(name).role is Role.MASK]
+    names = [name for name in values if Argument(name).role is Purpose.MASK]
     for name, causal in itertools.product(names[:1], _CAUSAL_MASKS):
         forward = call["forward"].replace(f"{name}={values[name]}", f"{name}={causal}")
         with contextlib.suppress(ModelError):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from headcheck.auditing.check import UPGRADE, Fault, Finding, ModelError, Outcome, Recipe, Skip, check
+from headcheck.auditing.check import UPGRADE, Fault, Finding, LoadCall, ModelError, Outcome, Skip, check
 from headcheck.auditing.checks.adapters import adapter_probe, changes_its_base
 from headcheck.auditing.comparison import SMALLEST_SHARE, Comparison, magnitude, relative_gap, shown_input
 from headcheck.auditing.standalone.calling import Batch, Call, Pair, all_outputs, cast, is_a
@@ -85,7 +85,7 @@ def _checkpoint_behind(s: Model) -> Outcome:
     if not name or not kind.__module__.startswith("transformers."):
         raise Skip("the model was handed over in memory: audit its folder to check this")
     where = {"name": name, "auto": kind.__name__, "dtype": None, "device": "cpu", "local_files_only": True}
-    recipe, fresh = Recipe(load_transformer, where), s.options.fresh
+    recipe, fresh = LoadCall(load_transformer, where), s.options.fresh
     try:
         stored = recipe.loader(**where)
     except Exception as error:

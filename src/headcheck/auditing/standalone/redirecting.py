@@ -49,7 +49,7 @@ def is_cache(path: Path) -> bool:
     return inside or "__pycache__" in path.parts or path.name.lower() == "nul"
 
 
-class Overlay:
+class ScratchLayer:
     """The scratch copies of the user's files, and the files that are new."""
 
     def __init__(self, folder: str) -> None:
@@ -109,17 +109,17 @@ class Overlay:
         del self.made[count:]
 
 
-OVERLAYS = list[Overlay]()  # the one in force, if any
+LAYERS = list[ScratchLayer]()  # the one in force, if any
 
 
 def watch_writes(event: str, arguments: tuple[Any, ...]) -> None:
     """An audit hook: refuse a change that was not redirected, and a program that a training step starts."""
-    if not OVERLAYS:
+    if not LAYERS:
         return
-    overlay = OVERLAYS[-1]
+    layer = LAYERS[-1]
     if event in ("tempfile.mkdtemp", "tempfile.mkstemp"):
-        overlay.temporary.add(Path(os.fsdecode(arguments[0])).resolve())
-    elif event in ("subprocess.Popen", "os.system") and overlay.training and overlay.located(".", True):
+        layer.temporary.add(Path(os.fsdecode(arguments[0])).resolve())
+    elif event in ("subprocess.Popen", "os.system") and layer.training and layer.located(".", True):
         caller: Any = sys._getframe(1)
         while caller.f_globals.get("__name__") in ("subprocess", "os"):
             caller = caller.f_back
@@ -129,22 +129,22 @@ def watch_writes(event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("os.remove", "os.rmdir") and arguments[1] != -1:
             return  # relative to an open folder, as in rmtree, whose own event has been seen
         places, follow = WRITE_EVENTS[event]
-        paths = [path for i in places if (path := overlay.located(arguments[i], follow))]
+        paths = [path for i in places if (path := layer.located(arguments[i], follow))]
         for path in paths:
-            if overlay.is_protected(path) and event not in CREATING_EVENTS:
+            if layer.is_protected(path) and event not in CREATING_EVENTS:
                 raise PermissionError(f"an audit does not change {path}")
-        if event == "os.rename" and paths and paths[-1] in overlay.made:  # a folder takes its files along
-            overlay.made += [paths[-1] / inner.relative_to(paths[0]) for inner in paths[0].rglob("*")]
+        if event == "os.rename" and paths and paths[-1] in layer.made:  # a folder takes its files along
+            layer.made += [paths[-1] / inner.relative_to(paths[0]) for inner in paths[0].rglob("*")]
 
 
 def redirected(function: Any, event: str, places: list[int]) -> Callable[..., Any]:
-    """The function, with its arguments at these places redirected while an overlay is in force."""
+    """The function, with its arguments at these places redirected while a layer is in force."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         given = list(args)
-        if OVERLAYS and kwargs.get("dir_fd") is None:
+        if LAYERS and kwargs.get("dir_fd") is None:
             for i in [i for i in places if i < len(args)]:
-                given[i] = OVERLAYS[-1].place(args[i], event)
+                given[i] = LAYERS[-1].place(args[i], event)
         return function(*given, **kwargs)
 
     return functools.update_wrapper(call, function, updated=())
@@ -154,14 +154,14 @@ def redirected_open(function: Any) -> Callable[..., Any]:
     """The same for `open` and `os.open`, which read a file's copy once it has one."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not OVERLAYS or not args or kwargs.get("dir_fd") is not None:
+        if not LAYERS or not args or kwargs.get("dir_fd") is not None:
             return function(*args, **kwargs)
         mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
         if isinstance(mode, str):
             writes, truncates = bool(set(mode) & set("wax+")), "w" in mode
         else:
             writes, truncates = bool(mode & (os.O_WRONLY | os.O_RDWR)), bool(mode & os.O_TRUNC)
-        return function(OVERLAYS[-1].opened(args[0], writes, truncates), *args[1:], **kwargs)
+        return function(LAYERS[-1].opened(args[0], writes, truncates), *args[1:], **kwargs)
 
     return call
 
@@ -173,8 +173,8 @@ def install_hook() -> None:
 
 
 @contextlib.contextmanager
-def overlaid() -> Iterator[None]:
-    """Put an overlay in force, and patch the functions that write."""
+def layered() -> Iterator[None]:
+    """Put a layer in force, and patch the functions that write."""
 
     def patch(owner: Any, name: str, event: str, places: list[int]) -> None:
         stack.enter_context(mock.patch.object(owner, name, redirected(getattr(owner, name), event, places)))
@@ -186,7 +186,7 @@ def overlaid() -> Iterator[None]:
     }
     install_hook()
     with contextlib.ExitStack() as stack:
-        overlay = Overlay(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        layer = ScratchLayer(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         for event, (places, _) in WRITE_EVENTS.items():
             if event != "open":
                 module, name = event.split(".")
@@ -198,19 +198,19 @@ def overlaid() -> Iterator[None]:
             stack.enter_context(mock.patch.object(owner, "open", redirected_open(owner.open)))
         for name, act in native.items():
             stack.enter_context(when_imported(name, act))
-        OVERLAYS.append(overlay)
-        stack.callback(OVERLAYS.pop)
+        LAYERS.append(layer)
+        stack.callback(LAYERS.pop)
         yield
 
 
 @contextlib.contextmanager
 def files_kept(training: bool = False) -> Iterator[None]:
     """Afterwards the user's files are as they were. In `training`, the user's code may start no program."""
-    with contextlib.nullcontext() if OVERLAYS else overlaid():
-        overlay = OVERLAYS[-1]
-        count = len(overlay.made)
+    with contextlib.nullcontext() if LAYERS else layered():
+        layer = LAYERS[-1]
+        count = len(layer.made)
         try:
-            with mock.patch.multiple(overlay, copies=dict(overlay.copies), training=training):
+            with mock.patch.multiple(layer, copies=dict(layer.copies), training=training):
                 yield
         finally:
-            overlay.undo(count)
+            layer.undo(count)

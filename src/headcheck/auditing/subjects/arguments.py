@@ -14,7 +14,7 @@ import torch
 from headcheck.auditing.standalone.calling import Batch, Call, Fields, FunctionModule, inputs
 
 
-class Role(enum.Enum):
+class Purpose(enum.Enum):
     """What an argument holds. Each value is the pattern of its names, and the first to match decides."""
 
     TYPES = r"(token_)?types?(_ids)?|segments?(_ids)?|seg_ids"
@@ -33,14 +33,14 @@ class Role(enum.Enum):
     IDS = r"((input|token|src|word|text)_)?ids|idx|(\w+_)?tokens|xs?|src|input|words|seqs?|sequences?"
 
 
-PADDING_ROLES = (Role.PADS, Role.REAL, Role.PADDING, Role.MASK)
-LABEL_ROLES = (Role.LABELS, Role.STARTS, Role.ENDS)
+PADDING_ROLES = (Purpose.PADS, Purpose.REAL, Purpose.PADDING, Purpose.MASK)
+LABEL_ROLES = (Purpose.LABELS, Purpose.STARTS, Purpose.ENDS)
 CHOSEN = "chosen|preferred|winner|better|win|good|pos|_w$|_w_"
 REJECTED = "rejected|dispreferred|loser|worse|lose|bad|neg|_l$|_l_"
 
 
 @dataclass(frozen=True)
-class Slot:
+class Argument:
     """A parameter of a function, or a key of a batch."""
 
     name: str
@@ -53,10 +53,10 @@ class Slot:
         return "rejected" in self.name
 
     @property
-    def role(self) -> Role | None:
+    def role(self) -> Purpose | None:
         """The role that the name states, if any."""
         bare = re.sub("_?(chosen|rejected)_?", "", self.name.lower()) or "ids"
-        return next((role for role in Role if re.fullmatch(role.value, bare)), None)
+        return next((role for role in Purpose if re.fullmatch(role.value, bare)), None)
 
 
 def parameters(target: Any) -> list[inspect.Parameter]:
@@ -73,10 +73,10 @@ def required(target: Any) -> list[str]:
     return [slot.name for slot in slots(target) if slot.required]
 
 
-def slots(target: Any) -> list[Slot]:
+def slots(target: Any) -> list[Argument]:
     """The parameters that might take a tensor: those with no default, or with None."""
     return [
-        Slot(p.name, p.default is p.empty, p.kind is p.POSITIONAL_ONLY)
+        Argument(p.name, p.default is p.empty, p.kind is p.POSITIONAL_ONLY)
         for p in parameters(target)
         if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and (p.default is p.empty or p.default is None)
     ]
@@ -105,29 +105,29 @@ def takes_states(target: Any) -> bool:
     return len(names) == 2 and bool(re.fullmatch(r"h|hs|.*hidden.*|.*states?|.*embeddings|embs?", names[0]))
 
 
-USUAL = [Slot("input_ids"), Slot("attention_mask", False), Slot("token_type_ids", False)]
+USUAL = [Argument("input_ids"), Argument("attention_mask", False), Argument("token_type_ids", False)]
 USUAL_NAMES = [slot.name for slot in USUAL]
 _VALUES = {
-    Role.IDS: "ids",
-    Role.TEXTS: "ids",
-    Role.TYPES: "types",
-    Role.DECODER: "decoder_ids",
-    Role.LENGTHS: "lengths",
-    Role.OFFSETS: "(lengths.cumsum(0) - lengths).to(ids)",
-    Role.LABELS: "labels",
-    Role.STARTS: "starts",
-    Role.ENDS: "ends",
+    Purpose.IDS: "ids",
+    Purpose.TEXTS: "ids",
+    Purpose.TYPES: "types",
+    Purpose.DECODER: "decoder_ids",
+    Purpose.LENGTHS: "lengths",
+    Purpose.OFFSETS: "(lengths.cumsum(0) - lengths).to(ids)",
+    Purpose.LABELS: "labels",
+    Purpose.STARTS: "starts",
+    Purpose.ENDS: "ends",
 }
 # Each meaning that an argument about padding may have, with its spellings, the likeliest first.
 _REAL, _PADS = ("mask", "mask.bool()", "mask.float()"), ("pads", "pads.long()", "pads.float()")
 _BROADCAST = ("[:, None, None]", "[:, None]")
 _ANY_REAL = (*_REAL, *(f"mask.bool(){axes}" for axes in _BROADCAST))
 _ANY_PADS = (*_PADS, *(f"pads{axes}" for axes in _BROADCAST))
-_MEANINGS: dict[Role | None, list[tuple[str, ...]]] = {
-    Role.REAL: [_REAL],
-    Role.PADS: [_PADS],
-    Role.MASK: [_ANY_REAL, _ANY_PADS],
-    Role.PADDING: [_ANY_PADS, _ANY_REAL],
+_MEANINGS: dict[Purpose | None, list[tuple[str, ...]]] = {
+    Purpose.REAL: [_REAL],
+    Purpose.PADS: [_PADS],
+    Purpose.MASK: [_ANY_REAL, _ANY_PADS],
+    Purpose.PADDING: [_ANY_PADS, _ANY_REAL],
     None: [_REAL, _PADS, ("lengths",)],
 }
 _NOT_PADDING = re.compile(
@@ -140,7 +140,7 @@ class Packing:
     """How values reach a callee: as its arguments, or in one dict or tuple."""
 
     callee: str
-    slots: list[Slot]
+    slots: list[Argument]
     container: str = ""  # "dict", "Fields" or "tuple"
     after: str = ""  # further arguments
 
@@ -163,8 +163,8 @@ class Reading:
 
     values: dict[str, str] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
-    ids: Slot | None = None
-    padding: Slot | None = None
+    ids: Argument | None = None
+    padding: Argument | None = None
     unknown: list[str] = field(default_factory=list)  # required, and with no role
 
     def meanings(self) -> list[tuple[str, ...]]:
@@ -176,10 +176,10 @@ class Reading:
         return _MEANINGS[self.padding.role]
 
 
-def read_slots(slots: list[Slot], has_types: bool, guess: bool = True) -> Reading:
+def read_slots(slots: list[Argument], has_types: bool, guess: bool = True) -> Reading:
     """Give each slot the value that its name asks for. With `guess`, names that say nothing are used too."""
     found, taken = Reading(), set()
-    ranked = sorted(slots, key=lambda slot: (not slot.required, slot.role is not Role.IDS))
+    ranked = sorted(slots, key=lambda slot: (not slot.required, slot.role is not Purpose.IDS))
     masks = [slot for role in PADDING_ROLES for slot in slots if slot.role is role and not slot.rejected]
     found.padding = min(masks, key=lambda slot: not slot.required, default=None)
     for slot in ranked:
@@ -198,7 +198,7 @@ def read_slots(slots: list[Slot], has_types: bool, guess: bool = True) -> Readin
     if found.ids is None and nameless:
         found.ids = nameless.pop(0)
         found.values[found.ids.name] = "ids"
-    if found.ids and any(slot.role is Role.OFFSETS for slot in slots):
+    if found.ids and any(slot.role is Purpose.OFFSETS for slot in slots):
         found.values[found.ids.name] = "ids[mask.bool()]"
     elif found.padding is None and "lengths" not in found.values.values():
         found.padding = next((s for s in nameless if s.required or not _NOT_PADDING.search(s.name)), None)
@@ -214,25 +214,29 @@ def time_first(values: dict[str, str]) -> dict[str, str]:
 class _Recording(Fields):
     """A batch that has every key that is asked of it, and notes which those are."""
 
-    def __init__(self, fill: Callable[[Slot], Any], asked: dict[str, Slot]) -> None:
+    def __init__(self, fill: Callable[[Argument], Any], asked: dict[str, Argument]) -> None:
         super().__init__({slot.name: fill(slot) for slot in USUAL[:2]})
         vars(self).update(fill=fill, asked=asked, attributes=False)
 
     def __getitem__(self, key: str) -> Any:
-        self.asked[key] = Slot(key)
-        return self.fill(Slot(key))
+        self.asked[key] = Argument(key)
+        return self.fill(Argument(key))
 
     def __contains__(self, key: Any) -> bool:
-        return self.asked.setdefault(key, Slot(key, False)).role not in (None, Role.OTHER, Role.DECODER)
+        return self.asked.setdefault(key, Argument(key, False)).role not in (
+            None,
+            Purpose.OTHER,
+            Purpose.DECODER,
+        )
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self.fill(Slot(key)) if key in self else default
+        return self.fill(Argument(key)) if key in self else default
 
     def pop(self, key: str, *default: Any) -> Any:
         return self.get(key, *default) if default else self[key]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or Slot(name).role is None:
+        if name.startswith("_") or Argument(name).role is None:
             raise AttributeError(name)
         self.attributes = True
         return self[name]
@@ -240,13 +244,13 @@ class _Recording(Fields):
 
 def dict_packing(model: Any, callee: str, call: Call, batch: Batch, after: str = "") -> Packing:
     """Find the keys that a callee reads from its one argument, by giving it a dict that records them."""
-    asked: dict[str, Slot] = {}
+    asked: dict[str, Argument] = {}
     names = inputs(call, batch) | {"labels": torch.zeros(len(batch["ids"]), dtype=torch.long)}
     container = "dict"
     for mask, other in (("mask", "ids"), ("mask.bool()", "ids"), ("pads", "mask"), ("mask", "lengths")):
 
-        def fill(slot: Slot, mask: str = mask, other: str = other) -> Any:
-            usual = _VALUES.get(slot.role or Role.OTHER, "ids" if [*asked][:1] == [slot.name] else other)
+        def fill(slot: Argument, mask: str = mask, other: str = other) -> Any:
+            usual = _VALUES.get(slot.role or Purpose.OTHER, "ids" if [*asked][:1] == [slot.name] else other)
             text = mask if slot.role in PADDING_ROLES else re.sub("starts|ends", "labels", usual)
             return eval(text, dict(names))
 
@@ -258,7 +262,7 @@ def dict_packing(model: Any, callee: str, call: Call, batch: Batch, after: str =
     incidental = all(slot.role in LABEL_ROLES or slot in USUAL[1:] or not slot.required for slot in own)
     if incidental and not read_slots(own, False, False).ids:
         own = [*(slot for slot in USUAL if slot.name not in asked), *own]  # it passes `**batch` on
-    elif not any(slot.name == "input_ids" or slot.role in (Role.IDS, Role.TEXTS, None) for slot in own):
+    elif not any(slot.name == "input_ids" or slot.role in (Purpose.IDS, Purpose.TEXTS, None) for slot in own):
         own = [USUAL[0], *own]
     return Packing(callee, own, container, after)
 
@@ -272,13 +276,13 @@ def step_expressions(
     values = {name: given.get(name, value) for name, value in reading.values.items()} | reading.labels
     if slot := reading.padding:
         masks = [value for value in given.values() if value.startswith(("mask", "pads"))]
-        stated = slot.role in (Role.REAL, Role.PADS) or not masks
+        stated = slot.role in (Purpose.REAL, Purpose.PADS) or not masks
         values[slot.name] = given.get(slot.name) or (reading.meanings()[0][0] if stated else masks[0])
     if not reading.unknown:
         values = {name: value for name, value in values.items() if value}
         yield packing.expression(values)
         if not reading.labels:  # it may pass `**batch` on to a model that takes labels
-            labelled = Packing(packing.callee, [*packing.slots, Slot("labels")], packing.container, after)
+            labelled = Packing(packing.callee, [*packing.slots, Argument("labels")], packing.container, after)
             yield labelled.expression(values | {"labels": "labels"})
     own = list(given.values())
     orders = [[*own, "labels"], [own[0], "labels", *own[1:]], ["labels", *own], [own[0], "labels"]]

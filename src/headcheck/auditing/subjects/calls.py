@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from headcheck.auditing.check import ModelError
 from headcheck.auditing.comparison import gap, magnitude
-from headcheck.auditing.options import LABELS, Options, names_in
+from headcheck.auditing.options import LABELS, AuditOptions, names_in
 from headcheck.auditing.standalone.calling import (
     STATES,
     Batch,
@@ -32,10 +32,10 @@ from headcheck.auditing.subjects.anatomy import trace_of
 from headcheck.auditing.subjects.arguments import (
     USUAL,
     USUAL_NAMES,
+    Argument,
     Packing,
+    Purpose,
     Reading,
-    Role,
-    Slot,
     dict_packing,
     parameters,
     read_slots,
@@ -59,7 +59,7 @@ _MAIN = (
 
 
 @dataclass(frozen=True)
-class Layout:
+class OutputAxes:
     """The axes of one output."""
 
     token_axis: int | str | None  # "flat" is `[B * T, ...]`
@@ -78,22 +78,22 @@ def shapes_of(model: Any, call: Call, batch: Batch) -> dict[str, torch.Size]:
     return {name: found[name].shape for name in (*_MAIN, *found) if name in found}
 
 
-def _layout(first: torch.Size, second: torch.Size, rows: tuple[int, int], length: int) -> Layout:
+def _layout(first: torch.Size, second: torch.Size, rows: tuple[int, int], length: int) -> OutputAxes:
     """From the shapes for two batches, of which the second is one token shorter."""
     sizes = list(zip(first, second, strict=False))
     positions = [axis for axis, (a, b) in enumerate(sizes) if a - b == 1]
     if rows[0] > 1 and sizes[:1] == [(rows[0] * length, rows[1] * (length - 1))]:
-        return Layout("flat", not positions)
+        return OutputAxes("flat", not positions)
     if positions == [0] and sizes[1:2] == [rows]:
-        return Layout(0, True)
+        return OutputAxes(0, True)
     varying = [axis for axis, (a, b) in enumerate(sizes) if a != b and (a, b) != rows]
     by_row = sizes[:1] == [rows] and len(positions) <= 1 and varying == positions
     if by_row and positions:
-        return Layout(positions[0], True)
-    return Layout(1 if varying else None, by_row)
+        return OutputAxes(positions[0], True)
+    return OutputAxes(1 if varying else None, by_row)
 
 
-def layouts_of(model: Any, call: Call, words: Vocabulary) -> tuple[dict[str, Layout], bool]:
+def layouts_of(model: Any, call: Call, words: Vocabulary) -> tuple[dict[str, OutputAxes], bool]:
     """Each output's layout, the main one first, and whether the model ran on more than one row."""
     length = words.usual_length
     for rows in ((2, 3), (1, 1)):
@@ -102,11 +102,11 @@ def layouts_of(model: Any, call: Call, words: Vocabulary) -> tuple[dict[str, Lay
         except ModelError:
             continue
         return {n: _layout(first[n], second[n], rows, length) for n in first if n in second}, rows[0] > 1
-    return dict.fromkeys(shapes_of(model, call, words.level(length)), Layout(None, True)), False
+    return dict.fromkeys(shapes_of(model, call, words.level(length)), OutputAxes(None, True)), False
 
 
 @dataclass(frozen=True)
-class Trial:
+class CallTrial:
     """What a call did. A mask that is read in the wrong sense hides the text and shows the padding."""
 
     words_seen: int = -1  # of the first and the last word, how many reach the output; -1 if it is not finite
@@ -119,7 +119,7 @@ class Trial:
         """Higher is likelier to be what the author meant."""
         return self.words_seen, self.safe, 0 if self.safe else self.clean_layers
 
-    def same_as(self, other: "Trial") -> bool:
+    def same_as(self, other: "CallTrial") -> bool:
         """Whether both calls gave the same output."""
         return self.output is not None and other.output is not None and gap(self.output, other.output) == 0
 
@@ -146,7 +146,7 @@ def _clean_layers(model: Any, call: Call, words: Vocabulary, close: float) -> in
     return sum(gap(padded[n][:, real], h) <= close * magnitude(h) for n, h in bare.items() if n in padded)
 
 
-def try_out(model: Any, call: Call, words: Vocabulary) -> Trial:
+def try_out(model: Any, call: Call, words: Vocabulary) -> CallTrial:
     """Run a call whose output and layout are known."""
     call, length = call | {"without_dropout": True}, words.usual_length
     half = any(p.element_size() == 2 for p in model.parameters())
@@ -160,7 +160,7 @@ def try_out(model: Any, call: Call, words: Vocabulary) -> Trial:
         safe = gap(output, expected) <= max(1e-3 * gap(first, second), rounding)
     with contextlib.suppress(Exception):
         clean = 0 if safe else _clean_layers(model, call, words, 0.02 if half else 1e-5)
-    return Trial(words_seen, safe, clean, output)
+    return CallTrial(words_seen, safe, clean, output)
 
 
 @dataclass
@@ -169,7 +169,7 @@ class Convention:
 
     call: Call
     words: Vocabulary
-    layouts: dict[str, Layout]  # of every output, the main one first
+    layouts: dict[str, OutputAxes]  # of every output, the main one first
     batched: bool  # it ran on several rows, and gave an entry for each
     values: dict[str, str] = field(default_factory=dict)  # by slot
     losses: list[str] = field(default_factory=list)  # expressions that may give the loss
@@ -185,7 +185,9 @@ def question(name: str, doubt: str, choices: list[str]) -> UsageError:
 class _Search:
     """Tries calls on one model, and keeps the first error."""
 
-    def __init__(self, model: nn.Module, name: str, tokenizer: Any, options: Options, device: str) -> None:
+    def __init__(
+        self, model: nn.Module, name: str, tokenizer: Any, options: AuditOptions, device: str
+    ) -> None:
         self.model, self.name, self.tokenizer, self.options = model, name, tokenizer, options
         self.base: Call = {"device": device}
         self.failure: str | None = None
@@ -211,7 +213,7 @@ class _Search:
         call |= {"output": main, "token_axis": layouts[main].token_axis}
         return Convention(call, words, layouts, several and layouts[main].by_row)
 
-    def trial(self, found: Convention) -> Trial:
+    def trial(self, found: Convention) -> CallTrial:
         return try_out(self.model, found.call, found.words)
 
     def is_safe(self, found: Convention) -> bool:
@@ -264,7 +266,7 @@ class _Search:
             if not reading.labels:
                 spans = any(slot.name == "start_positions" for m in target.children() for slot in slots(m))
                 labels = ["start_positions", "end_positions"] if spans else ["labels"]
-                passed_on += [Slot(name, False) for name in labels]
+                passed_on += [Argument(name, False) for name in labels]
             if "types" not in reading.values.values():
                 yield Packing(callee, [*passed_on, USUAL[2]])
             yield Packing(callee, passed_on)
@@ -274,9 +276,9 @@ class _Search:
             sample = self.words.level(self.words.usual_length, 2)
             yield dict_packing(self.model, callee, self.base, sample)
             yield Packing(callee, own)
-            yield Packing(callee, [Slot("ids"), Slot("second")], "tuple")
+            yield Packing(callee, [Argument("ids"), Argument("second")], "tuple")
         if not own:
-            yield Packing(callee, [Slot("ids", positional=True), Slot("mask", positional=True)])
+            yield Packing(callee, [Argument("ids", positional=True), Argument("mask", positional=True)])
 
     def spelled(self, packing: Packing, reading: Reading, values: dict[str, str]) -> Convention | None:
         """Run one choice of values, with labels only if the model gives nothing without them."""
@@ -311,7 +313,7 @@ class _Search:
                 ran.append(found)
         return max(ran, key=lambda found: found.batched, default=None)
 
-    def settle(self, slot: Slot | None, choices: list[Convention]) -> Convention:
+    def settle(self, slot: Argument | None, choices: list[Convention]) -> Convention:
         """Choose among the meanings of the padding slot that run."""
         if slot is None or (len(choices) == 1 and (slot.role or not slot.required)):
             return choices[0]
@@ -319,10 +321,10 @@ class _Search:
         best = max(range(len(choices)), key=lambda i: trials[i].rank)
         tied = [i for i, trial in enumerate(trials) if trial.rank == trials[best].rank]
         agree = len(choices) > 1 and all(trials[i].same_as(trials[best]) for i in tied[1:])
-        if not agree and not trials[best].safe and slot.role is not Role.MASK:
+        if not agree and not trials[best].safe and slot.role is not Purpose.MASK:
             doubt = f"what does `{slot.name}` hold? Its name does not say, nor does its use."
             raise question(self.name, doubt, [choices[i].call["forward"] for i in tied])
-        if len(tied) == 1 and slot.name in choices[best].values and (best or slot.role is not Role.MASK):
+        if len(tied) == 1 and slot.name in choices[best].values and (best or slot.role is not Purpose.MASK):
             note = f"What `{slot.name}` holds was told from how the model uses it; --call states it."
             choices[best].note = note
         return choices[best]
@@ -362,7 +364,7 @@ class _Search:
     def on_texts(self) -> Convention | None:
         """A function of a list of texts, which tokenizes them itself."""
         own = slots(self.inner)
-        named = next((slot for slot in own if slot.role is Role.TEXTS), None)
+        named = next((slot for slot in own if slot.role is Purpose.TEXTS), None)
         return self.run(f"model({named.name}=texts)" if named and not named.positional else "model(texts)")
 
     def find_pad_id(self, found: Convention) -> None:
@@ -379,7 +381,7 @@ class _Search:
         if is_a(self.model, "sentence_transformers") and (found := self.sentence_model()):
             return found
         roles = [slot.role for slot in slots(self.inner)]
-        if Role.TEXTS in roles and Role.IDS not in roles and (found := self.on_texts()):
+        if Purpose.TEXTS in roles and Purpose.IDS not in roles and (found := self.on_texts()):
             return found
         found = next(filter(None, map(self.packed, self.packings())), None)
         if not found and self.tokenizer is None and self.words.eos_id is not None:
@@ -388,7 +390,7 @@ class _Search:
         return found or (self.on_texts() if len(required(self.inner)) == 1 else None)
 
 
-def infer(model: nn.Module, name: str, tokenizer: Any, options: Options, device: str) -> Convention:
+def infer(model: nn.Module, name: str, tokenizer: Any, options: AuditOptions, device: str) -> Convention:
     """How to call the model. Raises `UsageError`, with a question, where that cannot be told."""
     search = _Search(model, name, tokenizer, options, device)
     if not (found := search.stated() if options.call else search.inferred()):

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from headcheck.auditing.check import Recipe
-from headcheck.auditing.options import Options
+from headcheck.auditing.check import LoadCall
+from headcheck.auditing.options import AuditOptions
 from headcheck.auditing.standalone.calling import is_a
 from headcheck.auditing.standalone.loading import (
     adapter_weights,
@@ -76,7 +76,7 @@ class Loaded:
     model: Any
     name: str
     tokenizer: Any = None
-    recipe: Recipe = field(default_factory=lambda: Recipe(load_pickled, {}))
+    recipe: LoadCall = field(default_factory=lambda: LoadCall(load_pickled, {}))
     load: Callable[[int], Any] | None = None  # gives it again, under a seed
     build: Callable[[int], Any] | None = None  # likewise, for one in memory that a function returned
     origin: Origin = Origin.MEMORY
@@ -86,7 +86,7 @@ class Loaded:
     notes: list[str] = field(default_factory=list)
 
 
-def load_tokenizer(place: Place, options: Options) -> Any:
+def load_tokenizer(place: Place, options: AuditOptions) -> Any:
     """Load the tokenizer of a folder, a hub repository or a tokenizer.json."""
     is_file = Path(place.name).is_file()
     need("audit", "tokenizers" if is_file else "transformers")
@@ -111,7 +111,7 @@ def load_tokenizer(place: Place, options: Options) -> Any:
         raise UsageError(f"{place}: the tokenizer cannot be loaded ({one_line(error)}). {advice}") from None
 
 
-def stored_tokenizer(place: Place, options: Options) -> Any:
+def stored_tokenizer(place: Place, options: AuditOptions) -> Any:
     """The tokenizer beside a model, or above it if that is in a subfolder. None only if there is none."""
     if not Path(place.name).is_dir() and not HUB_NAME.fullmatch(place.name):
         return None
@@ -124,7 +124,7 @@ def stored_tokenizer(place: Place, options: Options) -> Any:
     return None
 
 
-def own_tokenizer(model: nn.Module, options: Options) -> Any:
+def own_tokenizer(model: nn.Module, options: AuditOptions) -> Any:
     """The tokenizer that a part of the model carries, or the one stored with its backbone."""
     for module in model.modules():
         if hasattr(found := getattr(module, "tokenizer", None), "encode") and not isinstance(found, str):
@@ -134,7 +134,9 @@ def own_tokenizer(model: nn.Module, options: Options) -> Any:
     return name and stored_tokenizer(Place(str(name)), options)
 
 
-def from_recipe(name: str, recipe: Recipe, origin: Origin, first: Callable[[], Any] | None = None) -> Loaded:
+def from_recipe(
+    name: str, recipe: LoadCall, origin: Origin, first: Callable[[], Any] | None = None
+) -> Loaded:
     """Load a model as its scripts will. `first` gives it, if that work is already done."""
 
     def load(seed: int) -> Any:
@@ -164,7 +166,7 @@ def _stock_class(name: str) -> type | None:
     return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
 
 
-def _loading_class(config: dict[str, Any], options: Options, task: str = "") -> tuple[str, bool]:
+def _loading_class(config: dict[str, Any], options: AuditOptions, task: str = "") -> tuple[str, bool]:
     """The class to load a checkpoint with, and whether that puts a head on a checkpoint that claims none."""
     stored, classifies = _architecture(config), bool(options.data or options.fresh)
     named, own_code = task or stored, config.get("auto_map", {})
@@ -184,7 +186,7 @@ def _loading_class(config: dict[str, Any], options: Options, task: str = "") -> 
     return auto, auto in (_SEQUENCE, _TOKEN, _SPANS) and auto.removeprefix("AutoModel") not in stored
 
 
-def _transformer(place: Place, config: dict[str, Any], options: Options) -> dict[str, Any]:
+def _transformer(place: Place, config: dict[str, Any], options: AuditOptions) -> dict[str, Any]:
     """The arguments of `load_transformer`, but for the class. Refuses what should not be loaded."""
     from transformers import CONFIG_MAPPING
 
@@ -196,20 +198,20 @@ def _transformer(place: Place, config: dict[str, Any], options: Options) -> dict
     return arguments | place.keywords() | {"trust_remote_code": options.trust_remote_code}
 
 
-def _checkpoint(place: Place, config: dict[str, Any], options: Options, classes: int | None) -> Loaded:
+def _checkpoint(place: Place, config: dict[str, Any], options: AuditOptions, classes: int | None) -> Loaded:
     need("audit", "transformers")
     auto, headless = _loading_class(config, options)
     arguments = _transformer(place, config, options) | {"auto": auto}
     if headless and (classes := 1 if options.kind in ("reward", "cross-encoder", "regression") else classes):
         arguments["num_labels"] = classes
-    loaded = from_recipe(str(place), Recipe(load_transformer, arguments), Origin.CHECKPOINT)
+    loaded = from_recipe(str(place), LoadCall(load_transformer, arguments), Origin.CHECKPOINT)
     loaded.headless = headless
     if headless:
         loaded.notes.append(f"The checkpoint names no such head, and was loaded with {auto}; --kind chooses.")
     return loaded
 
 
-def _adapter(place: Place, config: dict[str, Any], options: Options, tokenizer: Any) -> Loaded:
+def _adapter(place: Place, config: dict[str, Any], options: AuditOptions, tokenizer: Any) -> Loaded:
     need("audit", "transformers", "peft")
     name = str(config.get("base_model_name_or_path") or "")
     if name and not Path(name).exists() and Path(place.name, name).exists():
@@ -234,12 +236,12 @@ def _adapter(place: Place, config: dict[str, Any], options: Options, tokenizer: 
     size = next((count for key, count in rows.items() if re.search(table, key)), None)
     tokenizer = tokenizer or stored_tokenizer(place, options) or stored_tokenizer(base, options)
     given.update(base=arguments, pad_id=getattr(tokenizer, "pad_token_id", None), vocabulary=size)
-    loaded = from_recipe(str(place), Recipe(load_adapter, given), Origin.ADAPTER)
+    loaded = from_recipe(str(place), LoadCall(load_adapter, given), Origin.ADAPTER)
     loaded.tokenizer, loaded.headless = tokenizer, headless
     return loaded
 
 
-def _sentence_model(place: Place, modules: list[Any], options: Options) -> Loaded:
+def _sentence_model(place: Place, modules: list[Any], options: AuditOptions) -> Loaded:
     for module in modules:
         kind = str(module.get("type") if isinstance(module, dict) else module)
         if not kind.startswith("sentence_transformers.") and not options.trust_remote_code:
@@ -251,10 +253,10 @@ def _sentence_model(place: Place, modules: list[Any], options: Options) -> Loade
     if kind not in ("SentenceTransformer", "CrossEncoder", "SparseEncoder"):
         raise UsageError(f"{place}: a {kind} is not a kind of model that can be audited")
     arguments = _transformer(place, place.json("config.json") or {}, options) | {"kind": kind}
-    return from_recipe(str(place), Recipe(load_sentence_model, arguments), Origin.CHECKPOINT)
+    return from_recipe(str(place), LoadCall(load_sentence_model, arguments), Origin.CHECKPOINT)
 
 
-def _directory(place: Place, config: dict[str, Any], options: Options, tokenizer: Any) -> Loaded:
+def _directory(place: Place, config: dict[str, Any], options: AuditOptions, tokenizer: Any) -> Loaded:
     from headcheck.impl.heads import load_classifier
 
     folder, device = str(Path(place.name, place.subfolder or "")), options.device or "cpu"
@@ -263,7 +265,7 @@ def _directory(place: Place, config: dict[str, Any], options: Options, tokenizer
         torch.manual_seed(seed)
         return load_classifier(folder)[0].to(device, getattr(torch, options.dtype or "float32"))
 
-    recipe = Recipe(load_directory, {"folder": _absolute(folder), "dtype": options.dtype, "device": device})
+    recipe = LoadCall(load_directory, {"folder": _absolute(folder), "dtype": options.dtype, "device": device})
     try:
         loaded = Loaded(load(0), str(place), recipe=recipe, load=load, origin=Origin.DIRECTORY)
     except ValueError as error:
@@ -274,7 +276,7 @@ def _directory(place: Place, config: dict[str, Any], options: Options, tokenizer
     return loaded
 
 
-def _by_its_files(place: Place, options: Options, tokenizer: Any, classes: int | None) -> Loaded:
+def _by_its_files(place: Place, options: AuditOptions, tokenizer: Any, classes: int | None) -> Loaded:
     if (modules := place.json("modules.json")) and options.kind in (None, "embedding", "cross-encoder"):
         return _sentence_model(place, modules, options)
     if config := place.json("adapter_config.json"):
@@ -289,7 +291,7 @@ def _by_its_files(place: Place, options: Options, tokenizer: Any, classes: int |
     return loaded
 
 
-def load_stored(name: str, options: Options, tokenizer: Any, classes: int | None) -> Loaded:
+def load_stored(name: str, options: AuditOptions, tokenizer: Any, classes: int | None) -> Loaded:
     """Load a folder or a hub repository. `classes` is how many the data has, for a head that it lacks."""
     if name.lower().endswith((".onnx", ".ort")):
         raise onnx_refusal(name)

@@ -11,13 +11,13 @@ from torch import nn
 
 from headcheck.auditing.check import ModelError
 from headcheck.auditing.comparison import Comparison
-from headcheck.auditing.options import Options, names_in
+from headcheck.auditing.options import AuditOptions, names_in
 from headcheck.auditing.standalone.measurements import pair_loss, pooled, pooled_and_alone
 from headcheck.auditing.subjects.anatomy import Head
 from headcheck.auditing.subjects.arguments import pair_role, parameters, takes_rewards
 from headcheck.auditing.subjects.calls import question
 from headcheck.auditing.subjects.checkpoints import Loaded
-from headcheck.auditing.subjects.meter import Measured, Meter, device_of
+from headcheck.auditing.subjects.meter import Measured, ModelMeter, device_of
 from headcheck.oracles import pooling as oracle
 from headcheck.properties.strategies import hidden_batch, masks, normal, seeds
 from headcheck.support.errors import UsageError
@@ -30,18 +30,18 @@ Pairs = dict[str, list[float]]
 class Pooling(Measured):
     """A function that pools hidden states, with the width and the mask's dtype that suit it."""
 
-    def __init__(self, loaded: Loaded, options: Options) -> None:
+    def __init__(self, loaded: Loaded, options: AuditOptions) -> None:
         super().__init__(loaded, options)
         self.side = options.padding_side or "right"
         self.model.eval()
         sizes = [m.in_features for m in self.model.modules() if isinstance(m, nn.Linear)]
         sizes += [p.shape[-1] for p in self.model.parameters() if p.ndim]
-        usable: list[tuple[int, int, Meter]] = []
+        usable: list[tuple[int, int, ModelMeter]] = []
         first = None
         for width in dict.fromkeys([*sizes[:3], 3, 384, 768]):
             for mask_dtype in ("int64", "bool", "float32"):
                 call = {"device": device_of(self.model, options), "mask_dtype": mask_dtype, "width": width}
-                self.meter = Meter(self.model, call | {"dtype": self.dtype}, self.dtype)
+                self.meter = ModelMeter(self.model, call | {"dtype": self.dtype}, self.dtype)
                 try:
                     self.meter.run(pooled, **self.states([[1] * 5] * 2))
                     # `h[mask]` runs on integers too, with another meaning: take the form that suits it.
@@ -118,7 +118,7 @@ class PairLoss(Measured):
     """A function of chosen and rejected values. `columns` says whether rewards are `[B, 1]`, if known."""
 
     def __init__(
-        self, loaded: Loaded, options: Options, method: str = "", columns: bool | None = None
+        self, loaded: Loaded, options: AuditOptions, method: str = "", columns: bool | None = None
     ) -> None:
         super().__init__(loaded, options)
         target, callee = (getattr(self.model, method), f"model.{method}") if method else (self.model, "model")
@@ -130,7 +130,7 @@ class PairLoss(Measured):
         self.expressions: list[str] = []
         failure, device = None, device_of(self.model, options)
         for expression in stated or [f"{callee}({arguments})" for arguments in given]:
-            self.meter = Meter(self.model, {"device": device, "loss": expression}, "float32")
+            self.meter = ModelMeter(self.model, {"device": device, "loss": expression}, "float32")
             try:
                 self.meter.run(pair_loss, pairs=self.pairs([1.0], [0.0]))
             except ModelError as error:

@@ -31,7 +31,7 @@ from headcheck.auditing.comparison import (
     gap,
     magnitude,
 )
-from headcheck.auditing.options import Options
+from headcheck.auditing.options import AuditOptions
 from headcheck.auditing.standalone.calling import Batch, Call, cast, changing
 from headcheck.auditing.standalone.measurements import twice
 from headcheck.auditing.subjects.checkpoints import Loaded
@@ -42,7 +42,7 @@ TRIALS = 3  # of the noise
 SHRINKS = 25  # model runs that a search may spend once it has found a fault
 
 
-class Meter:
+class ModelMeter:
     """Measures one model, called in one way."""
 
     def __init__(self, model: nn.Module, call: Call, dtype: str, sample: Batch | None = None) -> None:
@@ -152,7 +152,7 @@ def main_dtype(model: nn.Module) -> str | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def device_of(model: nn.Module, options: Options) -> str:
+def device_of(model: nn.Module, options: AuditOptions) -> str:
     """Where the model's inputs belong."""
     return next((str(p.device) for p in model.parameters()), options.device or "cpu")
 
@@ -160,10 +160,10 @@ def device_of(model: nn.Module, options: Options) -> str:
 class Measured(Subject):
     """What a model and a plain function have in common."""
 
-    meter: Meter
+    meter: ModelMeter
     side = "right"
 
-    def __init__(self, loaded: Loaded, options: Options) -> None:
+    def __init__(self, loaded: Loaded, options: AuditOptions) -> None:
         super().__init__(loaded.name)
         self.loaded, self.options = loaded, options
         self.model, self.recipe, self.notes = loaded.model, loaded.recipe, loaded.notes

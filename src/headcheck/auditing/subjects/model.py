@@ -25,7 +25,7 @@ from headcheck.auditing.check import (
     run_check,
 )
 from headcheck.auditing.comparison import HALF
-from headcheck.auditing.options import Options, names_in
+from headcheck.auditing.options import AuditOptions, names_in
 from headcheck.auditing.standalone.calling import STATES, Batch, FunctionModule, output_of
 from headcheck.auditing.standalone.containing import drawing_from
 from headcheck.auditing.standalone.copying import adapter_names
@@ -34,7 +34,7 @@ from headcheck.auditing.subjects.anatomy import Anatomy, Head, dissect
 from headcheck.auditing.subjects.calls import infer
 from headcheck.auditing.subjects.checkpoints import Loaded, Origin
 from headcheck.auditing.subjects.data import Data
-from headcheck.auditing.subjects.meter import Measured, Meter, device_of
+from headcheck.auditing.subjects.meter import Measured, ModelMeter, device_of
 from headcheck.support.errors import HarnessError, UsageError
 
 P = ParamSpec("P")
@@ -48,7 +48,7 @@ class Model(Measured):
     """A model, as seen through its main output. `recognise` tells its kind."""
 
     def __init__(
-        self, loaded: Loaded, options: Options, data: Data | None, recognise: Callable[["Model"], str]
+        self, loaded: Loaded, options: AuditOptions, data: Data | None, recognise: Callable[["Model"], str]
     ) -> None:
         super().__init__(loaded, options)
         self.data, self.recognise = data, recognise
@@ -64,7 +64,7 @@ class Model(Measured):
         self.takes_texts = "ids" not in self.inputs
         self.length = self.vocabulary.usual_length
         self.sample = self.rows(self.length)
-        self.meter = Meter(self.model, call, self.dtype, self.sample)
+        self.meter = ModelMeter(self.model, call, self.dtype, self.sample)
         self.only_tight = "lengths" in self.inputs and self._follow_lengths()
         self.side = self.vocabulary.side
         self.shape = self._shape()
@@ -269,7 +269,7 @@ class OtherOutput(Model):
         }
         call["without_dropout"] = main.meter.call.get("without_dropout")
         self.options = replace(main.options, examples=math.ceil(main.options.examples / 4), expect_pool=None)
-        self.meter = Meter(self.model, call, self.dtype, self.sample)
+        self.meter = ModelMeter(self.model, call, self.dtype, self.sample)
         self.shape = self._shape()
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from headcheck.auditing.check import Result
-from headcheck.auditing.options import Options
+from headcheck.auditing.options import AuditOptions
 from headcheck.auditing.standalone.calling import is_a, without_dropout
 from headcheck.auditing.standalone.loading import watching_loads
 from headcheck.auditing.standalone.shrinking import later_layers
@@ -100,7 +100,7 @@ def refuse_torch(device: str | None) -> None:
             raise HarnessError(f"{unsupported}: torch.nn.Module.load_state_dict cannot be patched")
 
 
-def refuse_model_options(name: str, options: Options) -> None:
+def refuse_model_options(name: str, options: AuditOptions) -> None:
     """Refuse the options that only the audit of a model has a use for."""
     for one in fields(options):
         if not one.metadata.get("runs") and getattr(options, one.name):

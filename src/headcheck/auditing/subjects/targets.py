@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from headcheck.auditing.check import Recipe, Subject
-from headcheck.auditing.options import Options, names_in
+from headcheck.auditing.check import LoadCall, Subject
+from headcheck.auditing.options import AuditOptions, names_in
 from headcheck.auditing.standalone.calling import cast, is_a
 from headcheck.auditing.standalone.copying import modules_of
 from headcheck.auditing.standalone.loading import (
@@ -59,7 +59,7 @@ from headcheck.support.files import read_bytes, read_source
 from headcheck.support.hub import Place, no_progress_bars
 
 
-class Target(NamedTuple):
+class Resolved(NamedTuple):
     """What is to be audited: an object, or the name of a folder or a hub repository."""
 
     name: str
@@ -77,7 +77,7 @@ def _made(name: str, make: Callable[[], Made]) -> Made:
         raise UsageError(f"{name}: cannot be loaded ({one_line(error)})") from None
 
 
-def resolve(model: Any) -> Target:
+def resolve(model: Any) -> Resolved:
     """Run `file.py:name`, and call a function that takes no arguments. Anything else stands for itself."""
     if isinstance(model, str | Path):
         name = model = str(model)
@@ -90,19 +90,19 @@ def resolve(model: Any) -> Target:
                 "source": None if as_saved else text,
                 "name": attribute,
             }
-            return Target(name, _made(name, lambda: made_in_file(**file)), file)
+            return Resolved(name, _made(name, lambda: made_in_file(**file)), file)
         if name.endswith((".py", ".py:")):
             raise UsageError(f"{name}: say what to audit in it, as in {name.rstrip(':')}:model")
     else:
         name = str(getattr(model, "name_or_path", None) or getattr(model, "__name__", type(model).__name__))
     if inspect.isfunction(model) and not takes_input(model):
-        return Target(name, _made(name, lambda: made_by(lambda: (model, {}))), {})
-    return Target(name, Made(model, None, {}, {}), {})
+        return Resolved(name, _made(name, lambda: made_by(lambda: (model, {}))), {})
+    return Resolved(name, Made(model, None, {}, {}), {})
 
 
-def _of_file(target: Target, options: Options) -> Loaded:
+def _of_file(target: Resolved, options: AuditOptions) -> Loaded:
     """The model of `file.py:name`, with the tokenizer and the pairwise loss that its file defines."""
-    recipe = Recipe(load_from_file, target.file | {"dtype": options.dtype, "device": options.device})
+    recipe = LoadCall(load_from_file, target.file | {"dtype": options.dtype, "device": options.device})
     first = functools.partial(model_of, target.made, options.dtype, options.device)
     loaded = from_recipe(target.name, recipe, Origin.FILE, first)
     beside = loaded.model.came_with()
@@ -113,7 +113,7 @@ def _of_file(target: Target, options: Options) -> Loaded:
     named = [key for key in beside if "loss" in key.lower() and key != target.file["name"]]
     losses = [key for key in named if callable(beside[key]) and takes_rewards(beside[key])]
     if len(losses) == 1 and not isinstance(beside[losses[0]], type):
-        recipe = Recipe(load_from_file, recipe.arguments | {"name": losses[0]})
+        recipe = LoadCall(load_from_file, recipe.arguments | {"name": losses[0]})
         name, loss = (
             f"{target.name.rpartition(':')[0]}:{losses[0]}",
             model_and_tokenizer(beside[losses[0]])[0],
@@ -122,7 +122,7 @@ def _of_file(target: Target, options: Options) -> Loaded:
     return loaded
 
 
-def _in_memory(target: Target) -> Loaded:
+def _in_memory(target: Resolved) -> Loaded:
     try:
         model, tokenizer = model_and_tokenizer(target.made.value)
     except TypeError:
@@ -133,7 +133,7 @@ def _in_memory(target: Target) -> Loaded:
     return Loaded(model, name, tokenizer, build=factory and (lambda seed: model_and_tokenizer(factory())[0]))
 
 
-def _load(target: Target, options: Options, classes: int | None = None) -> Loaded:
+def _load(target: Resolved, options: AuditOptions, classes: int | None = None) -> Loaded:
     """Load the target. `classes` is how many the data has, for a head that a checkpoint lacks."""
     value, tokenizer = target.made.value, options.tokenizer
     if isinstance(tokenizer, str | Path):
@@ -156,7 +156,7 @@ def _load(target: Target, options: Options, classes: int | None = None) -> Loade
     return loaded
 
 
-def _run(target: Target, options: Options) -> Run:
+def _run(target: Resolved, options: AuditOptions) -> Run:
     """A file is run again for each rebuild, so that nothing is shared."""
     value, make, file = target.made.value, target.made.factory, target.file
     refuse_model_options(target.name, options)
@@ -168,7 +168,7 @@ def _run(target: Target, options: Options) -> Run:
         path = Path(make.__code__.co_filename)
         file = {"path": str(path.resolve()), "name": make.__qualname__} if path.is_file() else {}
     run = Run(target.name, value, make, options.shrink)
-    run.recipe = Recipe(load_run, file)
+    run.recipe = LoadCall(load_run, file)
     run.no_room = too_large(list(modules_of(run.parts).values()), copies=4, gradients=12, shrink=run.shrink)
     if run.no_room and not run.shrink:
         run.no_room += ": --shrink makes the same run on a small model of its architecture"
@@ -190,7 +190,7 @@ def _run(target: Target, options: Options) -> Run:
     return run
 
 
-def _subject(options: Options, stack: contextlib.ExitStack, data: Data | None) -> Subject:
+def _subject(options: AuditOptions, stack: contextlib.ExitStack, data: Data | None) -> Subject:
     with building(options.shrink):
         target = resolve(options.model)
     if isinstance(target.made.value, dict) or is_a(target.made.value, "transformers", "Trainer"):
@@ -199,7 +199,7 @@ def _subject(options: Options, stack: contextlib.ExitStack, data: Data | None) -
         raise UsageError(f"{target.name}: --shrink is for a training run, and this is a model")
     loaded = _load(target, options, data.classes if data else None)
     if options.loss is not None:
-        loaded.loss = _load(resolve(options.loss), Options(options.loss, pooling=True))
+        loaded.loss = _load(resolve(options.loss), AuditOptions(options.loss, pooling=True))
     stack.enter_context(no_progress_bars())  # loading may have imported transformers
     if loaded.origin is Origin.MEMORY and (options.dtype or options.device):
         stack.enter_context(
@@ -215,7 +215,7 @@ def _subject(options: Options, stack: contextlib.ExitStack, data: Data | None) -
 
 
 @contextlib.contextmanager
-def opened(options: Options) -> Iterator[Subject]:
+def opened(options: AuditOptions) -> Iterator[Subject]:
     """The subject, with quiet libraries, exact float32 and gradients on. Afterwards all is as it was."""
     data = None if options.data is None else read_data(options.data, options.seed)
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
