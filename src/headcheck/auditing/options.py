@@ -95,7 +95,8 @@ def names_in(expression: str) -> set[str]:
 
 def _checked_calls(stated: Iterable[str] | str | None) -> tuple[str, ...]:
     """The one or two expressions, if each calls `model` on inputs that the audit can make."""
-    found = tuple(text.strip() for text in ([stated] if isinstance(stated, str) else stated or ()))
+    given = [stated] if isinstance(stated, str) else stated or ()
+    found = tuple(text.strip() for text in given)
     for text in found:
         where = f"--call {text!r:.200}"
         try:

@@ -122,10 +122,12 @@ def judge_place(
     if bos != eos and first < 2 and seen.ids[max(0, start - 2) : start] == [bos, bos]:
         found.add(START_DOUBLED)
     if whole and not wanted.open_ended:
-        may_add = not (wanted.chat and eos in ids[-3:])  # a template may put a line break after it
-        next_start = bool(run.setting("packing") and eos == bos)
+        closed = wanted.chat and eos in ids[-3:]  # a template may put a line break after it
+        allowed = own_ends if closed else max(own_ends, 1)
+        if run.setting("packing") and eos == bos:  # the next document starts with one
+            allowed += 1
         cut = run.setting("packing") and end == len(seen.ids) and end >= (length_limit(run) or 0)
-        if ends > max(own_ends, may_add) + next_start:
+        if ends > allowed:
             found.add(END_OF_TEXT_DOUBLED)
         elif not ends and not cut and (wanted.needs_end or own_ends):
             found.add(END_OF_TEXT_MISSING)

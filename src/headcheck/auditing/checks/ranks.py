@@ -82,7 +82,7 @@ def run_rank(run: Run, rank: int, folder: str, epochs: list[list[int]], batch: i
     except Exception as error:
         result = one_line(error)
     torch.save(result, Path(folder, f"{rank}.pt"))
-    os._exit(isinstance(result, str))
+    os._exit(1 if isinstance(result, str) else 0)
 
 
 def on_two_ranks(run: Run, epochs: list[list[int]], batch: int, window: int) -> list[list[Steps]]:

@@ -96,7 +96,8 @@ def modules_of(parts: Mapping[str, Any]) -> dict[str, nn.Module]:
     """The modules among a run's parts, by name: the model, a reference, a loss."""
     found: dict[str, nn.Module] = {}
     for key, value in sorted(parts.items(), key=lambda item: item[0] != "model"):
-        for part in items_of(value) if isinstance(value, dict | list) else [value]:
+        candidates = items_of(value) if isinstance(value, dict | list) else [value]
+        for part in candidates:
             if isinstance(part, nn.Module) and not any(part is other for other in found.values()):
                 found[key if key not in found else f"{key}[{len(found)}]"] = part
     return found

@@ -159,7 +159,8 @@ def try_out(model: Any, call: Call, words: Vocabulary) -> CallTrial:
         rounding = (0.02 if half else 2e-6) * magnitude(expected)
         safe = gap(output, expected) <= max(1e-3 * gap(first, second), rounding)
     with contextlib.suppress(Exception):
-        clean = 0 if safe else _clean_layers(model, call, words, 0.02 if half else 1e-5)
+        if not safe:
+            clean = _clean_layers(model, call, words, 0.02 if half else 1e-5)
     return CallTrial(words_seen, safe, clean, output)
 
 

@@ -99,9 +99,13 @@ def read_data(source: str | Path | list[dict[str, Any]], seed: int) -> Data:
             raise UsageError(f"{name}, {place}: not the same kind of example as {rows[0]['place']}")
     if not rows:
         raise UsageError(f"{name}: there are no examples in it")
-    nested = [(row["place"], row["label"]) for row in rows if "label" in row]
-    flat = [(place, x) for place, some in nested for x in (some if isinstance(some, list) else [some])]
-    class_of = spellings([(place, label) for place, label in flat if label != -100], name)
+    labels = []
+    for row in rows:
+        if isinstance(row.get("label"), list):
+            labels += [(row["place"], label) for label in row["label"]]
+        elif "label" in row:
+            labels.append((row["place"], row["label"]))
+    class_of = spellings([(place, label) for place, label in labels if label != -100], name)
     kept = [rows[i] for i in sorted(random.Random(seed).sample(range(len(rows)), min(len(rows), MAX_ROWS)))]
     for row in kept:
         if isinstance(some := row.get("label"), list):

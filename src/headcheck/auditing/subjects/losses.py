@@ -80,7 +80,7 @@ class Labels:
             return batch | {"labels": numbers.tolist()}
         labels = np.full(size, classes[seed % len(classes)]) if one_class else rng.choice(classes, size)
         if self.form is Form.TAGS:
-            labels = np.where(mask & (mask.cumsum(1) > self.skips_first), labels, self.ignore)
+            labels = np.where(mask & (mask.cumsum(1) > (1 if self.skips_first else 0)), labels, self.ignore)
         return batch | {"targets" if self.form is Form.TARGETS else "labels": labels.tolist()}
 
 
