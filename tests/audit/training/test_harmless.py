@@ -6,6 +6,7 @@ import itertools
 import os
 import random
 import shutil
+import sqlite3
 import subprocess
 import sys
 import types
@@ -140,6 +141,7 @@ def test_files_are_neither_changed_nor_added(audit, reproduces, tmp_path):
         words.save_pretrained("out")
         print("step", file=log, flush=True)
         table.writerow([1])
+        torch.jit.save(torch.jit.script(nn.ReLU()), "out/model.safetensors")
 
     with Path("open.txt").open("w") as log:
         table, before = csv.writer(log), files()
@@ -164,6 +166,7 @@ def test_a_file_that_writes_as_it_is_loaded(audit):
     ("act", "reason"),
     [
         (lambda model: remove("last.pt"), "does not change"),  # noqa: PTH107
+        (lambda model: sqlite3.connect("last.pt"), "does not change"),
         (lambda model: subprocess.run([sys.executable, "-c", "open('last.pt', 'w')"]), "starts a program"),
         (lambda model, held=[(i for i in range(9))]: next(held[0]), "would use up"),
     ],
@@ -173,6 +176,15 @@ def test_what_can_be_neither_redirected_nor_put_back_is_refused(act, reason, aud
     report = audit(parts(act), only="accumulation")
     assert not report and reason in report.unchecked[0]
     assert Path("last.pt").read_text() == "yesterday"
+
+
+def test_an_open_database_is_only_read(audit):
+    database = sqlite3.connect("runs.db", isolation_level=None)
+    database.execute("CREATE TABLE steps (loss)")
+    report = audit(parts(lambda model: database.execute("INSERT INTO steps VALUES (1)")), only="accumulation")
+    assert "readonly" in report.unchecked[0]
+    database.execute("INSERT INTO steps VALUES (2)")
+    assert database.execute("SELECT loss FROM steps").fetchall() == [(2,)]
 
 
 def test_a_stream_is_named_as_not_checked(audit):

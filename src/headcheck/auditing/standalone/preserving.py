@@ -8,6 +8,7 @@ import gc
 import inspect
 import io
 import random
+import sqlite3
 import sys
 import tempfile
 import types
@@ -182,6 +183,11 @@ class Snapshot(contextlib.ExitStack):
             self.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
         elif kind is np.ndarray and value.flags.writeable and value.size <= MAX_ARRAY:
             self.callback(np.copyto, value, value.copy())
+        elif kind is sqlite3.Connection:
+            with contextlib.suppress(sqlite3.Error, LookupError):  # it is closed, or another thread's
+                was = value.execute("PRAGMA query_only").fetchone()[0]
+                self.callback(value.execute, f"PRAGMA query_only = {was}")
+                value.execute("PRAGMA query_only = 1")
         elif issubclass(kind, io.IOBase):
             self.keep_file(value)
         elif issubclass(kind, tuple | types.MethodType | functools.partial | property | staticmethod):

@@ -125,6 +125,9 @@ def watch_writes(event: str, arguments: tuple[Any, ...]) -> None:
             caller = caller.f_back
         if is_users(str(caller.f_globals.get("__name__")).partition(".")[0]):
             raise PermissionError("it starts a program, whose writes could not be kept from your files")
+    elif event == "sqlite3.connect" and layer.training:
+        if (path := layer.located(arguments[0], True)) and layer.is_protected(path):
+            raise PermissionError(f"an audit does not change {path}")
     elif event in WRITE_EVENTS and (event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)):
         if event in ("os.remove", "os.rmdir") and arguments[1] != -1:
             return  # relative to an open folder, as in rmtree, whose own event has been seen
@@ -194,6 +197,7 @@ def layered() -> Iterator[None]:
         patch(os, "unlink", "os.remove", [0])
         patch(os, "replace", "os.rename", [0, 1])
         patch(torch.serialization._open_zipfile_writer_file, "__init__", "open", [1])
+        patch(torch.jit.RecursiveScriptModule, "save", "open", [1])
         for owner in (builtins, io, os):
             stack.enter_context(mock.patch.object(owner, "open", redirected_open(owner.open)))
         for name, act in native.items():
