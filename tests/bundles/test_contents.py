@@ -56,7 +56,9 @@ sys.stdout.buffer.write(shipping.package())
 def test_classroom_gets_no_trace_of_what_is_held_out(tmp_path, course, capsys):
     with (course / "assignment.toml").open("a") as file:
         file.write('\n[rule]\nrequired = ["secret", "touching"]  # a secret comment\n')
-    assert bundle("classroom50", tmp_path / "repo", "--assignment", course) == 0
+    assert bundle("classroom50", tmp_path / "repo", "--assignment", course) == 2
+    assert "publishes the reference" in capsys.readouterr().err and not (tmp_path / "repo").exists()
+    assert bundle("classroom50", tmp_path / "repo", "--assignment", course, "--publish-answers") == 0
     said = capsys.readouterr().out
     assert "Left out, as students can read the bundle" in said
     files = [path for path in (tmp_path / "repo").rglob("*") if path.is_file() and path.suffix != ".zip"]
@@ -144,7 +146,12 @@ def test_a_time_limit_that_the_platform_does_not_allow_is_refused(tmp_path, cour
     with pytest.raises(api.UsageError, match=f"allows at most {most} seconds"):
         api.bundle(platform, tmp_path / "out", assignment=course, time_limit=most + 1)
     assert not (tmp_path / "out").exists()
-    assert api.bundle(platform, tmp_path / "out", assignment=course, time_limit=most).time_limit == most
+    assert (
+        api.bundle(
+            platform, tmp_path / "out", assignment=course, time_limit=most, publish_answers=True
+        ).time_limit
+        == most
+    )
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def points(platform, result):
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_a_submission_is_graded(stand_in, course, good_work, platform):
-    tree = stand_in(platform, "--assignment", course).borrow_python().hand_in(good_work)
+    tree = stand_in(platform, "--assignment", course, "--publish-answers").borrow_python().hand_in(good_work)
     shutil.rmtree(course)
     result = tree.run()
     assert points(platform, result) == EARNED[platform], tree.log
@@ -48,9 +48,21 @@ def test_a_submission_is_graded(stand_in, course, good_work, platform):
     assert "secret fault" not in json.dumps(result) and "secret symptom" not in json.dumps(result)
 
 
+def test_a_repository_is_graded_from_a_bundle_that_has_no_answers(stand_in):
+    example = Path(__file__).parents[2] / "examples/repository"
+    tree = stand_in("classroom50", "--assignment", example).borrow_python()
+    packed = [path for path in (tree.programs / "assignment").rglob("*") if path.is_file()]
+    assert packed and not [
+        path for path in packed if "math.exp(" in path.read_text() or "mutants" in path.parts
+    ]
+    shutil.copytree(example / "course", tree.work, dirs_exist_ok=True)
+    result = tree.run()
+    assert (result["score"], result["max-score"]) == (100, 100), tree.log
+
+
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_a_failed_install_is_not_a_zero(stand_in, course, good_work, platform):
-    tree = stand_in(platform, "--assignment", course).hand_in(good_work)
+    tree = stand_in(platform, "--assignment", course, "--publish-answers").hand_in(good_work)
     (tree.programs / "setup.sh").write_text("exit 1")
     result = tree.run()
     assert points(platform, result) is None and "not a zero" in json.dumps(result)
@@ -81,7 +93,7 @@ def test_the_time_limit_leaves_a_result(stand_in, course):
 
 def test_work_that_cannot_be_imported_has_no_score_and_commands_no_log(stand_in, course):
     work = {"intervals.py": "raise ValueError('a\\n::error::b')", "test_a.py": SKIPPING}
-    tree = stand_in("classroom50", "--assignment", course).borrow_python().hand_in(work)
+    tree = stand_in("classroom50", "--assignment", course, "--publish-answers").borrow_python().hand_in(work)
     assert points("classroom50", tree.run()) is None
     assert "intervals.py:1" in tree.printed and "from the student" in tree.printed
     assert not [line for line in (tree.printed + tree.log).splitlines() if line.lstrip().startswith("::")]

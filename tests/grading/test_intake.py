@@ -19,7 +19,7 @@ either = pytest.mark.parametrize("container", ["class", "class.zip"])
 
 
 def read(path):
-    with open_class(path, "heads") as found:
+    with open_class(path, ["heads"]) as found:
         return found, {
             s.name: {str(p): data.decode() for p, data in unpack(s.folder, "heads").files.items()}
             for s in found.submissions
@@ -145,7 +145,7 @@ submission_2:
 @either
 def test_gradescope(lay_out, container):
     files = {"assignment_5/submission_metadata.yml": METADATA, "assignment_5/submission_1/test_heads.py": A}
-    with open_class(lay_out(files, container), "heads") as found:
+    with open_class(lay_out(files, container), ["heads"]) as found:
         by_name = {s.name: s for s in found.submissions}
         assert by_name["Student Á"].person == Person("Student Á", student_id="007", email="a@example.edu")
         assert by_name["Student B"].person == Person("Student B", email="b@example.edu")
@@ -213,13 +213,13 @@ def test_control_characters_never_reach_a_name(lay_out):
 def test_a_linked_submission_is_listed_but_not_followed(lay_out):
     root = lay_out({"student-01/test_heads.py": A})
     (root / "student-02").symlink_to(root / "student-01")
-    with open_class(root, "heads") as found, pytest.raises(Unopenable, match="links are not followed"):
+    with open_class(root, ["heads"]) as found, pytest.raises(Unopenable, match="links are not followed"):
         unpack(found.submissions[1].folder, "heads")
 
 
 def test_the_output_folder_is_no_student(lay_out):
     root = lay_out({"student-01/test_heads.py": A, "out/grades.csv": ""})
-    with open_class(root, "heads", frozenset({(root / "out").resolve()})) as found:
+    with open_class(root, ["heads"], frozenset({(root / "out").resolve()})) as found:
         assert [s.name for s in found.submissions] == ["student-01"]
 
 

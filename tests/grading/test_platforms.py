@@ -36,7 +36,7 @@ def enrolled(lay_out, tmp_path):
         (tmp_path / "roster.csv").write_text(roster or "", "utf-8")
         entries = read_roster(tmp_path / "roster.csv") if roster else None
         ids = {entry.person.canvas_id for entry in entries or ()}
-        with open_class(lay_out(dict.fromkeys(files, "")), "heads", canvas_ids=ids) as found:
+        with open_class(lay_out(dict.fromkeys(files, "")), ["heads"], canvas_ids=ids) as found:
             students, notes = enrol(found.submissions, entries)
         return {student.name: student for student in students}, notes
 

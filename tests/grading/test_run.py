@@ -79,7 +79,7 @@ def out(tmp_path):
 @pytest.fixture
 def run(out, grader):
     def run(root, grader=grader, roster=None, overrides=None, jobs=2):
-        with open_class(root, "heads") as found, open_store(out) as store:
+        with open_class(root, ["heads"]) as found, open_store(out) as store:
             students, notes = enrol(found.submissions, roster)
             done = {
                 d.row.student.name: d.row for d in grade_class(students, overrides or {}, grader, store, jobs)
@@ -159,7 +159,7 @@ def test_feedback(run, lay_out, out):
         "Tests: 30 of 60.",
         "  They killed 3 of the 4 graded mutants: 60 × 3/4 = 45.",
         "  While a required mutant survives (s1), the most is 60 × 0.5 = 30.",
-        "Implementation of heads: 0 of 40.",
+        "Implementation: 0 of 40.",
         "  None was found.",
         "Together: 30 + 0 = 30.",
         "Your instructor changed the points by -5, from 30 to 25: a day late",
@@ -260,7 +260,7 @@ def test_a_run_cut_short_is_not_recorded(lay_out, grader, out):
         return report(IDS)
 
     with (
-        open_class(lay_out({"a/test_a.py": "", "b/test_slow.py": ""}), "heads") as found,
+        open_class(lay_out({"a/test_a.py": "", "b/test_slow.py": ""}), ["heads"]) as found,
         open_store(out) as store,
     ):
         results = grade_class(enrol(found.submissions, None)[0], {}, replace(grader, check=check), store, 2)

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -244,7 +244,10 @@ def draft(
     *,
     out: Place = ".",
     module: str | None = None,
+    student_files: Iterable[str] = (),
     mutants: int = 12,
+    source: Iterable[Place] = (),
+    time_budget: float = 60,
     seed: int = 0,
     jobs: int | None = None,
     scheduler: str | None = None,
@@ -255,17 +258,24 @@ def draft(
 ) -> DraftReport:
     """Write an assignment.toml and up to `mutants` mutants into `out`, from a reference and its tests.
 
-    `module` is the name that the tests import, where they leave that unclear. No file is overwritten.
-    The report's `holes` are the generated mutants that the tests do not notice.
+    `module` is the name that the tests import, where they leave that unclear. If `reference` is a repository,
+    `student_files` are what students hand in of it, by default the code that the tests import. Mutants are
+    tried for at most `time_budget` seconds, in the files and folders of `source` if any are given.
+    No file is overwritten. The report's `holes` are the generated mutants that the tests do not notice.
     """
     from headcheck.gate.drafting import draft as drafting
+    from headcheck.gate.drafting.forms import forms_of
     from headcheck.support.choices import Range, require_numbers
 
-    require_numbers({"mutants": Range(int, 1, 99)}, {"mutants": mutants})
+    ranges = {"mutants": Range(int, 0, 99), "time_budget": Range(float, 1, 86400)}
+    require_numbers(ranges, {"mutants": mutants, "time_budget": time_budget})
+    files, sources = (
+        [each] if isinstance(each, str | os.PathLike) else list(each) for each in (student_files, source)
+    )
     with using_encoding(encoding):
-        bare = drafting.bare_assignment(Path(reference), Path(tests), Path(out), module)
-    with _running(bare, seed, jobs, scheduler, timeout, no_cache, encoding, progress) as run:
-        return drafting.draft(*run, mutants)
+        forms = forms_of(Path(reference), Path(tests), Path(out), module, list(map(str, files)))
+    with _running(forms[0], seed, jobs, scheduler, timeout, no_cache, encoding, progress) as run:
+        return drafting.draft(forms, *run[1:], mutants, list(map(Path, sources)), time_budget)
 
 
 def kit(folder: Place, *, assignment: Place = "heads", encoding: str | None = None) -> KitReport:

@@ -133,12 +133,14 @@ def bundle(
     time_limit: int | None = None,
     packages: Iterable[str] = (),
     image: str = "YOUR-ACCOUNT/headcheck",
+    publish_answers: bool = False,
     encoding: str | None = None,
 ) -> BundleReport:
     """Write an autograder for one of `PLATFORMS` to `out`, replacing nothing but an earlier bundle.
 
     `time_limit` is the platform's, in seconds for one submission; one that it does not allow is refused.
     `packages` are further requirements, such as "pandas==2.3.0". `image` is for PrairieLearn.
+    Students can read a Classroom 50 bundle, so it has the reference and mutants only with `publish_answers`.
     """
     from headcheck.bundles.build import make_bundle
     from headcheck.course.assignment import load_assignment
@@ -148,5 +150,12 @@ def bundle(
         loaded = load_assignment(os.fspath(assignment))
         wanted = [packages] if isinstance(packages, str) else list(packages)
         return make_bundle(
-            platform, Path(out), loaded, options_for(loaded, seed=seed).seed, time_limit, wanted, image
+            platform,
+            Path(out),
+            loaded,
+            options_for(loaded, seed=seed).seed,
+            time_limit,
+            wanted,
+            image,
+            publish_answers,
         )

@@ -30,7 +30,7 @@ from headcheck.support.reporting.markup import printable, without_commands
 def _graded(record: Document, assignment: Assignment) -> Grade:
     check, weights = record["check"], assignment.points
     marks, text = mark(check, weights), check_text(check)
-    account = [*points_lines(check, marks, weights, assignment.module), *notes_lines(notes_on(record))]
+    account = [*points_lines(check, marks, weights), *notes_lines(notes_on(record))]
     if causes := withheld(record):
         headline = "Not graded: part of your work could not be marked. Mend it and hand in again."
         return Grade("\n".join([headline, *causes, "So far:", *account, "", text]))

@@ -1,5 +1,6 @@
 """Lay out a platform's bundle, and write it without replacing anything that is not an earlier bundle."""
 
+import html
 import json
 import shutil
 import sys
@@ -14,7 +15,7 @@ from headcheck.bundles.platforms import PLATFORMS, SETTINGS, Platform
 from headcheck.bundles.results import failure, out_of_time, result_file
 from headcheck.course.assignment import Assignment
 from headcheck.course.assignment_file import built_in
-from headcheck.course.packing import pack
+from headcheck.course.packing import Contents, pack
 from headcheck.support.errors import UsageError
 from headcheck.support.files import write_atomic
 from headcheck.support.reporting import Report
@@ -33,6 +34,8 @@ class BundleReport(Report):
         if counts := [f"{kind} ({count})" for kind, count in self["held_out"].items() if count]:
             fate = "Included" if self["includes_held_out"] else "Left out, as students can read the bundle"
             yield Paragraph(f"{fate}: the held-out {' and '.join(counts)}.")
+        if not self["includes_answers"]:
+            yield Paragraph("It has no reference, mutant or decoy.")
         yield from map(Paragraph, self["next_step"].replace(". ", ".\n").split("\n"))
 
 
@@ -49,7 +52,13 @@ def _question(assignment: Assignment, image: str, seconds: int) -> bytes:
 
 
 def lay_out(
-    name: str, assignment: Assignment, seed: int, seconds: int | None, packages: list[str], image: str
+    name: str,
+    assignment: Assignment,
+    seed: int,
+    seconds: int | None,
+    packages: list[str],
+    image: str,
+    contents: Contents,
 ) -> dict[str, bytes]:
     """The bundle's files, by their paths in it."""
     platform, pins = PLATFORMS[name], shipping.requirements()
@@ -61,7 +70,7 @@ def lay_out(
         "PYTHON": f"{sys.version_info.major}.{sys.version_info.minor}",
         "TORCH": torch,
         "SECONDS": str(seconds - RESERVE_SECONDS),
-        "MODULE": assignment.module,
+        "WORK": html.escape(assignment.handed_in_as),
     }
     pinned = [f"{pin}+cpu" if pin.startswith("torch==") else pin for pin in pins]
     programs = {
@@ -77,7 +86,7 @@ def lay_out(
     settings = {"platform": name, "built_in": ours, "seed": seed, "jobs": platform.jobs}
     data = {SETTINGS: _json(settings)}
     if ours is None:
-        packed = pack(assignment, "whole" if platform.private else "public")
+        packed = pack(assignment, contents)
         data |= {f"assignment/{path}": content for path, content in packed.items()}
     files = {platform.programs + path: content for path, content in programs.items()}
     files |= {platform.data + path: content for path, content in data.items()}
@@ -148,6 +157,21 @@ def _require_allowed(name: str, assignment: Assignment, seconds: int | None, pac
         raise UsageError(f"{assignment.path}: Classroom 50 takes whole points only; change [points]")
 
 
+def _contents(name: str, assignment: Assignment, publish_answers: bool) -> Contents:
+    """A bundle that students can read has no answers, unless those are public already or are asked for."""
+    if PLATFORMS[name].private:
+        return "whole"
+    if publish_answers or any(map(assignment.path.samefile, built_in().values())):
+        return "public"
+    if assignment.points.tests:
+        raise UsageError(
+            f"{assignment.path}: tests earn points, and grading those on {PLATFORMS[name].title} "
+            "publishes the reference and the mutants. Add --publish-answers if students may read them, "
+            "or set tests = 0 in [points]"
+        )
+    return "kit"
+
+
 def make_bundle(
     name: str,
     out: Path,
@@ -156,16 +180,18 @@ def make_bundle(
     seconds: int | None,
     packages: list[str],
     image: str,
+    publish_answers: bool,
 ) -> BundleReport:
     """Write the bundle for the platform `name`."""
     _require_allowed(name, assignment, seconds, packages)
-    platform, files = PLATFORMS[name], lay_out(name, assignment, seed, seconds, packages, image)
+    platform, contents = PLATFORMS[name], _contents(name, assignment, publish_answers)
+    files = lay_out(name, assignment, seed, seconds, packages, image, contents)
     if name == "classroom50" and len(shipping.zipped(files)) > MAX_CLASSROOM50_BYTES:
         raise UsageError(f"{assignment.path}: its bundle is past Classroom 50's limit of 10 MiB")
     held_out = {
         "mutants": sum(mutant.held_out for mutant in assignment.mutants),
         "decoys": len(assignment.held_out_decoys),
-        "files of properties": len(assignment.held_out_suite.targets) if assignment.held_out_suite else 0,
+        "files of properties": len(assignment.held_out_files),
     }
     return BundleReport(
         {
@@ -180,6 +206,7 @@ def make_bundle(
             "time_limit": seconds or platform.seconds,
             "held_out": held_out,
             "includes_held_out": platform.private,
+            "includes_answers": contents != "kit",
             "next_step": platform.next_step.format(image=image),
         }
     )

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 SETTINGS = "bundle.json"
 
 _BESIDE = '$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)'
-_READABLE = "Students can read all that is in it: the reference, the properties, the mutants and the decoys."
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ PLATFORMS = {
     "classroom50": Platform(
         title="Classroom 50",
         next_step="Commit it as CLASSROOM/autograders/ASSIGNMENT/ in your classroom50 repository, which "
-        f"publishes it. {_READABLE}",
+        "publishes it. Students can read all that is in it.",
         seconds=600,
         most_seconds=15 * 60,
         jobs=2,

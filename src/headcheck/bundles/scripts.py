@@ -117,7 +117,7 @@ ENTRYPOINT ["bash", "/opt/headcheck/source/run_autograder"]
 
 QUESTION = """\
 <pl-question-panel>
-  <p>Upload what the assignment asks for: test_@MODULE@.py, @MODULE@.py, or both. Zip a package.</p>
+  <p>Upload what the assignment asks for: @WORK@, your tests, or both. Zip any folders.</p>
   <pl-file-upload optional-file-patterns="*.py,*.ipynb,*.zip"></pl-file-upload>
 </pl-question-panel>
 <pl-submission-panel>

@@ -23,10 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--with", dest="packages", action="append", default=[], metavar="PACKAGE", help=text)
     text = "PrairieLearn: the name under which you will push the image"
     add("--image", default="YOUR-ACCOUNT/headcheck", metavar="NAME", help=text)
+    text = "Classroom 50: grade tests too, which lets students read the reference and the mutants"
+    add("--publish-answers", action="store_true", help=text)
 
 
 def run(arguments: argparse.Namespace) -> int:
     flags = {
-        name: getattr(arguments, name) for name in ("assignment", "seed", "time_limit", "packages", "image")
+        name: getattr(arguments, name)
+        for name in ("assignment", "seed", "time_limit", "packages", "image", "publish_answers")
     }
     return common.finish(api.bundle(arguments.platform, arguments.out, **flags), arguments)

@@ -11,17 +11,27 @@ from typing import Any
 
 from headcheck.course import modules
 from headcheck.course.assignment_file import find, id_of, settings_of
-from headcheck.course.implementations import entry_at, entry_in, read_implementation
+from headcheck.course.implementations import (
+    Implementation,
+    Imported,
+    entry_at,
+    entry_in,
+    read_implementation,
+    read_student_files,
+)
 from headcheck.course.modules import Files, bound_name, module_name, top_of
 from headcheck.course.patches import Curated, read_mutant
 from headcheck.course.points import Points, check_parts, read_points
 from headcheck.course.preloading import heavy_imports
+from headcheck.course.repository import Repository, layout_of, read_repository
 from headcheck.course.screening import sentences
-from headcheck.course.snapshot import model_suite, top_level_names
+from headcheck.course.snapshot import is_test_file, model_suite, top_level_names
 from headcheck.course.stubs import stub_files
 from headcheck.engine.cache import digest
 from headcheck.engine.model import Limits, Subject, Suite
 from headcheck.support.errors import UsageError
+from headcheck.support.files import read_bytes
+from headcheck.support.trees import is_under
 
 HINT_LEVELS = ("none", "function", "symptom", "witness")
 HELD_OUT = "held-out"  # the folder of the held-out properties, in the tree of the others
@@ -61,6 +71,7 @@ class Assignment:
     variables: tuple[tuple[str, str], ...] = ()  # of the environment, by name and value
     first: tuple[str, ...] = ()  # patterns for the properties whose failures are shown first
     server: Mapping[str, int] | None = None  # in a students' kit: how much of each kind it leaves out
+    repository: Repository | None = None  # with `student_files`
 
     @property
     def reference(self) -> str:
@@ -81,6 +92,10 @@ class Assignment:
     def is_package(self) -> bool:
         """Whether the reference is a package."""
         return f"{self.module}/__init__.py" in self.files
+
+    def work(self, decoy: str | None = None) -> dict[str, bytes]:
+        """The reference or a decoy, as a student would hand it in."""
+        return modules.encoded(self.decoys[decoy] if decoy else self.files)
 
     def on_disk(self, file: str) -> str:
         """The path of one of `files` from the folder that holds the reference, whose name may differ."""
@@ -163,10 +178,21 @@ class Assignment:
         """The properties, and then the held-out ones if there are any."""
         return [suite for suite in (self.suite, self.held_out_suite) if suite]
 
+    @property
+    def test_files(self) -> tuple[str, ...]:
+        """The files of the properties that are not held out."""
+        return self.suite.targets
+
+    @property
+    def held_out_files(self) -> tuple[str, ...]:
+        return self.held_out_suite.targets if self.held_out_suite else ()
+
     @cached_property
     def sentences(self) -> dict[tuple[str, str], str]:
         """The docstring of every property, held out or not, by file and function."""
-        return sentences({target: suite.files[target] for suite in self.suites for target in suite.targets})
+        return sentences(
+            {file: self.suites[-1].files[file] for file in self.test_files + self.held_out_files}
+        )
 
     @cached_property
     def slow_imports(self) -> tuple[str, ...]:
@@ -183,9 +209,84 @@ class Assignment:
         rules = self.threshold, self.blocks, self.importable, self.allowed, self.banned, self.limits
         scoring = self.points.unscored, self.points.parts, self.first
         decoys = {name: sorted(files.items()) for name, files in sorted(self.decoys.items())}
-        suites = [suite.digest for suite in self.suites]
+        suites = [
+            dataclasses.replace(suite, origin=None, executable=frozenset(), folders=()).digest
+            for suite in self.suites
+        ]
+        suites += [
+            digest(Path(path).stat().st_size) for path in self.suite.read_in_place if Path(path).exists()
+        ]
         code = self.module, sorted(self.files.items()), mutants, decoys
         return digest(code, suites, rules, scoring, self.variables)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepositoryAssignment(Assignment):
+    """One whose `files` are those of the instructor's student files that the tests reach, by import path."""
+
+    repository: Repository
+    imported: Imported
+    decoy_work: Mapping[str, dict[str, bytes]]
+
+    @property
+    def handed_in_as(self) -> str:
+        return " and ".join(self.repository.layout.student_files)
+
+    def on_disk(self, file: str) -> str:
+        return self.imported.paths[module_name(file)]
+
+    def work(self, decoy: str | None = None) -> dict[str, bytes]:
+        if decoy:
+            return self.decoy_work[decoy]
+        return self.repository.solution | {
+            self.on_disk(file): text.encode() for file, text in self.files.items()
+        }
+
+    @property
+    def stubs(self) -> Files:
+        """With an empty file or package for each of the student's that the tests do not import."""
+        stubs = {self.on_disk(file): text for file, text in super().stubs.items()}
+        own = self.repository.solution
+        for entry in self.repository.layout.student_files:
+            if (
+                entry in own
+                or f"{entry}/__init__.py" in own
+                or not any(is_under(path, [entry]) for path in stubs)
+            ):
+                stubs.setdefault(entry if entry in own else f"{entry}/__init__.py", "")
+        return stubs
+
+    @cached_property
+    def public_modules(self) -> dict[str, tuple[str, ...]]:
+        """Those that the course's own files import."""
+        importers, own = self.imported.importers, self.repository.solution
+        return {
+            module_name(file): modules.public_names(self.files, file)
+            for file in self.files
+            if importers[self.on_disk(file)] - own.keys()
+        }
+
+    @cached_property
+    def suite(self) -> Suite:
+        suite, tests = self.repository.suite, self.repository.layout.tests
+        # Installing the project would put the folders of its packages on the path.
+        roots = [self.imported.roots[self.on_disk(file)] for file in self.files]
+        roots = [*suite.import_roots, *(root for root in roots if root != tests)]
+        targets = self.test_files if self.independent else suite.targets
+        return dataclasses.replace(
+            suite, targets=targets, import_roots=tuple(dict.fromkeys(roots)), independent=self.independent
+        )
+
+    @cached_property
+    def held_out_suite(self) -> Suite | None:
+        if not (secret := self.repository.held_out):
+            return None
+        targets = tuple(path for path in sorted(secret) if is_test_file(path.rpartition("/")[2]))
+        return dataclasses.replace(self.suite, files={**self.suite.files, **secret}, targets=targets)
+
+    @property
+    def test_files(self) -> tuple[str, ...]:
+        return self.repository.test_files
 
 
 def _apply_rule(mutants: list[Curated], rule: dict[str, Any], path: Path) -> tuple[Curated, ...]:
@@ -221,6 +322,34 @@ def _variables(table: dict[str, Any]) -> tuple[tuple[str, str], ...]:
     return tuple(sorted((table.get("set", {}) | passed).items()))
 
 
+_Code = tuple[
+    Implementation, dict[str, Implementation], dict[str, Any]
+]  # the reference, decoys, and other fields
+
+
+def _read_modules(settings: dict[str, Any], decoys: list[Path], path: Path) -> _Code:
+    module, place = settings["module"], settings["reference"]
+    tests = [each for key in ("properties", "held_out.properties") if (each := settings.get(key))]
+    siblings = sibling_modules(place, module, tests)
+    reference = read_implementation(place, module, siblings)
+    others = {id_of(each, module): read_implementation(each, module, siblings) for each in decoys}
+    return reference, others, {"module": module, "siblings": siblings}
+
+
+def _read_repository(settings: dict[str, Any], decoys: list[Path], path: Path) -> _Code:
+    layout = layout_of(settings["reference"], settings["properties"], settings["student_files"], path)
+    answers = [*settings["files"], *settings["mutants"], *settings["held_out.mutants"], *decoys]
+    repository = read_repository(settings["reference"], layout, answers, settings.get("held_out.properties"))
+    reference, imported = read_student_files(repository, repository.solution, repository.root)
+    work = {
+        each.name: {name: read_bytes(file) for name, file in layout.paths_in(each).items()} for each in decoys
+    }
+    others = {each.name: read_student_files(repository, work[each.name], each)[0] for each in decoys}
+    names = [module_name(file) for found in (reference, *others.values()) for file in found.sources]
+    fields = {"module": names[0], "siblings": tuple(dict.fromkeys(map(top_of, names)))}
+    return reference, others, fields | {"repository": repository, "imported": imported, "decoy_work": work}
+
+
 def load_assignment(name_or_toml: str | Path = "heads") -> Assignment:
     """Read a built-in assignment by its name, or an assignment.toml or its folder. Raises UsageError."""
     path = find(str(name_or_toml))
@@ -229,19 +358,21 @@ def load_assignment(name_or_toml: str | Path = "heads") -> Assignment:
 
 def assignment_from(settings: dict[str, Any], path: Path) -> Assignment:
     """The assignment that has these settings, as `settings_of` gives them for the file at `path`."""
-    module, secret = settings["module"], {*settings["held_out.mutants"], *settings["held_out.decoys"]}
-    tests = [place for key in ("properties", "held_out.properties") if (place := settings.get(key))]
-    shared = (module, *sibling_modules(settings["reference"], module, tests))
-    reference = read_implementation(settings["reference"], module, shared[1:])
+    secret = {*settings["held_out.mutants"], *settings["held_out.decoys"]}
     patches, places = (settings[key] + settings[f"held_out.{key}"] for key in ("mutants", "decoys"))
+    kind: type[Assignment] = Assignment
+    read_code = _read_modules
+    if settings.get("student_files"):
+        kind, read_code = RepositoryAssignment, _read_repository
+    reference, decoys, fields = read_code(settings, places, path)
+    module, shared = fields["module"], (fields["module"], *fields["siblings"])
     mutants = [dataclasses.replace(read_mutant(p, reference, shared), held_out=p in secret) for p in patches]
-    decoys = {id_of(place, module): read_implementation(place, module, shared[1:]) for place in places}
     read = [pair for found in (reference, *decoys.values()) for pair in found.origins.items()]
     rule, hints, imports, limits = (settings.get(k, {}) for k in ("rule", "hints", "imports", "limits"))
     most = hints.get("most", "symptom")
-    assignment = Assignment(
-        name=settings.get("name", module),
-        module=module,
+    assignment = kind(
+        **fields,
+        name=settings.get("name") or (reference.place.name if "repository" in fields else module),
         path=path.absolute(),
         reference_path=reference.place,
         files=reference.sources,
@@ -251,7 +382,7 @@ def assignment_from(settings: dict[str, Any], path: Path) -> Assignment:
         example=settings.get("example"),
         mutants=_apply_rule(mutants, rule, path),
         decoys={name: decoy.sources for name, decoy in decoys.items()},
-        held_out_decoys=frozenset(id_of(place, module) for place in places if place in secret),
+        held_out_decoys=frozenset(id_of(place, settings["module"]) for place in places if place in secret),
         threshold=rule.get("threshold", 0.8),
         hint_level=min(hints.get("level", "symptom"), most, key=HINT_LEVELS.index),
         most_hints=most,
@@ -263,7 +394,6 @@ def assignment_from(settings: dict[str, Any], path: Path) -> Assignment:
         preload=tuple(imports.get("preload", ())),
         limits=Limits(**{"suite_seconds": 180.0} | limits),
         answers=tuple(p.resolve() for p in (*settings["files"], *(file for _, file in read), *patches)),
-        siblings=shared[1:],
         helpers=tuple(file.resolve() for name, file in read if top_of(module_name(name)) not in shared),
         held_out_properties=settings.get("held_out.properties"),
         banned=tuple(imports.get("banned", ())),

@@ -69,33 +69,48 @@ def id_of(place: Path, module: str) -> str:
     return place.parent.name if place.name == module else place.name
 
 
-def _members(place: Path, suffix: str, module: str) -> list[Path]:
-    """The mutants or decoys at a path. A decoy may be a package, or a folder that holds the module."""
+def _members(place: Path, suffix: str, module: str, student_files: list[str]) -> list[Path]:
+    """The mutants or decoys at a path. A decoy may be a package, or a folder that holds the work."""
     if not place.is_dir():
         return [place]
     if suffix != ".py":
         return sorted(place.glob(f"*{suffix}"))
+    if student_files:
+        return [
+            p
+            for p in (place, *sorted(place.iterdir()))
+            if any((p / entry).exists() for entry in student_files)
+        ]
     start = place / "__init__.py"
     if start.is_file() and start.stat().st_size:
         return [place]
     return [p for p in sorted(place.iterdir()) if (entry_at(p, module) if p.is_dir() else p.suffix == suffix)]
 
 
-def _listed(places: list[Path], suffix: str, module: str, skip: list[Path]) -> list[Path]:
-    found = [member for place in places for member in _members(place, suffix, module)]
+def _listed(
+    places: list[Path], suffix: str, module: str, skip: list[Path], student_files: list[str]
+) -> list[Path]:
+    found = [member for place in places for member in _members(place, suffix, module, student_files)]
     return [p for p in found if not p.name.startswith((".", "_")) and not any(map(p.samefile, skip))]
 
 
 def settings_of(path: Path) -> dict[str, Any]:
     """The settings over those that the file extends, with its mutants and decoys listed one by one."""
     settings = _read(path)
-    for key in ("module", "reference", "properties"):
+    student_files = settings.get("student_files", [])
+    if student_files:
+        settings["module"] = ""  # the tests' imports name the modules
+    for key in ("student_files" if student_files else "module", "reference", "properties"):
         if not settings.get(key):
             raise UsageError(f"{path}: {key} is missing")
     module, own, named = settings["module"], [*settings["files"], settings["reference"]], settings["mutants"]
     for key, suffix in (("mutants", ".toml"), ("decoys", ".py")):
-        secret = settings[f"held_out.{key}"] = _listed(settings[f"held_out.{key}"], suffix, module, own)
-        settings[key] = [file for file in _listed(settings[key], suffix, module, own) if file not in secret]
+        secret = settings[f"held_out.{key}"] = _listed(
+            settings[f"held_out.{key}"], suffix, module, own, student_files
+        )
+        settings[key] = [
+            file for file in _listed(settings[key], suffix, module, own, student_files) if file not in secret
+        ]
         ids: dict[str, Path] = {}
         for file in settings[key] + secret:
             if (other := ids.setdefault(id_of(file, module), file)) != file:

@@ -10,8 +10,7 @@ from headcheck.course import copies
 from headcheck.course.assignment import Assignment
 from headcheck.course.findings import FailureGroup, findings
 from headcheck.course.handin.obstacles import Obstacle, find_obstacles
-from headcheck.course.handin.prepare import prepared
-from headcheck.course.implementations import find_solution
+from headcheck.course.handin.prepare import prepare
 from headcheck.course.known import Known
 from headcheck.course.modules import encoded
 from headcheck.course.mutate import MutateResult, mutate
@@ -19,12 +18,12 @@ from headcheck.course.options import Options, runner_for
 from headcheck.course.points import function_of
 from headcheck.course.problems import ProblemKind
 from headcheck.course.screening import parsed, sentences
-from headcheck.course.snapshot import take_solution, take_suite
 from headcheck.course.verify import VerifyResult, not_written, verify
 from headcheck.engine.caching.reuse import Reuse
 from headcheck.engine.hunt import Verdict
 from headcheck.engine.model import Executor, Outcome, Plan, Role, Suite, file_of
 from headcheck.support.errors import HarnessError, UsageError
+from headcheck.support.names import fold
 
 _YOURS = "your tests"
 _NOT_HANDED_IN = (ProblemKind.NO_TESTS, ProblemKind.HANDED_BACK)
@@ -82,13 +81,15 @@ def _grade_tests(
     """Grade the tests that are the student's own. Also name the files whose copies had to count."""
     if not assignment.mutants:
         return mutate(assignment, executor, options, suite, _YOURS), []
+    course = assignment.suite.files if assignment.repository else {}
     copied, unexplained = copies.copies_of_properties(suite, assignment)
     example = copies.copies_of_the_example(suite, assignment)
     examples = {(file, node.name) for file, nodes in example.items() for node in nodes}
-    theirs = sentences(suite.files).keys() - {
+    theirs = sentences({file: data for file, data in suite.files.items() if file not in course}).keys() - {
         (file, node.name) for file, nodes in copied.items() for node in nodes
     }
-    if (copied and not theirs) or (untouched and examples and theirs <= examples):
+    nothing_new = not theirs and (copied or assignment.repository)
+    if nothing_new or (untouched and examples and theirs <= examples):
         verdicts = [
             (mutant, Verdict(mutant.id, "uncovered")) for mutant in assignment.mutants if mutant.graded
         ]
@@ -126,20 +127,19 @@ def check_folder(folder: Path, assignment: Assignment, executor: Executor, optio
     """Check a student's folder. Thread-safe. Raises UsageError past a limit, and HarnessError if we fail."""
     if not folder.is_dir():
         raise UsageError(f"{folder}: {'not a folder' if folder.exists() else 'no such folder'}")
-    verified = solution = own_code = None
-    groups: list[FailureGroup] = []
-    with prepared(folder, assignment) as work:
-        suite = take_suite(work.folder, assignment.module, confined=True)
-        if file := find_solution(work.folder, assignment.module, assignment.is_package):
-            solution = take_solution(file, assignment.module, within=work.folder, also=assignment.siblings)
-    if file is not None:
-        name = file.relative_to(work.folder).as_posix()
-        verified, groups = verify_work(assignment, executor, options, solution, name, student=True)
+    work, verified, own_code = prepare(folder, assignment), None, None
+    suite, solution, groups = work.suite, work.solution, list[FailureGroup]()
+    if solution is not None:
+        verified, groups = verify_work(assignment, executor, options, solution, work.name, student=True)
     if options.only:
         mutants = [
-            m for m in assignment.mutants if m.function.partition(".")[0] == options.only and not m.held_out
+            m
+            for m in assignment.mutants
+            if fold(m.function.partition(".")[0]) == fold(options.only) and not m.held_out
         ]
         assignment = dataclasses.replace(assignment, mutants=tuple(m for m in mutants if m.graded))
+    if assignment.repository and not assignment.points.tests:  # so its tests are not the work
+        assignment = dataclasses.replace(assignment, mutants=())
     untouched = verified is not None and verified.untouched
     graded, unexplained = _grade_tests(assignment, executor, options, suite, untouched)
     if graded.errors:

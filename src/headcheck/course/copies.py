@@ -53,7 +53,10 @@ def copies_of_properties(suite: Suite, assignment: Assignment) -> tuple[Copies, 
     unexplained = [
         file
         for file in found
-        if assignment.example and KIT_MARK not in suite.files[file] and file.rpartition("/")[2] not in names
+        if assignment.example
+        and not assignment.repository
+        and KIT_MARK not in suite.files[file]
+        and file.rpartition("/")[2] not in names
     ]
     return {file: nodes for file, nodes in found.items() if file not in unexplained}, unexplained
 

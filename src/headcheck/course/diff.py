@@ -7,10 +7,9 @@ from pathlib import Path
 from headcheck.course.assignment import Assignment
 from headcheck.course.check import check_folder
 from headcheck.course.documents import check_report
-from headcheck.course.implementations import find_solution
+from headcheck.course.handin.prepare import Work, prepare
 from headcheck.course.modules import module_name, top_of
 from headcheck.course.options import Options
-from headcheck.course.snapshot import take_solution
 from headcheck.course.view import CourseReport
 from headcheck.engine.model import Executor
 from headcheck.support.errors import UsageError
@@ -32,17 +31,19 @@ class DiffReport(Report):
             yield Code(f"{self['implementation']} is the same as the reference.")
 
 
-def _unified_diff(entry: Path, folder: Path, assignment: Assignment) -> str:
+def _unified_diff(work: Work, folder: Path, assignment: Assignment) -> str:
     """File by file. Of the student's helpers, only those that the reference has too are compared."""
-    taken = take_solution(entry, assignment.module, within=folder, also=assignment.siblings)
-    theirs = {path: data.decode() for path, data in taken.items() if path.endswith(".py")}
-    own = [path for path in theirs if top_of(module_name(path)) == assignment.module]
-    paths = sorted({*own, *assignment.files})
+    theirs, ours = (
+        {path: data.decode(errors="replace") for path, data in files.items() if path.endswith(".py")}
+        for files in (work.solution or {}, assignment.work())
+    )
+    own = [path for path in theirs if assignment.repository or top_of(module_name(path)) == assignment.module]
+    paths, beside = sorted({*own, *ours}), folder if assignment.repository else (folder / work.name).parent
     lines: list[str] = []
     for path in paths:
-        sides = theirs.get(path, "").splitlines(), assignment.files.get(path, "").splitlines()
+        sides = theirs.get(path, "").splitlines(), ours.get(path, "").splitlines()
         label = "the reference" if len(paths) == 1 else f"the reference's {path}"
-        lines += difflib.unified_diff(*sides, str(entry.parent / path), label, lineterm="")
+        lines += difflib.unified_diff(*sides, str(beside / path), label, lineterm="")
     return "\n".join(lines)
 
 
@@ -50,9 +51,10 @@ def diff(folder: Path, assignment: Assignment, executor: Executor, options: Opti
     """Check the folder, and compare its implementation with the reference if it passes."""
     if not assignment.diff or assignment.server is not None:
         raise UsageError(f"{assignment.path}: this assignment does not show its reference")
-    if (file := find_solution(folder, assignment.module, assignment.is_package)) is None:
-        cause = f"there is no {assignment.module}.py in it" if folder.is_dir() else "no such folder"
-        raise UsageError(f"{folder}: {cause}")
+    if not folder.is_dir():
+        raise UsageError(f"{folder}: no such folder")
+    if (work := prepare(folder, assignment)).solution is None:
+        raise UsageError(f"{folder}: there is no {assignment.handed_in_as} in it")
     result = check_folder(folder, assignment, executor, options)
     return DiffReport(
         {
@@ -60,8 +62,8 @@ def diff(folder: Path, assignment: Assignment, executor: Executor, options: Opti
             "version": 1,
             "assignment": assignment.name,
             "passed": result.passed,
-            "implementation": str(file),
+            "implementation": str(folder / work.name),
             "check": check_report(result),
-            "diff": _unified_diff(file, folder, assignment) if result.passed else None,
+            "diff": _unified_diff(work, folder, assignment) if result.passed else None,
         }
     )

@@ -35,7 +35,14 @@ def _property(found: Property, number: int) -> Document:
         if found.failure == FailureKind.BANNED:
             reason = found.reason
         found = Property(
-            f"held-out {number}", HELD_OUT, "", found.passed, found.unwritten, reason, failure=found.failure
+            f"held-out {number}",
+            HELD_OUT,
+            "",
+            found.passed,
+            found.unwritten,
+            reason,
+            failure=found.failure,
+            obstacle=found.obstacle,
         )
     return {
         "name": found.name,
@@ -49,6 +56,7 @@ def _property(found: Property, number: int) -> Document:
         "actual": found.actual,
         "held_out": found.file == HELD_OUT,
         "failure": found.failure and found.failure.value,
+        "obstacle": found.obstacle,
     }
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from headcheck.course.assignment import Assignment
 from headcheck.course.known import Known
-from headcheck.course.modules import encoded
 from headcheck.course.patches import Curated
 from headcheck.course.points import function_of, matches
 from headcheck.course.subjects import CallGraph, subjects
@@ -132,7 +131,7 @@ def _known_fault(group: FailureGroup, result: VerifyResult, known: Known) -> Cur
     assignment, lead = result.assignment, group.properties[0]
     about = subjects(assignment)
     where = lead.file, function_of(lead.name)
-    reach = CallGraph(assignment, encoded(assignment.files)).reach(*where, about.get(where, ""))
+    reach = CallGraph(assignment, assignment.work()).reach(*where, about.get(where, ""))
     failing = {found.id: found for found in result.properties if not found.passed}
     kin = [p for p in group.properties if p.file == lead.file]
     needed = {p.id for p in kin if about.get((p.file, function_of(p.name))) == about.get(where)}

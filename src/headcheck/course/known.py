@@ -43,16 +43,23 @@ class Known:
             return found[0]
 
     def _runner(self, *files: str) -> Runner:
-        suite = dataclasses.replace(self.assignment.suites[-1], targets=files)
+        secret = not {*files}.isdisjoint(self.assignment.held_out_files)
+        suite = dataclasses.replace(
+            self.assignment.suites[-1 if secret else 0], targets=files, independent=False
+        )
         return runner_for(self.assignment, self.executor, self.options, suite)
 
     def cases(self) -> dict[str, str]:
         """The name of each case of every property, by its id. Empty if they cannot be collected."""
 
         def collect() -> dict[str, str]:
-            files = [file for suite in self.assignment.suites for file in suite.targets]
-            record = self._runner(*files).run(REFERENCE, Plan(collect_only=True))
-            return {} if record.failure else {test: record.name(test) for test in record.collected}
+            records = [
+                self._runner(*suite.targets).run(REFERENCE, Plan(collect_only=True))
+                for suite in self.assignment.suites
+            ]
+            if any(record.failure for record in records):
+                return {}
+            return {test: record.name(test) for record in records for test in record.collected}
 
         return dict(self._once(collect, "cases"))
 

@@ -46,8 +46,8 @@ def source_of(node: ast.ImportFrom, path: str) -> str:
     return ".".join([*above, *filter(None, [node.module])])
 
 
-def imported_names(source: str) -> Iterator[str]:
-    """The absolute names that a source imports. `from a import b` gives both `a` and `a.b`."""
+def imported_names(source: str, path: str = "") -> Iterator[str]:
+    """What a source imports, relatively too if it has a `path`. `from a import b` gives a and a.b."""
     try:
         tree = parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -55,8 +55,12 @@ def imported_names(source: str) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+        elif (
+            isinstance(node, ast.ImportFrom)
+            and (path or not node.level)
+            and (origin := source_of(node, path))
+        ):
+            yield from (origin, *(f"{origin}.{alias.name}" for alias in node.names))
 
 
 def stored_names(node: ast.AST) -> list[str]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headcheck.course.assignment import Assignment
 from headcheck.course.assignment_file import built_in
-from headcheck.course.placing import with_solution, without_own_code
+from headcheck.course.placing import in_repository, with_solution, without_own_code
+from headcheck.course.repository import carried
 from headcheck.engine.cache import Cache, package_folder
 from headcheck.engine.model import (
     TEXT_TABLES,
@@ -57,7 +59,10 @@ def _hidden(assignment: Assignment, from_tests: bool) -> tuple[str, ...]:
     paths += [impl / "fast", *(impl / f"{name}.py" for name in built_in())]  # `fast` is a whole `pool`
     if from_tests:
         paths += [package_folder("headcheck.oracles"), *(properties / name for name in built_in())]
-    if from_tests or not assignment.properties.resolve().is_relative_to(properties.resolve()):
+    if repository := assignment.repository:  # its tests are handed out, and its large files are read in place
+        paths += [repository.root / name for name in repository.solution]
+        paths += [repository.root / Path(name).parent / "__pycache__" for name in repository.solution]
+    elif from_tests or not assignment.properties.resolve().is_relative_to(properties.resolve()):
         place = assignment.properties
         paths += [(place if place.is_dir() else place.parent) / name for name in assignment.suite.files]
     paths += filter(None, [assignment.held_out_properties])
@@ -74,19 +79,28 @@ def runner_for(
 ) -> Runner:
     """Set the engine up to run a suite on the reference, or on `solution`."""
     subject = assignment.subject
-    ours = student != Role.TESTS and all(
-        assignment.suites[-1].files.get(name) == suite.files.get(name, b"") for name in suite.targets
-    )
-    if not ours:
-        suite = without_own_code(assignment, suite)
-    if solution is not None:
-        suite, subject = with_solution(assignment, suite, solution)
-        subject = dataclasses.replace(subject, banned=assignment.banned if ours else ())
+    course = assignment.suites[-1].files
+    ours = student != Role.TESTS and all(course.get(name) == suite.files.get(name) for name in suite.targets)
+    if assignment.repository:
+        suite = carried(suite) if getattr(executor, "remote", False) else suite
+        suite, subject = in_repository(assignment, suite, solution, concealed=student == Role.TESTS)
+    else:
+        ours = ours and suite.files.keys() >= {*suite.targets}
+        suite = suite if ours else without_own_code(assignment, suite)
+        if solution is not None:
+            suite, subject = with_solution(assignment, suite, solution)
+    if solution is not None and ours:
+        subject = dataclasses.replace(subject, banned=assignment.banned)
 
     hidden = {role: _hidden(assignment, from_tests=role == Role.TESTS) for role in Role}
     base = options.policy
     policies = (
-        {role: dataclasses.replace(base, hidden=base.hidden + hidden[role]) for role in hidden}
+        {
+            role: dataclasses.replace(
+                base, hidden=base.hidden + hidden[role], readable=assignment.suite.read_in_place
+            )
+            for role in hidden
+        }
         if base
         else {}
     )

@@ -11,6 +11,7 @@ from headcheck.course.assignment import HELD_OUT, Assignment, load_assignment
 from headcheck.course.assignment_file import FILENAME, settings_of
 from headcheck.course.modules import encoded
 from headcheck.course.points import matches
+from headcheck.course.repository import carried
 from headcheck.support.errors import HarnessError, UsageError
 from headcheck.support.files import read_bytes, read_toml, write_atomic
 
@@ -20,7 +21,7 @@ Contents = Literal["kit", "public", "whole"]
 
 def left_out_of_a_kit(assignment: Assignment) -> dict[str, int]:
     """How many graded mutants and held-out properties there are."""
-    secret = [file for file, _ in assignment.sentences if file not in assignment.suite.targets]
+    secret = [file for file, _ in assignment.sentences if file in assignment.held_out_files]
     return {"mutants": sum(mutant.graded for mutant in assignment.mutants), "properties": len(secret)}
 
 
@@ -41,13 +42,23 @@ class _Copy:
         table = self.settings["held_out"] if held_out else self.settings
         table.setdefault(kind, []).append(path)
 
-    def add_code(self, folder: str, code: dict[str, bytes]) -> None:
+    def add_code(self, folder: str, code: dict[str, bytes], everything: bool) -> None:
         """Add the reference, or what stands for it, with the properties and what students are given."""
         assignment, place = self.assignment, self.assignment.properties
-        self.add(folder, code)
-        self.settings["reference"] = f"{folder}/{assignment.module}{'' if assignment.is_package else '.py'}"
-        self.add("properties", dict(assignment.suite.files))
-        self.settings["properties"] = "properties" if place.is_dir() else f"properties/{place.name}"
+        if repository := assignment.repository:
+            course = carried(repository.suite).files if everything else repository.to_hand_out()
+            self.add("repository", {**course, **code})
+            self.settings |= {
+                "reference": "repository",
+                "properties": f"repository/{repository.layout.tests}",
+            }
+            self.settings |= {"name": assignment.name, "student_files": list(repository.layout.student_files)}
+            del self.settings["module"]
+        else:
+            self.add(folder, code)
+            self.settings["reference"] = f"{folder}/{assignment.handed_in_as}"
+            self.add("properties", dict(assignment.suite.files))
+            self.settings["properties"] = "properties" if place.is_dir() else f"properties/{place.name}"
         for key, path in (("contract", assignment.contract), ("example", assignment.example)):
             if path:
                 self.settings[key] = key + path.suffix
@@ -63,19 +74,26 @@ class _Copy:
                     edit["file"] = file  # as the copy has it
                 self.add("mutants", {path.name: tomli_w.dumps(patch).encode()})
                 self.list_as("mutants", f"mutants/{path.name}", mutant.held_out)
-        for name, files in assignment.decoys.items():
+        for name in assignment.decoys:
             if held_out or name not in assignment.held_out_decoys:
-                self.add(f"decoys/{name}/{name}", encoded(files))  # a folder is read as a list of decoys
+                self.add(
+                    f"decoys/{name}/{name}", assignment.work(name)
+                )  # a folder is read as a list of decoys
                 self.list_as("decoys", f"decoys/{name}", name in assignment.held_out_decoys)
 
     def add_held_out_properties(self) -> None:
-        if (suite := self.assignment.held_out_suite) and (place := self.assignment.held_out_properties):
-            self.files |= {
-                name: data for name, data in suite.files.items() if name.startswith(f"{HELD_OUT}/")
-            }
-            self.settings["held_out"]["properties"] = (
-                HELD_OUT if place.is_dir() else f"{HELD_OUT}/{place.name}"
+        assignment, table = self.assignment, self.settings["held_out"]
+        if not ((suite := assignment.held_out_suite) and (place := assignment.held_out_properties)):
+            return
+        secret = {name: data for name, data in suite.files.items() if name not in assignment.suite.files}
+        if repository := assignment.repository:
+            self.add(
+                HELD_OUT,
+                {name.removeprefix(f"{repository.layout.tests}/"): data for name, data in secret.items()},
             )
+        else:
+            self.files |= secret
+        table["properties"] = HELD_OUT if place.is_dir() or repository else f"{HELD_OUT}/{place.name}"
 
     def forget_what_is_held_out(self) -> None:
         """Keep only the patterns that match something public, so that none names a held-out thing."""
@@ -87,7 +105,7 @@ class _Copy:
         }
         if assignment.held_out_suite is None:
             return
-        public = [(file, name) for file, name in assignment.sentences if file in assignment.suite.targets]
+        public = [(file, name) for file, name in assignment.sentences if file in assignment.test_files]
 
         def fitting(patterns: tuple[str, ...]) -> list[str]:
             return [pattern for pattern in patterns if any(matches([pattern], *each) for each in public)]
@@ -123,8 +141,15 @@ def _require_alike(files: dict[str, bytes], assignment: Assignment, contents: Co
             cause = str(error).replace(f"{Path(folder, FILENAME)}: ", "")
             which = "its copy" if contents == "whole" else "without its held-out parts, it"
             raise UsageError(f"{assignment.path}: {which} cannot be used: {cause}") from None
-        differs = contents == "whole" and copy.fingerprint != assignment.fingerprint
-        if differs or copy.suite.files != assignment.suite.files:
+        if assignment.repository:  # its large files are carried now, and what nothing names may be left out
+            differs = contents == "whole" and (copy.files, copy.sentences) != (
+                assignment.files,
+                assignment.sentences,
+            )
+        else:
+            differs = contents == "whole" and copy.fingerprint != assignment.fingerprint
+            differs = differs or copy.suite.files != assignment.suite.files
+        if differs:
             raise HarnessError(f"{assignment.path}: its copy would not grade as it does")
 
 
@@ -136,10 +161,10 @@ def pack(assignment: Assignment, contents: Contents) -> dict[str, bytes]:
     else:
         copy.forget_what_is_held_out()
     if contents == "kit":
-        copy.add_code("stubs", encoded(assignment.stubs))
+        copy.add_code("stubs", encoded(assignment.stubs), everything=False)
         copy.make_a_kit()
     else:
-        copy.add_code("solution", encoded(assignment.files))
+        copy.add_code("solution", assignment.work(), everything=contents == "whole")
         copy.add_mutants_and_decoys(held_out=contents == "whole")
     settings: dict[str, Any] = {key: value for key, value in copy.settings.items() if value != {}}
     files = copy.files | {FILENAME: tomli_w.dumps(settings).encode()}

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from headcheck.course.assignment import Assignment
 from headcheck.course.modules import defined_names, entry_path, module_name, top_of
-from headcheck.course.snapshot import alias_source, is_part_of_package, top_level_names
+from headcheck.course.snapshot import alias_source, is_part_of_package, is_test_file, top_level_names
 from headcheck.engine.compiling import parse
 from headcheck.engine.model import HELPER, SOLUTION, Subject, Suite
 
@@ -33,6 +33,33 @@ def with_solution(
     return (
         dataclasses.replace(suite, files=tree, import_roots=(*suite.import_roots, SOLUTION)),
         Subject(forwarders, paths, blocks=assignment.blocks, entry=assignment.module),
+    )
+
+
+def in_repository(
+    assignment: Assignment, suite: Suite, solution: Mapping[str, bytes] | None, concealed: bool
+) -> tuple[Suite, Subject]:
+    """A repository's tree with one version of the student's files, and that as the code under test.
+
+    Without a `solution` it is the reference, which is `concealed` from a student's tests by having no files.
+    """
+    assert assignment.repository is not None
+    layout, subject = assignment.repository.layout, assignment.subject
+    if solution is not None:
+        student_files = tuple(path for path in solution if not is_test_file(path.rpartition("/")[2]))
+        tree = dataclasses.replace(suite, files={**suite.files, **solution})
+        return tree, Subject(
+            {}, student_files=student_files or layout.student_files, uninstalled=tuple(subject.modules)
+        )
+    if concealed:  # its data stays. A module beside the tests may need those before pytest has found them
+        data = {path: content for path, content in assignment.work().items() if not path.endswith(".py")}
+        roots = assignment.suite.import_roots
+        if f"{layout.tests}/__init__.py" not in suite.files:
+            roots += (layout.tests,)
+        return dataclasses.replace(suite, files={**suite.files, **data}, import_roots=roots), subject
+    paths = {module_name(file): assignment.on_disk(file) for file in assignment.files}
+    return dataclasses.replace(suite, files={**suite.files, **assignment.work()}), Subject(
+        subject.modules, paths
     )
 
 

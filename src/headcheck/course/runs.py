@@ -5,6 +5,7 @@ from pathlib import Path
 
 from headcheck.course.assignment import HINT_LEVELS, Assignment
 from headcheck.course.assignment_file import built_in
+from headcheck.course.handin.prepare import prepare
 from headcheck.course.implementations import entry_at
 from headcheck.course.options import Options
 from headcheck.course.snapshot import model_suite, take_solution, take_suite
@@ -63,6 +64,10 @@ def suite_at(path: Path | None, assignment: Assignment) -> tuple[Suite | None, b
     """The tests at `path`, and whether they are the instructor's. None stands for all the properties."""
     if path is None or (path.exists() and names_properties(path, assignment.properties)):
         return None, True
+    if assignment.repository:
+        if not path.is_dir():
+            raise UsageError(f"{path}: this assignment takes a whole repository")
+        return prepare(path, assignment).suite, False
     if path.is_file() and names_properties(path.parent, assignment.properties):
         return model_suite(path, assignment.module, assignment.independent), True
     return take_suite(path, assignment.module), False
@@ -70,6 +75,10 @@ def suite_at(path: Path | None, assignment: Assignment) -> tuple[Suite | None, b
 
 def solution_at(path: Path, assignment: Assignment) -> tuple[Path, dict[str, bytes]]:
     """The entry and the files of the implementation that a file, a package or its folder stands for."""
+    if assignment.repository:
+        if not (path.is_dir() and (solution := prepare(path, assignment).solution)):
+            raise UsageError(f"{path}: not a repository with {assignment.handed_in_as}")
+        return path, solution
     entry = entry_at(path, assignment.module) or path / f"{assignment.module}.py"
     if entry.is_file() and entry.suffix != ".py":
         raise UsageError(f"{entry}: an implementation is a .py file or a package")

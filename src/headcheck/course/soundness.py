@@ -95,9 +95,7 @@ def _as_graded(assignment: Assignment, options: Options) -> Options:
 def _own_code(assignment: Assignment, executor: Executor, options: Options) -> CheckResult:
     """Check the reference as if a student had handed it in."""
     with tempfile.TemporaryDirectory(prefix="headcheck-") as folder:
-        write_files(
-            {PurePosixPath(name): data for name, data in encoded(assignment.files).items()}, Path(folder)
-        )
+        write_files({PurePosixPath(name): data for name, data in assignment.work().items()}, Path(folder))
         return check_folder(Path(folder), dataclasses.replace(assignment, mutants=()), executor, options)
 
 
@@ -133,12 +131,12 @@ def examine(assignment: Assignment, executor: Executor, options: Options) -> Ite
     own = _own_code(assignment, executor, as_graded)
     reference = own.verify
     if reference is None or not reference.passed:  # tell a wrong reference from one that is handed in badly
-        reference = verify(assignment, executor, options, encoded(assignment.files))
+        reference = verify(assignment, executor, options, assignment.work())
     warnings = [*_lopsided_points(reference), *_open_bans(assignment)]
     yield Criterion("the model suite passes on the reference", _faults(reference), warnings)
     decoys = [
-        verify(assignment, executor, options, encoded(files), f"decoy {name}")
-        for name, files in assignment.decoys.items()
+        verify(assignment, executor, options, assignment.work(name), f"decoy {name}")
+        for name in assignment.decoys
     ]
     yield from (Criterion(f"the model suite passes on {d.implementation}", _faults(d)) for d in decoys)
     if any(result.problem for result in (reference, *decoys)):

@@ -31,20 +31,23 @@ class StartReport(Report):
         yield from (Gap(), Code(f"Next: {self['next']}"))
 
 
-def starting_files(assignment: Assignment) -> dict[str, str]:
+def starting_files(assignment: Assignment) -> dict[str, str | bytes]:
     """The text of each file that a student starts from, by its path."""
     module = assignment.module
     plain = _PLAIN_EXAMPLE.format(module=module, name=next(iter(assignment.public), "__name__"))
-    files = {
-        **assignment.stubs,
-        f"test_{module}.py": read_text(assignment.example) if assignment.example else plain,
-    }
+    files: dict[str, str | bytes] = dict(assignment.stubs)
+    if repository := assignment.repository:
+        files |= repository.to_hand_out()
+        if assignment.example:
+            files[f"{repository.layout.tests}/test_mine.py"] = read_text(assignment.example)
+    else:
+        files[f"test_{module}.py"] = read_text(assignment.example) if assignment.example else plain
     if assignment.contract:
         files[f"contract{assignment.contract.suffix}"] = read_text(assignment.contract)
     return files
 
 
-def write_missing(folder: Path, files: Mapping[str, str]) -> list[dict[str, object]]:
+def write_missing(folder: Path, files: Mapping[str, str | bytes]) -> list[dict[str, object]]:
     """Write those of the files that are not there yet, and say of each whether it was written."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder}: not a folder")

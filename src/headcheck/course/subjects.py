@@ -109,9 +109,7 @@ def subjects(assignment: Assignment) -> dict[tuple[str, str], str]:
 def properties_of(name: str, assignment: Assignment) -> set[tuple[str, str]]:
     """The properties that are about one function, class or part. Raises UsageError if there are none."""
     about = {
-        where: subject
-        for where, subject in subjects(assignment).items()
-        if where[0] in assignment.suite.targets
+        where: subject for where, subject in subjects(assignment).items() if where[0] in assignment.test_files
     }
     parts = {where: assignment.points.part_of(*where) for where in about}
     mentions = {(file, test): _mentioned(node) for file, test, node in _definitions(assignment.suite.files)}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from typing import Any
 
-from headcheck.course.assignment import HELD_OUT, Assignment
+from headcheck.course.assignment import Assignment
 from headcheck.course.known import Known
 from headcheck.course.options import Options, runner_for
 from headcheck.course.points import Judged, function_of, score
@@ -60,11 +60,7 @@ class Property:
     obstacle: str | None = None  # what kept it from a verdict: "import", "file", "refused" or "not-run"
     id: str = field(default="", compare=False)  # the engine's
     counts: bool = True  # false for a case that the reference does not have
-
-    @property
-    def held_out(self) -> bool:
-        """Whether students are told only that it holds or fails."""
-        return self.file.startswith(f"{HELD_OUT}/")
+    held_out: bool = False  # students are told only that it holds or fails
 
 
 @dataclass(frozen=True)
@@ -157,7 +153,15 @@ def _properties(records: list[Record], known: Known, problem: str | None) -> lis
     for test, name in (cases | heard).items():
         file, name = file_of(test), name.partition("::")[2] or name
         sentence = known.assignment.sentences.get((file, function_of(name)), "")
-        blank = Property(name, file, sentence, False, id=test, counts=test in cases)
+        blank = Property(
+            name,
+            file,
+            sentence,
+            False,
+            id=test,
+            counts=test in cases,
+            held_out=file in known.assignment.held_out_files,
+        )
         places = [place for place in (*enclosing(test), SESSION) if place in outcomes]
         if places and (places[0] == test or not problem):
             found.append(_judged(blank, outcomes[places[0]]))
@@ -190,7 +194,15 @@ def _sweep(reuse: Reuse, shard: Runner, plan: Plan) -> Record:
 def not_written(assignment: Assignment, options: Options, name: str) -> VerifyResult:
     """The result for the untouched stubs, which needs no run."""
     properties = [
-        Property(test, file, sentence, False, unwritten=True, reason="not written yet")
+        Property(
+            test,
+            file,
+            sentence,
+            False,
+            unwritten=True,
+            reason="not written yet",
+            held_out=file in assignment.held_out_files,
+        )
         for (file, test), sentence in assignment.sentences.items()
         if assignment.points.scores(file, test)
     ]
@@ -215,7 +227,8 @@ def verify(
     shards = []
     for suite in assignment.suites:
         if wanted is not None:
-            suite = replace(suite, targets=tuple(sorted({file for file, _ in wanted} & {*suite.targets})))
+            files = {file for file, _ in wanted if suite is assignment.suite}
+            suite = replace(suite, targets=tuple(sorted(files)))
         if suite.targets:
             runner = runner_for(assignment, executor, options, suite, solution, role)
             reuse = Reuse(runner, options.cache, assignment.fingerprint, by_function=solution is not None)

@@ -184,7 +184,10 @@ def opened(
     entries = read_roster(roster, date_order) if roster else None
     ids = {entry.person.canvas_id or entry.person.student_id for entry in entries or ()}
     ours = frozenset(path.resolve() for path in (out, *sheets))
-    with open_class(source, assignment.module, ours, ids) as found:
+    names = [assignment.module]
+    if assignment.repository:
+        names = [Path(entry).stem for entry in assignment.repository.layout.student_files]
+    with open_class(source, names, ours, ids) as found:
         students, notes = enrol(found.submissions, entries, due)
         sheet = overrides or (store.overrides if store.overrides.exists() else None)
         decisions, unread = read_overrides(sheet, students) if sheet else ({}, [])

@@ -42,9 +42,9 @@ def _tests_lines(check: Document, marks: Marks, weights: Points) -> list[str]:
     return lines
 
 
-def _implementation_lines(verify: Document | None, marks: Marks, weights: Points, module: str) -> list[str]:
+def _implementation_lines(verify: Document | None, marks: Marks, weights: Points) -> list[str]:
     earned, most = marks.implementation, weights.implementation
-    heading = f"Implementation of {module}: {earned:g} of {most:g}."
+    heading = f"Implementation: {earned:g} of {most:g}."
     if verify is None or verify.get("problem"):
         return [heading, "  No property could be checked." if verify else "  None was found."]
     held, counted = verify.get("held"), verify.get("counted")
@@ -60,12 +60,12 @@ def _implementation_lines(verify: Document | None, marks: Marks, weights: Points
     return [heading, f"  {why} = {earned:g}."]
 
 
-def points_lines(check: Document, marks: Marks, weights: Points, module: str) -> list[str]:
+def points_lines(check: Document, marks: Marks, weights: Points) -> list[str]:
     """How the points came about, in sums that can be checked by hand."""
     lines = _tests_lines(check, marks, weights)
     if weights.implementation:
         both = bool(lines)
-        lines += _implementation_lines(check["verify"], marks, weights, module)
+        lines += _implementation_lines(check["verify"], marks, weights)
         if both:
             lines.append(f"Together: {marks.tests:g} + {marks.implementation:g} = {marks.points:g}.")
     return lines
@@ -86,9 +86,7 @@ def _override_line(row: GradeRow) -> str:
     return f"Your instructor {how}{': ' + reason if reason else '.'}"
 
 
-def feedback(
-    row: GradeRow, check: Document | None, details: str, weights: Points, title: str, module: str
-) -> str:
+def feedback(row: GradeRow, check: Document | None, details: str, weights: Points, title: str) -> str:
     """The student's text file. `details` is the rendering of their check report."""
     if row.points is None:
         result = ["Not graded yet."]
@@ -101,7 +99,7 @@ def feedback(
                 f"Part of your work could not be marked, so your instructor decides. {row.problem}",
                 "So far:",
             ]
-        result += points_lines(check, row.marks, weights, module)
+        result += points_lines(check, row.marks, weights)
     elif row.status == "missing":
         result.append("No submission was found under your name.")
     elif row.status == "refused":

@@ -88,6 +88,10 @@ class Checker:
             "mutate": ("test_control.py", f"import {module}\n\ndef test_control():\n    assert {module}\n"),
             "verify": (f"{module}.py", ""),
         }
+        if (
+            assignment.repository
+        ):  # no import is tried ahead of its tests, and a failed one is left for review
+            self._untried = {}
         self._lock = threading.Lock()
 
     def __call__(self, folder: Path) -> Document:
@@ -136,4 +140,5 @@ def grader_for(assignment: Assignment, executor: Executor, options: Options) -> 
         },
         check=Checker(assignment, executor, options),
         render=check_text,
+        layout=assignment.repository.layout if assignment.repository else None,
     )

@@ -21,6 +21,8 @@ MAX_WRAPPERS = 4
 Shape = Literal["plain", "canvas", "moodle", "gradescope"]
 
 _PROJECT_FOLDERS = {"test", "tests", "src", "python"}
+_REPOSITORY_FILES = {"pyproject.toml", "setup.py", "requirements.txt", "uv.lock", "README.md"}
+_STUDENTS_FILE = re.compile(r"test_.*\.py|.*\.ipynb")
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,14 @@ class Download:
 
 @contextmanager
 def open_class(
-    path: Path, module: str, skip: frozenset[Path] = frozenset(), canvas_ids: Collection[str] = ()
+    path: Path,
+    modules: Collection[str],
+    skip: frozenset[Path] = frozenset(),
+    canvas_ids: Collection[str] = (),
 ) -> Iterator[Download]:
     """The class at `path`, without the resolved paths in `skip`. It can be read until the block ends.
 
+    `modules` name the implementation, or each of a repository's student files.
     `canvas_ids` are those on the roster, which settle a file name that can be read in two ways.
     """
     with ExitStack() as stack:
@@ -48,7 +54,7 @@ def open_class(
                 root = tree.open_zip(path.stem, stack.enter_context(path.open("rb")), stack)
             else:
                 raise UsageError(f"{path}: no such folder or zip")
-            found = _read_class(root, module, stack, path.is_file(), canvas_ids)
+            found = _read_class(root, modules, stack, path.is_file(), canvas_ids)
         except Damaged as why:
             raise UsageError(f"{path}: {why}") from None
         except OSError as error:
@@ -64,7 +70,7 @@ def open_class(
 
 
 def _read_class(
-    root: Folder, module: str, stack: ExitStack, packed: bool, canvas_ids: Collection[str]
+    root: Folder, modules: Collection[str], stack: ExitStack, packed: bool, canvas_ids: Collection[str]
 ) -> Download:
     notes = []
     for _ in range(MAX_WRAPPERS + 1):
@@ -72,16 +78,16 @@ def _read_class(
         hidden = [name for name in clutter if name not in ("__MACOSX", ".DS_Store") and name[:2] != "._"]
         notes += [f"Ignored: {listed(hidden)}."] if hidden else []
         shape = _shape(nodes)
-        inner = _wrapped_class(nodes, module, stack, packed) if shape == "plain" else None
+        inner = _wrapped_class(nodes, modules, stack, packed) if shape == "plain" else None
         if inner is None:
             break
-        notes += [_stray(node) for node in nodes if not _may_be_work(node, module)]
+        notes += [_stray(node) for node in nodes if not _may_be_work(node, modules)]
         root = inner
     submissions, rest = _by_platform(shape, nodes, canvas_ids)
-    if any(_is_project_file(node, module) for node in rest) and _is_one_project(nodes, module):
+    if _is_one_project(nodes, modules):
         return Download(shape, [], notes)
     for node in rest:
-        if _may_be_work(node, module):
+        if _may_be_work(node, modules):
             submissions.append(_plain(node))
         else:
             notes.append(_stray(node))
@@ -116,27 +122,36 @@ def _by_platform(
     return [], nodes
 
 
-def _is_project_file(node: Node, module: str) -> bool:
-    return split_version(node.name)[0] in (f"{module}.py", f"test_{module}.py", "conftest.py", "__init__.py")
+def _is_project_file(node: Node, modules: Collection[str]) -> bool:
+    names = [name for stem in modules for name in (f"{stem}.py", f"test_{stem}.py")]
+    return split_version(node.name)[0] in (*names, "conftest.py", "__init__.py")
 
 
-def _is_one_project(nodes: list[Node], module: str) -> bool:
-    """Whether these are one student's files, with nothing among them that could be another's."""
-    return (
-        not any(
-            node.name not in (module, *_PROJECT_FOLDERS)
-            if isinstance(node, Folder)
-            else tree.ARCHIVE.search(node.name)
-            for node in nodes
-        )
-        and _shape(nodes) == "plain"
-    )
+def _is_one_project(nodes: list[Node], modules: Collection[str]) -> bool:
+    """Whether these are one student's files or repository, with nothing among them that is another's."""
+    ours = {*modules, *_PROJECT_FOLDERS}
+    if _shape(nodes) != "plain" or not any(
+        _is_project_file(node, modules) or node.name in ours for node in nodes
+    ):
+        return False
+    return not any(_holds_work(node, modules) for node in nodes if node.name not in ours)
 
 
-def _may_be_work(node: Node, module: str) -> bool:
+def _holds_work(node: Node, modules: Collection[str], depth: int = 3) -> bool:
+    """Whether it is an archive, or a folder with tests, a notebook or the assignment's module in it."""
+    if not isinstance(node, Folder):
+        return bool(tree.ARCHIVE.search(node.name)) and depth > 1
+    inside = tree.without_clutter(node.children())[0]
+    names = [each.name for each in inside]
+    if any(name.removesuffix(".py") in modules or _STUDENTS_FILE.fullmatch(name) for name in names):
+        return node.name not in ("notebooks", "scripts")
+    return depth > 1 and any(_holds_work(each, modules, depth - 1) for each in inside)
+
+
+def _may_be_work(node: Node, modules: Collection[str]) -> bool:
     if isinstance(node, Folder):
         return True
-    if "/" in node.name or _is_project_file(node, module):
+    if "/" in node.name or _is_project_file(node, modules):
         return False
     if isinstance(node, Unusable) and "." not in node.name:
         return True  # a link to a folder
@@ -145,10 +160,10 @@ def _may_be_work(node: Node, module: str) -> bool:
 
 
 def _wrapped_class(
-    nodes: list[Node], module: str, stack: ExitStack, packed: bool, depth: int = 0
+    nodes: list[Node], modules: Collection[str], stack: ExitStack, packed: bool, depth: int = 0
 ) -> Folder | None:
     """The only folder or zip among `nodes`, if it holds the class and is not itself one student's work."""
-    candidates = [node for node in nodes if _may_be_work(node, module)]
+    candidates = [node for node in nodes if _may_be_work(node, modules)]
     if len(candidates) != 1 or depth >= MAX_WRAPPERS:
         return None
     only = candidates[0]
@@ -162,18 +177,18 @@ def _wrapped_class(
     inside, _ = tree.without_clutter(only.children())
     if _shape(inside) != "plain":
         return only
-    ours = (module, *_PROJECT_FOLDERS)
-    work = [node for node in inside if _may_be_work(node, module) and node.name not in ours]
+    ours = {*modules, *_PROJECT_FOLDERS}
+    work = [node for node in inside if _may_be_work(node, modules) and node.name not in ours]
     loose = [node for node in work if node.name.lower().endswith((".py", ".ipynb"))]
     bundles = len(work) - len(loose)
-    if any(_is_project_file(node, module) or node.name in ours for node in inside):
-        return only if bundles > 2 else None
+    if any(_is_project_file(node, modules) or node.name in ours | _REPOSITORY_FILES for node in inside):
+        return only if sum(_holds_work(node, modules) for node in work) > 1 else None
     named_as_class = re.search(r"(?i)submissions|class|export|download", only.name)
     named_as_tests = any("test" in node.name.lower() for node in loose)
     if bundles > 1 or (work and named_as_class) or (packed and len(work) > 1 and not named_as_tests):
         return only
     # One folder in one folder holds the class only if a class lies further down.
-    return only if bundles == 1 and _wrapped_class(inside, module, stack, packed, depth + 1) else None
+    return only if bundles == 1 and _wrapped_class(inside, modules, stack, packed, depth + 1) else None
 
 
 def _plain(node: Node) -> Submission:

@@ -28,11 +28,12 @@ def _zeros(rows: list[GradeRow], weights: Points, module: str) -> list[str]:
     graded = [row for row in rows if row.status == "graded" and not row.override]
     kinds = {
         f"No {module} was handed in": [row for row in graded if "implementation" in row.absent],
-        f"{module} is still the stubs": [row for row in graded if row.untouched and weights.implementation],
-        f"{module} holds no property": [
+        "Only the stubs were handed in": [row for row in graded if row.untouched and weights.implementation],
+        f"No property holds for {module}": [
             row
             for row in graded
-            if row.broken and weights.implementation and row.marks and not row.marks.implementation_score
+            if weights.implementation and row.marks and row.marks.implementation_score == 0
+            if not (row.untouched or row.unchecked)
         ],
         f"{module} broke the assignment's rules": [
             row for row in graded if row.unchecked and weights.implementation and not row.problem

@@ -66,6 +66,11 @@ def withheld(record: Document) -> list[str]:
     causes = [obstacle["cause"] for obstacle in obstacles if obstacle["blocks_grade"]]
     if record["incomplete"]:  # what could not be unpacked may be the part that seems absent
         causes += [f"{each['cause']} {record['notes'][0]}" for each in obstacles if each["kind"] == "absent"]
+        if any(
+            found.get("obstacle") == "file"
+            for found in (record["check"]["verify"] or {}).get("properties", ())
+        ):
+            causes.append(f"A property missed a file. {record['notes'][0]}")
     return list(dict.fromkeys(causes))
 
 
@@ -84,7 +89,7 @@ def _is_stopped(found: Document, verify: Document) -> bool:
 
 def _shares(verify: Document) -> dict[str, float]:
     """By the assignment's parts, or else by file of properties, or by property if there is one file."""
-    if verify.get("problem"):
+    if verify.get("problem") or any(_is_stopped(found, verify) for found in verify["properties"]):
         return {}
     if verify.get("parts"):
         return {part["name"]: part["held"] / (part["counted"] or 1) for part in verify["parts"]}

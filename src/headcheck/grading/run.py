@@ -14,6 +14,7 @@ from pathlib import Path
 from headcheck.course.handin.draft import write_files
 from headcheck.course.marks import Document, Marks, mark, maximum
 from headcheck.course.points import Points
+from headcheck.course.repository import Layout
 from headcheck.grading.feedback import feedback
 from headcheck.grading.gradebook import canvas_csv, grades_csv, moodle_csv
 from headcheck.grading.overrides import Override
@@ -39,6 +40,7 @@ class Grader:
     inputs: Document  # all but the files that a check depends on; a recorded one is reused if they are equal
     check: Callable[[Path], Document]
     render: Callable[[Document], str]
+    layout: Layout | None = None  # of a repository
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def examine(
         "check": None,
     }
     try:
-        work = unpack(submission.folder, grader.module)
+        work = unpack(submission.folder, grader.module, grader.layout)
         record.update(notes=work.notes, incomplete=work.incomplete, files=sorted(map(str, work.files)))
         record["inputs"]["files"] = work.digest
         if earlier and earlier["check"] and earlier["inputs"] == record["inputs"]:
@@ -118,7 +120,7 @@ def changed_inputs(old: Document, new: Document) -> tuple[str, ...]:
 def feedback_for(row: GradeRow, check: Document | None, grader: Grader) -> str:
     """The student's text file."""
     details = grader.render(check) if check else ""
-    return feedback(row, check, details, grader.weights, grader.title, grader.module)
+    return feedback(row, check, details, grader.weights, grader.title)
 
 
 def _grade_one(

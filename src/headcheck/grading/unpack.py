@@ -9,9 +9,11 @@ from pathlib import PurePosixPath
 
 from headcheck.course.handin.draft import FileTree, HandedIn
 from headcheck.course.handin.names import drop_build_folders, restore_names, split_version, unwrap
+from headcheck.course.repository import Layout
 from headcheck.grading import tree
 from headcheck.grading.tree import Damaged, File, Folder, Node, Unusable
 from headcheck.support.errors import HarnessError, HeadcheckError
+from headcheck.support.trees import is_under
 
 MAX_FILE_BYTES = 8 * 2**20
 MAX_TOTAL_BYTES = 32 * 2**20
@@ -48,21 +50,22 @@ class Unpacked:
         return digest.hexdigest()
 
 
-def unpack(submission: Folder, module: str) -> Unpacked:
+def unpack(submission: Folder, module: str, layout: Layout | None = None) -> Unpacked:
     """The work in `submission`, which for a folder on disk is `tree.disk_folder(path)`.
 
     Raises `Unopenable` for a fault in the submission, and `HarnessError` for one in our copy of it.
     """
-    reader = _Reader()
+    reader = _Reader(layout)
     try:
         with _READING:
             reader.read(submission.children(), PurePosixPath(), archives=0)
     except OSError as error:
         raise HarnessError(f"cannot read {error.filename or 'the submission'}: {error.strerror}") from None
     draft = HandedIn(reader.files, module, notes=reader.notes, doubts=reader.unread_code)
-    restore_names(draft)
-    unwrap(draft)
-    drop_build_folders(draft)
+    if layout is None:
+        restore_names(draft)
+        unwrap(draft)
+        drop_build_folders(draft)
     if draft.doubts and not any(path.suffix.lower() in (".py", ".ipynb") for path in draft.files):
         raise Unopenable(" ".join(draft.doubts[:3]))
     return Unpacked(draft.files, draft.told(), bool(draft.doubts))
@@ -70,6 +73,7 @@ def unpack(submission: Folder, module: str) -> Unpacked:
 
 @dataclass
 class _Reader:
+    layout: Layout | None
     files: FileTree = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     unread_code: list[str] = field(default_factory=list)  # the notes on what may have held the work
@@ -80,6 +84,8 @@ class _Reader:
 
     def read(self, nodes: list[Node], where: PurePosixPath, archives: int) -> None:
         nodes, clutter = tree.without_clutter(nodes)
+        if self.layout and _is_repository(nodes, self.layout):
+            return self._read_repository(nodes, where, archives, self.layout)
         self.entries += len(nodes) + len(clutter)
         if self.entries > MAX_ENTRIES:
             raise Unopenable(f"It has more than the limit of {MAX_ENTRIES:,} files and folders.")
@@ -98,12 +104,44 @@ class _Reader:
                 self._read_archive(node, where, taken, archives)
             elif tree.FOREIGN_ARCHIVE.search(node.name):
                 self._leave_out(path, "only zip, tar and tar.gz archives are opened")
-            elif _DOCUMENT.search(node.name):
+            elif _DOCUMENT.search(node.name) or (self.layout and not node.name.endswith(".py")):
                 continue
             elif node.size > MAX_FILE_BYTES:
                 self._leave_out(path, f"it is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
             else:
                 self._read_file(node, where / _free(node.name, taken), archives)
+
+    def _read_repository(self, nodes: list[Node], root: PurePosixPath, archives: int, layout: Layout) -> None:
+        """Only the student's files and the tests are read, so that checkpoints and logs cost nothing."""
+        wanted, pending, data = (*layout.student_files, layout.tests), [("", nodes)], []
+        for folder, found in pending:
+            for node in tree.without_clutter(found)[0]:
+                path = folder + node.name
+                on_the_way = is_under(path, wanted) or any(is_under(each, [path]) for each in wanted)
+                if not (on_the_way or (not folder and path.endswith(".py"))):
+                    continue
+                self.entries += 1
+                if self.entries > MAX_ENTRIES or len(path.encode()) > MAX_PATH_BYTES:
+                    raise Unopenable(
+                        f"{path} is past the limit on the number of files, or on a path's length."
+                    )
+                if isinstance(node, Folder):
+                    pending.append((f"{path}/", node.children()))
+                elif isinstance(node, Unusable):
+                    if layout.is_students(path):
+                        self._leave_out(root / path, node.why)
+                elif path.endswith(".py"):
+                    self._read_file(node, root / path, archives)
+                else:
+                    data.append((node, path))
+        for file, path in sorted(data, key=lambda pair: (not layout.is_students(pair[1]), pair[0].size)):
+            if (
+                file.size <= min(MAX_FILE_BYTES, MAX_TOTAL_BYTES - self.total_bytes)
+                and len(self.files) < MAX_FILES
+            ):
+                self._read_file(file, root / path, archives)
+            elif layout.is_students(path):
+                self._leave_out(root / path, "it is past the limits on size")
 
     def _newest_archives(self, nodes: list[Node], where: PurePosixPath) -> list[Node]:
         """`nodes` without the archives that a resubmission (`work-1.zip`) replaces."""
@@ -152,6 +190,21 @@ class _Reader:
     def _leave_out(self, path: PurePosixPath, why: str) -> None:
         self.notes.append(f"{path} was left out: {why}.")
         self.unread_code.append(self.notes[-1])
+
+
+def _has(nodes: list[Node], path: str) -> bool:
+    first, _, rest = path.partition("/")
+    named = [node for node in nodes if node.name == first]
+    return any(not rest or (isinstance(node, Folder) and _has(node.children(), rest)) for node in named)
+
+
+def _is_repository(nodes: list[Node], layout: Layout) -> bool:
+    """Whether the student's files are here, and not in a folder that merely has their package's name."""
+    here = sum(_has(nodes, entry) for entry in layout.student_files)
+    if here in (0, len(layout.student_files)):
+        return here > 0
+    inner = (node.children() for node in nodes if isinstance(node, Folder))
+    return all(sum(_has(each, entry) for entry in layout.student_files) <= here for each in inner)
 
 
 def _free(name: str, taken: set[str]) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from headcheck.course.handin import syntax
+from headcheck.course.repository import Layout
 from headcheck.support.files import decode_source
 from headcheck.support.names import printable
 
@@ -25,6 +26,7 @@ class HandedIn:
     example: str = ""  # the test file that the assignment hands out
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # the notes on what was left out and may be work
+    layout: Layout | None = None  # of a repository
     _parsed: dict[bytes, list[ast.stmt]] = field(default_factory=dict)
 
     def doubt(self, note: str) -> None:

@@ -14,7 +14,7 @@ from typing import Literal
 from headcheck.course.assignment import Assignment
 from headcheck.course.handin import implementation, syntax
 from headcheck.course.handin.draft import HandedIn
-from headcheck.course.handin.names import holds_tests
+from headcheck.course.handin.names import holds_tests, is_collected
 from headcheck.course.handin.prepare import Work
 from headcheck.course.mutate import MutateResult
 from headcheck.course.problems import ProblemKind
@@ -58,6 +58,8 @@ _INSPECTION = {
 
 def _missing_import(draft: HandedIn, files: list[PurePosixPath]) -> str | None:
     """The first import of something that is neither handed in nor installed: "test_a.py:2 imports x"."""
+    if draft.layout:
+        return None  # its imports may be of the course's files
     own = {"", *draft.modules, *(part for path in draft.python() for part in path.with_suffix("").parts)}
     for path in files:
         for node in syntax.imports(draft.body(path)):
@@ -70,7 +72,11 @@ def _missing_import(draft: HandedIn, files: list[PurePosixPath]) -> str | None:
 
 def _reaches_for_reference(draft: HandedIn, files: list[PurePosixPath], assignment: Assignment) -> bool:
     """Whether these files ask for the reference's code or file, and show no other reason for not loading."""
-    if _missing_import(draft, files) or not all(syntax.is_python(draft.source(path)) for path in files):
+    if (
+        draft.layout
+        or _missing_import(draft, files)
+        or not all(syntax.is_python(draft.source(path)) for path in files)
+    ):
         return False
     ending = "/".join(assignment.reference_path.parts[-2:])
     for node in (node for path in files for top in draft.body(path) for node in ast.walk(top)):
@@ -143,7 +149,13 @@ def _newer_syntax(draft: HandedIn, files: list[PurePosixPath]) -> str:
 def _of_implementation(work: Work, verified: VerifyResult | None) -> Iterator[tuple[_Found, bool]]:
     """Each obstacle, and whether it leaves the part without a mark."""
     draft, name = work.draft, f"{work.draft.module}.py"
-    if verified is None:
+    if verified is None and draft.layout:
+        why = " ".join(draft.doubts[:1]) or "The work has none of them."
+        yield (
+            ("not-found", f"There is no {work.name}. {why}", "Hand in the repository as it was given out."),
+            True,
+        )
+    elif verified is None:
         found = _absent_implementation(draft)
         yield found, found[0] != "absent"
     elif verified.problem_kind == ProblemKind.IMPORT_NOT_ALLOWED:
@@ -163,8 +175,9 @@ def _of_implementation(work: Work, verified: VerifyResult | None) -> Iterator[tu
             for n in syntax.binds(s)
         }
         if stopped := list(_stopped(verified, bool(draft.doubts))):
-            yield from ((found, True) for found in stopped)
-        elif not verified.score and bound.isdisjoint({*draft.public, "*"}):
+            taken = f" Only {work.name} are taken from a repository." if draft.layout else ""
+            yield from (((kind, cause, advice + taken), True) for kind, cause, advice in stopped)
+        elif not (verified.score or draft.layout) and bound.isdisjoint({*draft.public, "*"}):
             cause = f"{verified.implementation} defines none of the assignment's names."
             yield ("not-found", cause, f"Define {listed(draft.public, 3)} at the top level of {name}."), True
 
@@ -224,6 +237,8 @@ def _of_tests(draft: HandedIn, graded: MutateResult) -> Iterator[tuple[_Found, b
 
 
 def _files_of(draft: HandedIn, part: Half) -> list[PurePosixPath]:
+    if draft.layout:
+        return [path for path in draft.python() if is_collected(path) == (part == "tests")]
     if part == "tests":
         return [path for path in draft.python() if implementation.is_for_tests(draft, path)]
     return implementation.within(draft, implementation.home(draft) or PurePosixPath())

@@ -3,14 +3,15 @@
 import ast
 import contextlib
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from headcheck.course.assignment import Assignment
-from headcheck.course.handin import cells, implementation, names, repairs, splitting, syntax
+from headcheck.course.handin import cells, implementation, names, repairs, repositories, splitting, syntax
 from headcheck.course.handin.draft import FileTree, HandedIn, write_files
-from headcheck.course.snapshot import MAX_BYTES, MAX_FILES, MAX_UNMENTIONED_BYTES
+from headcheck.course.implementations import find_solution
+from headcheck.course.snapshot import MAX_BYTES, MAX_FILES, MAX_UNMENTIONED_BYTES, take_solution, take_suite
+from headcheck.engine.model import Suite
 from headcheck.support.errors import HarnessError
 from headcheck.support.files import decode_source, read_bytes, read_source
 from headcheck.support.trees import walk
@@ -22,7 +23,9 @@ _CODE = (".py", ".py.txt", ".ipynb")
 class Work:
     """A submission as it will be checked."""
 
-    folder: Path  # the student's own, or a repaired copy that lasts as long as `prepared`'s block
+    name: str  # of the implementation
+    solution: dict[str, bytes] | None
+    suite: Suite
     draft: HandedIn
     misspelt: list[tuple[str, str]]  # names that the implementation lacks, each with the like one that it has
 
@@ -82,9 +85,14 @@ def _read(folder: Path) -> FileTree:
     return {PurePosixPath(path.relative_to(folder).as_posix()): data for path, data in files.items()}
 
 
-@contextlib.contextmanager
-def prepared(folder: Path, assignment: Assignment) -> Iterator[Work]:
+def prepare(folder: Path, assignment: Assignment) -> Work:
     """The work in a student's folder, repaired if need be in a temporary copy. Theirs is not changed."""
+    module = assignment.module
+    if assignment.repository:
+        solution, tests, draft = repositories.take(folder, assignment.repository, module)
+        return Work(
+            assignment.handed_in_as, solution or None, assignment.repository.with_tests(tests), draft, []
+        )
     files = _read(folder)
     draft, misspelt = repair(files, assignment)
     with contextlib.ExitStack() as stack:
@@ -94,4 +102,8 @@ def prepared(folder: Path, assignment: Assignment) -> Iterator[Work]:
                 write_files(draft.files, folder)
             except OSError as error:
                 raise HarnessError(f"cannot write a repaired copy of the work: {error.strerror}") from None
-        yield Work(folder, draft, misspelt)
+        suite = take_suite(folder, module, confined=True)
+        if (file := find_solution(folder, module, assignment.is_package)) is None:
+            return Work(assignment.handed_in_as, None, suite, draft, misspelt)
+        solution = take_solution(file, module, within=folder, also=assignment.siblings)
+        return Work(file.relative_to(folder).as_posix(), solution, suite, draft, misspelt)

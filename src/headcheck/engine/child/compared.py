@@ -43,6 +43,15 @@ def _numbers(value: object) -> tuple[tuple[int, ...], list[float]]:
     return (len(parts), *(parts[0][0] if parts else ())), [each for _, found in parts for each in found]
 
 
+def _first_difference(actual: object, expected: object) -> str | None:
+    """Where two lists that are too long to show first differ."""
+    if isinstance(actual, list) and isinstance(expected, list) and len(expected) > 6:
+        for index, (one, other) in enumerate(zip(actual, expected, strict=False)):
+            if one != other:
+                return f"{reprlib.repr(one)} against {reprlib.repr(other)} at index {index}"
+    return None
+
+
 def difference(actual: object, expected: object) -> tuple[str, bool]:
     """What was seen, as the rest of "the test sees ...", and whether that is only rounding."""
     if type(expected).__module__.startswith("_pytest"):  # pytest.approx
@@ -51,7 +60,9 @@ def difference(actual: object, expected: object) -> tuple[str, bool]:
     try:
         (shape, got), (wanted_shape, wanted) = _numbers(actual), _numbers(expected)
     except TypeError:
-        return plain, False
+        return _first_difference(actual, expected) or plain, False
+    if shape == wanted_shape == ():
+        plain = f"{got[0]:.6g} against {wanted[0]:.6g}" if isinstance(got[0], float) else plain
     if shape != wanted_shape or len(got) != len(wanted):
         return (f"shape {shape} against {wanted_shape}" if hasattr(actual, "shape") else plain), False
     if not all(map(math.isfinite, got)) and all(map(math.isfinite, wanted)):

@@ -118,9 +118,7 @@ def restrict(
             path = os.path.realpath(os.fsdecode(arguments[0])) + os.sep
             memory = path.startswith("/proc/") and path.endswith("/mem/")
             checks = path.startswith(f"{root}{os.sep}") and path.endswith((f".py{os.sep}", f".pyc{os.sep}"))
-            # In a repository the student's code imports the course's, and only what is held out is secret.
-            if student.root == root:
-                checks = checks and f"{os.sep}held-out{os.sep}" in path
+            checks = checks and student.root != root  # in a repository, their code imports the course's
             secret = memory or path.startswith(hidden) or (checks and not student.place(path))
             if secret and (always or _student_line(student)):
                 raise PermissionError(f"{arguments[0]!s} is not for student code")

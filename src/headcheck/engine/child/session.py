@@ -75,7 +75,7 @@ class Session:
         found = {"status": "failed", "error": type(error).__name__, "assertion": reasons.is_assertion(error)}
         if explain or self._native or self._plan.explain or self._plan.trace:
             found["reason"] = reasons.reason(error, self._root)
-        if self._plan.shrink:
+        if self._plan.shrink or (self._plan.explain and not self._native):
             found["details"] = reasons.details(error, self.solution)
         if found["assertion"] and self._plan.explain and not self._native:
             with contextlib.suppress(Exception):  # the values may be anything

@@ -13,8 +13,8 @@ def definition_of(mutant: Planned) -> str:
     return mutant.candidate.function.partition(".")[0]
 
 
-def spread(mutants: Iterable[Planned], most: int, seed: int) -> list[Planned]:
-    """At most `most` of the mutants, taken from each definition in turn, and in it from each operator."""
+def spread(mutants: Iterable[Planned], seed: int) -> list[Planned]:
+    """The mutants, taken from each definition in turn, and in it from each operator."""
     mutants = list(mutants)
     random.Random(seed).shuffle(mutants)
     seen: Counter[tuple[str, str]] = Counter()
@@ -24,7 +24,7 @@ def spread(mutants: Iterable[Planned], most: int, seed: int) -> list[Planned]:
         seen[kind] += 1
         queues.setdefault(kind[0], []).append((seen[kind], mutant))
     ordered = ([mutant for _, mutant in sorted(queue, key=lambda pair: pair[0])] for queue in queues.values())
-    return [mutant for turn in itertools.zip_longest(*ordered) for mutant in turn if mutant][:most]
+    return [mutant for turn in itertools.zip_longest(*ordered) for mutant in turn if mutant]
 
 
 def choose(mutants: list[Planned], killers: Mapping[str, Collection[str]], most: int) -> list[Planned]:

@@ -1,6 +1,7 @@
 """The text of a drafted assignment's files."""
 
 import glob
+import math
 import os
 from collections import Counter
 from pathlib import Path
@@ -12,10 +13,12 @@ from headcheck.course.assignment import Assignment
 from headcheck.course.points import function_of
 from headcheck.course.subjects import subjects
 from headcheck.course.verify import Property
+from headcheck.engine.model import Outcome
 from headcheck.gate.drafting.choosing import definition_of
 from headcheck.gate.finding.plan import Planned
 
 PART_POINTS = 10
+SLOWER = 10  # a student's code may take this many times as long as the reference
 # Students see the title of a mutant that they kill, so it names the kind of fault and quotes no code.
 _FAULTS = {
     "number": "a number is off",
@@ -66,42 +69,74 @@ def _edit(mutant: Planned) -> dict[str, str]:
     return {"old": old, "new": new}
 
 
-def mutant_file(mutant: Planned, sentence: str, file: str | None) -> str:
-    """A mutant's TOML. `sentence` is the docstring of a test that kills it, if that has one."""
-    where = definition_of(mutant) or mutant.file
-    symptom = f"This no longer holds: {sentence}" if sentence else f"`{where}` is wrong for some inputs."
+def symptom_of(mutant: Planned, failure: Outcome, sentence: str) -> str:
+    """What was seen to differ when a test failed on it. `sentence` is that test's docstring, if any."""
+    where, details = definition_of(mutant) or mutant.file, failure.details
+    if "refusal" in details:
+        seen = f"`{where}` accepts an input that it should refuse."
+    elif difference := details.get("seen") or details.get("rounding"):
+        seen = f"A test of `{where}` sees {difference}."
+    else:
+        seen = (
+            f"A test of `{where}` fails with {failure.reason.rpartition(' (')[0].partition('; ')[0][:120]}."
+        )
+    return f"{seen} This no longer holds: {sentence}" if 0 < len(sentence) <= 160 else seen
+
+
+def mutant_file(mutant: Planned, symptom: str, file: str | None) -> str:
+    """A mutant's TOML."""
     words = tomli_w.dumps({"title": title_of(mutant), "function": definition_of(mutant), "symptom": symptom})
     edit = tomli_w.dumps(({"file": file} if file else {}) | _edit(mutant), multiline_strings=True)
     return f"{words}\n[[edits]]\n{edit}"
 
 
-def _points(assignment: Assignment, on_stubs: list[Property]) -> dict[str, Any]:
-    """Equal points for each function or class that is tested, and as many again for the tests."""
+def _points(assignment: Assignment, on_stubs: list[Property], tests: bool) -> dict[str, Any]:
+    """Equal points for each function or class that is tested, and as many again for the `tests`."""
     failing = {(found.file, function_of(found.name)) for found in on_stubs if not found.passed}
-    free = [found for found in on_stubs if found.passed]
-    unscored = [found.name for found in free]
-    unscored += [
-        function_of(found.name) for found in free if (found.file, function_of(found.name)) not in failing
+    unscored = [
+        found.name for found in on_stubs if found.passed and (found.file, function_of(found.name)) in failing
     ]
     about = subjects(assignment)
     repeated = Counter(name for _, name in about)
     parts: dict[str, Any] = {}
     for (file, name), subject in about.items():
-        if name not in unscored:
+        pattern = name if repeated[name] == 1 else f"{file}::{name}"
+        if (file, name) in failing:
             part = parts.setdefault(subject or "other", {"points": PART_POINTS, "properties": []})
-            part["properties"].append(glob.escape(name if repeated[name] == 1 else f"{file}::{name}"))
+            part["properties"].append(glob.escape(pattern))
+        else:  # the stubs pass it, or pytest does not run it
+            unscored.append(pattern)
     total = PART_POINTS * len(parts)
-    table = {"tests": total or 100, "implementation": total}
+    table = (
+        {"tests": total or 100, "implementation": total}
+        if tests
+        else {"tests": 0, "implementation": total or 100}
+    )
     optional = {"unscored": [*map(glob.escape, dict.fromkeys(unscored))], "parts": parts}
     return table | {key: value for key, value in optional.items() if value}
 
 
-def assignment_file(assignment: Assignment, on_stubs: list[Property], folder: Path) -> str:
-    """The assignment.toml for `folder`. `on_stubs` is how the properties fare on the students' stubs."""
-    places = {"reference": assignment.reference_path, "properties": assignment.properties}
-    paths = {
-        key: Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
-        for key, path in places.items()
-    }
-    settings = {"format": 1, "module": assignment.module, **paths, "mutants": "mutants"}
-    return tomli_w.dumps(settings | {"points": _points(assignment, on_stubs)})
+def assignment_file(
+    assignment: Assignment, on_stubs: list[Property], mutants: bool, seconds: list[float]
+) -> str:
+    """`on_stubs` is how the properties fare on the stubs, and `seconds` what each takes on the reference."""
+    settings: dict[str, Any] = {"format": 1}
+    if assignment.repository:
+        settings |= {
+            "name": assignment.name,
+            "student_files": list(assignment.repository.layout.student_files),
+        }
+    else:
+        settings["module"] = assignment.module
+    for key, path in (("reference", assignment.reference_path), ("properties", assignment.properties)):
+        settings[key] = Path(os.path.relpath(path.resolve(), assignment.path.parent.resolve())).as_posix()
+    if mutants:
+        settings["mutants"] = "mutants"
+    # A repository's students are given its tests, and are seldom asked for any.
+    settings["points"] = _points(assignment, on_stubs, tests=mutants and not assignment.repository)
+    needed = {"test_seconds": SLOWER * max(seconds, default=0), "suite_seconds": SLOWER * sum(seconds)}
+    if limits := {
+        key: math.ceil(value) for key, value in needed.items() if value > getattr(assignment.limits, key)
+    }:
+        settings["limits"] = limits
+    return tomli_w.dumps(settings)

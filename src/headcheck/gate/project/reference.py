@@ -38,8 +38,11 @@ def reference(assignment: Assignment, runner: Runner, own: bool) -> Target:
     module, path = assignment.module, assignment.reference_path.resolve()
     built_in = path.parent == package_folder("headcheck.impl").resolve()
     files = {file: assignment.on_disk(file) for file, source in assignment.files.items() if source}
+    root = path.parent.parent if built_in else path.parent
+    if assignment.repository:
+        root = path
     return Target(
-        path.parent.parent if built_in else path.parent,
+        root,
         Config(repeats=1 if own else 3),
         runner.suite,
         runner.subject,

@@ -1,0 +1,1 @@
+"""Building blocks of a language model, on lists of floats."""
