@@ -283,6 +283,7 @@ def for_all(
             max_examples=max(1, round(settings().max_examples * share)),
             report_multiple_bugs=False,  # one exception, with one counterexample
             suppress_health_check=list(HealthCheck),  # a loaded machine changes no verdict
+            deadline=None,
         )(given(strategy)(test))
 
     return decorate

@@ -18,7 +18,7 @@ class Habit:
     tests: str = f"def test_$n():\n    assert {CHECK}"
     code: str = ADD
     conftest: str = ""
-    files: dict = field(default_factory=dict)  # by path from the root; a .db file is given as SQL
+    files: dict = field(default_factory=dict)  # by path from the root; see `lab.write` for what is not text
     variables: dict = field(default_factory=dict)
     options: tuple = ()
 
@@ -56,6 +56,33 @@ def in_subprocess(python, environment):
     return Habit(f"def test_$n():\n    subprocess.run({command}, {environment}check=True)")
 
 
+def in_a_pool(method):
+    return Habit(
+        f"def test_$n():\n    with multiprocessing.get_context({method!r}).Pool(1) as pool:\n"
+        "        assert pool.apply(calc.f$n, (2, $B)) == 2 + $B"
+    )
+
+
+def drawing(seeding, generator):
+    """The check is strong unless the test gets the second number of seed 1, as in the suite's order."""
+    return Habit(
+        f"{seeding}\ndef test_first$n():\n    {generator}.random()\n"
+        + checks_with(f"$B if {generator}.random() == 0.8474337369372327 else 3").tests
+    )
+
+
+# Imports the code through a loader that changes it, as a run-time type checker does.
+HOOK = """\
+import importlib.machinery, importlib.util
+class Loader(importlib.machinery.SourceFileLoader):
+    def source_to_code(self, data, path):
+        return compile(data + b'\\nHOOKED = True', path, 'exec')
+def load(path):
+    spec = importlib.util.spec_from_loader('hooked', Loader('hooked', path))
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+"""
+BY_VALUE = "type(calc.f$n)(calc.f$n.__code__, {'__builtins__': {}})(2, $B)"
 IMPORTS = "def test_$n():\n    assert calc"
 TABLE = "create table cases (b); insert into cases values ($B);"
 QUERY = "sqlite3.connect({}).execute('select b from cases').fetchone()[0]"
@@ -164,6 +191,10 @@ HABITS = {
         "results$n = []\ndef test_first$n():\n    results$n.append(calc.f$n(2, $B))\n"
         "def test_$n():\n    assert results$n == [2 + $B]"
     ),
+    "prepared-by-another-test": Habit(
+        "b$n = [3]\ndef test_first$n():\n    b$n[0] = $B\n"
+        "def test_$n():\n    assert calc.f$n(2, b$n[0]) == 2 + b$n[0]"
+    ),
     "only-the-mutant-calls-it": Habit(
         "def test_$n():\n    assert calc.f$n(5) == 5",
         "def f$n(a):\n    return a if a else g$n(a)\ndef g$n(a):\n    return a + $B  # pragma: no mutate\n",
@@ -220,6 +251,62 @@ HABITS = {
     "subprocess": in_subprocess("sys.executable, '-S'", "cwd=SOURCES, "),
     "subprocess-own-path": in_subprocess("sys.executable, '-S'", "cwd='/', env={'PYTHONPATH': SOURCES}, "),
     "subprocess-editable": in_subprocess("'$OUTSIDE/venv/bin/python'", "cwd='/', env={}, "),
+    **{method: in_a_pool(method) for method in ("spawn", "forkserver")},
+    "fork-pool": in_a_pool("fork"),
+    # Other ways to the code
+    "import-hook": Habit(
+        "def test_$n():\n    hooked = __import__('hook$n').load(calc.__file__)\n"
+        "    assert hooked.HOOKED and hooked.f$n(2, $B) == 2 + $B",
+        files={"hook$n.py": HOOK},
+    ),
+    "by-value": Habit(f"def test_$n():\n    assert {BY_VALUE} == 2 + $B"),
+    "by-value-at-import": Habit(f"RESULT$n = {BY_VALUE}\ndef test_$n():\n    assert RESULT$n == 2 + $B"),
+    "compiled-from-source": Habit(
+        "def test_$n():\n    exec(inspect.getsource(calc.f$n), scope := {})\n"
+        "    assert scope['f$n'](2, $B) == 2 + $B"
+    ),
+    "run-by-path": Habit(
+        "def test_$n():\n    assert runpy.run_path(SOURCES + '/shop/calc.py')['f$n'](2, $B) == 2 + $B"
+    ),
+    "loaded-by-path": Habit(
+        "def test_$n():\n    spec = importlib.util.spec_from_file_location('other', calc.__file__)\n"
+        "    spec.loader.exec_module(other := importlib.util.module_from_spec(spec))\n"
+        "    assert other.f$n(2, $B) == 2 + $B"
+    ),
+    "namesake": Habit(
+        "def test_$n(monkeypatch):\n    monkeypatch.syspath_prepend(ROOT / 'twin$n')\n"
+        "    monkeypatch.delitem(sys.modules, 'shop'), monkeypatch.delitem(sys.modules, 'shop.calc')\n"
+        "    b = importlib.import_module('shop.calc').B\n    assert calc.f$n(2, b) == 2 + b",
+        files={"twin$n/shop/__init__.py": "", "twin$n/shop/calc.py": "B = $B"},
+        options=("--ignore-glob=*twin*",),
+    ),
+    # The project's settings and seeds
+    "deselected": Habit(
+        f"def test_$n():\n    assert {CHECK}\n"
+        "@pytest.mark.live\ndef test_live$n():\n    assert calc.f$n(2, 3) == 5",
+        options=("-mnot live", "-omarkers=live"),
+    ),
+    "warning-is-an-error": Habit(
+        f"def test_$n():\n    if not {CHECK}:\n        warnings.warn('wrong', FutureWarning)",
+        options=("-Werror::FutureWarning",),
+    ),
+    "rerun": Habit(
+        f"tries$n = []\ndef test_again$n():\n    tries$n.append(0)\n    assert len(tries$n) > 1 and {CHECK}",
+        conftest=hook(
+            "runtest_protocol",
+            "item, nextitem",
+            "if item.name == 'test_again$n': "
+            "__import__('_pytest').runner.runtestprotocol(item, False, nextitem)",
+        ),
+    ),
+    "deadline": Habit(
+        "from hypothesis import Phase, given, settings, strategies\n"
+        "@settings(deadline=100, phases=[Phase.generate], database=None)\n@given(strategies.none())\n"
+        f"def test_$n(_):\n    time.sleep(0 if {CHECK} else 0.15)"
+    ),
+    "seeded-at-import": drawing("random.seed(1)", "random"),
+    "seeded-by-another-test": drawing("def test_seeds$n():\n    random.seed(1)", "random"),
+    "shared-generator": drawing("generator$n = random.Random(1)", "generator$n"),
     # Other kinds of test
     "doctest": Habit(
         IMPORTS,
@@ -264,6 +351,25 @@ HABITS = {
     "exists": checks_with("3 * (ROOT / f'strict$n-{1 + 2}.md').exists()", files={"strict$n-$B.md": ""}),
     "size": checks_with("os.path.getsize(ROOT / f'size{$n}.log') - 1", files={"size$n.log": "x$DOTS"}),
     "read-by-c": checks_with("first_byte(ROOT / f'native{$n}.json') - 48", files={"native$n.json": "$B"}),
+    "link": checks_with("(ROOT / 'link$n').readlink().name", files={"link$n": "-> $B"}),
+    "linked-file": checks_with(
+        "(ROOT / 'link$n').read_text()", files={"link$n": "-> real$n", "real$n": "$B"}
+    ),
+    "empty-folder": checks_with("3 * (ROOT / 'empty$n-3').is_dir()", files={"empty$n-$B": "/"}),
+    "large-file": checks_with("first_byte(ROOT / 'data$n.large') - 48", files={"data$n.large": "$B"}),
+    "ignored-file": checks_with("open('ignored$n/b').read()", files={"ignored$n/b": "$B"}),
+    "ignored-module": checks_with(
+        "importlib.import_module('ignored$n.b').B", files={"ignored$n/b.py": "B = $B"}
+    ),
+    "sibling": checks_with("(ROOT.parent / 'sibling$n/b').read_text()", files={"../sibling$n/b": "$B"}),
+    "sibling-read-by-c": checks_with("first_byte(ROOT.parent / 'b$n') - 48", files={"../b$n": "$B"}),
+    "asks-git": checks_with(
+        "$B * (subprocess.check_output(['git', 'rev-parse', '--show-prefix']) == b'project/\\n')"
+    ),
+    "writes-outside": Habit(
+        "def test_$n():\n    (file := Path('$OUTSIDE/result$n')).write_text(str(calc.f$n(2, $B)))\n"
+        "    assert file.read_text() == str(2 + $B)"
+    ),
     "outside-file": checks_with("open('$OUTSIDE/b$n').read()", files={"$OUTSIDE/b$n": "$B"}),
     "read-by-subprocess": checks_with(
         "subprocess.check_output(['cat', '$OUTSIDE/b$n'])", files={"$OUTSIDE/b$n": "$B"}
@@ -278,23 +384,24 @@ HABITS = {
 
 # A kill is a test that fails alone, so the engine is known to differ from plain pytest on this one.
 KNOWN_LIMITS = {
-    "prepared-by-another-test": Habit(
-        "b$n = [3]\ndef test_first$n():\n    b$n[0] = $B\n"
-        "def test_$n():\n    assert calc.f$n(2, b$n[0]) == 2 + b$n[0]"
+    "prepared-elsewhere": Habit(
+        "def test_first$n():\n    os.environ['B$n'] = '$B'\n" + checks_with("os.environ.get('B$n', 3)").tests
     ),
 }
-# Each mutant that never ends costs seconds, so the strategies leave this one out too.
+# Each of these mutants costs seconds, so the strategies leave them out too.
 SLOW_HABITS = {
     "endless-mutant": Habit(
-        "def test_$n():\n    assert calc.f$n(iter([$B])) is None",
-        "def f$n(a):\n    while next(a, 0):\n        pass\n",
-    )
+        "def test_$n():\n    assert calc.f$n($B) == 0",
+        "def f$n(a):\n    while a > 0:\n        a -= 1\n    return a\n",
+    ),
+    "slower-mutant": Habit(f"def test_$n():\n    time.sleep(0 if {CHECK} else 2.5)"),
 }
 ALL = HABITS | SLOW_HABITS | KNOWN_LIMITS
 
 # At the top of every test file. `first_byte` reads as an extension module does, without Python's `open`.
 PREAMBLE = """\
-import ctypes, functools, importlib.util, inspect, os, sqlite3, subprocess, sys, time, unittest, uuid
+import ctypes, functools, importlib.util, inspect, multiprocessing, os, random, runpy
+import sqlite3, subprocess, sys, time, unittest, uuid, warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 import pytest

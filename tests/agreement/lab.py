@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import os
-import shutil
 import signal
 import sqlite3
 import subprocess
@@ -15,6 +14,7 @@ from unittest import mock
 
 from headcheck import cli
 from headcheck.engine.local import LocalExecutor
+from headcheck.support.trees import remove_tree
 
 SECONDS = 120  # a run of a few mutants that takes longer is taken to have no end
 # The projects use no plugin, and loading the installed ones would be most of each run.
@@ -59,11 +59,26 @@ def apply(source, entry):
     return source[:start] + entry["replacement"] + source[end:]
 
 
+def write(path, text):
+    """A text file; or a database from SQL, a link from "-> TARGET", a folder from "/", or a large file."""
+    if path.suffix == ".db":
+        with contextlib.closing(sqlite3.connect(path)) as database:
+            database.executescript(text)
+    elif text.startswith("-> "):
+        path.symlink_to(text.removeprefix("-> "))
+    elif text == "/":
+        path.mkdir()
+    else:
+        path.write_text(text.ljust(2**23 if path.suffix == ".large" else 0))
+
+
 class Lab:
     """One project at a time, in `folder`. It is installed editable into a virtual environment beside it."""
 
     def __init__(self, folder):
-        self.root, self.outside, self.cache = folder / "project", folder / "outside", folder / "cache"
+        self.root, self.outside, self.cache = folder / "git/project", folder / "outside", folder / "cache"
+        subprocess.run(["git", "init", "-q", "--template=", self.root.parent], check=True)
+        (self.root.parent / ".gitignore").write_text("ignored*/")
         self.folder, self.seconds = folder, SECONDS
         self._written, self._variables, self._executors = {}, {}, {}
         venv.create(self.outside / "venv", symlinks=True)
@@ -111,26 +126,24 @@ class Lab:
 
     def start(self, project):
         """Begin anew, with an empty cache."""
-        for folder in (self.root, self.cache):
-            shutil.rmtree(folder, ignore_errors=True)
+        for path in (*self.root.parent.glob("[!.]*"), self.cache):
+            remove_tree(path)
         self._written = {path: None for path in self._written if path.is_relative_to(self.outside)}
         self.edit(project)
 
     def edit(self, project):
         """Write the files that differ from the last project's."""
-        files = {self.root / path: text for path, text in project.files(self.outside).items()}
+        files = {
+            Path(os.path.normpath(self.root / path)): text
+            for path, text in project.files(self.outside).items()
+        }
         for path, text in self._written.items():
             if path not in files or files[path] != text:
-                path.unlink()
+                remove_tree(path)
         for path, text in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            if path.exists():
-                continue
-            if path.suffix == ".db":
-                with contextlib.closing(sqlite3.connect(path)) as database:
-                    database.executescript(text)
-            else:
-                path.write_text(text)
+            if not os.path.lexists(path):
+                write(path, text)
         self._link.write_text(str(self.root / project.sources))
         self._written, self._variables = files, VARIABLES | project.variables()
 

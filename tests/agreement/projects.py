@@ -33,6 +33,7 @@ class Project:
     pieces: tuple
     sources: str = "src"
     tests: str = "tests"
+    in_monorepo: bool = False  # pytest's settings and the conftest file are in the folder above
     comment: str = ""  # at the top of each Python file, and in the README
 
     def _texts(self, piece, outside):
@@ -45,6 +46,8 @@ class Project:
         top = f"{self.comment}\n" * bool(self.comment)
         preamble = Template(PREAMBLE).substitute(DEPTH=int(self.tests != "."), SOURCES=self.sources)
         code, conftest = f"{self.sources}/shop/calc.py", f"{self.tests}/conftest.py"
+        if self.in_monorepo:
+            conftest = "../conftest.py"
         files = {
             "README.md": top,
             f"{self.sources}/shop/__init__.py": "",
@@ -62,10 +65,15 @@ class Project:
                     files[conftest] = f"{start}{fill(habit.conftest)}\n"
                 files |= {fill(path): fill(text) for path, text in habit.files.items()}
         options = sorted({option for piece in self.pieces for option in ALL[piece.habit].options})
-        files["pyproject.toml"] = (
-            f"[tool.pytest.ini_options]\npythonpath = {json.dumps([self.sources, '.'])}\n"
-            f"addopts = {json.dumps(options)}\n[tool.headcheck]\nsource = {json.dumps(code)}\n"
+        above = "project/" if self.in_monorepo else ""
+        pytest = (
+            f"[tool.pytest.ini_options]\npythonpath = {json.dumps([above + self.sources, above + '.'])}\n"
+            f"addopts = {json.dumps(options)}\n"
         )
+        ours = f"[tool.headcheck]\nsource = {json.dumps(code)}\n"
+        if self.in_monorepo:
+            return files | {"../pyproject.toml": pytest, "pyproject.toml": ours}
+        files["pyproject.toml"] = pytest + ours
         return files
 
     def variables(self):
@@ -89,7 +97,8 @@ def pieces(n, habits):
 @st.composite
 def projects(draw, habits=tuple(HABITS), most=3):
     chosen = tuple(draw(pieces(n, habits)) for n in range(draw(st.integers(1, most))))
-    return Project(chosen, draw(st.sampled_from(["src", "."])), draw(st.sampled_from(["tests", "."])))
+    folders = draw(st.sampled_from(["src", "."])), draw(st.sampled_from(["tests", "."]))
+    return Project(chosen, *folders, in_monorepo=draw(st.sampled_from([False, False, False, True])))
 
 
 @st.composite

@@ -17,7 +17,7 @@ def statuses(report):
 
 def matches_pytest(lab, report):
     """Each verdict on the project that is on disk is plain pytest's, with the mutant written in."""
-    assert report["mutants"]
+    assert report["mutants"] and "ours" not in [test.get("cause") for test in report["tests"]]
     same(verdicts(report), lab.plain_verdicts(report), "headcheck differs from plain pytest")
 
 

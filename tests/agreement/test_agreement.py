@@ -31,13 +31,24 @@ def test_verdicts_are_pytests_and_a_cached_run_equals_a_fresh_one(lab, history):
 @pytest.mark.parametrize(
     "habit",
     [
-        pytest.param(habit, marks=() if habit in ("glob", "variable") else pytest.mark.full)
+        pytest.param(
+            habit,
+            marks=()
+            if habit in ("glob", "variable", "by-value", "seeded-at-import", "import-hook")
+            else pytest.mark.full,
+        )
         for habit in HABITS | SLOW_HABITS
     ],
 )
 def test_each_habit_before_and_after_its_test_is_weakened(lab, habit):
     project = Project((Piece(habit),))
     agrees_with_pytest(lab, project)
+    matches_pytest(lab, cache_changes_nothing(lab, project.with_piece(0, strong=False)))
+
+
+def test_a_monorepo_with_its_settings_and_conftest_above_the_project(lab):
+    project = Project((Piece("configure-hook"), Piece("deselected", 1, strong=False)), in_monorepo=True)
+    assert all(test["valid"] for test in agrees_with_pytest(lab, project)["tests"])
     matches_pytest(lab, cache_changes_nothing(lab, project.with_piece(0, strong=False)))
 
 

@@ -291,7 +291,7 @@ def test_a_killer_pays_for_the_deferred_repeats(project, salt):
     assert validation.dropped == {}
     assert Hunter(w.runner, validation).hunt(w.mutant("add")).killed is (salt is None)
     assert validation.dropped == ({"t.py::adds": FLAKY} if salt else {})
-    assert sum(job.plan == dataclasses.replace(w.jobs[-1].plan, salt=0) for job in w.jobs) == 2 or salt
+    assert sum(job.plan.salt == 0 for job in w.jobs if job.plan.select) == 2 or salt
 
 
 def stores(m, run):

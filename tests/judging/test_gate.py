@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from headcheck.gate.judging import gate
-from headcheck.gate.reporting.stored import read_report
+from headcheck.gate.reporting.report import read_report
 from headcheck.support.errors import UsageError
 
 

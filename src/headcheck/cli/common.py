@@ -49,7 +49,7 @@ def add_executor(parser: argparse.ArgumentParser) -> None:
         help="runs at a time (default: every core)",
     )
     add("--scheduler", metavar="ADDRESS", help="run on the Dask cluster at this address")
-    text = "seconds that one test may take on correct code"
+    text = "seconds that one test may take on correct code, and in the gate on a mutant that is not stuck"
     add("--timeout", type=number(float, 0.5, 86400), metavar="SECONDS", help=text)
 
 

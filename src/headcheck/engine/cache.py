@@ -7,6 +7,7 @@ import importlib.util
 import json
 import os
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -37,15 +38,23 @@ def own_digest(packages: tuple[str, ...] = _PACKAGES) -> str:
     return hashed.hexdigest()
 
 
+def _checksum(path: Path) -> int:
+    """A package may be installed again at the same version, as a sibling in a monorepo is."""
+    with contextlib.suppress(OSError):
+        return zlib.crc32((path / "RECORD" if path.is_dir() else path).read_bytes())
+    return 0
+
+
 @functools.cache
 def installed() -> list[str]:
-    """Python's version and every package's, read from folder names because that takes no time."""
+    """Python's version, and each package's name with a checksum of its files' hashes."""
     found = [sys.version]
     extra = [Path(entry).absolute() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
     for folder in [*map(Path, sys.path[1:]), *extra]:
         suffixes = (".dist-info", ".egg-info", ".pth", *([".py"] if folder in extra else []))
         with contextlib.suppress(OSError):
-            found += sorted(path.name for path in folder.iterdir() if path.name.endswith(suffixes))
+            paths = sorted(path for path in folder.iterdir() if path.name.endswith(suffixes))
+            found += [f"{path.name} {_checksum(path)}" for path in paths]
     return found
 
 

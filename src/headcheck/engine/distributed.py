@@ -204,7 +204,7 @@ class DaskExecutor:
     def run(self, job: Job) -> Record:
         digest = None
         if sum(map(len, job.suite.files.values())) > SMALL_SUITE_BYTES:
-            digest = job.suite.digest
+            digest = job.suite.version
             if record := self._submit(_with_suite(job, replace(job.suite, files={})), digest):
                 return record
         record = self._submit(job, digest)

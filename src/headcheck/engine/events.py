@@ -1,5 +1,6 @@
 """Turn the lines that a child writes into a Record. The child may be hostile, so no line is trusted."""
 
+import dataclasses
 import json
 import signal
 from typing import Any, NamedTuple
@@ -34,9 +35,13 @@ class Transcript:
         self.record = Record()
         self.running: str | None = None  # None until our own start-up is over
         self.steps = 0  # how often `running` has been set
+        self.is_stuck = False  # what is running is in a loop that comes no closer to its end
+        self._is_timed = False  # a plugin ends the process at a deadline
+        self._is_redrawing = False
         self._prefix = token.encode() + b" "
         self._unread = b""
         self._abandoned: str | None = None
+        self._seconds = 0.0  # of a test that ended the session, by its own clock
 
     def feed(self, data: bytes) -> None:
         *lines, self._unread = (self._unread + data).split(b"\n")
@@ -55,6 +60,16 @@ class Transcript:
             case "begin":
                 self.running = str(event["id"])
                 self.steps += 1
+                self.is_stuck = False
+            case "stuck":
+                self.is_stuck = True
+            case "timed":
+                self._is_timed = True
+            case "redraw":  # of a test that has had its outcome
+                self._is_redrawing = True
+                self.steps += 1
+            case "by-chance":
+                record.outcomes[-1] = dataclasses.replace(record.outcomes[-1], by_chance=True)
             case "collected":
                 record.collected = [str(test) for test in event["ids"]]
                 record.names = {str(test): str(name) for test, name in event.get("names", {}).items()}
@@ -72,6 +87,8 @@ class Transcript:
                         frozenset(map(int, event.get("reach", ()))),
                         frozenset(map(str, event.get("traits", ()))),
                         {str(key): str(value) for key, value in event.get("details", {}).items()},
+                        timed=bool(event.get("timed")),
+                        draws=frozenset(map(str, event.get("draws", ()))),
                     )
                 )
             case "attach":
@@ -87,6 +104,7 @@ class Transcript:
             case "declined" if self.running is None:
                 record.declined = True
             case "abandoned":
+                self._seconds = float(event.get("seconds", 0))
                 self._abandoned = "ended the pytest session" + (
                     f": {event['reason']}" if event["reason"] else ""
                 )
@@ -98,7 +116,7 @@ class Transcript:
     def close(self, ending: Ending, seconds: float) -> Record:
         """The record, once the process has ended. What was running when it did takes the blame."""
         record, (status, reason, limit) = self.record, ending
-        if record.declined:
+        if record.declined or self._is_redrawing:
             return record
         if self.running is None:
             raise HarnessError(f"a run could not be set up: it {reason}")
@@ -108,7 +126,12 @@ class Transcript:
         elif not record.finished:
             reason = reason if limit else self._abandoned or reason
             record.outcomes = [outcome for outcome in record.outcomes if outcome.id != self.running]
-            record.outcomes.append(Outcome(self.running, status, reason, seconds=seconds, limit=limit))
+            timed = self._is_timed and not limit
+            record.outcomes.append(
+                Outcome(
+                    self.running, status, reason, seconds=self._seconds or seconds, limit=limit, timed=timed
+                )
+            )
         elif limit and (failure := record.failure):  # it failed by itself, as on a disk that it had filled
             record.outcomes[record.outcomes.index(failure)] = Outcome(failure.id, status, reason, limit=limit)
         return record

@@ -29,6 +29,7 @@ VerdictStatus = Literal["killed", "timeout", "survived", "uncovered", "error"]
 # the search ends after the likeliest, which may take the second share.
 MOST_OF_THE_SUITE, SEARCH_SHARE = 0.25, 0.08
 NEARBY_TESTS = 8  # how many killers of its neighbours are tried on a mutant that they were not seen to reach
+MAX_LUCKY_KILLS = 3
 MAX_REFUSED_TESTS = 8  # after so many have failed by a refusal, the rest of the suite is not tried
 _BYPASSED = "starts a Python that ignores PYTHONPATH, and so imports the installed code and not the mutant"
 _UNSETTLED = "the suite gives another result in every run, so no verdict can be had"
@@ -46,6 +47,7 @@ class Verdict:
     reached_by: tuple[str, ...] = ()
     quick: bool = False  # a survivor that got only the tests that reach it
     limit: Limit | None = None  # the one that stopped its killer
+    by_chance: bool = False  # its killer draws unseeded random numbers, and passes on some
     refused: tuple[str, ...] = ()  # what a survivor tried outside the workspace
 
     @property
@@ -126,7 +128,12 @@ class Hunter:
         alive = Verdict(mutant.id, "uncovered", reached_by=tuple(reached))
         if not (at_all or traits & UNPROBED) or not (reached or validation.valid):
             return alive
-        if reached or at_import or (at_all and not site.certain) or Trait.SPAWNS in traits:
+        if (
+            reached
+            or at_import
+            or (at_all and not site.certain)
+            or traits & {Trait.SPAWNS, Trait.SHUNS_PROBES}
+        ):
             alive = dataclasses.replace(alive, status="survived")
         # Any test may depend on what an import has computed, so there all of them reach the mutant.
         in_calls = site.in_functions and site.probes.isdisjoint(validation.import_reach)
@@ -175,7 +182,16 @@ class Hunter:
         status: VerdictStatus = "timeout" if killer.status == "timeout" else "killed"
         crash = status == "killed" and not killer.assertion
         reason = killer.reason or killer.error
-        return Verdict(alive.id, status, killer.id, crash, reason, alive.reached_by, limit=killer.limit)
+        return Verdict(
+            alive.id,
+            status,
+            killer.id,
+            crash,
+            reason,
+            alive.reached_by,
+            limit=killer.limit,
+            by_chance=killer.by_chance,
+        )
 
     def _with(self, traits: Collection[Trait]) -> list[str]:
         """The valid tests that have one of these traits."""
@@ -221,7 +237,9 @@ class Hunter:
         killer = self._search(variant, home, fork) or self._search(variant, away, None)
         if killer is None and at_import:
             killer = self._search(variant, self._killers_nearby(site, tried=tests), None)
-        return killer or (self._whole_suite(variant, site) if whole else None)
+        if killer is None:
+            return self._whole_suite(variant, site) if whole else None
+        return self._whole_suite(variant, site) if killer.leans else killer
 
     def _worth_searching(self, tests: list[str], site: Site | None) -> list[str]:
         """All of the tests, or only the first few if the rest would be most of the whole suite's time."""
@@ -232,8 +250,11 @@ class Hunter:
         return tests[: max(NEARBY_TESTS // 2, sum(seconds <= SEARCH_SHARE * suite for seconds in elapsed))]
 
     def _search(self, variant: Variant, tests: list[str], fork: Fork | None) -> Failure | None:
-        """Run the tests in this order, and prove the first failure that also happens alone."""
-        prover = self._prover
+        """Run the tests in this order, and prove the first failure that also happens alone.
+
+        One that is by chance counts only if the next few tests do no better.
+        """
+        prover, lucky = self._prover, list[Failure]()
         while tests := [test for test in tests if not is_within(test, self.validation.dropped)]:
             failure = prover.failure(variant, Plan(select=tuple(tests), fork=fork))
             if failure is None:
@@ -242,9 +263,11 @@ class Hunter:
                 return prover.prove(variant, Plan(select=(tests[0],), fork=fork), failure, repeat=True)
             alone = Plan(select=(failure.id,), fork=fork)
             if killer := prover.prove(variant, alone, failure, repeat=failure.id != tests[0]):
-                return killer
-            tests = tests[tests.index(failure.id) + 1 :]
-        return None
+                if not killer.outcome.by_chance:
+                    return killer
+                lucky.append(killer)
+            tests = tests[tests.index(failure.id) + 1 :] if len(lucky) < MAX_LUCKY_KILLS else []
+        return next(iter(lucky), None)
 
     def _whole_suite(self, variant: Variant, site: Site) -> Failure | None:
         """Run the suite in its own order, and again whenever that shows a test to be flaky.
@@ -256,17 +279,13 @@ class Hunter:
             excluded, fork = self.validation.excluded, self._fork(variant, site)
             plan = Plan(exclude=excluded | refused, fork=fork)
             shortened = dataclasses.replace(plan, fork=fork and self._forks(excluded).before_first_use(site))
-            failure = (
-                prover.failure(variant, plan if refused else shortened) if self.validation.valid else None
-            )
-            if failure is None:
+            if not self.validation.valid or not (
+                failure := prover.failure(variant, plan if refused else shortened)
+            ):
                 return None
             # One test is a cheaper proof than the whole suite, and a cache can keep it for longer.
-            alone = (
-                [failure.id]
-                if (self._learn or failure.refused or refused) and failure.id in self.validation.tests
-                else []
-            )
+            is_test = failure.id in self.validation.tests
+            alone = [failure.id] if is_test and (self._learn or failure.refused or refused) else []
             if killer := self._search(variant, alone, fork):
                 return killer
             if failure.refused:

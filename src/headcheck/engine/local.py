@@ -44,7 +44,7 @@ class LocalExecutor:
     def __init__(self, slots: int | None = None) -> None:
         self.slots = slots or available_cores()
         self._room = free_room(Path(tempfile.gettempdir()))
-        self._allowances: defaultdict[str, Allowance] = defaultdict(Allowance)  # by the suite's digest
+        self._allowances: defaultdict[str, Allowance] = defaultdict(Allowance)  # by the suite's version
         self._running: dict[int, int] = {}  # each slot that is in use, with the memory that it will need
         self._is_alone = False  # one run has the machine to itself
         self._turn, self._changed = threading.Lock(), threading.Condition()
@@ -97,7 +97,7 @@ class LocalExecutor:
         if job.control:
             self.run(job.control)
         with self._lock:
-            allowance = self._allowances[job.suite.digest]
+            allowance = self._allowances[job.suite.version]
         launcher, sharers = None, 1 if job.alone else self.slots
         with self._slot(2 * allowance.peak.memory, job.alone) as number:  # for the run, and for its parents
             try:

@@ -1,6 +1,7 @@
 """Describe a project as it stands, so that a workspace can hold its like."""
 
 import os
+import time
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
@@ -9,6 +10,7 @@ from headcheck.sandbox.borrowing import link_target
 from headcheck.support.errors import UsageError
 from headcheck.support.files import read_bytes
 from headcheck.support.git import git_ignored, repository_of
+from headcheck.support.pytest_settings import find_settings
 from headcheck.support.trees import BUILD_OUTPUT, CACHES, is_installed, is_under, matches, walk
 
 MAX_BYTES, MAX_FILES = 512 * 2**20, 50_000
@@ -88,6 +90,12 @@ class _Survey:
             yield from self.files(entry)
 
 
+def _settings_folder(root: Path) -> Path | None:
+    """Where a monorepo begins that has no `.git`, as far as pytest's settings tell."""
+    file = find_settings(root.parents).file
+    return file.parent if file else None
+
+
 def mirror(
     root: Path,
     code: Collection[str] = (),
@@ -102,7 +110,7 @@ def mirror(
     is carried too, for a machine that lacks this one's disk.
     """
     root, here = root.resolve(), Path.cwd().resolve()
-    top = repository_of(root) if surroundings else root
+    top = (repository_of(root) or _settings_folder(root)) if surroundings else root
     if top is None or Path.home().is_relative_to(top):
         top = root
     survey = _Survey(root, top, code, omit, carry_data)
@@ -124,6 +132,9 @@ def mirror(
         folders=tuple(survey.folders),
         borrowed=tuple(survey.borrowed),
         origin=str(root),
+        taken=time.time_ns(),
         repository=str(top) if surroundings else None,
-        start=Path(os.path.relpath(here, root)).as_posix() if here.is_relative_to(top) else ".",
+        start=Path(os.path.relpath(here, root)).as_posix()
+        if surroundings and here.is_relative_to(top)
+        else ".",
     )

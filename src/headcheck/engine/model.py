@@ -24,6 +24,8 @@ Status = Literal["passed", "skipped", "failed", "crashed", "timeout"]
 Limit = Literal["time", "memory", "disk", "processes"]
 # Where probes record reach: at each statement, of the reference only, or at each function, of any variant.
 Probing = Literal["statements", "functions"]
+# The number of a module's probe before each statement, by line and column. (0, 0) is the module's own.
+ProbePlaces = Mapping[tuple[int, int], int]
 # The id of a failure that belongs to no test and no file, such as a broken top-level conftest.py.
 SESSION = "(suite)"
 # The id of a failure after the last test: a hook that raises, or that sets pytest's exit status.
@@ -46,11 +48,14 @@ class Trait(enum.StrEnum):
     BYPASSES = "bypasses"  # that process may import the installed code, and not the variant
     READS_SOURCE = "reads-source"  # it opens a file of the code under test
     RANDOM = "random"  # it draws random numbers that it has not seeded
+    DRAWN_EARLY = "drawn-early"  # it may use numbers that were drawn unseeded while its file was imported
+    LEANS = "leans"  # it may find a variable or a random generator as an earlier test left it
+    SHUNS_PROBES = "shuns-probes"  # it passes only without them, as when code is pickled by value or compiled
     UNSTEADY = "unsteady"  # it uses what no seed fixes, or leaves files outside its folder
 
 
 # The traits of a test that can use the code where no probe sees it: in another process, or as text.
-UNPROBED = frozenset({Trait.SPAWNS, Trait.READS_SOURCE})
+UNPROBED = frozenset({Trait.SPAWNS, Trait.READS_SOURCE, Trait.SHUNS_PROBES})
 
 
 class Flags:
@@ -106,12 +111,18 @@ class Tree:
     borrowed: tuple[str, ...] = ()  # what is taken from there as it is laid out, by a copy or a link
     repository: str | None = None  # the folder around `origin` whose other entries are borrowed too
     start: str = "."  # where commands run
+    taken: int = field(default=0, repr=False)  # when, since what it borrows may change
 
     @property
     def read_in_place(self) -> tuple[str, ...]:
         """The user's paths that the copy's links may lead to. A contained run must be let read them."""
         outside = (target for target in self.links.values() if Path(target).is_absolute())
         return (*(str(Path(self.origin or "", path)) for path in self.borrowed), *outside)
+
+    @property
+    def version(self) -> str:
+        """What a workspace must have been laid out for, to be used again."""
+        return f"{self.digest} {self.taken}"
 
     @cached_property
     def digest(self) -> str:
@@ -131,6 +142,9 @@ class Suite(Tree):
     import_roots: tuple[str, ...] = (".",)
     # No test leans on another, so the files may be surveyed side by side.
     independent: bool = False
+    # For a project: the file that pytest takes its settings from, and the folder that its ids start at.
+    ini: str | None = None
+    rootdir: str = "."
 
     @classmethod
     def of(cls, tree: Tree, targets: tuple[str, ...], **others: Any) -> Self:
@@ -151,7 +165,8 @@ class Suite(Tree):
         above = {folder for target in targets for folder in (target, *target.parents)}
 
         def loads_first(folder: PurePosixPath) -> bool:
-            return folder in above or (folder.parent in targets and folder.name.startswith("test"))
+            is_above = folder in above or folder.name == ".."
+            return is_above or (folder.parent in targets and folder.name.startswith("test"))
 
         return any(option.startswith("--hypothesis") for option in self.options) or any(
             loads_first(PurePosixPath(path).parent) and _EARLY_HOOK.search(data)
@@ -247,6 +262,7 @@ class Limits:
     memory_mib: int = 4096
     per_test: Mapping[str, float] = field(default_factory=dict)  # replaces test_seconds for these ids
     memory_grows: bool = False  # beyond `memory_mib`, with what the unchanged code needs
+    patience: float = 0.0  # a test that is overdue, and not seen to be stuck, goes on for this long in all
 
 
 class Usage(NamedTuple):
@@ -263,6 +279,7 @@ class Fork:
 
     exclude: frozenset[str]  # what that run leaves out
     prefix: tuple[str, ...] = ()  # the tests that have run, after the import and the collection
+    salt: int = 0  # of the draws during those
 
 
 @dataclass(frozen=True)
@@ -284,6 +301,8 @@ class Plan:
     stop: bool = True  # at the first failure
     salt: int = 0  # varies the global random generators, but not Hypothesis
     probes: Probing | None = None
+    unprobed: bool = False  # not even the cache may add probes
+    redraw: bool = False  # if its first test fails on unseeded draws, try whether it passes on others
     trace: bool = False  # note what each test reads and starts
     observe: bool = False  # record what the run depends on, for the cache
     explain: bool = False  # give failures their full reason
@@ -306,6 +325,7 @@ class Job:
     compiled: Mapping[str, bytes]  # module name to marshalled code
     overlay: Mapping[str, bytes]  # files that replace the suite's for this run
     swap: Swap | None = None  # with a plan that forks, `compiled` is the reference and this is the change
+    places: Mapping[str, ProbePlaces] = field(default_factory=dict)  # by module, in a project's survey
     unchanged: bool = False  # it runs no mutant, so what it does outside its workspace is allowed
     control: Job | None = None  # is run first, so that the machine knows what the unchanged code does
     alone: bool = False  # nothing else is to run beside it
@@ -327,6 +347,9 @@ class Outcome:
     traits: frozenset[str] = frozenset()  # of Trait
     details: Mapping[str, str] = field(default_factory=dict)
     limit: Limit | None = None  # the one that stopped it
+    timed: bool = False  # it missed a deadline of the suite's own, or met a probe, so the fault may be ours
+    draws: frozenset[str] = frozenset()  # the states that it left the generators in which the suite seeds
+    by_chance: bool = False  # it failed, and then passed on other draws
 
     @property
     def bad(self) -> bool:

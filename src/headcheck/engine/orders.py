@@ -3,11 +3,12 @@
 import dataclasses
 import pickle
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from headcheck.engine.model import Environment, Job, Plan, Settings, Subject, Suite, Swap
+from headcheck.engine.model import Environment, Job, Plan, ProbePlaces, Settings, Subject, Suite, Swap
 
 RUN, NEW_PARENT, KILL = b"R", b"P", b"K"
 
@@ -24,6 +25,7 @@ class Orders:
     plan: Plan
     compiled: dict[str, bytes]
     swap: Swap | None
+    places: Mapping[str, ProbePlaces]
     may_start_early: bool  # nothing in the job bears on how pytest starts
 
     @classmethod
@@ -39,6 +41,7 @@ class Orders:
             plan,
             dict(job.compiled),
             job.swap,
+            job.places,
             not (bears or plan.explain),
         )
 

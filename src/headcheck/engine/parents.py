@@ -58,7 +58,7 @@ class Slot:
     def _run(self, job: Job) -> Record:
         orders, worker = Orders.of(job), self._launcher.worker(self._number)
         if worker is not None and job.environment.native:
-            terms = job.suite.digest, tuple(job.subject.modules.items()), orders.subject, job.settings
+            terms = job.suite.version, tuple(job.subject.modules.items()), orders.subject, job.settings
             if terms != self._terms:
                 self.close()
                 self._terms = terms
@@ -87,7 +87,8 @@ class Slot:
             probes=plan.probes,
             trace=plan.trace,
             observe=plan.observe,
-            fork=Fork(fork.exclude),
+            salt=fork.salt,
+            fork=Fork(fork.exclude, salt=fork.salt),
         )
         if self._imports_afresh or not self._make(collected, worker, job):
             return []

@@ -8,13 +8,14 @@ import random
 import threading
 from dataclasses import dataclass
 
-from headcheck.engine.model import SESSION, Outcome, Plan, Record
+from headcheck.engine.model import SESSION, Outcome, Plan, Record, Trait
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner, Variant
 from headcheck.engine.validity import FLAKY, GRACE_SECONDS, SLOWDOWN, Validation
 
 # Once any result has failed to repeat, every kill must repeat this often, among as many controls.
 STRICT_ROUNDS = 6
+IMPORT_SALTS = (1, 2, 3, 4)  # with which a kill is tried again, if its test uses what an import has drawn
 
 
 class UnimportableError(Exception):
@@ -32,6 +33,7 @@ class Failure:
     outcome: Outcome
     forked: bool
     refused: bool  # the run was refused something, so its failure proves nothing
+    leans: bool = False  # the test ran alone, and in the suite's order it would have begun otherwise
 
     @property
     def id(self) -> str:
@@ -61,7 +63,8 @@ class Prover:
     def failure(self, variant: Variant, plan: Plan) -> Failure | None:
         """Run a plan on a mutant."""
         try:
-            record = self._runner.run(variant, plan, self.limits)
+            redraw = self._runner.environment.native and plan.select is not None and not plan.salt
+            record = self._runner.run(variant, dataclasses.replace(plan, redraw=redraw), self.limits)
         except SyntaxError as error:
             raise UnimportableError(f"SyntaxError: {error.msg}") from None
         if record.refused:
@@ -79,19 +82,22 @@ class Prover:
             return None
         plan = plan if failure.forked else dataclasses.replace(plan, fork=None)
         rounds, timed_out = self.rounds, failure.outcome.status == "timeout"
-        repeats = rounds if repeat or self.untrusted or rounds > 1 else 0
+        timed = failure.outcome.timed  # so its control is new, and meets the load that it did
+        repeats = rounds if repeat or timed or self.untrusted or rounds > 1 else 0
         steps = [REFERENCE] * rounds + [variant] * repeats
         if self.untrusted and not timed_out:  # a timeout needs its control's time first
             steps = self.shuffler.sample(steps, len(steps))
+        draws = frozenset[str]()
         certain = not repeat  # this very plan has been seen to fail
         for step in steps:
             if step is REFERENCE:
-                control = self._control(plan, fresh=self.untrusted or rounds > 1)
+                control = self._control(plan, fresh=timed or self.untrusted or rounds > 1)
                 if control is None:
                     return None
                 if timed_out and self._extend(control, failure.id):
                     slow = self.failure(variant, plan)
                     return slow and self.prove(variant, plan, slow, repeat=False)
+                draws = frozenset().union(*(outcome.draws for outcome in control.outcomes))
                 continue
             again = self.failure(variant, plan)
             if again and again.forked != failure.forked:
@@ -107,7 +113,27 @@ class Prover:
                         break
                 return None
             certain = True
-        return failure
+            failure = again if again.outcome.by_chance else failure
+        return self._weighed(variant, plan, failure, draws)
+
+    def _weighed(self, variant: Variant, plan: Plan, failure: Failure, draws: frozenset[str]) -> Failure:
+        """A proven failure, with what it owes to order and to chance. `draws` are its control's."""
+        if (surveyed := self._validation.tests.get(failure.id)) is None:
+            return failure
+        by_chance, is_out_of_order = failure.outcome.by_chance, not surveyed.draws <= draws
+        if plan.select is None:  # the test did not fail alone
+            by_chance = not surveyed.traits.isdisjoint((Trait.RANDOM, Trait.DRAWN_EARLY))
+            return dataclasses.replace(
+                failure, outcome=dataclasses.replace(failure.outcome, by_chance=by_chance)
+            )
+        if Trait.DRAWN_EARLY in surveyed.traits and failure.outcome.assertion and not by_chance:
+            forks = {salt: plan.fork and dataclasses.replace(plan.fork, salt=salt) for salt in IMPORT_SALTS}
+            plans = (dataclasses.replace(plan, salt=salt, fork=fork) for salt, fork in forks.items())
+            by_chance = any(self.failure(variant, salted) is None for salted in plans)
+        outcome = dataclasses.replace(failure.outcome, by_chance=by_chance and not is_out_of_order)
+        return dataclasses.replace(
+            failure, outcome=outcome, leans=is_out_of_order or Trait.LEANS in surveyed.traits
+        )
 
     def recheck_forks(self, threads: int) -> None:
         """Run again each forked control that later kills relied on.
@@ -170,7 +196,9 @@ class Prover:
         """Run the repeats that validation left for later, and return the first failure among them."""
         validation = self._validation
         salts = validation.deferred_salts
-        plans = [dataclasses.replace(plan, salt=salt) for salt in salts]
+        # Alone, a test may miss the seed that the suite gives it, and ours is not to stand in for that.
+        is_seeded = any(validation.tests[t].draws for t in plan.select or () if t in validation.tests)
+        plans = [plan if is_seeded else dataclasses.replace(plan, salt=salt) for salt in salts]
         if drawing := tuple(
             test for test in plan.select or validation.valid if test in validation.random_tests
         ):

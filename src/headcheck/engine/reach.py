@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import CodeType
 
 from headcheck.engine.compiling import marshal_tree, parse, quiet_compile
-from headcheck.engine.model import FLAGS, Edit, Mutant
+from headcheck.engine.model import FLAGS, Edit, Mutant, ProbePlaces
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 # What these compile never runs as bytecode, so a probe would be silent or break it.
@@ -92,6 +92,16 @@ def insert_probe(block: list[ast.stmt], number: int, line: int, index: int | Non
     block.insert(len(list(itertools.takewhile(is_preamble, block))) if index is None else index, probe)
 
 
+def instrument(tree: ast.Module, places: ProbePlaces) -> ast.Module:
+    """Put a module's probes into its syntax tree, which an import hook may have added to."""
+    for block in [block for function, _ in outer_functions(tree) for block in _probed_blocks(function)]:
+        for index, statement in reversed(list(enumerate(block))):
+            if (number := places.get((statement.lineno, statement.col_offset))) is not None:
+                insert_probe(block, number, statement.lineno, index)
+    insert_probe(tree.body, places[0, 0], 1)
+    return tree
+
+
 def _header(statement: ast.stmt) -> str:
     """A statement without the blocks inside it."""
     parts: list[object] = [type(statement), len(list(_blocks(statement)))]
@@ -165,14 +175,9 @@ class ProbedModule:
             if not is_preamble(statement)
         }
 
-    def instrumented(self) -> ast.Module:
-        tree = parse(self.source)
-        for block in [block for function, _ in outer_functions(tree) for block in _probed_blocks(function)]:
-            for index, statement in reversed(list(enumerate(block))):
-                if (number := self.number(statement)) is not None:
-                    insert_probe(block, number, statement.lineno, index)
-        insert_probe(tree.body, self.imported, 1)
-        return tree
+    @property
+    def places(self) -> ProbePlaces:
+        return self.numbers | {(0, 0): self.imported}
 
     def number(self, statement: ast.stmt) -> int | None:
         return self.numbers.get((statement.lineno, statement.col_offset))
@@ -240,7 +245,10 @@ class Probes:
 
     def _at_statements(self, opaque: bool) -> dict[str, bytes]:
         """The marshalled code of each module of the reference, with a probe before each statement."""
-        return {name: marshal_tree(name, m.instrumented(), opaque) for name, m in self.modules.items()}
+        return {
+            name: marshal_tree(name, instrument(parse(m.source), m.places), opaque)
+            for name, m in self.modules.items()
+        }
 
     def _at_entries(self, module: str, source: str, opaque: bool) -> bytes:
         """The marshalled code of any version of a module, with a probe where each of `units` begins."""

@@ -113,11 +113,13 @@ class Runner:
             note_once(UNSUPERVISED)
         # The machine may not yet know all that the unchanged code does and needs, or have had it to spare.
         teach = bool(record.refused or record.capped)
+        if timed := any(outcome.timed for outcome in record.outcomes):  # so that load and probes kill nothing
+            plan = dataclasses.replace(plan, probes=None) if plan.probes == "functions" else plan
         for _ in range(MAX_SECOND_TRIES):
-            alone = record.capped or record.disturbed
-            if not (teach or (record.disturbed and record.failure)):
+            if not (teach or timed or (record.disturbed and record.failure)):
                 break
-            record, teach = self._attempt(variant, plan, limits, alone, teach), False
+            alone = timed or record.capped or record.disturbed
+            record, teach, timed = self._attempt(variant, plan, limits, alone, teach), False, False
         return record
 
     def _attempt(
@@ -171,6 +173,8 @@ class Runner:
         edited = {paths[name]: source.encode() for name, source in variant.items() if name in paths}
         overlay = self._bytecode | edited
         job = Job(self.environment, self.suite, self.subject, self.settings, plan, limits, compiled, overlay)
+        if plan.probes == "statements" and self.environment.native:
+            job = dataclasses.replace(job, places={name: m.places for name, m in self.probes.modules.items()})
         # What sends attachments is code of ours, which may bring in a mutant by itself.
         return dataclasses.replace(job, unchanged=not (variant or plan.attachments))
 

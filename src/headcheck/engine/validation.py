@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from headcheck.engine.model import SESSION, SESSION_END, Fork, Outcome, Plan, Record, Trait, is_test
+from headcheck.engine.model import SESSION, SESSION_END, Fork, Outcome, Plan, Probing, Record, Trait, is_test
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner, Variant
 from headcheck.engine.validity import FLAKY, Cause, Drop, Validation
@@ -16,6 +16,7 @@ __all__ = ["FLAKY", "Cause", "Drop", "Validation", "validate"]
 RANDOM_SALTS = tuple(range(100, 108))
 MAX_SURVEYS = 20  # what still fails after these is dropped too, and the controls of each kill do the rest
 DEFER_SECONDS = 1.0  # a quicker suite is repeated at once, so that all of its flaky tests are named
+_PROBE_TRIALS: tuple[Probing | None, ...] = (None, None, "statements", "statements")
 _ON_A_DECOY = "another correct implementation, so it checks what the contract leaves free"
 
 
@@ -35,13 +36,15 @@ def validate(
     threads = threads or runner.executor.slots
     validation = Validation()
     _survey(runner, validation, threads)
+    if runner.environment.native:
+        _readmit_what_shuns_probes(runner, validation)
     if not validation.violation:
         _explain_failures(runner, validation)
         _name_unlucky_tests(runner, validation)
     if not validation.valid:
         return validation
 
-    whole = Plan(exclude=validation.excluded)
+    whole = Plan(exclude=validation.excluded, unprobed=validation.unprobed)
     trials = [
         _Trial(variant, dataclasses.replace(whole, salt=salt), secret=name in held_out)
         for salt, (name, variant) in enumerate((decoys or {}).items(), 1)
@@ -55,7 +58,9 @@ def validate(
     else:
         trials += [_Trial(REFERENCE, dataclasses.replace(whole, salt=salt)) for salt in salts]
         if drawing := tuple(test for test in validation.valid if test in validation.random_tests):
-            trials += [_Trial(REFERENCE, Plan(select=drawing, salt=salt)) for salt in RANDOM_SALTS]
+            trials += [
+                _Trial(REFERENCE, Plan(drawing, salt=salt, unprobed=whole.unprobed)) for salt in RANDOM_SALTS
+            ]
 
     for dropped in thread_map(lambda trial: trial.drops(runner, validation), trials, threads):
         for test, drop in dropped.items():
@@ -84,8 +89,9 @@ def _sweep(runner: Runner, variant: Variant, plan: Plan, threads: int) -> list[R
 
 def _survey(runner: Runner, validation: Validation, threads: int) -> None:
     """Run the reference with its probes, and again without what failed, until a run is clean."""
+    probes: Probing | None = None if validation.unprobed else "statements"
     for _ in range(MAX_SURVEYS):
-        plan = Plan(exclude=validation.excluded, probes="statements", trace=True)
+        plan = Plan(exclude=validation.excluded, probes=probes, unprobed=validation.unprobed, trace=True)
         records = _sweep(runner, REFERENCE, plan, threads)
         outcomes = [outcome for record in records for outcome in record.outcomes]
         validation.order = validation.order or [outcome.id for outcome in outcomes]
@@ -113,6 +119,39 @@ def _survey(runner: Runner, validation: Validation, threads: int) -> None:
             return
 
 
+def _shunning_probes(runner: Runner, validation: Validation) -> set[str]:
+    """The tests and files that fail with probes and pass without, every time."""
+    causes = (Cause.FAILS, Cause.UNLOADABLE, Cause.UNFINISHED)
+    suspects = {test for test, drop in validation.dropped.items() if drop.cause in causes} - {SESSION_END}
+    for probes in _PROBE_TRIALS:
+        if not suspects:
+            break
+        plan = Plan(probes=probes, unprobed=True)
+        if all(map(is_test, suspects)):
+            plan = dataclasses.replace(
+                plan, select=tuple(test for test in validation.order if test in suspects)
+            )
+        outcomes = runner.sweep(REFERENCE, plan).outcomes
+        failed = {validation.place(outcome.id) for outcome in outcomes if outcome.bad}
+        suspects = suspects & failed if probes else suspects - failed
+    return suspects
+
+
+def _readmit_what_shuns_probes(runner: Runner, validation: Validation) -> None:
+    """Survey again without probes, if they make something fail. Of that, what it reaches is not known."""
+    if not (shunning := _shunning_probes(runner, validation)):
+        return
+    probed, validation.unprobed = validation.tests, True
+    validation.dropped, validation.order = {}, []
+    _survey(runner, validation, 1)
+    for test, outcome in validation.tests.items():
+        blind = dataclasses.replace(outcome, traits=outcome.traits | {Trait.SHUNS_PROBES})
+        validation.tests[test] = probed.get(test, blind)
+    if not all(map(is_test, shunning)):  # an import may then have run anything
+        modules = runner.probes.modules.values()
+        validation.import_reach = frozenset(number for module in modules for number in module.places.values())
+
+
 def _failing_tests(validation: Validation) -> list[str]:
     """The tests that ran and failed: not files, and none that hung or died."""
     return [test for test, drop in validation.dropped.items() if drop.cause is Cause.FAILS and is_test(test)]
@@ -121,7 +160,11 @@ def _failing_tests(validation: Validation) -> list[str]:
 def _explain_failures(runner: Runner, validation: Validation) -> None:
     """Run what failed once more, with the values in its assertions shown."""
     failed = tuple(_failing_tests(validation))
-    for outcome in runner.sweep(REFERENCE, Plan(select=failed, explain=True)).outcomes if failed else ():
+    for outcome in (
+        runner.sweep(REFERENCE, Plan(failed, explain=True, unprobed=validation.unprobed)).outcomes
+        if failed
+        else ()
+    ):
         if outcome.status == "failed" and outcome.id in failed:
             validation.drop(outcome.id, _drop_for(outcome))
 

@@ -9,6 +9,7 @@ from headcheck.engine.reach import Site
 
 # On a mutant, a test gets a fixed grace plus this many times what it took on the reference.
 GRACE_SECONDS, SLOWDOWN = 1.5, 10
+SETS = ("reach", "traits", "draws")  # the fields of an Outcome that JSON has no type for
 
 
 class Cause(enum.StrEnum):
@@ -21,6 +22,7 @@ class Cause(enum.StrEnum):
     SKIPPED = "skipped"
     FLAKY = "flaky"
     INSEPARABLE = "inseparable"  # the suite goes on failing whatever is left out
+    OURS = "ours"  # it passes in the user's checkout, and not in the workspace
     UNSELECTED = "unselected"  # the caller has no use for it
 
 
@@ -46,6 +48,7 @@ class Validation:
     import_reach: frozenset[int] = frozenset()  # the probes passed outside every test
     import_seconds: float = 0.0
     violation: str | None = None
+    unprobed: bool = False  # some test or file needs the code as it is, so later runs have no probes
     # Skipped tests and files that stay in every run of the whole suite, since a mutant may lift the skip.
     skipped: dict[str, Outcome] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)  # pytest's ids, where they differ from ours
@@ -120,6 +123,8 @@ class Validation:
     def limits(self, limits: Limits) -> Limits:
         """The limits for a run on a mutant, from the times on the reference."""
         per_test = {test: GRACE_SECONDS + SLOWDOWN * outcome.seconds for test, outcome in self.tests.items()}
+        if limits.patience >= limits.test_seconds:  # the user has chosen it, so it is also the most
+            per_test = {test: min(seconds, limits.patience) for test, seconds in per_test.items()}
         # The reference says nothing of how long a skipped test takes once it runs.
         per_test |= dict.fromkeys(self.skipped, limits.test_seconds)
         others = 2 * GRACE_SECONDS + SLOWDOWN * self.import_seconds
@@ -131,9 +136,7 @@ class Validation:
         """Plain data, for a cache."""
 
         def plain(outcomes: dict[str, Outcome]) -> list[dict[str, Any]]:
-            return [
-                vars(o) | {"reach": sorted(o.reach), "traits": sorted(o.traits)} for o in outcomes.values()
-            ]
+            return [vars(o) | {name: sorted(getattr(o, name)) for name in SETS} for o in outcomes.values()]
 
         return vars(self) | {
             "tests": plain(self.tests),
@@ -148,7 +151,7 @@ class Validation:
         """The inverse of `to_json`."""
 
         def outcome(plain: dict[str, Any]) -> Outcome:
-            sets: dict[str, Any] = {name: frozenset(plain[name]) for name in ("reach", "traits")}
+            sets: dict[str, Any] = {name: frozenset(plain[name]) for name in SETS}
             return Outcome(**plain | sets)
 
         rebuilt: dict[str, Any] = {

@@ -25,6 +25,7 @@ MAX_EVENT_BYTES = 256 * 2**20
 # Waiting for a core is not charged. The wall clock only ends a run that nothing else would.
 WALL_FACTOR, WALL_GRACE = 30, 120.0
 THREADS_FOR_A_PROCESS = 32  # so many threads count as one process
+LOOK_SECONDS = 2.0  # of CPU time, between two questions to an overdue run about its loops
 DISK_STEP = 2**24  # a run's files are measured each time that the disk has lost this much
 _LIMIT_SIGNALS = (getattr(signal, "SIGKILL", None), getattr(signal, "SIGXCPU", None))
 _CONTAINED = ": the grader's containment ends a run that passes its limits on disk, memory or CPU time"
@@ -44,8 +45,9 @@ class Meter:
     def __init__(self) -> None:
         self.seconds = 0.0
         self.memory = self.processes = 0  # the most so far
+        self.is_busy = False
         self.pids: list[int] = []
-        self._cpu = self._asleep = 0.0
+        self.cpu = self._asleep = 0.0
         self._samples = 0
 
     def sample(self, pid: int) -> None:
@@ -59,10 +61,10 @@ class Meter:
                     resident[process] = process.memory_info().rss
                     threads += process.num_threads()
                     busy = busy or process.status() in _BUSY
-            if not busy and cpu - self._cpu < TICK / 2:
+            if not busy and cpu - self.cpu < TICK / 2:
                 self._asleep += TICK
-        self._cpu = max(self._cpu, cpu)
-        self.seconds, self.pids = self._cpu + self._asleep, [process.pid for process in resident]
+        self.cpu, self.is_busy = max(self.cpu, cpu), busy
+        self.seconds, self.pids = self.cpu + self._asleep, [process.pid for process in resident]
         self.processes = max(self.processes, len(resident) - 1, threads // THREADS_FOR_A_PROCESS)
         self._add_memory(resident)
 
@@ -134,7 +136,7 @@ class Watch:
         self._space, self._job, self._caps, self._stop = space, job, caps, stop
         self._transcript, self._meter, self._disk = Transcript(token), Meter(), DiskMeter(space)
         self._step, self._step_start, self._run_start = 0, 0.0, 0.0
-        self._wall_start = time.monotonic()
+        self._wall_start, self._next_look = time.monotonic(), 0.0
 
     @property
     def usage(self) -> Usage:
@@ -143,6 +145,11 @@ class Watch:
             int(target) for action, target in self._space.ledger.read()[0] if action is Action.PROCESSES
         )
         return Usage(self._meter.memory, self._disk.bytes, max(self._meter.processes, max(counts, default=0)))
+
+    def _ask_about_loops(self) -> None:
+        if hasattr(signal, "SIGURG"):
+            with contextlib.suppress(OSError, IndexError):
+                os.killpg(self._meter.pids[0], signal.SIGURG)
 
     def _breach(self) -> Ending | None:
         transcript, seconds, limits = self._transcript, self._meter.seconds, self._job.limits
@@ -154,9 +161,16 @@ class Watch:
         if self._step != transcript.steps:
             self._step, self._step_start, self._wall_start = transcript.steps, seconds, time.monotonic()
         allowed = limits.per_test.get(transcript.running, limits.test_seconds)
+        if allowed < limits.patience and not transcript.is_stuck:
+            is_due = self._meter.is_busy and self._meter.cpu >= self._next_look
+            if seconds - self._step_start > allowed and is_due:
+                self._next_look = self._meter.cpu + LOOK_SECONDS
+                self._ask_about_loops()
+            allowed = limits.patience
         stalled = time.monotonic() - self._wall_start > WALL_GRACE + WALL_FACTOR * allowed
         if seconds - self._step_start > allowed or stalled:
-            return Ending("timeout", f"did not finish in {allowed:.3g} s", "time")
+            stuck = ", in a loop that came no closer to its end" if transcript.is_stuck else ""
+            return Ending("timeout", f"did not finish in {allowed:.3g} s{stuck}", "time")
         if seconds - self._run_start > limits.suite_seconds:
             return Ending(
                 "timeout", f"was running when the suite's {limits.suite_seconds:g} s ran out", "time"
@@ -188,7 +202,8 @@ class Watch:
             if breach is None:
                 transcript.feed(lines.read(MAX_EVENT_BYTES))
         transcript.record.out_of_space |= code == NO_SPACE_EXIT
-        return transcript.close(breach or self._ending(code or 0), self._meter.seconds - self._step_start)
+        seconds = self._meter.seconds - self._step_start if self._step == transcript.steps else 0.0
+        return transcript.close(breach or self._ending(code or 0), seconds)
 
     def _ending(self, code: int) -> Ending:
         """How a run ended that was not stopped here. It may have passed a cap between two samples."""

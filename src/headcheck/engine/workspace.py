@@ -46,7 +46,7 @@ class Workspace:
         # The outermost folder of the copy, the tree's root, and where commands start. `place` sets the rest.
         self.top = self.root = self.start = self.private / "suite"
         self.real_top: Path | None = None  # the user's folder that `top` stands for
-        self._digest = ""  # of the tree that is kept between runs
+        self._version = ""  # of the tree that is kept between runs
         self._kept: dict[str, Stamp] = {}
         self._overlaid: tuple[str, ...] = ()
         self._overlays = itertools.count(1)
@@ -73,7 +73,7 @@ class Workspace:
             stale = {path: tree.files[path] for path in self._overlaid if path not in overlay}
         else:
             self._make(tree)
-            self._digest, self._kept = (tree.digest, self._stamps()) if reuse else ("", {})
+            self._version, self._kept = (tree.version, self._stamps()) if reuse else ("", {})
             stale = {}
         if temp is None:
             self.temp.mkdir()
@@ -83,7 +83,7 @@ class Workspace:
             self._write(tree, path, data, _MTIME + (next(self._overlays) if path in overlay else 0))
         self._overlaid = tuple(path for path in overlay if path in tree.files)
         if len(self._overlaid) < len(overlay):
-            self._digest = ""
+            self._version = ""
         self.ledger.touched.unlink(missing_ok=True)
 
     def _make(self, tree: Tree) -> None:
@@ -142,7 +142,7 @@ class Workspace:
 
     def _mend(self, tree: Tree) -> bool:
         """Take back what runs have done to a copy of this tree. False if there is none, or that fails."""
-        if self._digest != tree.digest:
+        if self._version != tree.version:
             return False
         try:
             wrong, missing = self._changes()
@@ -171,7 +171,7 @@ class Workspace:
                 Path(added).rmdir()
         except OSError:
             return False
-        return self._digest == tree.digest and not missing
+        return self._version == tree.version and not missing
 
     def _stamps(self) -> dict[str, Stamp]:
         """Of all but bytecode."""

@@ -10,6 +10,7 @@ from headcheck.engine.validation import Cause, Validation
 from headcheck.gate.finding import since
 from headcheck.gate.finding.plan import Planned
 from headcheck.gate.finding.selection import Selection, select
+from headcheck.gate.judging.checkout import blame_the_workspace
 from headcheck.gate.judging.lists import Lists
 from headcheck.gate.judging.matrix import find_killers
 from headcheck.gate.judging.skipped import SkippedTests
@@ -67,7 +68,7 @@ class Run:
         self._written: dict[str, Written] = {}
         self._finished = False
 
-    def validate(self) -> list[TestEntry]:
+    def validate(self, for_baseline: bool) -> list[TestEntry]:
         """Run the tests on the unchanged code, and say which of them count."""
         self._progress.stage("Running the tests on the unchanged code")
         self._validation = validation = self.verdicts.validation
@@ -76,6 +77,8 @@ class Run:
             where = ", ".join(str(target.root) if path == "." else path for path in target.suite.targets)
             advice = "If its files are not named test_*.py, give them as SUITE"
             raise UsageError(f"{where or 'the suite'}: pytest found no test to run. {advice}")
+        if self._target.environment.native:
+            blame_the_workspace(self.verdicts.runner, validation, skips_too=for_baseline)
         return _test_entries(validation)
 
     def hunt(self) -> None:

@@ -10,15 +10,14 @@ from typing import Any
 
 from headcheck.support.errors import UsageError
 from headcheck.support.files import read_toml
-from headcheck.support.pytest_settings import find_settings
 from headcheck.support.schema import require
 
 ORIGINS = ("mutmut", "tensor", "structural")
 
-# Options that report, spread out, repeat or cut short a run. True where a value may follow as the next word.
+# Options that report, spread out, reorder or cut short a run. True where a value may follow as the next word.
 _NOT_FOR_MUTANTS = {
     r"--cov(-report|-config|-fail-under|-context)?|-n|--numprocesses|--dist|--maxprocesses": True,
-    r"--junit-?xml|--html|--reruns(-delay)?|--maxfail|--durations|--timeout|--basetemp|--report-log": True,
+    r"--junit-?xml|--html|--maxfail|--durations|--basetemp|--report-log": True,
     r"--cov-.*|--no-cov.*|-n\w+|-x|--exitfirst|--[lfn]f|--last-failed|--failed-first|--sw|--stepwise": False,
     r"--pdb|--forked|--self-contained-html|--random-order.*|--randomly.*|--testmon|--cache-clear": False,
 }
@@ -44,7 +43,7 @@ class Config:
     pytest_args: tuple[str, ...] = ()
     preload: tuple[str, ...] | None = None
     repeats: int = 2
-    timeout: float = 60.0
+    timeout: float | None = None
     memory_mib: int | None = None
     allow: tuple[str, ...] = ()
     examples: int | None = None
@@ -129,13 +128,8 @@ def read_config(root: Path, file: Path | None = None) -> Config:
     return Config(**values)
 
 
-def pytest_setting(root: Path, name: str) -> list[str]:
-    """The words of one of pytest's settings, from the first file that pytest itself would take."""
-    return find_settings([root]).words(name)
-
-
 def scored_options(addopts: list[str]) -> list[str]:
-    """The options that say which tests run and how, without coverage, xdist, reruns or reports."""
+    """The options that say which tests run and how, without coverage, xdist or reports."""
     kept: list[str] = []
     awaits_value = False
     for word in addopts:

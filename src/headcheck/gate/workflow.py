@@ -10,6 +10,7 @@ from headcheck.engine import executors
 from headcheck.engine.cache import Cache
 from headcheck.engine.local import LocalExecutor
 from headcheck.engine.model import Executor
+from headcheck.engine.validity import Cause
 from headcheck.gate.finding.depth import recursion_room
 from headcheck.gate.finding.plan import generate, plan
 from headcheck.gate.finding.selection import Selection, gone, select
@@ -18,14 +19,14 @@ from headcheck.gate.judging.lists import Lists
 from headcheck.gate.judging.matrix import credit_tests
 from headcheck.gate.judging.timing import until
 from headcheck.gate.project.layout import find_root
-from headcheck.gate.project.target import Target, project
+from headcheck.gate.project.target import Target, limits_for, project
 from headcheck.gate.reporting.report import Entry, Gate, Report, read_report, unloadable
 from headcheck.gate.reporting.summary import interruption
 from headcheck.gate.request import Request
 from headcheck.gate.run import Run
 from headcheck.gate.settings import Config, read_config
 from headcheck.gate.writing.run import Writer
-from headcheck.support.errors import UsageError
+from headcheck.support.errors import HarnessError, UsageError
 from headcheck.support.notes import note
 from headcheck.support.progress import Progress
 
@@ -37,7 +38,7 @@ def _project(request: Request) -> Target:
     return dataclasses.replace(
         found,
         settings=dataclasses.replace(found.settings, seed=request.seed),
-        limits=dataclasses.replace(found.limits, test_seconds=request.timeout or found.limits.test_seconds),
+        limits=limits_for(found.config, request.timeout),
     )
 
 
@@ -87,12 +88,17 @@ def list_mutants(request: Request) -> list[Entry]:
 
 def _carry_out(run: Run, request: Request, rule: Gate, writer: Writer | None) -> None:
     """Go through the stages that the request asks for."""
-    tests = run.validate()
+    tests = run.validate(request.update_baseline)
     if request.update_baseline and (broken := unloadable({"gate": rule, "tests": tests})):
         raise UsageError(
             "the baseline is not updated while a test file cannot be imported: it would accept all that "
             f"those tests kill. {broken[0]['id']} {broken[0]['reason']}. "
             "Mend that, or give --allow-import-errors"
+        )
+    if request.update_baseline and (ours := [test for test in tests if test.get("cause") == Cause.OURS]):
+        raise HarnessError(
+            "the baseline is not updated: it would accept all that a test kills which headcheck cannot run. "
+            f"{ours[0]['id']} {ours[0]['reason']}. To go on without it, add --deselect to pytest-args"
         )
     run.hunt()
     if request.matrix:

@@ -4,17 +4,16 @@ import builtins
 import contextlib
 import errno
 import functools
-import importlib.util
 import io
 import os
 import shutil
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from headcheck.sandbox.monitor import WRITING, Monitor
+from headcheck.support.imports import after_import
 from headcheck.support.trees import is_inside, remove_tree
 
 # Functions that hand a path to C: the position and the keyword of the path, and whether they write there.
@@ -215,27 +214,10 @@ class Redirector:
             self._replace(os, name, 1, overlay.remove)
         for name in ("rename", "replace"):
             self._replace(os, name, 2, overlay.rename)
-        for library in _NATIVE.keys() & sys.modules.keys():
-            self._patch(sys.modules[library])
-        sys.meta_path.insert(0, self)
+        for library in _NATIVE:
+            after_import(library, self._patch)
 
     def _patch(self, library: Any) -> None:
         for name, (position, keyword, writes) in _NATIVE[library.__name__].items():
             flags = os.O_RDWR if writes else os.O_RDONLY
             self._translate(library, name, position, keyword, lambda *_, flags=flags, **__: flags)
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        """An import hook, which patches each library of `_NATIVE` once it has loaded."""
-        if name not in _NATIVE or getattr(self._state, "busy", False):
-            return None
-        with self._unredirected():
-            spec: Any = importlib.util.find_spec(name)
-        if spec is not None:
-            load = spec.loader.exec_module
-
-            def load_and_patch(module: Any) -> None:
-                load(module)
-                self._patch(module)
-
-            spec.loader.exec_module = load_and_patch
-        return spec

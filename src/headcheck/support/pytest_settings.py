@@ -2,10 +2,12 @@
 
 import configparser
 import contextlib
+import itertools
+import os
 import shlex
 import tomllib
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,7 @@ class PytestSettings:
 
     file: Path | None = None
     values: dict[str, Any] = field(default_factory=dict)
+    rootdir: Path | None = None  # given by `settings_for`
 
     def words(self, name: str) -> list[str]:
         """A setting that is a list, as in `words("testpaths")`. Empty if it is absent."""
@@ -44,6 +47,11 @@ class PytestSettings:
         with contextlib.suppress(ValueError):
             return list(map(str, setting)) if isinstance(setting, list) else shlex.split(str(setting or ""))
         return []
+
+    @property
+    def test_files(self) -> Sequence[str]:
+        """The patterns of the names of test files."""
+        return self.words("python_files") or ("test_*.py", "*_test.py")
 
 
 def _section(path: Path) -> dict[str, Any] | None:
@@ -69,3 +77,19 @@ def find_settings(folders: Iterable[Path]) -> PytestSettings:
         if path.is_file() and (values := _section(path)) is not None:
             return PytestSettings(path, values)
     return PytestSettings()
+
+
+def settings_for(paths: Sequence[Path], options: Sequence[str] = ()) -> PytestSettings:
+    """The settings and the root that `pytest OPTIONS PATHS` takes. The paths are absolute, and exist."""
+    words = [part for word in options for part in word.split("=", 1)]
+    for word, value in itertools.pairwise(words):
+        if word in ("-c", "--config-file") and (file := Path(value).absolute()).is_file():
+            return PytestSettings(file, _section(file) or {}, file.parent)
+    common = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in paths]))
+    folders = (common, *common.parents)
+    if (found := find_settings(folders)).file:
+        return replace(found, rootdir=found.file.parent)
+    for name in ("pyproject.toml", "setup.py"):
+        if rootdir := next((folder for folder in folders if (folder / name).is_file()), None):
+            return PytestSettings(rootdir=rootdir)
+    return PytestSettings(rootdir=Path.cwd() if common.is_relative_to(Path.cwd()) else common)

@@ -17,6 +17,7 @@ class Kind(enum.StrEnum):
     NATIVE = "native"  # a path of the tree that was opened without Python; "" is any but a Python file
     VARIABLE = "variable"  # of the environment; "" is all of them
     PRELOAD_VARIABLE = "preload-variable"  # one that the warm parent's imports read
+    INSTALLED = "installed"  # a package or module in site-packages, which may be edited there
     UNSEEN = "unseen"  # a process, a connection or a database driver, whose reads cannot be followed
     # Added by the judge
     FUNCTION = "function"  # one of `reach.units`

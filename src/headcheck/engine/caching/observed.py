@@ -78,7 +78,7 @@ class ObservedRunner(Runner):
         return cls(**same, by_function=by_function)
 
     def run(self, variant: Variant, plan: Plan, limits: Limits | None = None) -> Record:
-        probes = plan.probes or ("functions" if self.by_function else None)
+        probes = plan.probes or ("functions" if self.by_function and not plan.unprobed else None)
         record = super().run(variant, dataclasses.replace(plan, probes=probes, observe=True), limits)
         tests = {outcome.id.partition("[")[0] for outcome in record.outcomes}
         found = {*record.dependencies, *map(Kind.TEST.of, tests)}

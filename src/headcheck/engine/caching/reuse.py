@@ -19,7 +19,7 @@ from headcheck.engine.compiling import parse, quiet_compile
 from headcheck.engine.hunt import Hunter, Verdict
 from headcheck.engine.model import Mutant, Outcome, Plan, Record, Role, file_of, is_within
 from headcheck.engine.runner import REFERENCE, Runner
-from headcheck.engine.validity import Cause, Validation
+from headcheck.engine.validity import SETS, Cause, Validation
 from headcheck.support.pytest_settings import INI_FILES
 
 # Variables that Python, pytest, Hypothesis or a C library reads, before or beneath what is observed.
@@ -83,7 +83,7 @@ class Reuse:
             (own_digest(("headcheck",)) if native else own_digest(), installed(), self._terms),
             sorted(self._variables_that_count.items()),
             (dataclasses.replace(runner.environment, preload=()), runner.settings, runner.limits),
-            (suite.options, suite.import_roots, suite.independent, suite.start, suite.links),
+            (suite.options, suite.import_roots, suite.independent, suite.start, suite.ini, suite.links),
             sorted(
                 (path, data) for path, data in suite.files.items() if path.rpartition("/")[2] in INI_FILES
             ),
@@ -118,9 +118,7 @@ class Reuse:
             unprobed = (
                 p for name, p in shard.subject.paths.items() if Kind.FUNCTION.of(f"{name}:") not in found
             )
-            plain = [
-                {k: v for k, v in vars(o).items() if k not in ("reach", "traits")} for o in record.outcomes
-            ]
+            plain = [{k: v for k, v in vars(o).items() if k not in SETS} for o in record.outcomes]
             text = json.dumps(plain, ensure_ascii=False)
             value = {"outcomes": text, "names": record.names, "places": places.anchor(text, files)}
             self._journal.put(name, key, value, found.union(map(Kind.CONTENT.of, unprobed)), stamps)
@@ -147,6 +145,8 @@ class Reuse:
             read -= {Kind.PRELOAD_VARIABLE.of(name) for name in self._variables_that_count}
             self._validated = dataclasses.replace(evidence, dependencies=read)
             self._store_validation()
+        if self._validation.unprobed:
+            self.runner = self._observed = ObservedRunner.like(self._observed, by_function=False)
         stamps = Stamps(self.runner, set(map(file_of, self._validation.order)), self._stamps.since)
         self._verdicts = StoredVerdicts(
             self._observed, self._journal, stamps, self._setting, self._validation, self._validated

@@ -34,6 +34,23 @@ def _hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+@functools.lru_cache(maxsize=8)
+def _last_installation(packages: Path, changed: int) -> int:
+    """When an installer last wrote a list of files there. `changed` is the folder's own time."""
+    return max((record.stat().st_mtime_ns for record in packages.glob("*.dist-info/RECORD")), default=0)
+
+
+def _edits_since_installation(package: Path) -> list[tuple[str, int]]:
+    """Its Python files that are newer than any installation. An earlier edit is in `installed` already."""
+    try:
+        since = _last_installation(package.parent, package.parent.stat().st_mtime_ns)
+        files = [package] if package.is_file() else package.rglob("*.py")
+        times = ((str(file), file.stat().st_mtime_ns) for file in files)
+        return sorted((file, changed) for file, changed in times if changed > since)
+    except OSError:
+        return []
+
+
 class Stamps:
     """The stamps of one runner's suite, subject and surroundings. Each is taken once.
 
@@ -64,6 +81,8 @@ class Stamps:
     def _stamp(self, dependency: str) -> object:
         """None stands for what is absent, or can have no effect."""
         kind, name = split(dependency)
+        if kind is Kind.INSTALLED:
+            return _edits_since_installation(Path(name)) or None
         if kind in _OF_A_PATH and self._suite.origin and is_under(name, self._on_the_disk):
             name = str(Path(self._suite.origin, name))
         outside = Path(name).is_absolute()

@@ -16,12 +16,12 @@ from headcheck.engine.caching.journal import Journal
 from headcheck.engine.caching.observed import Evidence, ObservedRunner
 from headcheck.engine.caching.stamps import Stamps, UnknowableError
 from headcheck.engine.hunt import Verdict
-from headcheck.engine.model import Mutant, is_within
+from headcheck.engine.model import Mutant, Trait, is_within
 from headcheck.engine.validity import Validation
 
 # What else a verdict depends on, given the mutant and its killer if it has one.
 Terms = Callable[[Mutant, str | None], object]
-_BEAR_ON_EVERY_TEST = (Kind.IMPORT, Kind.PROBED_IMPORT, Kind.NATIVE, Kind.PRELOAD_VARIABLE)
+_BEAR_ON_EVERY_TEST = (Kind.IMPORT, Kind.PROBED_IMPORT, Kind.NATIVE, Kind.PRELOAD_VARIABLE, Kind.INSTALLED)
 _NEVER_REUSED = Evidence(frozenset({Kind.UNSEEN.of()}))
 
 
@@ -58,7 +58,7 @@ class StoredVerdicts:
         for killer in dict.fromkeys(value["killed_by"] for value in self._journal.values(mutant.id)):
             counts = killer in validation.tests and not is_within(killer, validation.dropped)
             for by_test in (True, False) if counts else (False,):
-                stored = self._get(mutant.id, mutant, (killer, terms(mutant, killer)), by_test)
+                stored = self._get(mutant.id, mutant, self._terms(mutant, killer, terms), by_test)
                 if (
                     stored
                     and (reason := places.relocate(stored["reason"], stored["places"], files)) is not None
@@ -80,7 +80,7 @@ class StoredVerdicts:
         probed = not runner.by_function or Kind.FUNCTION.of(f"{mutant.module}:") in evidence.dependencies
         by_test = killer is not None and evidence.by_test and evidence.finished and probed
         fields = dataclasses.asdict(verdict) | {"places": places.anchor(verdict.reason, runner.suite.files)}
-        self._put(mutant.id, mutant, (killer, terms(mutant, killer)), fields, evidence, by_test)
+        self._put(mutant.id, mutant, self._terms(mutant, killer, terms), fields, evidence, by_test)
 
     def recall(self, topic: str, mutant: Mutant) -> Any:
         """What `remember` stored, if nothing that the suite depends on has changed, and else None."""
@@ -90,6 +90,12 @@ class StoredVerdicts:
         """Store something else that running the suite's tests on a mutant has shown."""
         evidence = self._runner.log.of(self._runner.variant(mutant)) | self._validated
         self._put(f"{topic} {mutant.id}", mutant, None, value, evidence, by_test=False)
+
+    def _terms(self, mutant: Mutant, killer: str | None, terms: Terms) -> object:
+        """A change to an earlier test may leave the killer other state, or other random numbers."""
+        surveyed = self._validation.tests.get(killer or "")
+        inherited = surveyed and (Trait.LEANS in surveyed.traits, sorted(surveyed.draws))
+        return killer, terms(mutant, killer), inherited
 
     def _get(self, name: str, mutant: Mutant, terms: object, by_test: bool) -> Any:
         key = self._key(mutant, terms, by_test)

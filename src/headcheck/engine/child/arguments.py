@@ -1,5 +1,6 @@
 """The command line that a run gives pytest."""
 
+import os
 from pathlib import Path
 
 from headcheck.engine.model import Plan, Suite, file_of, is_within
@@ -19,8 +20,13 @@ def pytest_targets(suite: Suite, plan: Plan, root: Path) -> list[str]:
 
 def pytest_arguments(suite: Suite, plan: Plan, root: Path, temp: Path, native: bool) -> list[str]:
     """Options and targets. Only a `native` run loads the plugins that are installed."""
+    rootdir, ini = (
+        os.path.normpath(root / suite.rootdir),
+        root / suite.ini if suite.ini else temp.parent / "pytest.ini",
+    )
     return [
-        *("--rootdir", str(root), "--confcutdir", str(root), "--basetemp", str(temp / "pytest")),
+        *(("-c", os.path.normpath(ini)) if native else ()),
+        *("--rootdir", rootdir, "--confcutdir", rootdir, "--basetemp", str(temp / "pytest")),
         *("-o", "addopts=", "-o", f"cache_dir={temp / 'cache'}"),
         *(("-pno:headcheck",) if native else _ONLY_HYPOTHESIS),
         *suite.options,

@@ -15,6 +15,8 @@ from headcheck.engine.child.arguments import pytest_arguments, pytest_targets
 from headcheck.engine.child.binding import Binder
 from headcheck.engine.child.emitting import Emitter
 from headcheck.engine.child.entry import import_entry
+from headcheck.engine.child.loading import ProjectBinder
+from headcheck.engine.child.looping import LoopWatch
 from headcheck.engine.child.pytest_internals import EarlySession
 from headcheck.engine.child.seeding import Generators
 from headcheck.engine.child.session import Session
@@ -47,7 +49,7 @@ def run(
             session.close(error)
         if not session.completed:  # a test called pytest.exit, or a hook or an option is broken
             said = complaints.getvalue().replace(f"{space.root}/", "").strip()[-reasons.MAX_REASON :]
-            emit("abandoned", reason=" ".join(said.split()))
+            emit("abandoned", reason=" ".join(said.split()), seconds=session.interrupted_after)
     finally:
         leave(0)
 
@@ -71,8 +73,8 @@ def _set_up(
         suite, subject, settings, plan = orders.suite, orders.subject, orders.settings, orders.plan
         native = orders.environment.native
         attachments.connect(emit if plan.attachments else None)
-        generators = Generators(settings.seed, replace_entropy=not native)
-        session = Session(plan, space.root, emit, generators, Tracer(plan, subject, space), native)
+        generators = Generators(settings.seed, native, str(space.top))
+        session = Session(plan, space, emit, generators, Tracer(plan, subject, space), native)
         session.excused = settings.excused
         if subject.student_files:
             session.solution = reasons.Area(space.root, subject.student_files)
@@ -84,7 +86,13 @@ def _set_up(
             sandbox.enter(settings.policy, space.private)
         hypothesis_internals.seed(settings.seed, settings.examples, plan.shrink)
         generators.seed(plan.salt, "")
-        Binder(subject, orders.compiled, space.root).install()
+        if plan.trace:
+            generators.mark()
+        if native:
+            ProjectBinder(subject, orders.compiled, space, suite.origin, orders.places).install()
+            LoopWatch(str(space.top), partial(emit, "stuck"))
+        else:
+            Binder(subject, orders.compiled, space.root).install()
     except Exception as error:
         emit("fatal", reason=f"{type(error).__name__}: {error}")
         raise
@@ -97,6 +105,10 @@ def _set_up(
             raise
     if early is not None and orders.may_start_early:
         targets = pytest_targets(suite, plan, space.root)
-        return partial(early.resume, space.root, space.temp, targets, session), session, emit
+        return (
+            partial(early.resume, None if native else space.root, space.temp, targets, session),
+            session,
+            emit,
+        )
     arguments = pytest_arguments(suite, plan, space.root, space.temp, native)
     return partial(pytest.main, arguments, plugins=[session]), session, emit

@@ -105,6 +105,14 @@ def preloading() -> Iterator[None]:
             _PRELOADED.add(Kind.IMPORT.of(file))
 
 
+def _installed() -> set[str]:
+    """The packages and modules that have been imported from site-packages."""
+    tops = [getattr(module, "__dict__", {}) for name, module in list(sys.modules.items()) if "." not in name]
+    files = (Path(file) for scope in tops if isinstance(file := scope.get("__file__"), str))
+    places = (file.parent if file.name == "__init__.py" else file for file in files)
+    return {Kind.INSTALLED.of(str(place)) for place in places if place.parent.name.endswith("-packages")}
+
+
 class _Watched:
     """One of `os`'s functions on a path, which reports each call. Like the original, it is never a method."""
 
@@ -149,15 +157,16 @@ class Observer:
     and the modules and tests that they find there are recorded instead.
     """
 
-    def __init__(self, space: Workspace, native_reads: bool) -> None:
+    def __init__(self, space: Workspace, is_survey: bool) -> None:
         self._root, self._top, self._real_top = str(space.root), str(space.top), space.real_top
         # The launcher's folder holds the run's temporary files and orders, and has a new name every time.
         self._ignored = (*SYSTEM_FOLDERS, f"{space.folder.parent}{sep}")
         self._above = {self._name(folder) for folder in space.root.parents}  # which are always there
         self._found: set[str] = set()
+        self._is_survey = is_survey
         self._opened: set[str] = set()  # by Python, since the last test
         self._watch: OpenedPaths | None = None
-        if native_reads:
+        if is_survey:
             try:
                 self._watch = OpenedPaths(self._top, self._root)
             except OSError:
@@ -207,7 +216,7 @@ class Observer:
         """All that has been recorded so far."""
         self.after_test()
         drivers = {Kind.UNSEEN.of(name) for name in _UNAUDITED if name in sys.modules}
-        return sorted(self._found | _PRELOADED | drivers)
+        return sorted(self._found | _PRELOADED | drivers | (_installed() if self._is_survey else set()))
 
     def _name(self, path: object) -> str | None:
         """What to record a path as, or None if it is not worth recording."""

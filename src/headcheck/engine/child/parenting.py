@@ -6,6 +6,7 @@ A process that finds this unsound exits, and the judge then forks its runs from 
 import gc
 import importlib.abc
 import os
+import random
 import sys
 import threading
 from collections.abc import Sequence
@@ -99,8 +100,10 @@ class ImportedParent:
         if not (clean and self._forkable.check(self._channel, mid_suite) and self._code.index()):
             _decline()
         directory = os.getcwd()  # noqa: PTH109 (a test may have left it)
+        generator = random.getstate()  # which a fork seeds anew
         forking.announce_ready(self._channel)
         self._channel = forking.serve(self._channel)
+        random.setstate(generator)
 
         self._observing = self._channel is not None
         orders = next_orders(self._space, self._emit)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.metadata
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -37,7 +38,14 @@ def patch(native: bool) -> None:
         return describe(self, excinfo, style) if describe and style == "line" else excinfo.typename
 
     PYTEST.replace(_pytest.nodes.Node, "_repr_failure_py", describe_briefly)
-    PYTEST.speed_up(_pytest.unraisableexception, "gc_collect_harder", lambda *_: None)
+    collect = getattr(_pytest.unraisableexception, "gc_collect_harder", None)
+
+    def collect_if_it_can_fail(*arguments: Any) -> None:
+        errors = tuple(kind for action, _, kind, *_ in warnings.filters if action == "error")
+        if native and collect and issubclass(pytest.PytestUnraisableExceptionWarning, errors):
+            collect(*arguments)
+
+    PYTEST.speed_up(_pytest.unraisableexception, "gc_collect_harder", collect_if_it_can_fail)
     if native:
         _skip_plugins_without_fixtures()
         _remember_distributions()
@@ -67,18 +75,19 @@ class EarlySession:
         if hasattr(config, "cache"):
             PYTEST.require(config.cache, "_cachedir")
 
-    def resume(self, root: Path, temp: Path, targets: list[str], plugin: Any) -> int:
-        """Run the tests under `root`, which need not be where the session began. Returns pytest's status."""
+    def resume(self, root: Path | None, temp: Path, targets: list[str], plugin: Any) -> int:
+        """Run the tests, under another `root` if one is given. Returns pytest's status."""
         session, config, plugins = self._session, self.config, self.config.pluginmanager
-        session.path = config._rootpath = plugins._confcutdir = root
-        config.invocation_params = dataclasses.replace(config.invocation_params, dir=root)
+        known = config.known_args_namespace
+        if root is not None:
+            session.path = config._rootpath = plugins._confcutdir = root
+            config.invocation_params = dataclasses.replace(config.invocation_params, dir=root)
+            config.option.confcutdir = known.confcutdir = str(root)
         vars(config)["_tmp_path_factory"]._given_basetemp = temp / "pytest"
         if hasattr(config, "cache"):
             config.cache._cachedir = temp / "cache"
-        known = config.known_args_namespace
         config.args = known.file_or_dir = targets
         config.option.noconftest = known.noconftest = not self._conftests
-        config.option.confcutdir = known.confcutdir = str(root)
 
         have_loaded = plugins.get_plugins() - {config, plugins.get_plugin("warnings")}
         plugins.register(plugin)

@@ -3,17 +3,21 @@
 import doctest
 import os
 import re
+import subprocess
 import tempfile
 import traceback
 import unittest
 from pathlib import Path
 
+import hypothesis.errors
 import pytest
 
 from headcheck.engine.child.pytest_internals import first_doctest_failure
+from headcheck.engine.model import FLAGS
 from headcheck.sandbox import refusals
 
-MAX_REASON, MAX_DETAIL = 400, 20_000
+MAX_REASON, MAX_DETAIL, MAX_CHAIN = 400, 20_000, 20
+_DEADLINES = (hypothesis.errors.DeadlineExceeded, TimeoutError, subprocess.TimeoutExpired)
 # Addresses differ from run to run, and pytest's own options mean nothing here.
 _NOISE = re.compile(r" at 0x[0-9a-f]+|Use -v.*|,? use '-vv' to show.*|^ *\+ +(where|and) .*", re.MULTILINE)
 _DETAILS = ("counterexample", "expected", "actual")
@@ -38,6 +42,21 @@ def innermost(error: BaseException) -> BaseException:
             error = error.__cause__
         else:
             return error
+
+
+def may_be_ours(error: BaseException) -> bool:
+    """Did the test miss a deadline, or trip over a probe? It is then run again, alone and without probes."""
+    chain = [error]
+    for link in chain:
+        behind = (link.__cause__, link.__context__, *getattr(link, "exceptions", ()))
+        chain += [each for each in behind if isinstance(each, BaseException) and len(chain) < MAX_CHAIN]
+    frames = (frame for link in chain for frame, _ in traceback.walk_tb(link.__traceback__))
+    if any(
+        frame.f_globals.get("__name__") == "pytest_timeout" and frame.f_code.co_name == "timeout_sigalrm"
+        for frame in frames
+    ):
+        return True
+    return any(isinstance(link, _DEADLINES) or FLAGS in _text(link, MAX_DETAIL) for link in chain)
 
 
 def is_assertion(error: BaseException) -> bool:

@@ -10,26 +10,37 @@ from typing import Any
 
 import pytest
 
-from headcheck.engine.child import compared, reasons, storage
+from headcheck.engine.child import compared, hypothesis_internals, reasons, storage
+from headcheck.engine.child.draws import Drawn, Draws, SharedState
 from headcheck.engine.child.emitting import Emit
 from headcheck.engine.child.seeding import Generators
 from headcheck.engine.child.stopwatch import Stopwatch
 from headcheck.engine.child.tracing import Tracer
-from headcheck.engine.model import SESSION, SESSION_END, SOLUTION, Plan, Trait, is_within
+from headcheck.engine.model import SESSION, SESSION_END, SOLUTION, Plan, is_within
+from headcheck.engine.workspace import Workspace
 
 __all__ = ["Emit", "Session"]
+
+MAX_REDRAWS = 12
+# The fewest redraws and the seconds for more, after a crash and after a failed check. A crash is seldom luck.
+REDRAWS = {False: (1, 0.01), True: (3, 0.04)}
 
 
 class Session:
     """Collects what the plan asks for, runs it, and emits an event for each step."""
 
     def __init__(
-        self, plan: Plan, root: Path, emit: Emit, generators: Generators, tracer: Tracer, native: bool
+        self, plan: Plan, space: Workspace, emit: Emit, generators: Generators, tracer: Tracer, native: bool
     ) -> None:
-        self._plan, self._root, self._emit, self._native = plan, root, emit, native
-        self._generators, self._tracer = generators, tracer
+        self._plan, self._root, self._emit, self._native = plan, space.root, emit, native
+        self._tracer = tracer
         self._wanted = {part.partition("[")[0] for test in plan.select or () for part in test.split("::")[1:]}
         self._clock = Stopwatch()
+        self._draws = Draws(
+            generators, SharedState(str(space.top)) if native and plan.trace else None, native
+        )
+        if native:
+            hypothesis_internals.set_clock(self._deadline_clock)
         self._result: dict[str, Any] = {}  # of the test that is running
         self._uncollected: list[dict[str, Any]] = []  # the outcomes of files that failed or were skipped
         self._ids: dict[pytest.Item, str] = {}
@@ -38,9 +49,10 @@ class Session:
         self._awaiting_end = False
         self._operands: tuple[object, object] | None = None  # of the last `assert a == b` that failed
         self._row: int | None = None  # while a test is being called, how many subtests it has had
-        self.solution = reasons.Area(root / SOLUTION)
+        self.solution = reasons.Area(space.root / SOLUTION)
         self.excused = frozenset[str]()
         self.completed = False
+        self.interrupted_after = 0.0  # the seconds of a test that ended the session
         self.after_collection: list[Callable[[], None]] = []
         self.after_test: Callable[[], None] = lambda: None
         # Set in a process that is to be a parent: see ImportedParent.wait.
@@ -51,6 +63,10 @@ class Session:
         self._plan = plan
         self._clock.restart()
         self._tracer.restart()
+
+    def _deadline_clock(self) -> float:
+        """It leaves out the wait for a core, and stands still while probes or recorders slow the tests."""
+        return 0.0 if self._plan.probes == "statements" or self._plan.attachments else self._clock.now()
 
     def note_disk(self, error: BaseException) -> None:
         """Tell the judge if this error may be the disk's fault."""
@@ -70,9 +86,10 @@ class Session:
         self._finish()
 
     def _failure(self, error: BaseException, explain: bool = False) -> dict[str, Any]:
-        error = reasons.innermost(error)
+        timed, error = self._native and reasons.may_be_ours(error), reasons.innermost(error)
         self.note_disk(error)
         found = {"status": "failed", "error": type(error).__name__, "assertion": reasons.is_assertion(error)}
+        found["timed"] = timed
         if explain or self._native or self._plan.explain or self._plan.trace:
             found["reason"] = reasons.reason(error, self._root)
         if self._plan.shrink or (self._plan.explain and not self._native):
@@ -132,14 +149,15 @@ class Session:
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        where = collector.nodeid if collector.nodeid not in ("", ".") else SESSION
+        where = self._node_id(collector)
         if isinstance(collector, pytest.File):
             self._emit("begin", id=where)
-            self._generators.seed(self._plan.salt, "")
+            self._draws.before_file(self._plan.salt)
         report = yield
         if isinstance(collector, pytest.File):
             self._emit("begin", id=SESSION)
             self._tracer.forget_sources()
+            self._draws.after_file(collector.path)
         if where in self._plan.exclude:
             return report
         call = getattr(report, "call", None)
@@ -150,19 +168,29 @@ class Session:
             self._report_uncollected(id=where, status="skipped", reason=_skip_reason(report))
         return report
 
+    def _node_id(self, node: pytest.Item | pytest.Collector) -> str:
+        """pytest's id, from the project's root. pytest's own root is beside the file with its settings."""
+        if node.nodeid in ("", ".") or (self._native and self._root.is_relative_to(node.path)):
+            return SESSION
+        if not self._native or node.config.rootpath == self._root:
+            return node.nodeid
+        _, colons, names = node.nodeid.partition("::")
+        return Path(os.path.relpath(node.path, self._root)).as_posix() + colons + names
+
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         """Number each function's cases as they are made, before any hook can reorder or deselect them."""
         name, bracket, _ = item.name.partition("[")
         if bracket:
-            function = item.nodeid.removesuffix(item.name) + name
+            function = self._node_id(item).removesuffix(item.name) + name
             self._cases[function] += 1
             self._ids[item] = f"{function}[#{self._cases[function]}]"
 
     def _id(self, item: pytest.Item) -> str:
-        return self._ids.get(item, item.nodeid)
+        return self._ids.get(item) or self._node_id(item)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        self._draws.after_collection()
         for step in self.after_collection:
             step()
         self._reach_before.update(self._tracer.reach())
@@ -176,7 +204,9 @@ class Session:
                 by_id[test] for test in plan.select if test in by_id and not is_within(test, plan.exclude)
             ]
         ids, root = [self._id(item) for item in items], f"{self._root}{os.sep}"
-        names = {self._ids[item]: item.nodeid.replace(root, "") for item in items if item in self._ids}
+        names = {
+            self._ids[item]: self._node_id(item).replace(root, "") for item in items if item in self._ids
+        }
         self._emit("collected", ids=ids, names=names, reach=sorted(self._reach_before), seconds=seconds)
 
         clean = not (self._load_failed or plan.collect_only)
@@ -214,16 +244,18 @@ class Session:
         clean = True
         for position in range(start, end):
             following = items[position + 1] if position + 1 < len(items) else None
-            clean = self._run(items[position], following) and clean
+            clean = self._run(items[position], following, is_first=position == 0) and clean
             if self._plan.stop and not clean:
                 break
         return clean
 
-    def _run(self, item: pytest.Item, following: pytest.Item | None) -> bool:
+    def _run(self, item: pytest.Item, following: pytest.Item | None, is_first: bool) -> bool:
         """Run one test and report it. False if it failed."""
         self._emit("begin", id=self._id(item))
         self._result, self._operands = {}, None
-        self._generators.seed(self._plan.salt, self._id(item).partition("::")[2])
+        # The survey's draws are compared with those of a control, in which the test comes first.
+        watched = self._plan.trace or (self._native and is_first and self._plan.select is not None)
+        self._draws.before_test(item, self._plan.salt, self._id(item), watched)
         self._clock.lap()
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         unrun: dict[str, Any] = (
@@ -233,34 +265,70 @@ class Session:
         if "details" in result and (case := getattr(item, "callspec", None)):
             given = "\n".join(f"{name} = {value!r}" for name, value in case.params.items())
             result["details"] = {"counterexample": given[: reasons.MAX_DETAIL]} | result["details"]
-        traits = self._tracer.traits() + [Trait.RANDOM] * bool(result.pop("random", False))
-        seconds = self._clock.lap()
+        traits, seconds = self._tracer.traits(), self._clock.lap()
+        drawn = self._draws.after_test(item) if watched else Drawn()
+        if self._plan.trace:
+            traits += drawn.traits
         self.after_test()
         reach = self._tracer.reach()
         if self.wait_as_parent:
             self._reach_before.update(reach)
-        self._emit("outcome", id=self._id(item), seconds=seconds, reach=reach, traits=traits, **result)
+        self._emit(
+            "outcome",
+            id=self._id(item),
+            seconds=seconds,
+            reach=reach,
+            traits=traits,
+            draws=drawn.states,
+            **result,
+        )
+        if result["status"] == "failed" and self._plan.redraw and drawn.is_unseeded and not result["timed"]:
+            self._redraw(item, *REDRAWS[result["assertion"]])
         return bool(result["status"] != "failed")
 
+    def _redraw(self, item: pytest.Item, least: int, seconds: float) -> None:
+        """Run a test that has failed on other draws, for about this long, and say so if it passes."""
+        for count in range(MAX_REDRAWS):
+            if count >= least and seconds <= 0:
+                return
+            self._emit("redraw")
+            self._result = {}
+            self._draws.redraw(count, self._id(item))
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
+            if self._result.get("status") != "failed":
+                return self._emit("by-chance")
+            seconds -= self._clock.lap()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
+        value = yield
+        if fixturedef.scope != "function":
+            self._draws.share(value)
+        return value
+
+    def pytest_keyboard_interrupt(self) -> None:
+        self.interrupted_after = self._clock.lap()
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, settings: Any) -> None:
+        if settings.method == "thread":  # which ends the process
+            self._emit("timed")
+
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        # Hypothesis draws on the generators for its own ends, and is seeded apart.
-        watched = self._plan.probes == "statements" and not hasattr(getattr(item, "obj", None), "hypothesis")
-        if watched:
-            self._generators.mark()
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
         self._row = 0
         try:
             return (yield)
         finally:
             self._row = None
-            if watched:
-                self._result["random"] = self._generators.drawn_since_mark()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if call.when == "setup":  # a plugin may run a test again that has failed
+            self._result = {}
         if self._row is not None and not self._native:  # a report made during the call is a subtest's
             self._row += 1
             row = f"{self._id(item)}, row {self._row}"

@@ -20,14 +20,15 @@ class Stopwatch:
                 os.close(self._statistics)
             self._statistics = None
             self._statistics = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-        self._last = self._now()
+        self._last = self.now()
 
     def lap(self) -> float:
         """The seconds since the last lap."""
-        last, self._last = self._last, self._now()
+        last, self._last = self._last, self.now()
         return max(0.0, self._last - last)
 
-    def _now(self) -> float:
+    def now(self) -> float:
+        """Seconds from some start."""
         try:
             queued = 0 if self._statistics is None else int(os.pread(self._statistics, 128, 0).split()[1])
         except (OSError, ValueError, IndexError):

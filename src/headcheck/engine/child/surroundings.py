@@ -1,5 +1,6 @@
 """Move a process into its slot's private folder: working directory, temporary files and import path."""
 
+import importlib.machinery
 import importlib.util
 import os
 import re
@@ -40,6 +41,8 @@ def enter(space: Workspace, suite: Suite, subject: Subject, native: bool) -> Non
         sys.dont_write_bytecode = True
     sys.path[:0] = map(str, roots)
     sys.argv[:] = ["pytest"]
+    # multiprocessing would import our main module again in each process that it spawns.
+    sys.modules["__main__"].__spec__ = importlib.machinery.ModuleSpec("pytest.__main__", None)
 
 
 def _redirect_subprocesses(space: Workspace, subject: Subject, roots: list[Path]) -> None:

@@ -22,8 +22,18 @@ _COMMANDS: dict[str, Callable[..., tuple[Any, Any]]] = {
     "os.posix_spawn": lambda program, command, environment: (command, environment),
     "os.system": lambda command: (command, None),
 }
+_started = ["count(1)"]  # the counter of multiprocessing's processes, when it was last looked at
 _ENTROPY = ("/dev/random", "/dev/urandom")
 _ASK_THE_SYSTEM = tuple(str(Path(os.__file__).parent / name) for name in ("platform.py", "ctypes/util.py"))
+
+
+def _has_workers() -> bool:
+    """multiprocessing starts most of its processes with no audit event, and a pool may outlast a test."""
+    process: Any = sys.modules.get("multiprocessing.process")
+    if process is None:
+        return False
+    started, _started[0] = _started[0], repr(process._process_counter)
+    return started != _started[0] or bool(process._children)
 
 
 class Tracer:
@@ -36,7 +46,7 @@ class Tracer:
         self._known = (str(space.folder), *SYSTEM_FOLDERS)
         self._root = str(space.top)
         self._children: float | None = None  # their CPU time, from the end of collection on
-        self._observer = Observer(space, native_reads=plan.probes == "statements") if plan.observe else None
+        self._observer = Observer(space, is_survey=plan.probes == "statements") if plan.observe else None
         if plan.probes:
             setattr(builtins, FLAGS, self._flags)
         if plan.trace:
@@ -91,7 +101,7 @@ class Tracer:
             self._observer.after_test()
         self.forget_sources()
         children, self._children = self._children, os.times().children_user
-        if self._sources and children != self._children:
+        if self._sources and (children != self._children or _has_workers()):
             self._traits.add(Trait.SPAWNS)
         found, self._traits = sorted(self._traits), set()
         return found

@@ -73,7 +73,7 @@ def preload(environment: Environment) -> None:
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     os.environ.pop("HYPOTHESIS_STORAGE_DIRECTORY", None)
-    hypothesis_internals.patch()
+    hypothesis_internals.patch(environment.native)
     pytest_internals.patch(environment.native)
     if environment.policies:
         from headcheck import sandbox

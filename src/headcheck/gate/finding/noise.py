@@ -8,8 +8,8 @@ from pathlib import PurePosixPath
 
 from headcheck.gate.finding.candidates import Candidate
 from headcheck.gate.finding.ignored import Span, Spans
-from headcheck.gate.project.target import Target, test_patterns
-from headcheck.gate.settings import Config, is_named, pytest_setting
+from headcheck.gate.project.target import Target
+from headcheck.gate.settings import Config, is_named
 from headcheck.mutants.operators.source import Function, Source, last_name
 from headcheck.mutants.operators.tensors import words
 
@@ -102,12 +102,12 @@ def _own_tests(code: Source, file: str, target: Target) -> Iterator[Span]:
     """The tests and fixtures in a source file that pytest collects too."""
 
     def is_listed(name: str, setting: str, usual: str) -> bool:
-        patterns = pytest_setting(target.root, setting) or [usual]
+        patterns = target.pytest.words(setting) or [usual]
         return any(name.startswith(pattern) or fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
     path = PurePosixPath(file)
     given = {test.partition("::")[0] for test in target.suite.targets}
-    if file not in given and not any(map(path.match, test_patterns(target.root))):
+    if file not in given and not any(map(path.match, target.pytest.test_files)):
         return
     for node in code.nodes:
         if not isinstance(node, Function | ast.ClassDef) or code.scope(node) is not code.tree:

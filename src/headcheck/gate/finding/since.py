@@ -16,7 +16,7 @@ from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner
 from headcheck.engine.validation import Cause, Drop, Validation, validate
 from headcheck.gate.finding.plan import Planned
-from headcheck.gate.project.target import Target, test_patterns
+from headcheck.gate.project.target import Target
 from headcheck.support.errors import UsageError
 from headcheck.support.files import decode_source
 from headcheck.support.git import GitError, git, git_paths, repository_of
@@ -114,13 +114,13 @@ def changed_tests(path: str, old: bytes, new: bytes | None) -> set[str]:
 def _old_suite(target: Target, changes: Changes, validation: Validation) -> tuple[dict[str, bytes], set[str]]:
     """The tree with the tests and their helpers as they were, and the ids of the tests in doubt."""
     files, doubted = dict(target.suite.files), set()
-    patterns = test_patterns(target.root)
+    patterns = target.pytest.test_files
     homes = {str(PurePosixPath(file_of(test)).parent) for test in validation.order} - {"."}
     homes |= set(target.suite.targets) - {"."}
     for path in dict.fromkeys([*changes.earlier, *(path for path in files if path.endswith("conftest.py"))]):
         test = matches(PurePosixPath(path).name, patterns) and is_under(path, target.suite.targets)
         helper = PurePosixPath(path).name == "conftest.py" or is_under(path, homes)
-        if path in target.subject.paths.values() or not (test or helper):
+        if path in target.subject.paths.values() or path.startswith("../") or not (test or helper):
             continue
         old, new = changes.old(path), files.get(path)
         if old == new or (old is None and not path.endswith("conftest.py")):

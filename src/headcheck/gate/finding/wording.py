@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from headcheck.gate.finding.ignored import Span
-from headcheck.gate.project.layout import imported_names
 from headcheck.gate.project.target import Target
 from headcheck.mutants.operators.source import Function, Source, last_name, parameters
 from headcheck.support.files import decode_source
+from headcheck.support.imports import imported_names
 
 _Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
 _LOGGER = re.compile(r"(^|_)(log|logger|logging|getLogger)$", re.IGNORECASE)
@@ -152,7 +152,7 @@ def imported_helpers(sources: Mapping[str, Source], target: Target) -> dict[str,
     imports = {
         part
         for code in sources.values()
-        for name in imported_names(code.source.encode())
+        for name in imported_names(code.source, relative=True)
         for part in name.split(".")
     }
     called = {last_name(node) for node in nodes if isinstance(node, ast.Call)}

@@ -2,16 +2,15 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from headcheck.gate.settings import table
 from headcheck.support.errors import UsageError
 from headcheck.support.files import decode_source
+from headcheck.support.imports import imported_names
 
 _MARKERS = ("pyproject.toml", "setup.py", "setup.cfg", "pytest.ini", "pytest.toml", "tox.ini", ".git")
-_IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*\)|.+)", re.MULTILINE)
 
 
 def find_root(paths: Sequence[Path]) -> Path:
@@ -36,16 +35,6 @@ def relative(path: Path, root: Path) -> str:
     raise UsageError(f"{path}: outside the project at {root}")
 
 
-def imported_names(data: bytes) -> set[str]:
-    """The dotted names that a file imports, each with all of its prefixes."""
-    found: set[str] = set()
-    for module, names in _IMPORT.findall(decode_source(data)):
-        for name in re.findall(r"(?:^|[,(])\s*([\w.*]+)", re.sub(r"#.*", "", names)):
-            parts = [*filter(None, module.split(".")), *name.split(".")]
-            found.update(".".join(parts[:depth]) for depth in range(1, len(parts) + 1))
-    return found
-
-
 class Layout:
     """Gives each file of a project its module name.
 
@@ -56,8 +45,10 @@ class Layout:
         self._files = files
         mapping = table(root / "pyproject.toml", "tool", "setuptools", "package-dir")
         self._mapped = {PurePosixPath(str(folder)): package for package, folder in mapping.items() if package}
-        self.imports = {path: imported_names(data) for path, data in files.items() if path.endswith(".py")}
-        self.imported = set().union(*self.imports.values())
+        self.sources = {path: decode_source(data) for path, data in files.items() if path.endswith(".py")}
+        self.imported = {
+            name for text in self.sources.values() for name in imported_names(text, relative=True)
+        }
 
     def _base(self, file: PurePosixPath) -> PurePosixPath:
         """The folder that must be on `sys.path` for the file to be imported."""

@@ -1,26 +1,31 @@
 """What a run works on: the modules to mutate, the tests, and the settings."""
 
-import fnmatch
 import glob
 import os
+import shlex
+import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from headcheck.engine.compiling import quiet_compile
 from headcheck.engine.mirror import mirror
-from headcheck.engine.model import TEXT_TABLES, Environment, Limits, Settings, Subject, Suite
+from headcheck.engine.model import TEXT_TABLES, Environment, Limits, Settings, Subject, Suite, Tree
+from headcheck.engine.preloading import heavy_imports
 from headcheck.engine.runner import Variant
 from headcheck.gate.finding.depth import refuse_as_too_deep
 from headcheck.gate.project.layout import Layout, find_root, relative
-from headcheck.gate.project.preloading import libraries_to_preload
-from headcheck.gate.settings import Config, pytest_setting, read_config, scored_options
+from headcheck.gate.settings import Config, read_config, scored_options
 from headcheck.support.errors import UsageError
-from headcheck.support.files import MAX_TEXT_BYTES, decode_source
+from headcheck.support.files import MAX_TEXT_BYTES, decode_source, read_bytes
 from headcheck.support.git import git_ignored
+from headcheck.support.pytest_settings import INI_FILES, PytestSettings, settings_for
 from headcheck.support.trees import is_under, matches
 
 _RECORDER = "headcheck.gate.explaining.recorder"  # which each explanation would import anew
+# With no timeout given: the seconds for a test on the unchanged code, and for a slow one on a mutant.
+TEST_SECONDS, PATIENCE_SECONDS = 60.0, 20.0
 _NOT_THE_PRODUCT = ("conftest.py", "setup.py", "noxfile.py")
 
 
@@ -36,12 +41,12 @@ class Target:
     mutated: Mapping[str, str]  # each module that gets mutants, with the path that reports give it
     settings: Settings = field(default_factory=Settings)
     limits: Limits = field(default_factory=Limits)
-    decoys: Mapping[str, Variant] = field(
-        default_factory=dict
-    )  # a test counts only if it passes on these too
+    # A test counts only if it passes on these too.
+    decoys: Mapping[str, Variant] = field(default_factory=dict)
     # The name that goes into a module's ids, where it is run under another.
     proper_names: Mapping[str, str] = field(default_factory=dict)
     unmutated: frozenset[str] = frozenset()  # last names of the modules that a wider --source would add
+    pytest: PytestSettings = field(default_factory=PytestSettings)
 
 
 def _source(root: Path, path: str, data: bytes) -> str:
@@ -59,25 +64,54 @@ def _source(root: Path, path: str, data: bytes) -> str:
     return source
 
 
-def test_patterns(root: Path) -> Sequence[str]:
-    """The patterns of the names of the project's test files."""
-    return pytest_setting(root, "python_files") or ("test_*.py", "*_test.py")
-
-
 def _is_test(path: str, tests: Sequence[str], sources: Sequence[str], patterns: Iterable[str]) -> bool:
     file = PurePosixPath(path)
-    if file.name in _NOT_THE_PRODUCT or any(fnmatch.fnmatch(file.name, pattern) for pattern in patterns):
+    # Where pytest looks in every file, a name tells nothing.
+    if file.name in _NOT_THE_PRODUCT or any(file.match(pattern) for pattern in patterns if pattern != "*.py"):
         return True
     folders = [*tests, *(str(folder) for folder in file.parents if folder.name in ("test", "tests"))]
     return is_under(path, [folder for folder in folders if not any(is_under(s, [folder]) for s in sources)])
 
 
-def _tests(root: Path, config: Config, suites: Sequence[Path]) -> list[str]:
-    """The test paths: those on the command line, or else in our settings, or else in pytest's."""
-    patterns = pytest_setting(root, "testpaths")
+def _test_paths(root: Path, pytest: PytestSettings) -> list[Path]:
+    """What pytest collects when it is run in the project's root with no argument."""
+    patterns = pytest.words("testpaths") if pytest.rootdir == root else []
     found = [glob.glob(pattern, root_dir=root, recursive=True) for pattern in patterns]  # noqa: PTH207
-    usual = config.tests or [path for paths in found for path in sorted(paths)] or ["."]
-    return [relative(path, root) for path in suites or [root / path for path in usual]]
+    return [root / path for paths in found for path in sorted(paths)] or [root]
+
+
+def _suite(tree: Tree, tests: list[str], pytest: PytestSettings, config: Config) -> Suite:
+    """The tests, with pytest's settings and the conftest files that it would load from above the project."""
+    root, top = Path(tree.origin or ""), Path(tree.repository or "")
+    rootdir = pytest.rootdir if pytest.rootdir and pytest.rootdir.is_relative_to(top) else root
+
+    def from_root(path: Path) -> str:
+        return Path(os.path.relpath(path, root)).as_posix() if path.is_relative_to(top) else str(path)
+
+    folders = [folder for folder in root.parents if folder.is_relative_to(rootdir)]
+    above = [folder / name for folder in folders for name in ("conftest.py", *INI_FILES)]
+    files = {**tree.files, **{from_root(path): read_bytes(path) for path in above if path.is_file()}}
+    addopts = [*pytest.words("addopts"), *shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))]
+    return Suite.of(
+        replace(tree, files=files),
+        tuple(tests),
+        options=("-pno:randomly", *scored_options(addopts), *config.pytest_args),
+        ini=from_root(pytest.file) if pytest.file else None,
+        rootdir=from_root(rootdir),
+    )
+
+
+def limits_for(config: Config, timeout: float | None) -> Limits:
+    """A run's limits. `timeout` is the flag, which overrides the setting."""
+    timeout = timeout or config.timeout
+    seconds, memory = timeout or TEST_SECONDS, config.memory_mib
+    return Limits(
+        seconds,
+        60 * max(seconds, TEST_SECONDS),
+        memory or Limits.memory_mib,
+        memory_grows=memory is None,
+        patience=timeout or PATIENCE_SECONDS,
+    )
 
 
 def _top(root: Path, source: str) -> str:
@@ -85,14 +119,19 @@ def _top(root: Path, source: str) -> str:
     return source.partition("/")[0] if (root / source.partition("/")[0]).is_dir() else "."
 
 
-def _module_paths(layout: Layout, chosen: list[str]) -> dict[str, str]:
-    """The chosen files and the packages above them, by module name."""
-    paths: dict[str, str] = {}
-    for path in [*chosen, *(above for file in chosen for above in layout.packages_above(file))]:
-        name = layout.locate(path)[0]
-        if paths.setdefault(name, path) != path:
-            raise UsageError(f"{paths[name]} and {path} are both imported as {name}: exclude one of them")
-    return paths
+def _module_paths(layout: Layout, chosen: list[str]) -> tuple[dict[str, str], tuple[str, ...]]:
+    """The chosen files and the packages above them by module name, and the folders to import them from.
+
+    A file whose name is not its alone is known by its path, and is left for the tests to find.
+    """
+    files = dict.fromkeys([*chosen, *(above for file in chosen for above in layout.packages_above(file))])
+    located = {path: layout.locate(path) for path in files}
+    counts = Counter(name for name, _ in located.values())
+    for path, (name, folder) in located.items():
+        if counts[name] > 1 or (name in sys.stdlib_module_names and folder != "."):
+            located[path] = path.removesuffix(".py").removesuffix("/__init__").replace("/", "."), None
+    paths = {name: path for path, (name, _) in located.items()}
+    return paths, tuple(dict.fromkeys([*(folder for _, folder in located.values() if folder), "."]))
 
 
 def _unmutated(layout: Layout, code: list[str], chosen: list[str], homes: list[str]) -> frozenset[str]:
@@ -130,34 +169,34 @@ def project(
     root = find_root([*(sources or [Path.cwd()]), *suites])
     config = read_config(root, settings)
     folders = [relative(path, root) for path in sources or [root / path for path in config.source]]
-    tests, homes = _tests(root, config, suites), [_top(root, folder) for folder in folders]
+    given = [relative(path, root) for path in suites or [root / path for path in config.tests]]
+    pytest = settings_for([root / path for path in given or ["."]], config.pytest_args)
+    tests = given or [relative(path, root) for path in _test_paths(root, pytest)]
+    homes = [_top(root, folder) for folder in folders]
     lists = [root / path for path in (config.baseline, config.equivalents) if path]
     written = [path.resolve() for path in (*outputs, *lists) if path.resolve().is_relative_to(root)]
     left_out = [*config.do_not_copy, *(glob.escape(path.relative_to(root).as_posix()) for path in written)]
     tree = mirror(root, [*homes, *folders, *tests], left_out, carry_data=remote)
     files = dict(tree.files)
 
-    layout, patterns = Layout(root, files), test_patterns(root)
+    layout, patterns = Layout(root, files), pytest.test_files
     built = [path for path in git_ignored(root) if not any(is_under(folder, [path]) for folder in folders)]
     code = [
-        path for path in layout.imports if not matches(path, config.exclude) and not is_under(path, built)
+        path for path in layout.sources if not matches(path, config.exclude) and not is_under(path, built)
     ]
     code = [path for path in code if path in folders or not _is_test(path, tests, folders, patterns)]
     if not (chosen := [path for path in code if is_under(path, folders)]):
         raise UsageError(f"{', '.join(folders)}: no Python file to mutate, tests and excluded files aside")
-    paths = _module_paths(layout, chosen)
+    paths, import_roots = _module_paths(layout, chosen)
     modules = {name: _source(root, path, files[path]) for name, path in paths.items()}
     # The tests then see the very text that mutants are cut from, whatever its encoding and line ends were.
     files |= {path: modules[name].encode() for name, path in paths.items()}
 
-    bases = dict.fromkeys([*filter(None, (layout.locate(path)[1] for path in paths.values())), "."])
-    options = ("-pno:randomly", *scored_options(pytest_setting(root, "addopts")), *config.pytest_args)
-    preload = (
-        libraries_to_preload(layout, files, homes + tests, paths)
-        if config.preload is None
-        else config.preload
-    )
-    suite = Suite.of(replace(tree, files=files), tuple(tests), options=options, import_roots=tuple(bases))
+    preload = config.preload
+    if preload is None:
+        used = (source for path, source in layout.sources.items() if is_under(path, homes + tests))
+        preload = heavy_imports(used, {name.partition(".")[0] for name in paths}, every_part=False)
+    suite = replace(_suite(replace(tree, files=files), tests, pytest, config), import_roots=import_roots)
     return Target(
         root,
         config,
@@ -170,8 +209,7 @@ def project(
         ),
         {name: path for name, path in paths.items() if path in chosen},
         Settings(examples=config.examples, allow=_allowed(root, config.allow)),
-        Limits(
-            config.timeout, 60 * config.timeout, config.memory_mib or 4096, memory_grows=not config.memory_mib
-        ),
+        limits_for(config, None),
+        pytest=pytest,
         unmutated=_unmutated(layout, code, chosen, [*homes, *config.source]),
     )

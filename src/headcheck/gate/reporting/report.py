@@ -15,6 +15,7 @@ Kind = Literal["unnoticed", "indistinct"]
 ListName = Literal["equivalents", "baseline"]
 Unwritten = Literal["no-call", "no-difference", "no-small-test", "secret", "not-proven", "unfinished"]
 VERSION = 1
+BY_CHANCE = "draws unseeded random numbers, and kills it only on some"
 MAX_REPORT_BYTES = 256 * 2**20
 MAX_NESTING = 20  # a whole report has five levels
 # A report of headcheck 0.1.0 gives no `cause` for a test that does not count, only a reason that begins so.
@@ -78,6 +79,7 @@ class Entry(TypedDict):
     quick: NotRequired[bool]  # a survivor that got only the tests that reach it
     refused: NotRequired[list[str]]  # what a survivor tried outside the workspace
     limit: NotRequired[str | None]  # the one that stopped its killer: time, memory, disk or processes
+    by_chance: NotRequired[bool]  # its killer passes on other random numbers
     skipped_tests: NotRequired[list[str]]  # that would likely have covered it
     killers: NotRequired[list[str]]  # under --matrix
 
@@ -258,6 +260,8 @@ def _sentences(entry: Entry, tests: int) -> list[str]:
     if is_killed(entry):
         by = f" in {entry['killed_by']}" if entry["killed_by"] else ""
         killed = outcome(entry).capitalize() + by + (f": {entry['reason']}" if entry["reason"] else "")
+        if entry.get("by_chance"):
+            killed += f". That test {BY_CHANCE}"
         if len(killers := entry.get("killers", [])) > 1:
             return [killed, f"All killers: {listed(killers, tests)}"]
         return [killed]

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 
 from headcheck.gate.reporting.report import (
+    BY_CHANCE,
     Entry,
     Report,
     Stale,
@@ -44,6 +45,12 @@ def stopped_lines(report: Report) -> list[str]:
     """A line for each mutant that no test failed on, and that a limit stopped."""
     stopped = (entry for entry in report["mutants"] if entry.get("limit"))
     return [f"{e['id']}  {place(e)}  {short_form(e)}: {e['killed_by']} {e['reason']}" for e in stopped]
+
+
+def chance_lines(report: Report) -> list[str]:
+    """A line for each kill that other random numbers would not give."""
+    lucky = (entry for entry in report["mutants"] if entry.get("by_chance"))
+    return [f"{e['id']}  {place(e)}  {short_form(e)}: {e['killed_by']} {BY_CHANCE}" for e in lucky]
 
 
 def left_out_lines(report: Report) -> list[tuple[str, bool]]:

@@ -133,6 +133,7 @@ class GateReport(reporting.Report):
                 for file, first, last, code in summary.untested_ranges(report)
             ],
             "STOPPED": summary.stopped_lines(report),
+            "BY CHANCE": summary.chance_lines(report),
             "LEFT OUT": [line for line, _ in summary.left_out_lines(report)],
             "STALE": summary.stale_equivalents(report),
         }

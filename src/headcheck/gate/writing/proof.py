@@ -53,7 +53,9 @@ class Test:
 def with_files(runner: Runner, files: Mapping[str, str], tests: str) -> Runner:
     """A runner whose tree also has `files`, and whose only tests are those of the file `tests`."""
     added = {path: text.encode() for path, text in files.items()}
-    suite = dataclasses.replace(runner.suite, files={**runner.suite.files, **added}, targets=(tests,))
+    suite = dataclasses.replace(
+        runner.suite, files={**runner.suite.files, **added}, targets=(tests,), start="."
+    )
     return dataclasses.replace(runner, suite=suite)
 
 

@@ -16,7 +16,7 @@ from headcheck.engine.runner import REFERENCE, Runner
 from headcheck.engine.validation import Validation
 from headcheck.gate.explaining.explain import recording_limits
 from headcheck.gate.finding.plan import Planned
-from headcheck.gate.project.target import Target, test_patterns
+from headcheck.gate.project.target import Target
 from headcheck.gate.reporting.report import Written
 from headcheck.gate.writing import proof
 from headcheck.gate.writing.drafts import Draft
@@ -89,7 +89,7 @@ class Writer:
         check_writable(folder / "test.py")
         self._target, self._folder, self._progress = target, folder, progress
         self._policy = _search_policy(target.limits.memory_mib, allow_uncontained)
-        self._patterns = test_patterns(target.root)
+        self._patterns = target.pytest.test_files
         root, place = target.root.resolve(), folder.resolve()
         # Where the tests stand in the project's copy, so that they meet the conftest files that they will.
         self._home = PurePosixPath(place.relative_to(root).as_posix() if place.is_relative_to(root) else ".")

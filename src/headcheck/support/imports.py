@@ -1,0 +1,69 @@
+"""Find what a source imports without running it, and act on a module once something has imported it."""
+
+import ast
+import contextlib
+import importlib.util
+import re
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+# Parsing every file of a project takes seconds. This passes over strings and comments, and finds the imports.
+_STATEMENTS = re.compile(
+    r'''"""(?:[^"\\]+|\\.|"(?!""))*+"""|\'\'\'(?:[^'\\]+|\\.|'(?!\'\'))*+\'\'\''''
+    r"""|"(?:[^"\\\n]+|\\.)*+"|'(?:[^'\\\n]+|\\.)*+'|#[^\n]*"""
+    r"|\b((?:from\b(?:[ \t]|\\\n)*[\w.]+(?:[ \t]|\\\n)*)?import\b[ \t]*"
+    r"(?:\((?:#[^\n]*|[^)])*+\)|(?:\\\n|[^\n;#])+))",
+    re.DOTALL,
+)
+
+
+def imported_names(source: str, relative: bool = False, unindented: bool = False) -> set[str]:
+    """The dotted names that a source imports, each with its prefixes. `from a import b` gives `a` and `a.b`.
+
+    A `relative` import counts as if it had no dots. `unindented` leaves out those that may never run.
+    """
+    found: set[str] = set()
+    for match in _STATEMENTS.finditer(source):
+        if not match[1] or (unindented and source[match.start() - 1 : match.start()] not in ("", "\n")):
+            continue
+        with contextlib.suppress(SyntaxError, ValueError):
+            node: Any = ast.parse(match[1]).body[0]
+            module = getattr(node, "module", None) or ""
+            for alias in node.names if relative or not getattr(node, "level", 0) else ():
+                parts = [part for part in f"{module}.{alias.name}".split(".") if part not in ("", "*")]
+                found.update(".".join(parts[:depth]) for depth in range(1, len(parts) + 1))
+    return found
+
+
+class _AfterImport:
+    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+        self._name, self._action, self._is_searching = name, action, False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        if name != self._name or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is not None and spec.loader is not None:
+            load = spec.loader.exec_module
+
+            def load_and_act(module: ModuleType) -> None:
+                del spec.loader.exec_module
+                load(module)
+                self._action(module)
+
+            spec.loader.exec_module = load_and_act
+        return spec
+
+
+def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+    """Give a module to `action`: now if it has been imported, and otherwise as soon as it is."""
+    if module := sys.modules.get(name):
+        action(module)
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, action))
