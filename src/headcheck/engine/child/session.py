@@ -306,6 +306,7 @@ class Session:
             self._draws.share(value)
         return value
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_keyboard_interrupt(self) -> None:
         self.interrupted_after = self._clock.lap()
 
