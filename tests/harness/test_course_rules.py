@@ -9,8 +9,8 @@ import pytest
 
 from headcheck import api
 from headcheck.course.assignment import load_assignment
-from headcheck.course.preloading import heavy_imports
 from headcheck.course.view import CourseReport
+from headcheck.engine.preloading import heavy_imports
 from headcheck.support.schema import schema
 
 RETRIEVAL = Path(__file__).parents[2] / "examples" / "retrieval"

@@ -22,7 +22,7 @@ def test_imports_are_found_and_words_are_not():
     top = {"a", "a.b", "d", "j"}
     assert imported_names(SOURCE, unindented=True) == top
     assert imported_names(SOURCE) == top | {"e", "e.f", "e.g", "l"}
-    assert imported_names(SOURCE, relative=True) - imported_names(SOURCE) == {"h", "h.i"}
+    assert imported_names(SOURCE, "p/q.py") - imported_names(SOURCE) == {"p", "p.h", "p.h.i"}
 
 
 def test_it_finds_what_the_parser_does():

@@ -22,15 +22,16 @@ from headcheck.course.implementations import (
 from headcheck.course.modules import Files, bound_name, module_name, top_of
 from headcheck.course.patches import Curated, read_mutant
 from headcheck.course.points import Points, check_parts, read_points
-from headcheck.course.preloading import heavy_imports
 from headcheck.course.repository import Repository, layout_of, read_repository
 from headcheck.course.screening import sentences
 from headcheck.course.snapshot import is_test_file, model_suite, top_level_names
 from headcheck.course.stubs import stub_files
 from headcheck.engine.cache import digest
 from headcheck.engine.model import Limits, Subject, Suite
+from headcheck.engine.preloading import heavy_imports
 from headcheck.support.errors import UsageError
 from headcheck.support.files import read_bytes
+from headcheck.support.imports import imported_names
 from headcheck.support.trees import is_under
 
 HINT_LEVELS = ("none", "function", "symptom", "witness")
@@ -198,9 +199,9 @@ class Assignment:
     def slow_imports(self) -> tuple[str, ...]:
         """What `imports.preload` names, and the heavy libraries that the reference and properties import."""
         tests = [data for name, data in self.suites[-1].files.items() if name.endswith(".py")]
-        found = heavy_imports([*self.files.values(), *(data.decode(errors="replace") for data in tests)])
+        sources = [*self.files.values(), *(data.decode(errors="replace") for data in tests)]
         own = {top_of(module_name(path)) for path in self.files}
-        return tuple(dict.fromkeys([*self.preload, *(name for name in found if top_of(name) not in own)]))
+        return tuple(dict.fromkeys([*self.preload, *heavy_imports(sources, own)]))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -311,7 +312,7 @@ def sibling_modules(reference: Path, module: str, properties: list[Path]) -> tup
         return ()
     files = {n: data for place in properties for n, data in model_suite(place, module, False).files.items()}
     sources = (data.decode() for name, data in files.items() if name.endswith(".py"))
-    tops = {top_of(name) for source in sources for name in modules.imported_names(source)}
+    tops = {top_of(name) for source in sources for name in imported_names(source)}
     return tuple(
         name for name in sorted(tops - top_level_names(files) - {module}) if entry_in(entry.parent, name)
     )

@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from headcheck.course.modules import imported_names, top_of
+from headcheck.course.modules import top_of
 from headcheck.course.repository import Repository
 from headcheck.course.snapshot import MAX_FILES, is_part_of_package
 from headcheck.engine.compiling import parse
 from headcheck.support.errors import UsageError
 from headcheck.support.files import decode_source, read_source
+from headcheck.support.imports import imported_names
 from headcheck.support.trees import is_under, walk
 
 
@@ -141,20 +142,15 @@ def imported_by(test_files: Iterable[str], files: Mapping[str, bytes], tests: st
         if path not in found.roots:  # pytest imports it from the first folder above it that is no package
             found.roots[path] = next(up for up in map(str, PurePosixPath(path).parents) if up in roots)
         own_root = found.roots[path]
-        for name in imported_names(
-            decode_source(files[path]), PurePosixPath(path).relative_to(own_root).as_posix()
-        ):
-            parts = name.split(".")
-            for module in (".".join(parts[:length]) for length in range(1, len(parts) + 1)):
-                stems = ((root, PurePosixPath(root, *module.split("."))) for root in (own_root, *roots))
-                places = (
-                    (root, each) for root, stem in stems for each in (f"{stem}/__init__.py", f"{stem}.py")
-                )
-                root, file = next(((root, each) for root, each in places if each in files), ("", ""))
-                if file and file not in found.roots:
-                    found.paths[module], found.roots[file] = file, root
-                    pending.append(file)
-                found.importers[file].add(path)
+        name_in_root = PurePosixPath(path).relative_to(own_root).as_posix()
+        for module in sorted(imported_names(decode_source(files[path]), name_in_root)):
+            stems = ((root, PurePosixPath(root, *module.split("."))) for root in (own_root, *roots))
+            places = ((root, each) for root, stem in stems for each in (f"{stem}/__init__.py", f"{stem}.py"))
+            root, file = next(((root, each) for root, each in places if each in files), ("", ""))
+            if file and file not in found.roots:
+                found.paths[module], found.roots[file] = file, root
+                pending.append(file)
+            found.importers[file].add(path)
     return found
 
 

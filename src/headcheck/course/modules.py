@@ -4,7 +4,7 @@ An implementation is a mapping from POSIX paths to sources. Its entry is `MODULE
 """
 
 import ast
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import PurePosixPath
 
 from headcheck.engine.compiling import parse
@@ -44,23 +44,6 @@ def source_of(node: ast.ImportFrom, path: str) -> str:
     """The whole name of the module that a `from` statement in the file at `path` imports from."""
     above = PurePosixPath(path).parts[: -node.level] if node.level else ()
     return ".".join([*above, *filter(None, [node.module])])
-
-
-def imported_names(source: str, path: str = "") -> Iterator[str]:
-    """What a source imports, relatively too if it has a `path`. `from a import b` gives a and a.b."""
-    try:
-        tree = parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return  # the run says so, with the line
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif (
-            isinstance(node, ast.ImportFrom)
-            and (path or not node.level)
-            and (origin := source_of(node, path))
-        ):
-            yield from (origin, *(f"{origin}.{alias.name}" for alias in node.names))
 
 
 def stored_names(node: ast.AST) -> list[str]:

@@ -11,6 +11,7 @@ from headcheck.course.assignment import Assignment
 from headcheck.course.assignment_file import built_in
 from headcheck.course.placing import in_repository, with_solution, without_own_code
 from headcheck.course.repository import carried
+from headcheck.course.snapshot import top_level_names
 from headcheck.engine.cache import Cache, package_folder
 from headcheck.engine.model import (
     TEXT_TABLES,
@@ -21,15 +22,13 @@ from headcheck.engine.model import (
     Settings,
     Suite,
 )
+from headcheck.engine.preloading import HEAVY, heavy_imports
 from headcheck.engine.runner import Runner
 from headcheck.properties.profiles import PROFILES
 from headcheck.support.progress import Progress
 
 if TYPE_CHECKING:
     from headcheck.sandbox import Policy
-
-
-_HEAVY = {name: (f"import {name}", f"from {name}") for name in ("pandas", "scipy", "sklearn", "transformers")}
 
 
 @dataclass(frozen=True)
@@ -118,8 +117,15 @@ def runner_for(
         suite_seconds=limits.suite_seconds * max(1, seconds / limits.test_seconds),
     )
     # A class shares one parent, which cannot wait to see what each suite calls for.
-    preload = assignment.slow_imports + (
-        tuple(TEXT_TABLES) if base else suite.calls_for(TEXT_TABLES | _HEAVY)
-    )
+    preload = (*assignment.slow_imports, *TEXT_TABLES)
+    if base is None:
+        tests = (data.decode(errors="replace") for name, data in suite.files.items() if name.endswith(".py"))
+        libraries = HEAVY.intersection(heavy_imports(tests, top_level_names(suite.files))) - {
+            assignment.module
+        }
+        preload = (
+            *dict.fromkeys([*assignment.slow_imports, *sorted(libraries)]),
+            *suite.calls_for(TEXT_TABLES),
+        )
     environment = Environment(preload, policies=tuple(policies.values()), variables=assignment.variables)
     return Runner(executor, environment, suite, subject, settings, limits)

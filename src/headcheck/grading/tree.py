@@ -23,7 +23,7 @@ from headcheck.support.decoding import named_encoding
 from headcheck.support.errors import HeadcheckError
 from headcheck.support.names import decode_name, printable
 from headcheck.support.notes import note
-from headcheck.support.trees import ENVIRONMENT_MARKS
+from headcheck.support.trees import ENVIRONMENT_MARKS, is_clutter
 
 MAX_ARCHIVE_BYTES = 512 * 2**20
 MAX_ARCHIVE_ENTRIES = 500_000
@@ -43,9 +43,6 @@ _DAMAGE = (
 )
 _ASSUMED = "some names are not UTF-8, so a western code page was assumed (--encoding names another)"
 _LINK = "links are not followed"
-_CLUTTER = re.compile(
-    r"(?i)\..*|__MACOSX|__pycache__|node_modules|site-packages|Thumbs\.db|desktop\.ini|.*\.(egg-info|pyc)"
-)
 _ENVIRONMENT = ENVIRONMENT_MARKS | {"bin", "etc", "include", "lib", "lib64", "library", "scripts", "share"}
 
 
@@ -95,9 +92,7 @@ def without_clutter(nodes: list[Node]) -> tuple[list[Node], list[str]]:
     work, clutter = [], []
     for node in nodes:
         escapes = isinstance(node, Unusable) and "/" in node.name
-        if not escapes and (
-            _CLUTTER.fullmatch(node.name) or (environment and node.name.lower() in _ENVIRONMENT)
-        ):
+        if not escapes and (is_clutter(node.name) or (environment and node.name.lower() in _ENVIRONMENT)):
             clutter.append(node.name)
         else:
             work.append(node)

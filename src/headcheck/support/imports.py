@@ -19,10 +19,11 @@ _STATEMENTS = re.compile(
 )
 
 
-def imported_names(source: str, relative: bool = False, unindented: bool = False) -> set[str]:
+def imported_names(source: str, path: str | None = None, unindented: bool = False) -> set[str]:
     """The dotted names that a source imports, each with its prefixes. `from a import b` gives `a` and `a.b`.
 
-    A `relative` import counts as if it had no dots. `unindented` leaves out those that may never run.
+    Relative imports count only if the source has a `path`, which may be "" where that is not known.
+    `unindented` leaves out the statements that may never run.
     """
     found: set[str] = set()
     for match in _STATEMENTS.finditer(source):
@@ -30,9 +31,14 @@ def imported_names(source: str, relative: bool = False, unindented: bool = False
             continue
         with contextlib.suppress(SyntaxError, ValueError):
             node: Any = ast.parse(match[1]).body[0]
-            module = getattr(node, "module", None) or ""
-            for alias in node.names if relative or not getattr(node, "level", 0) else ():
-                parts = [part for part in f"{module}.{alias.name}".split(".") if part not in ("", "*")]
+            level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            if level and path is None:
+                continue
+            above = (path or "").split("/")[:-level] if level else []
+            for alias in node.names:
+                parts = [
+                    part for part in (*above, *f"{module}.{alias.name}".split(".")) if part not in ("", "*")
+                ]
                 found.update(".".join(parts[:depth]) for depth in range(1, len(parts) + 1))
     return found
 

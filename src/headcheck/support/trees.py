@@ -29,7 +29,11 @@ def is_installed(folder: Path) -> bool:
 
 def is_clutter(name: str) -> bool:
     """Whether a file or folder of this name is hidden, or was made by a tool."""
-    return name.startswith(".") or any(kind.fullmatch(name) for kind in (CACHES, INSTALLED, LITTER))
+    return (
+        name.startswith(".")
+        or name.endswith(".pyc")
+        or any(kind.fullmatch(name) for kind in (CACHES, INSTALLED, LITTER))
+    )
 
 
 def is_junk(folder: Path) -> bool:

@@ -9,10 +9,11 @@ from typing import Any
 from headcheck.course.assignment import Assignment, assignment_from
 from headcheck.course.assignment_file import FILENAME
 from headcheck.course.implementations import entry_in, imported_by
-from headcheck.course.modules import imported_names, top_of
+from headcheck.course.modules import top_of
 from headcheck.course.snapshot import is_test_file, model_suite, top_level_names
 from headcheck.support.errors import UsageError
 from headcheck.support.files import check_writable, read_bytes
+from headcheck.support.imports import imported_names
 from headcheck.support.trees import is_under, walk
 
 

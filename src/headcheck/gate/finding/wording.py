@@ -152,7 +152,7 @@ def imported_helpers(sources: Mapping[str, Source], target: Target) -> dict[str,
     imports = {
         part
         for code in sources.values()
-        for name in imported_names(code.source, relative=True)
+        for name in imported_names(code.source, path="")
         for part in name.split(".")
     }
     called = {last_name(node) for node in nodes if isinstance(node, ast.Call)}

@@ -46,9 +46,7 @@ class Layout:
         mapping = table(root / "pyproject.toml", "tool", "setuptools", "package-dir")
         self._mapped = {PurePosixPath(str(folder)): package for package, folder in mapping.items() if package}
         self.sources = {path: decode_source(data) for path, data in files.items() if path.endswith(".py")}
-        self.imported = {
-            name for text in self.sources.values() for name in imported_names(text, relative=True)
-        }
+        self.imported = {name for text in self.sources.values() for name in imported_names(text, path="")}
 
     def _base(self, file: PurePosixPath) -> PurePosixPath:
         """The folder that must be on `sys.path` for the file to be imported."""
