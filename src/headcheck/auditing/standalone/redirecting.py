@@ -197,7 +197,7 @@ def layered() -> Iterator[None]:
         patch(os, "unlink", "os.remove", [0])
         patch(os, "replace", "os.rename", [0, 1])
         patch(torch.serialization._open_zipfile_writer_file, "__init__", "open", [1])
-        patch(torch.jit.RecursiveScriptModule, "save", "open", [1])
+        patch(torch.jit._script.RecursiveScriptModule, "save", "open", [1])
         for owner in (builtins, io, os):
             stack.enter_context(mock.patch.object(owner, "open", redirected_open(owner.open)))
         for name, act in native.items():
