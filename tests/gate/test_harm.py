@@ -19,7 +19,8 @@ import psutil
 import pytest
 
 from headcheck import api
-from headcheck.engine import allowance
+from headcheck.engine import allowance, executors
+from headcheck.engine.executors import open_executor
 from headcheck.sandbox import hooks
 from headcheck.support import notes
 
@@ -246,6 +247,26 @@ def test_memory_is_capped_for_the_whole_run(calc):
     calc.write({"test_add.py": test}).edit("pyproject.toml", "repeats", "memory-mib = 250\nrepeats")
     found = calc.mutants("--only", "calc.add")["return a - b"]
     assert (found["limit"], found["reason"]) == ("memory", "used more than 250 MiB of memory")
+
+
+@pytest.mark.full
+def test_fewer_jobs_run_at_a_time_where_memory_is_short(calc, tmp_path, monkeypatch, caplog):
+    log = tmp_path / "log"
+    test = f"""
+        import time, calc
+        def test():
+            data = b"x" * 2**27
+            for word in ("begin", "end"):
+                print(word, file=open({str(log)!r}, "a"), flush=True)
+                time.sleep(0.25)
+            assert calc.add(2, 3) + calc.times(2, 3) == 11
+    """
+    calc.write({"test_add.py": test, "test_times.py": ""})
+    monkeypatch.setattr(allowance, "free_memory", lambda: 2**29)
+    monkeypatch.setattr(executors, "open_executor", open_executor)
+    assert api.gate(jobs=2, no_cache=True)["passed"]
+    assert "the free memory fits 1 of the 2 jobs" in caplog.text
+    assert set(zip(*[iter(log.read_text().split())] * 2, strict=True)) == {("begin", "end")}
 
 
 @pytest.mark.parametrize("start", [pytest.param("fork", marks=pytest.mark.full), "spawn"])

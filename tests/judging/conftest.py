@@ -231,6 +231,40 @@ def world(monkeypatch):
 
 
 @pytest.fixture
+def project(world):
+    class Project(world):
+        """Its module is a file, so runs may be forked. A test sees that as `run.record.forked`."""
+
+        def __init__(self, tests, declines=lambda job: False):
+            super().__init__(tests)
+            subject = Subject(self.runner.subject.modules, {"m": "m.py"})
+            self.runner = dataclasses.replace(
+                self.runner, subject=subject, environment=Environment(native=True)
+            )
+            self._declines = declines
+
+        def run(self, job):
+            if job.plan.fork and self._declines(job):
+                return Record(declined=True)
+            source = job.overlay.get("m.py", job.subject.modules["m"])
+            code = job.compiled if job.plan.probes else {"m": marshal.dumps(compile(source, "m", "exec"))}
+            record = super().run(dataclasses.replace(job, compiled=code))
+            self.log[-1] = ("variant" if job.overlay else "ref", self.log[-1][1])
+            return record
+
+        def _test(self, module, job, record, flags):
+            record.forked = job.plan.fork is not None
+            spared = job.plan.exclude | set(job.plan.fork.prefix if job.plan.fork else ())
+            job = dataclasses.replace(job, plan=dataclasses.replace(job.plan, exclude=spared))
+            super()._test(module, job, record, flags)
+
+        def forked(self):
+            return {job.plan.fork is not None for job in self.jobs}
+
+    return Project
+
+
+@pytest.fixture
 def cache(tmp_path):
     cache = Cache()
     cache.folder = tmp_path / "cache"

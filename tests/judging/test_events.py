@@ -126,3 +126,51 @@ def test_a_full_disk_is_recorded():
 def test_a_run_can_decline_only_before_any_test_has_begun():
     assert closed({"event": "declined"}) == Record(declined=True)
     assert not closed(begin("a"), {"event": "declined"}).declined
+
+
+def test_an_outcome_has_its_deadline_and_its_draws():
+    timed, plain = closed(begin("a"), outcome("a", timed=1, draws=[7]), outcome("b"), DONE).outcomes
+    assert (timed.timed, timed.draws, plain.timed, plain.draws) == (True, {"7"}, False, frozenset())
+
+
+def test_only_the_test_that_is_running_can_be_stuck():
+    stuck = {"event": "stuck"}
+    found = [fed(*events).is_stuck for events in ([], [begin("a"), stuck], [begin("a"), stuck, begin("b")])]
+    assert found == [False, True, False]
+
+
+def test_a_redraw_has_its_own_time_and_can_only_mark_the_outcome():
+    events = [begin("a"), outcome("z"), outcome("y"), outcome("a", "failed"), *[{"event": "redraw"}] * 2]
+    assert fed(*events).steps == 3 and closed(*events).outcomes[2:] == [Outcome("a", "failed")]
+    assert [found.by_chance for found in closed(*events, {"event": "by-chance"}).outcomes] == [
+        False,
+        False,
+        True,
+    ]
+    assert closed(*events, {"event": "by-chance"}).outcomes[2] == Outcome("a", "failed", by_chance=True)
+
+
+def test_a_process_that_ends_under_a_plugin_s_timer_may_have_missed_a_deadline():
+    def timed(*events, limit=None):
+        return fed(begin("a"), *events).close(Ending("crashed", "", limit), 0).failure.timed
+
+    assert (timed(), timed({"event": "timed"}), timed({"event": "timed"}, limit="time")) == (
+        False,
+        True,
+        False,
+    )
+
+
+def test_a_limit_is_the_reason_whatever_the_run_said():
+    full, abandoned = Ending("crashed", "full", "disk"), {"event": "abandoned", "reason": "why"}
+    stopped = Outcome("a", "crashed", "full", limit="disk")
+    assert fed(begin("a"), abandoned).close(full, 0).outcomes == [stopped]
+    events = [begin("a"), outcome("z"), outcome("a", "failed"), DONE]
+    assert fed(*events).close(full, 0).outcomes == [Outcome("z", "passed"), stopped]
+    assert closed(*events).failure == Outcome("a", "failed")
+    assert fed(begin("a"), outcome("a"), DONE).close(full, 0).failure is None
+
+
+def test_a_test_that_ends_the_session_tells_its_own_time():
+    assert closed(begin("a"), {"event": "abandoned", "reason": "", "seconds": 0.5}).failure.seconds == 0.5
+    assert closed(begin("a"), {"event": "abandoned", "reason": ""}).failure.seconds == 2

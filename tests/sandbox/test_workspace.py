@@ -12,7 +12,9 @@ from headcheck.engine import mirror as mirroring
 from headcheck.engine.isolated import run_isolated
 from headcheck.engine.mirror import mirror
 from headcheck.engine.workspace import Workspace
-from headcheck.sandbox import borrowing, hooks
+from headcheck.sandbox import borrowing, hooks, ledger
+from headcheck.sandbox.ledger import Action, Effect, Rules
+from headcheck.sandbox.monitor import Monitor
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
 
@@ -62,6 +64,58 @@ def test_the_copy_reads_as_the_repository_does_and_only_what_is_cheap_is_copied(
     }
     top = subprocess.check_output(["git", "rev-parse", "--show-toplevel"], cwd=space.start, text=True)
     assert Path(top.strip()) == space.root.parents[1] != project.parents[1]
+
+
+@pytest.mark.parametrize("checkout", ["clone", "worktree"])
+def test_git_sees_the_history_and_changes_none_of_it(tmp_path, checkout):
+    def git(folder, *arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=0"]
+        return subprocess.check_output(["git", *identity, *arguments], cwd=folder, text=True).strip()
+
+    write(root := tmp_path / "a/b/first", {"a.py": ""})
+    for command in (
+        "init -q",
+        "add .",
+        "commit -qm one",
+        "tag v1",
+        "remote add origin https://host.invalid/a",
+    ):
+        git(root, *command.split())
+    if checkout == "worktree":
+        git(root, "worktree", "add", "-q", root := root.with_name("second"))
+    history = tmp_path / "a/b/first/.git"
+    before = {path: path.read_bytes() for path in history.rglob("*") if path.is_file()}
+    (space := Workspace(tmp_path / "space")).lay_out(mirror(root), {})
+    assert git(space.root, "describe", "--tags", "--dirty") == "v1"
+    assert git(space.root, "remote", "get-url", "--push", "origin").startswith("refused")
+    for command in ("commit -qm two --allow-empty", "tag -d v1", "gc -q --prune=now"):
+        git(space.root, *command.split())
+    assert {path: path.read_bytes() for path in history.rglob("*") if path.is_file()} == before
+
+
+def test_what_was_moved_and_is_too_large_to_save_is_not_deleted(tmp_path, monkeypatch):
+    monkeypatch.setattr(ledger, "MAX_FILE_BYTES", 3)
+    write(tmp_path, {"home/data/large": "large", "runs/0/private/suite/a.py": ""})
+    old, new = (str(tmp_path / "home" / name) for name in ("data", "aside"))
+    monitor = Monitor(tmp_path / "runs/0")
+    monitor.ledger.begin(Rules(allowance=frozenset({Effect(Action.REMOVE, old), Effect(Action.CREATE, new)})))
+    assert monitor.may_rename(old, new)
+    Path(old).rename(new)
+    monitor.ledger.end()
+    assert Path(new, "large").exists()
+
+
+def test_a_host_is_allowed_by_its_name_at_any_address(tmp_path):
+    (monitor := Monitor(tmp_path)).ledger.begin(
+        Rules(allowance=frozenset({Effect(Action.CONNECT, "a.test:443")}))
+    )
+    for address in ("203.0.113.1 a.test", "203.0.113.2 b.test"):
+        monitor.ledger.note(Action.RESOLVED, address)
+    answers = [
+        monitor.may_connect(*at) for at in [("203.0.113.1", 443), ("203.0.113.1", 80), ("203.0.113.2", 443)]
+    ]
+    refused = [target for action, target in monitor.ledger.end() if action is Action.REFUSED]
+    assert (answers, refused) == ([True, False, False], ["connect to a.test:80", "connect to b.test:443"])
 
 
 def test_what_is_omitted_never_shows_through_and_an_overlay_never_writes_through(project, tmp_path):

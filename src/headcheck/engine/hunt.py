@@ -279,9 +279,8 @@ class Hunter:
             excluded, fork = self.validation.excluded, self._fork(variant, site)
             plan = Plan(exclude=excluded | refused, fork=fork)
             shortened = dataclasses.replace(plan, fork=fork and self._forks(excluded).before_first_use(site))
-            if not self.validation.valid or not (
-                failure := prover.failure(variant, plan if refused else shortened)
-            ):
+            first = plan if refused else shortened
+            if not self.validation.valid or (failure := prover.failure(variant, first)) is None:
                 return None
             # One test is a cheaper proof than the whole suite, and a cache can keep it for longer.
             is_test = failure.id in self.validation.tests

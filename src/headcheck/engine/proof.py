@@ -120,20 +120,17 @@ class Prover:
         """A proven failure, with what it owes to order and to chance. `draws` are its control's."""
         if (surveyed := self._validation.tests.get(failure.id)) is None:
             return failure
-        by_chance, is_out_of_order = failure.outcome.by_chance, not surveyed.draws <= draws
-        if plan.select is None:  # the test did not fail alone
+        by_chance, leans = failure.outcome.by_chance, Trait.LEANS in surveyed.traits
+        if plan.select is None:  # the test did not fail alone, where it would have been redrawn
             by_chance = not surveyed.traits.isdisjoint((Trait.RANDOM, Trait.DRAWN_EARLY))
-            return dataclasses.replace(
-                failure, outcome=dataclasses.replace(failure.outcome, by_chance=by_chance)
-            )
-        if Trait.DRAWN_EARLY in surveyed.traits and failure.outcome.assertion and not by_chance:
+        elif not surveyed.draws <= draws:  # in its place, the suite's own seed decides its numbers
+            by_chance, leans = False, True
+        elif Trait.DRAWN_EARLY in surveyed.traits and failure.outcome.assertion and not by_chance:
             forks = {salt: plan.fork and dataclasses.replace(plan.fork, salt=salt) for salt in IMPORT_SALTS}
             plans = (dataclasses.replace(plan, salt=salt, fork=fork) for salt, fork in forks.items())
             by_chance = any(self.failure(variant, salted) is None for salted in plans)
-        outcome = dataclasses.replace(failure.outcome, by_chance=by_chance and not is_out_of_order)
-        return dataclasses.replace(
-            failure, outcome=outcome, leans=is_out_of_order or Trait.LEANS in surveyed.traits
-        )
+        outcome = dataclasses.replace(failure.outcome, by_chance=by_chance)
+        return dataclasses.replace(failure, outcome=outcome, leans=leans)
 
     def recheck_forks(self, threads: int) -> None:
         """Run again each forked control that later kills relied on.

@@ -156,6 +156,8 @@ class Workspace:
                     link(stamp, path)
                 elif name in tree.files:
                     self._write(tree, name, tree.files[name], _MTIME)
+                elif ".git" in path.parts[:-1] and path.name != "index":  # that is no plain copy
+                    return False
                 else:
                     shutil.copy2(Path(tree.origin or "", name), path)
                     self._kept[str(path)] = _stamp(path)

@@ -6,6 +6,7 @@ A link is replaced by a copy just before a run changes what lies behind it.
 import contextlib
 import itertools
 import os
+import re
 import shutil
 from collections import deque
 from collections.abc import Iterable
@@ -16,6 +17,10 @@ from headcheck.support.trees import CACHES, is_installed
 CHEAP_ENTRIES, CHEAP_BYTES, CHEAP_FILE_BYTES = 1000, 2**25, 2**20
 # What is larger than this is not copied even for a run that changes it. The allowance then decides.
 MAX_ENTRIES, MAX_FILE_BYTES = 20_000, 2**28
+_GIT_UNCOPIED = ("objects", "lfs", "modules", "worktrees", "commondir", "gitdir", "index.lock")
+_NO_PUSH = b'\n[url "refused-by-headcheck://"]\n' + b"".join(
+    b"\tpushInsteadOf = %s\n" % start for start in (b"https://", b"http://", b"ssh://", b"git@")
+)
 
 
 def entries_of(folder: Path, most: int) -> list[Path] | None:
@@ -76,17 +81,24 @@ def borrow(pairs: Iterable[tuple[Path, Path]], mirrored: Path) -> None:
 
 
 def _borrow_repository(real: Path, place: Path) -> None:
-    """git refreshes its index even when it is only asked a question, so the workspace has its own."""
+    """A repository of the workspace's own, which reads the user's objects. No git command changes theirs."""
+    own = real
     if real.is_file():  # a worktree or a submodule
-        history = real.parent / real.read_text("utf-8").removeprefix("gitdir:").strip()
-        place.write_text(f"gitdir: {history.resolve()}\n", "utf-8")
+        own = real.parent / real.read_text("utf-8").removeprefix("gitdir:").strip()
+    common = own / (own / "commondir").read_text("utf-8").strip() if (own / "commondir").exists() else own
+    if not (common / "config").is_file():
+        link(real, place)
         return
-    place.mkdir()
-    for entry in real.iterdir():
-        if entry.is_file():
-            shutil.copy2(entry, place / entry.name)
-        else:
-            link(entry, place / entry.name)
+    uncopied = dict.fromkeys((str(common), str(own)), _GIT_UNCOPIED)
+    for folder in uncopied:
+        with contextlib.suppress(shutil.Error):  # such as a daemon's socket
+            shutil.copytree(folder, place, ignore=lambda at, _: uncopied.get(at, ()), dirs_exist_ok=True)
+    (place / "objects" / "info").mkdir(parents=True)
+    (place / "objects" / "info" / "alternates").write_bytes(os.fsencode((common / "objects").resolve()))
+    if (common / "lfs").exists():
+        link((common / "lfs").resolve(), place / "lfs")
+    config = re.sub(rb"(?m)^\s*(worktree|bare)\s*=.*", b"", (place / "config").read_bytes())
+    (place / "config").write_bytes(config + _NO_PUSH)
 
 
 def make_private(path: Path, tree: Path, follow: bool, keep: bool = True) -> None:

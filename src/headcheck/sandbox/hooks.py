@@ -58,7 +58,8 @@ def _path(name: Any, folder: int | None = None) -> str:
 class PythonGuard:
     """Refuses, with a PermissionError, what the monitor does not allow."""
 
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Monitor, guards_children: bool) -> None:
+        self._guards_children = guards_children
         self._monitor, self._lock, self._busy = monitor, threading.RLock(), False
         change = monitor.may_change
 
@@ -139,7 +140,7 @@ class PythonGuard:
         """What a program does is not seen, so it is known by its name and the outside paths given it."""
         words = list(map(fsdecode, command if isinstance(command, list | tuple) else [command]))
         is_ours = shutil.which(words[0]) == sys.executable and not {"-I", "-E", "-S"} & set(words)
-        if is_ours or words[0].endswith(("ldconfig", "uname")):
+        if (is_ours and self._guards_children) or words[0].endswith(("ldconfig", "uname")):
             return True
         if len(words) == 1 or words[1] == "-c":
             with contextlib.suppress(ValueError):
@@ -157,13 +158,13 @@ def note_names(monitor: Monitor) -> None:
 
     @functools.wraps(look_up)
     def look_up_noted(host: Any, port: Any, *arguments: Any, **named: Any) -> Any:
-        if not (isinstance(host, str) and host and isinstance(port, int)):
+        if not (isinstance(host, str) and host and isinstance(port, int) and 0 <= port < 2**16):
             return look_up(host, port, *arguments, **named)
         # With no port: the C library connects to each address, only to put them in order.
         found = look_up(host, 0, *arguments, **named)
         for address in {entry[4][0] for entry in found} - {host}:
             monitor.ledger.note(Action.RESOLVED, f"{address} {host}")
-        return [(*entry[:4], (entry[4][0], port % 2**16, *entry[4][2:])) for entry in found]
+        return [(*entry[:4], (entry[4][0], port, *entry[4][2:])) for entry in found]
 
     socket.getaddrinfo = look_up_noted
 
@@ -211,11 +212,14 @@ def supervise(folder: Path, forked: Callable[[], None] = lambda: None) -> None:
         supervisor.start(folder, forked)
 
 
-def install(folder: Path) -> Monitor:
-    """Hold this process to the rules of the workspace in `folder`, as far as no supervisor does."""
+def install(folder: Path, guards_children: bool = False) -> Monitor:
+    """Hold this process to the rules of the workspace in `folder`, as far as no supervisor does.
+
+    `guards_children` says that each Python that it starts will call this too.
+    """
     monitor = Monitor(folder)
     note_names(monitor)
     count_processes(monitor)
     if not monitor.ledger.supervised.exists():
-        PythonGuard(monitor).install()
+        PythonGuard(monitor, guards_children).install()
     return monitor

@@ -4,12 +4,14 @@ import contextlib
 import enum
 import filecmp
 import hashlib
+import itertools
 import json
 import os
 import pickle
 import secrets
 import shutil
 import sys
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -98,34 +100,34 @@ class Ledger:
     def _claim_of(self, path: str) -> Path:
         return self.claims / hashlib.sha256(os.fsencode(path)).hexdigest()[:24] / self._name
 
-    def claim(self, path: str, save: bool) -> bool:
+    def claim(self, effect: Effect, save: bool) -> bool:
         """Reserve an outside path until the run ends, and perhaps save a copy. False if another has it."""
-        claim, real = self._claim_of(path), Path(path)
+        claim, real = self._claim_of(effect.target), Path(effect.target)
         try:
             claim.parent.mkdir(parents=True)
         except FileExistsError:
             return claim.exists()
         claim.mkdir()
-        with contextlib.suppress(OSError):  # a file that cannot be read cannot be put back
-            if not save:
-                return True
-            if not os.path.lexists(path):
-                (claim / "absent").touch()
-            elif real.is_symlink() or (real.is_file() and real.stat().st_size <= MAX_FILE_BYTES):
-                shutil.copy2(real, claim / "part", follow_symlinks=False)
-            elif real.is_dir() and sum(file.stat().st_size for file in walk(real, bool)) <= MAX_FILE_BYTES:
-                shutil.copytree(real, claim / "part", symlinks=True)
-            (claim / "part").rename(claim / "saved")
+        if save and not os.path.lexists(real):
+            (claim / "absent").touch()
+        elif save and (effect.action is Action.REMOVE or not real.is_dir()):
+            try:
+                _copy(real, claim / "saved")
+            except OSError:
+                if effect.action is Action.REMOVE:
+                    (claim / "lost").touch()
         return True
 
     def end(self) -> list[Effect]:
         """The effects of a run that has ended. Each file that was saved is put back."""
         effects, _ = self.read()
-        paths = dict.fromkeys(target for action, target in effects if action in CHANGES)
-        for path in reversed(paths):
-            if (claim := self._claim_of(path)).exists():
+        paths = {target: self._claim_of(target) for action, target in effects if action in CHANGES}
+        # What was removed with no copy may have been moved, and a new path is then all there is of it.
+        may_delete = not any((claim / "lost").exists() for claim in paths.values())
+        for path, claim in reversed(paths.items()):
+            if claim.exists():
                 with contextlib.suppress(OSError):
-                    if (claim / "absent").exists():
+                    if (claim / "absent").exists() and may_delete:
                         remove_tree(Path(path))
                     elif os.path.lexists(claim / "saved") and not _is_shared_database(path, paths):
                         _restore(claim / "saved", Path(path))
@@ -133,7 +135,21 @@ class Ledger:
         return effects
 
 
-def _is_shared_database(path: str, changed: dict[str, None]) -> bool:
+def _copy(real: Path, saved: Path) -> None:
+    """Raises OSError if it is too large, or neither a file, a link nor a folder."""
+    is_folder = real.is_dir() and not real.is_symlink()
+    sizes = itertools.accumulate(file.lstat().st_size for file in (walk(real, bool) if is_folder else [real]))
+    if any(size > MAX_FILE_BYTES for size in sizes) or not (is_folder or real.is_file() or real.is_symlink()):
+        raise OSError(f"{real} is not copied")
+    part = saved.with_name("part")  # the run may be ended meanwhile
+    if is_folder:
+        shutil.copytree(real, part, symlinks=True)
+    else:
+        shutil.copy2(real, part, follow_symlinks=False)
+    part.rename(saved)
+
+
+def _is_shared_database(path: str, changed: Container[str]) -> bool:
     """SQLite opens a file for writing even to read it. If the run kept no journal, a change is another's."""
     if not Path(path).is_file() or any(f"{path}-{log}" in changed for log in ("journal", "wal")):
         return False

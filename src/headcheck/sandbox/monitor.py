@@ -211,7 +211,7 @@ class Monitor:
         # Runs can share a log or a lock, and taking back one's lines would lose another's.
         is_log = action is Action.APPEND and (not rules.undo or Effect(action, real) in rules.allowance)
         is_lock = real.endswith(".lock") and real in self._changed and not (exists and lstat(real).st_size)
-        if not (is_log or is_lock or self.ledger.claim(real, save=rules.undo)):
+        if not (is_log or is_lock or self.ledger.claim(Effect(action, real), save=rules.undo)):
             self._note(Action.DISTURBED, real)
             if rules.undo:
                 return False

@@ -212,7 +212,7 @@ class _Supervisor:
             allowed = _is_allowed(self._monitor, call)
         except FileNotFoundError:  # the caller has gone, or has no such descriptor
             return 0, errno.EBADF, 0
-        except (OSError, ValueError, OverflowError, struct.error):  # as for a program that hides its memory
+        except Exception:  # as for a program that hides its memory
             allowed = self._monitor.may(Action.CALL, f"{call.name} on something that could not be seen")
         if allowed:
             return 0, 0, CONTINUE

@@ -64,7 +64,7 @@ def _set_up(
         prepare()
         policy = orders.settings.policy
         if policy is None or policy.protections != PROTECTIONS.keys():
-            hooks.install(space.folder)
+            hooks.install(space.folder, guards_children=orders.environment.native)
         space.place(orders.suite)
         surroundings.enter(space, orders.suite, orders.subject, orders.environment.native)
         if channel is not None and orders.plan.fork is None:

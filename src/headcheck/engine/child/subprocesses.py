@@ -100,7 +100,7 @@ class Redirection:
             except ImportError:  # another Python, which is then a program like any other
                 pass
             else:
-                hooks.install(Path(guarded))
+                hooks.install(Path(guarded), guards_children=True)
         self.install()
         sys.meta_path.insert(0, self)
         sys.path[:] = [entry for entry in sys.path if entry != self.entries[0]]

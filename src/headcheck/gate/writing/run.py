@@ -55,7 +55,11 @@ def _search_policy(memory_mib: int, allow_uncontained: bool) -> sandbox.Policy |
 
 def _contained(runner: Runner, policy: sandbox.Policy | None) -> Runner:
     """A runner like this one, whose runs enter the sandbox."""
-    preload = runner.environment.preload
+    preload, suite = runner.environment.preload, runner.suite
+    if policy:  # the copy has links to what is large
+        policy = dataclasses.replace(
+            policy, readable=(*suite.read_in_place, *filter(None, [suite.repository]))
+        )
     if "torch" in preload:  # `assert_close` imports it on first use, which takes a second
         preload += ("torch.distributed.tensor",)
     environment = dataclasses.replace(
