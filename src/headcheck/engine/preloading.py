@@ -12,6 +12,7 @@ HEAVY = frozenset(
 # What a library imports only on first use: the library, a word of code that uses it, and the module.
 _DEFERRED = (
     ("torch", "optim", "torch._dynamo"),
+    ("torch", "torch.compile", "torch._inductor.compile_fx"),
     ("torch", "assert_close", "torch.distributed.tensor"),
     ("safetensors", "safetensors.torch", "safetensors.torch"),
     ("numpy", "testing", "numpy.testing"),
