@@ -208,6 +208,10 @@ class World:
         )
         found = dataclasses.replace(found, **fields)
         vars(found)["suite"] = self.suite
+        if secret := tuple(file for file in self.suite.targets if file.startswith("held-out/")):
+            public = tuple(file for file in self.suite.targets if file not in secret)
+            vars(found)["suite"] = dataclasses.replace(self.suite, targets=public)
+            vars(found)["held_out_suite"] = dataclasses.replace(self.suite, targets=secret)
         return found
 
 

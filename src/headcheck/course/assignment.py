@@ -1,8 +1,9 @@
 """An assignment, built from its assignment.toml. The built-in ones use the same file as an instructor's."""
 
+import copy
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -93,6 +94,12 @@ class Assignment:
     def is_package(self) -> bool:
         """Whether the reference is a package."""
         return f"{self.module}/__init__.py" in self.files
+
+    def with_mutants(self, mutants: Iterable[Curated]) -> "Assignment":
+        """The same with only some of its mutants. It keeps its fingerprint, and what it has read."""
+        narrowed = copy.copy(self)
+        vars(narrowed).update(mutants=tuple(mutants), fingerprint=self.fingerprint)
+        return narrowed
 
     def work(self, decoy: str | None = None) -> dict[str, bytes]:
         """The reference or a decoy, as a student would hand it in."""

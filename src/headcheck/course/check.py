@@ -1,7 +1,6 @@
 """Check one folder: verify its implementation, and grade its tests on the mutants."""
 
 import ast
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -132,14 +131,10 @@ def check_folder(folder: Path, assignment: Assignment, executor: Executor, optio
     if solution is not None:
         verified, groups = verify_work(assignment, executor, options, solution, work.name, student=True)
     if options.only:
-        mutants = [
-            m
-            for m in assignment.mutants
-            if fold(m.function.partition(".")[0]) == fold(options.only) and not m.held_out
-        ]
-        assignment = dataclasses.replace(assignment, mutants=tuple(m for m in mutants if m.graded))
+        about = (m for m in assignment.mutants if fold(m.function.partition(".")[0]) == fold(options.only))
+        assignment = assignment.with_mutants(m for m in about if m.graded and not m.held_out)
     if assignment.repository and not assignment.points.tests:  # so its tests are not the work
-        assignment = dataclasses.replace(assignment, mutants=())
+        assignment = assignment.with_mutants(())
     untouched = verified is not None and verified.untouched
     graded, unexplained = _grade_tests(assignment, executor, options, suite, untouched)
     if graded.errors:

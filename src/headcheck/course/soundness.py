@@ -96,7 +96,7 @@ def _own_code(assignment: Assignment, executor: Executor, options: Options) -> C
     """Check the reference as if a student had handed it in."""
     with tempfile.TemporaryDirectory(prefix="headcheck-") as folder:
         write_files({PurePosixPath(name): data for name, data in assignment.work().items()}, Path(folder))
-        return check_folder(Path(folder), dataclasses.replace(assignment, mutants=()), executor, options)
+        return check_folder(Path(folder), assignment.with_mutants(()), executor, options)
 
 
 def _faults(result: VerifyResult) -> list[str]:
