@@ -7,7 +7,7 @@ import pytest
 
 from headcheck.course import check as checking
 from headcheck.course.check import check_assignment, check_folder, verify_work
-from headcheck.course.mutate import mutate
+from headcheck.course.mutate import MutateResult, mutate
 from headcheck.course.options import Options
 from headcheck.course.points import Points
 from headcheck.course.verify import FailureKind, Property, verify
@@ -108,7 +108,7 @@ def test_only_one_function_is_checked_on_request(world, tmp_path):
     assert [found.name for found in verified(w, Options(only="add")).properties] == ["test_add"]
     assert w.jobs[-1].suite.targets == ("t.py",) and "t.py::test_negate" in w.jobs[-1].plan.exclude
 
-    mutants = [w.mutant("add", function="Add.method"), w.mutant("negate", function="negate")]
+    mutants = [w.mutant("add", function="Add.Inner.method"), w.mutant("negate", function="negate")]
     mutants += [
         w.mutant("add2", function="add", held_out=True),
         w.mutant("add3", function="add", graded=False),
@@ -244,14 +244,17 @@ def test_in_a_repository_only_new_tests_count_and_only_if_they_earn_points(
         "mutate",
         lambda a, *_: SimpleNamespace(errors=[], verdicts=[], problem_kind=None, assignment=a),
     )
-    graded = check_folder(tmp_path, assignment, w, Options()).mutate
+    graded = check_folder(tmp_path, assignment, w, options := Options()).mutate
     assert (graded.problem_kind, len(graded.assignment.mutants)) == (kind, mutants)
+    if not points:
+        assert graded == MutateResult(graded.assignment, options, "your tests", False)
 
 
 def test_findings_come_with_the_result(hand_in, world):
     assert [group.kind for group in hand_in(MINE, b"def add(a, b): return 0")[0].findings] == ["wrong"]
     w = world({"test_a": lambda m, run: run.end("failed")})
-    assert len(check_assignment(w.assignment(), w, Options()).findings) == 1
+    own = check_assignment(w.assignment(), w, Options())
+    assert (len(own.findings), own.unexplained) == (1, ())
 
 
 def graded(w, options=None, **fields):

@@ -35,9 +35,9 @@ class CheckResult:
     verify: VerifyResult | None  # None when the folder has no implementation
     mutate: MutateResult
     own_code: list[Outcome] | None  # the folder's valid tests on its own implementation
+    findings: tuple[FailureGroup, ...]  # of the implementation
     notes: tuple[str, ...] = ()  # on what was repaired or left out
     obstacles: tuple[Obstacle, ...] = ()
-    findings: tuple[FailureGroup, ...] = ()  # of the implementation
     unexplained: tuple[str, ...] = ()  # test files with copies of properties that were not handed out
 
     @property
@@ -56,7 +56,7 @@ def _is_untouched(solution: Mapping[str, bytes], assignment: Assignment) -> bool
         {name: ast.dump(tree) for name, tree in parsed(files) if tree.body} for files in (solution, stubs)
     )
     broken = {name for name in solution if name.endswith(".py")} - dict(parsed(solution)).keys()
-    return theirs == given and not broken and b"NotImplementedError" in b"".join(stubs.values())
+    return theirs == given and not broken and any(b"NotImplementedError" in data for data in stubs.values())
 
 
 def verify_work(
@@ -79,12 +79,11 @@ def _grade_tests(
 ) -> tuple[MutateResult, list[str]]:
     """Grade the tests that are the student's own. Also name the files whose copies had to count."""
     if not assignment.mutants:
-        return mutate(assignment, executor, options, suite, _YOURS), []
-    course = assignment.suite.files if assignment.repository else {}
+        return MutateResult(assignment, options, _YOURS, False), []
     copied, unexplained = copies.copies_of_properties(suite, assignment)
     example = copies.copies_of_the_example(suite, assignment)
     examples = {(file, node.name) for file, nodes in example.items() for node in nodes}
-    theirs = sentences({file: data for file, data in suite.files.items() if file not in course}).keys() - {
+    theirs = sentences(suite.files).keys() - {
         (file, node.name) for file, nodes in copied.items() for node in nodes
     }
     nothing_new = not theirs and (copied or assignment.repository)
@@ -143,10 +142,10 @@ def check_folder(folder: Path, assignment: Assignment, executor: Executor, optio
     if tested and suite.targets and solution and verified and not (verified.problem or graded.problem):
         own_code = _on_own_code(assignment, executor, options, suite, solution, graded)
     notes, obstacles = tuple(work.draft.told()), tuple(find_obstacles(work, verified, graded))
-    return CheckResult(verified, graded, own_code, notes, obstacles, tuple(groups), tuple(unexplained))
+    return CheckResult(verified, graded, own_code, tuple(groups), notes, obstacles, tuple(unexplained))
 
 
 def check_assignment(assignment: Assignment, executor: Executor, options: Options) -> CheckResult:
     """Check the reference against the properties, and the properties against every mutant."""
     verified, groups = verify_work(assignment, executor, options, None, "the reference", student=False)
-    return CheckResult(verified, mutate(assignment, executor, options), None, findings=tuple(groups))
+    return CheckResult(verified, mutate(assignment, executor, options), None, tuple(groups))

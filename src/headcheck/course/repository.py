@@ -40,7 +40,7 @@ _NEVER_LOADED = re.compile("cov|xdist|random|hypothesis|headcheck|sugar")
 
 
 @dataclass(frozen=True)
-class Layout:
+class RepositoryLayout:
     """Whose each path of the repository is."""
 
     student_files: tuple[str, ...]
@@ -71,7 +71,7 @@ class Layout:
         }
 
 
-def layout_of(root: Path, properties: Path, student_files: Iterable[str], path: Path) -> Layout:
+def layout_of(root: Path, properties: Path, student_files: Iterable[str], path: Path) -> RepositoryLayout:
     """Check the three settings against each other. `path` is the file that gave them."""
     if not properties.is_dir() or root.resolve() not in properties.resolve().parents:
         raise UsageError(
@@ -88,7 +88,7 @@ def layout_of(root: Path, properties: Path, student_files: Iterable[str], path: 
             )
         if not os.path.lexists(root / entry):
             raise UsageError(f"{path}: student_files names {entry!r}, which is not in {root}")
-    return Layout(entries, tests)
+    return RepositoryLayout(entries, tests)
 
 
 def _sources(files: Mapping[str, bytes]) -> str:
@@ -100,7 +100,7 @@ def _is_named(name: str, code: str) -> bool:
     return bool(re.search(rf"""(["'/]|import |from ){re.escape(name.removesuffix(".py"))}(?![\w-])""", code))
 
 
-def _holds_other_work(folder: Path, layout: Layout, depth: int = 1) -> bool:
+def _holds_other_work(folder: Path, layout: RepositoryLayout, depth: int = 1) -> bool:
     """Whether a submission, a kit, a build or grades are in here."""
     if layout.count_in(folder) or any((folder / mark).exists() for mark in _MARKS):
         return True
@@ -108,7 +108,7 @@ def _holds_other_work(folder: Path, layout: Layout, depth: int = 1) -> bool:
     return depth < MAX_DEPTH and any(_holds_other_work(path, layout, depth + 1) for path in inner)
 
 
-def _not_the_courses(root: Path, layout: Layout, code: str) -> Iterator[str]:
+def _not_the_courses(root: Path, layout: RepositoryLayout, code: str) -> Iterator[str]:
     """The entries at the top that no student may see, and no test needs."""
     for entry in sorted(root.iterdir()):
         if any(is_under(path, [entry.name]) for path in (*layout.student_files, layout.tests)):
@@ -161,7 +161,7 @@ class Repository:
     """The instructor's repository, parted into the course's files and their own solution."""
 
     root: Path
-    layout: Layout
+    layout: RepositoryLayout
     suite: Suite  # without any of the student's files, the answers or what is held out
     test_files: tuple[str, ...]
     solution: dict[str, bytes]  # the instructor's own version of the student's files
@@ -191,7 +191,8 @@ def carried(suite: Suite) -> Suite:
     """The suite with its large files and links read in, for a machine that lacks this one's disk."""
     files, root = dict(suite.files), Path(suite.origin or "")
     for name in (*suite.borrowed, *suite.links):
-        for path in [root / name] if (root / name).is_file() else walk(root / name):
+        paths = [root / name] if (root / name).is_file() else walk(root / name)
+        for path in paths:
             files[path.relative_to(root).as_posix()] = read_bytes(path, MAX_BYTES)
         if sum(map(len, files.values())) > MAX_BYTES:
             raise UsageError(
@@ -200,7 +201,9 @@ def carried(suite: Suite) -> Suite:
     return dataclasses.replace(suite, files=files, borrowed=(), links={})
 
 
-def read_repository(root: Path, layout: Layout, answers: Iterable[Path], held_out: Path | None) -> Repository:
+def read_repository(
+    root: Path, layout: RepositoryLayout, answers: Iterable[Path], held_out: Path | None
+) -> Repository:
     """Mirror the repository without the `answers`, which are mutants, decoys and the assignment's files."""
     root = root.resolve()
     secret = [path.resolve() for path in (*answers, *filter(None, [held_out]))]
@@ -250,7 +253,7 @@ def read_repository(root: Path, layout: Layout, answers: Iterable[Path], held_ou
     return Repository(root, layout, suite, test_files, solution, _held_out(held_out, root, layout))
 
 
-def _held_out(place: Path | None, root: Path, layout: Layout) -> dict[str, bytes]:
+def _held_out(place: Path | None, root: Path, layout: RepositoryLayout) -> dict[str, bytes]:
     """Those within the tests keep their places. Others join the tests, and so import as those do."""
     if place is None:
         return {}

@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterator, Mapping
 
-from headcheck.course.handin.syntax import Definition, Function, dotted
+from headcheck.course.handin.syntax import Function, FunctionOrClass, dotted
 from headcheck.course.screening import parsed
 from headcheck.course.snapshot import is_test_file
 
@@ -33,7 +33,7 @@ def _unrun_class(node: ast.ClassDef, used: set[str]) -> Iterator[_Slip]:
 
 def _unrun(body: list[ast.stmt], used: set[str]) -> Iterator[_Slip]:
     """Among the statements of a file or a class. `used` has every name that the suite mentions."""
-    definitions = [node for node in body if isinstance(node, Definition)]
+    definitions = [node for node in body if isinstance(node, FunctionOrClass)]
     last = {node.name: node for node in definitions}
     for node in definitions:
         if last[node.name] is not node and node.name.lower().startswith("test"):
@@ -73,7 +73,7 @@ def _unchecked(test: Function) -> Iterator[_Slip]:
                     yield node.lineno, "this only returns True or False. Write assert before it"
             case ast.With(items) if any("raises" in ast.unparse(item).lower() for item in items):
                 continue  # there, an expression is meant to raise
-        if not isinstance(node, Definition):
+        if not isinstance(node, FunctionOrClass):
             pending += ast.iter_child_nodes(node)
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from headcheck.course.assignment import Assignment
-from headcheck.course.handin.syntax import Definition, Function
+from headcheck.course.handin.syntax import Function, FunctionOrClass
 from headcheck.course.screening import parsed
 from headcheck.course.snapshot import is_test_file
 from headcheck.support.errors import UsageError
@@ -40,7 +40,7 @@ def _definitions(files: Mapping[str, bytes]) -> Iterator[tuple[str, str, ast.AST
     """The file, name and code of each top-level definition and variable, and of each test method."""
     for file, tree in parsed(files):
         for node in tree.body:
-            if isinstance(node, Definition):
+            if isinstance(node, FunctionOrClass):
                 yield file, node.name, node
             elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
                 yield file, node.targets[0].id, node.value

@@ -14,7 +14,7 @@ from pathlib import Path
 from headcheck.course.handin.draft import write_files
 from headcheck.course.marks import Document, Marks, mark, maximum
 from headcheck.course.points import Points
-from headcheck.course.repository import Layout
+from headcheck.course.repository import RepositoryLayout
 from headcheck.grading.feedback import feedback
 from headcheck.grading.gradebook import canvas_csv, grades_csv, moodle_csv
 from headcheck.grading.overrides import Override
@@ -40,11 +40,11 @@ class Grader:
     inputs: Document  # all but the files that a check depends on; a recorded one is reused if they are equal
     check: Callable[[Path], Document]
     render: Callable[[Document], str]
-    layout: Layout | None = None  # of a repository
+    layout: RepositoryLayout | None = None  # of a repository
 
 
 @dataclass(frozen=True)
-class Finished:
+class GradedStudent:
     """One student's row, and whether their tests had to run."""
 
     row: GradeRow
@@ -125,11 +125,11 @@ def feedback_for(row: GradeRow, check: Document | None, grader: Grader) -> str:
 
 def _grade_one(
     student: Student, override: Override | None, grader: Grader, store: Store, reuse: bool = True
-) -> tuple[Finished, dict[Path, str]]:
+) -> tuple[GradedStudent, dict[Path, str]]:
     """A student's result, and the files that record it."""
     if student.submission is None:
         row = GradeRow(student, "missing", None if student.unaccounted else Marks(), override)
-        return Finished(row), {store.feedback(student.name): feedback_for(row, None, grader)}
+        return GradedStudent(row), {store.feedback(student.name): feedback_for(row, None, grader)}
     earlier = store.recorded(student.name) if reuse else None
     record = examine(student.submission, grader, store.scratch, earlier)
     reused = bool(earlier and record["check"] and record["check"] is earlier["check"])
@@ -142,7 +142,7 @@ def _grade_one(
         return _grade_one(student, override, grader, store, reuse=False)  # the stored report is damaged
     changed = changed_inputs(earlier, record) if earlier and earlier["check"] and record["check"] else ()
     stored = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
-    return Finished(row, reused, changed), {
+    return GradedStudent(row, reused, changed), {
         store.report(student.name): stored,
         store.feedback(student.name): text,
     }
@@ -150,7 +150,7 @@ def _grade_one(
 
 def grade_class(
     students: list[Student], overrides: dict[str, Override], grader: Grader, store: Store, jobs: int
-) -> Generator[Finished, None, None]:
+) -> Generator[GradedStudent, None, None]:
     """Each student's result as it is ready, with their report and feedback already on disk.
 
     Only `jobs` submissions are open at a time. Once the iterator is closed nothing more is written, so a run
@@ -158,7 +158,7 @@ def grade_class(
     """
     closed, writing = threading.Event(), threading.Lock()
 
-    def grade(student: Student) -> Finished:
+    def grade(student: Student) -> GradedStudent:
         done, texts = _grade_one(student, overrides.get(student.name), grader, store)
         with writing:
             if not closed.is_set():
@@ -167,10 +167,10 @@ def grade_class(
         return done
 
     waiting = iter(students)
-    running: set[Future[Finished]] = set()
+    running: set[Future[GradedStudent]] = set()
     pool = ThreadPoolExecutor(jobs, thread_name_prefix="grade")
 
-    def submit(student: Student) -> Future[Finished]:
+    def submit(student: Student) -> Future[GradedStudent]:
         return pool.submit(contextvars.copy_context().run, grade, student)  # with the user's --encoding
 
     try:

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 
 from headcheck.course.handin.draft import FileTree, HandedIn
 from headcheck.course.handin.names import drop_build_folders, restore_names, split_version, unwrap
-from headcheck.course.repository import Layout
+from headcheck.course.repository import RepositoryLayout
 from headcheck.grading import tree
 from headcheck.grading.tree import Damaged, File, Folder, Node, Unusable
 from headcheck.support.errors import HarnessError, HeadcheckError
@@ -50,7 +50,7 @@ class Unpacked:
         return digest.hexdigest()
 
 
-def unpack(submission: Folder, module: str, layout: Layout | None = None) -> Unpacked:
+def unpack(submission: Folder, module: str, layout: RepositoryLayout | None = None) -> Unpacked:
     """The work in `submission`, which for a folder on disk is `tree.disk_folder(path)`.
 
     Raises `Unopenable` for a fault in the submission, and `HarnessError` for one in our copy of it.
@@ -73,7 +73,7 @@ def unpack(submission: Folder, module: str, layout: Layout | None = None) -> Unp
 
 @dataclass
 class _Reader:
-    layout: Layout | None
+    layout: RepositoryLayout | None
     files: FileTree = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     unread_code: list[str] = field(default_factory=list)  # the notes on what may have held the work
@@ -111,7 +111,9 @@ class _Reader:
             else:
                 self._read_file(node, where / _free(node.name, taken), archives)
 
-    def _read_repository(self, nodes: list[Node], root: PurePosixPath, archives: int, layout: Layout) -> None:
+    def _read_repository(
+        self, nodes: list[Node], root: PurePosixPath, archives: int, layout: RepositoryLayout
+    ) -> None:
         """Only the student's files and the tests are read, so that checkpoints and logs cost nothing."""
         wanted, pending, data = (*layout.student_files, layout.tests), [("", nodes)], []
         for folder, found in pending:
@@ -198,7 +200,7 @@ def _has(nodes: list[Node], path: str) -> bool:
     return any(not rest or (isinstance(node, Folder) and _has(node.children(), rest)) for node in named)
 
 
-def _is_repository(nodes: list[Node], layout: Layout) -> bool:
+def _is_repository(nodes: list[Node], layout: RepositoryLayout) -> bool:
     """Whether the student's files are here, and not in a folder that merely has their package's name."""
     here = sum(_has(nodes, entry) for entry in layout.student_files)
     if here in (0, len(layout.student_files)):

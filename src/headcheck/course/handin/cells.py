@@ -53,7 +53,9 @@ def _add_cells(
     if draft.written(body) and (exported or not draft.written_in(files)):
         others = " ".join(map(draft.source, files))
         defined = {
-            node.name for node in body if isinstance(node, syntax.Definition) and not syntax.is_test(node)
+            node.name
+            for node in body
+            if isinstance(node, syntax.FunctionOrClass) and not syntax.is_test(node)
         }
         wanted = {*draft.public, *defined.intersection(re.findall(r"\w+", others))}
         target = path.with_suffix(".py")
@@ -67,7 +69,9 @@ def _add_cells(
 
 def _note_what_is_left(draft: HandedIn, path: PurePosixPath, notebook: Notebook) -> None:
     """Note the cells that may be work, and that no file has."""
-    loose = [node for node in syntax.statements(notebook.script) if not isinstance(node, syntax.Definition)]
+    loose = [
+        node for node in syntax.statements(notebook.script) if not isinstance(node, syntax.FunctionOrClass)
+    ]
     checks = any(isinstance(node, ast.Assert) for top in loose for node in ast.walk(top))
     if checks and not any(map(draft.has_own_tests, draft.python())):
         draft.doubt(f"The assert lines of {path} were left out: they are in no test_ function.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from headcheck.course.handin import syntax
-from headcheck.course.repository import Layout
+from headcheck.course.repository import RepositoryLayout
 from headcheck.support.files import decode_source
 from headcheck.support.names import printable
 
@@ -26,7 +26,7 @@ class HandedIn:
     example: str = ""  # the test file that the assignment hands out
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # the notes on what was left out and may be work
-    layout: Layout | None = None  # of a repository
+    layout: RepositoryLayout | None = None  # of a repository
     _parsed: dict[bytes, list[ast.stmt]] = field(default_factory=dict)
 
     def doubt(self, note: str) -> None:
@@ -71,7 +71,9 @@ class HandedIn:
 
     def written(self, body: list[ast.stmt]) -> set[str]:
         """The assignment's functions and classes that these statements define as more than stubs."""
-        defined = (node for node in body if isinstance(node, syntax.Definition) and not syntax.is_stub(node))
+        defined = (
+            node for node in body if isinstance(node, syntax.FunctionOrClass) and not syntax.is_stub(node)
+        )
         return {node.name for node in defined if node.name in self.public}
 
     def written_in(self, paths: Iterable[PurePosixPath]) -> set[str]:

@@ -179,7 +179,10 @@ def supply_names(draft: HandedIn, place: PurePosixPath, asked: Collection[str]) 
     if "*" in bound[entry] or "__getattr__" in bound[entry] or not syntax.is_python(draft.source(entry)):
         return []
     defined = {
-        node.name: path for path in bound for node in draft.body(path) if isinstance(node, syntax.Definition)
+        node.name: path
+        for path in bound
+        for node in draft.body(path)
+        if isinstance(node, syntax.FunctionOrClass)
     }
     spare = {fold(name): name for name in defined if name not in draft.public and not name.startswith("_")}
     top = {name for name, module in draft.public.items() if module == draft.module}

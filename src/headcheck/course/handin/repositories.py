@@ -3,7 +3,7 @@
 from pathlib import Path, PurePosixPath
 
 from headcheck.course.handin.draft import HandedIn
-from headcheck.course.repository import MAX_DEPTH, Layout, Repository
+from headcheck.course.repository import MAX_DEPTH, Repository, RepositoryLayout
 from headcheck.course.snapshot import MAX_BYTES, MAX_UNMENTIONED_BYTES, is_test_file
 from headcheck.support.errors import UsageError
 from headcheck.support.files import decode_source, read_bytes
@@ -13,7 +13,7 @@ from headcheck.support.trees import is_work, walk
 MAX_DATA_BYTES = 8 * 2**20  # of one file
 
 
-def _roots(folder: Path, layout: Layout) -> list[Path]:
+def _roots(folder: Path, layout: RepositoryLayout) -> list[Path]:
     """The shallowest of the folders that have most of the student's files."""
     levels = [[folder]]
     while len(levels) < MAX_DEPTH and not any(

@@ -30,7 +30,7 @@ def _changes(node: ast.stmt, imported: Collection[str]) -> set[str]:
                 names[0] not in imported or (part is node and _SETTING.fullmatch(names[-1]))
             ):
                 found.add(names[0])
-        if not isinstance(part, syntax.Definition):
+        if not isinstance(part, syntax.FunctionOrClass):
             pending += ast.iter_child_nodes(part)
     return found
 
@@ -80,7 +80,7 @@ def implementation_of(script: str, names: Collection[str], module: str) -> str:
 def tests_of(script: str, public: Mapping[str, str]) -> str:
     """The tests with what they need, importing the assignment's names in place of defining them."""
     body = syntax.statements(script)
-    defined = {node.name for node in body if isinstance(node, syntax.Definition)}
+    defined = {node.name for node in body if isinstance(node, syntax.FunctionOrClass)}
     supplied = {*public} - (set[str]().union(*map(syntax.binds, body)) - defined)
     kept, read = _needed(
         body, lambda node: _is_for_pytest(node) and not syntax.binds(node) & supplied, supplied
@@ -120,7 +120,9 @@ def split_mixed_files(draft: HandedIn) -> None:
             continue
         is_copy = names <= draft.written_in(other for other in draft.python() if other != path)
         if module in (path.stem, path.parent.name) or not (is_copy or path.stem.startswith("test")):
-            helpers = [n.name for n in body if isinstance(n, syntax.Definition) and not _is_for_pytest(n)]
+            helpers = [
+                n.name for n in body if isinstance(n, syntax.FunctionOrClass) and not _is_for_pytest(n)
+            ]
             draft.files[path] = implementation_of(script, {*draft.public, *helpers}, module).encode()
             tests = add_tests(draft, path, script)
             draft.notes.append(

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from headcheck.engine.compiling import parse
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
-Definition = Function | ast.ClassDef
+FunctionOrClass = Function | ast.ClassDef
 Import = ast.Import | ast.ImportFrom
 UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 
-_SCOPES = Definition | ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+_SCOPES = FunctionOrClass | ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
 def statements(source: str) -> list[ast.stmt]:
@@ -63,7 +63,7 @@ def binds(statement: ast.stmt) -> set[str]:
     names, pending = set[str](), list[ast.AST]([statement])
     while pending:
         node = pending.pop()
-        if isinstance(node, Definition):
+        if isinstance(node, FunctionOrClass):
             names.add(node.name)
         elif isinstance(node, ast.alias):
             names.add(node.asname or node.name.partition(".")[0])
