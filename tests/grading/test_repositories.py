@@ -182,6 +182,15 @@ def test_a_kit_holds_no_answer_and_checks_a_students_own_layout(tmp_path):
     assert api.check(work, assignment=tmp_path / "kit").points["earned"] == 100
 
 
+def test_no_run_has_a_spare_copy_of_the_solution(tmp_path):
+    course = shutil.copytree(EXAMPLE, tmp_path / "example") / "course"
+    for spare in ("layers.py", "tests/layers_v2.py"):
+        shutil.copy(course / "basics/layers.py", course / spare)
+    (course / "given.py").write_text("def main(): pass")
+    files = load_assignment(course.parent).suite.files
+    assert "given.py" in files and not any(b"top = max" in data for data in files.values())
+
+
 OWN_TEST = """
 from .adapters import run_rms_norm
 def test_mine(): assert run_rms_norm([3.0]) == [1.0]

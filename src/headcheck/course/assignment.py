@@ -14,13 +14,12 @@ from headcheck.course import modules
 from headcheck.course.assignment_file import find, id_of, settings_of
 from headcheck.course.implementations import (
     Implementation,
-    Imported,
     entry_at,
     entry_in,
     read_implementation,
     read_student_files,
 )
-from headcheck.course.modules import Files, bound_name, module_name, top_of
+from headcheck.course.modules import Files, Imported, bound_name, module_name, top_of
 from headcheck.course.patches import Curated, read_mutant
 from headcheck.course.points import Points, check_parts, read_points
 from headcheck.course.repository import Repository, layout_of, read_repository

@@ -4,11 +4,16 @@ An implementation is a mapping from POSIX paths to sources. Its entry is `MODULE
 """
 
 import ast
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from headcheck.engine.compiling import parse
 from headcheck.engine.model import HELPER
+from headcheck.support.files import decode_source
+from headcheck.support.imports import imported_names
+from headcheck.support.trees import is_under
 
 Files = Mapping[str, str]
 
@@ -88,3 +93,46 @@ def forwarding_source(module: str, names: Collection[str]) -> str:
     """The source of a module that hands on those of the names that `module` has."""
     wanted = f"name in {tuple(names)!r} if hasattr(_all, name)"
     return f"import {module} as _all\nglobals().update({{name: getattr(_all, name) for {wanted}}})\n"
+
+
+def _import_roots(files: Collection[str], tests: str) -> list[str]:
+    """The folders from which a repository's modules may be imported, the likeliest first."""
+    folders = {up.as_posix() for path in files if path.endswith(".py") for up in PurePosixPath(path).parents}
+    plain = [folder for folder in sorted(folders) if f"{folder}/__init__.py" not in files]
+    return sorted({".", *plain}, key=lambda folder: (folder != ".", not is_under(folder, [tests, "src"])))
+
+
+@dataclass
+class Imported:
+    """The modules that a repository's tests reach by importing, each by the name under which they do."""
+
+    paths: dict[str, str] = field(default_factory=dict)
+    importers: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # by path
+    roots: dict[str, str] = field(default_factory=dict)  # by path, the folder from which it is imported
+
+
+def imported_by(test_files: Iterable[str], files: Mapping[str, bytes], tests: str) -> Imported:
+    """Follow the imports from the tests and each conftest.py, wherever in a file they stand."""
+    roots, found = _import_roots(files, tests), Imported()
+    pending = [
+        *dict.fromkeys(test_files),
+        *(
+            path
+            for path in files
+            if path.endswith("conftest.py") and (is_under(path, [tests]) or "/" not in path)
+        ),
+    ]
+    for path in pending:
+        if path not in found.roots:  # pytest imports it from the first folder above it that is no package
+            found.roots[path] = next(up for up in map(str, PurePosixPath(path).parents) if up in roots)
+        own_root = found.roots[path]
+        name_in_root = PurePosixPath(path).relative_to(own_root).as_posix()
+        for module in sorted(imported_names(decode_source(files[path]), name_in_root)):
+            stems = ((root, PurePosixPath(root, *module.split("."))) for root in (own_root, *roots))
+            places = ((root, each) for root, stem in stems for each in (f"{stem}/__init__.py", f"{stem}.py"))
+            root, file = next(((root, each) for root, each in places if each in files), ("", ""))
+            if file and file not in found.roots:
+                found.paths[module], found.roots[file] = file, root
+                pending.append(file)
+            found.importers[file].add(path)
+    return found

@@ -1,5 +1,6 @@
 """An assignment that is a repository: the course's files, over which a student's are laid."""
 
+import ast
 import dataclasses
 import glob
 import os
@@ -10,6 +11,8 @@ from fnmatch import fnmatchcase
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 
+from headcheck.course.modules import imported_by
+from headcheck.course.screening import parsed
 from headcheck.course.snapshot import is_test_file
 from headcheck.engine.mirror import MAX_BYTES, mirror
 from headcheck.engine.model import Suite
@@ -123,6 +126,22 @@ def _not_the_courses(root: Path, layout: RepositoryLayout, code: str) -> Iterato
             yield entry.name
 
 
+def _spare_solutions(files: Mapping[str, bytes], solution: Mapping[str, bytes], tests: str) -> set[str]:
+    """The modules that the tests do not reach, and that define a function or class of the solution's."""
+
+    def defined(tree: ast.Module) -> set[str]:
+        return {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)} - {
+            "main"
+        }
+
+    answers = {name for _, tree in parsed(solution) for name in defined(tree)}
+    starts = [path for path in files if path.endswith("conftest.py") or is_test_file(path.rpartition("/")[2])]
+    reached = imported_by(starts, {**files, **solution}, tests).paths.values()
+    alike = {path for path, tree in parsed(files) if defined(tree) & answers} - {*starts, *reached}
+    code = _sources({path: files[path] for path in starts})  # a test may load one by its path
+    return {path for path in alike if not re.search(rf"""{re.escape(PurePosixPath(path).name)}["']""", code)}
+
+
 def _installed_as(root: Path) -> dict[str, bytes]:
     """The metadata that installing the project would write, since a package may ask for its own version."""
     project = (
@@ -225,6 +244,7 @@ def read_repository(
             or any(_is_named(name, code) for name in path.split("/"))
         ):
             kept.add(path)
+    kept -= _spare_solutions(tree.files, solution, layout.tests)
     folders = {up.as_posix() for path in kept - tree.files.keys() for up in PurePosixPath(path).parents}
     folders |= {
         path for path in tree.folders if is_under(path, [layout.tests]) and not layout.is_students(path)

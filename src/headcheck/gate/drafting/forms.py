@@ -8,8 +8,8 @@ from typing import Any
 
 from headcheck.course.assignment import Assignment, assignment_from
 from headcheck.course.assignment_file import FILENAME
-from headcheck.course.implementations import entry_in, imported_by
-from headcheck.course.modules import top_of
+from headcheck.course.implementations import entry_in
+from headcheck.course.modules import imported_by, top_of
 from headcheck.course.snapshot import is_test_file, model_suite, top_level_names
 from headcheck.support.errors import UsageError
 from headcheck.support.files import check_writable, read_bytes
