@@ -90,14 +90,13 @@ def test_written_tests_hold_under_plain_pytest(shop):
     [
         ("return total / RATE", "result = tax(8)"),
         ("if weight >= 2000:", "postage(2000)"),
-        ("if weight > 2001:", "with pytest.raises(ValueError):\n        postage(2001)"),
+        ("if weight > 2001:", '(ValueError, match="too heavy to post"):\n        postage(2001)'),
         ("self._items.append(None)", 'basket.add("rye")'),
         ("yield from self._items[2:]", 'assert result == ["jam"]'),
     ],
 )
 def test_a_test_repeats_a_recorded_call_or_finds_the_boundary(shop, line, statement):
     assert statement in shop.test_of(line)
-    assert "records today's behaviour" in shop.test_of(line)
 
 
 def test_one_test_serves_several_survivors(shop):
@@ -108,7 +107,7 @@ def test_a_survivor_without_a_test_is_told_why(shop):
     reasons = {line: entry["written"]["reason"] for line, entry in shop.survivors.items()}
     assert {line: reason for line, reason in reasons.items() if reason} == {
         "return +time.time()": "no-small-test",
-        "return +count": "no-call",
+        "return +number": "no-call",
     }
     assert "No test written: the tests make no call to it" in str(shop.report)
 
@@ -132,7 +131,7 @@ def test_a_default_that_the_tests_always_override_gets_a_test(tmp_path, monkeypa
 
 
 def test_the_search_is_contained_and_writes_no_test_with_a_side_effect(tmp_path):
-    """Only a new input takes either branch. libc's call is one that no hook of Python's sees."""
+    """Only a new input takes any branch. libc's calls are ones that no hook of Python's sees."""
     outside = tmp_path / "outside"
     source = f"""
 import ctypes, pathlib
@@ -144,17 +143,25 @@ def ship(count):
     if count == 9:
         pathlib.Path("stock.txt").write_text("")
         return ~count
+    if count == 3:
+        ctypes.CDLL(None).creat(b"stock.txt", 384)
+        return count + 1
 """
     files = {"shop.py": source, "tests/test_shop.py": "import shop\ndef test(): shop.ship(1)\n"}
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path)
         (tmp_path / "shop.py").write_text(source)
         listed = api.list_mutants(source="shop.py", no_cache=True)["mutants"]
-    chosen = [entry["id"] for entry in listed if entry["diff"].endswith(("return +count", "return count"))]
+    chosen = [
+        entry["id"]
+        for entry in listed
+        if entry["diff"].endswith(("return +count", "return count", "count + 2"))
+    ]
     run = Run("unasserted", tmp_path, files, only=chosen)
     assert "ship(7)" in run.test_of("return +count")
     assert not outside.exists()
     assert run.survivors["return count"]["written"]["test"] is None
+    assert run.survivors["return count + 2"]["written"]["test"] is None
 
 
 def test_missing_containment_needs_the_flag(calc, monkeypatch):
@@ -166,7 +173,7 @@ def test_missing_containment_needs_the_flag(calc, monkeypatch):
     report = calc.report("--write-tests", "new", "--allow-uncontained", "--operators", "mutmut")
     assert "without these protections" in calc.err
     written = [entry["written"]["test"] for entry in report["mutants"] if "written" in entry]
-    assert written == ["new/test_calc_survivors.py::test_add_result"]
+    assert written == ["new/test_calc_survivors.py::test_add_returns_5"]
 
 
 def test_students_get_no_tests(project):
@@ -198,6 +205,53 @@ def test_no_test_pins_the_order_of_a_set(tmp_path):
     assert "twice(2)" in run.test_of("return n - n")
 
 
+# The survivors of the sample, by a part of their changed line, and what the test of each must hold.
+TRAINED = {
+    "decay * s - (1": ["torch.nn.Parameter(", "weight.data += 0.5", "average.shadow[0], expected"],
+    "0 <= decay <= 2": ['pytest.raises(ValueError, match="decay must be a fraction")'],
+    'get("speed", 0) / 3': ["weight.grad = ", "assert_close(weight, expected"],
+    "lr * 2**self.last_epoch": ["halving.step()"],
+    "x + self.dropout": ["head.eval()", "set_weights(head)"],
+    "x / mask[..., None]": ["mask=mask"],
+    "device=None": ['device.type == "meta"'],
+    "3 * self(x)": ["head.doubled(x)"],
+}
+UNPINNABLE = ("self._updates += 2", "x - torch.rand_like(x)")
+
+
+@pytest.fixture(scope="module")
+def training(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(DATA / "training")
+        listed = api.list_mutants(no_cache=True)["mutants"]
+    lines = {entry["id"]: entry["diff"].rpartition("\n+")[2].strip() for entry in listed}
+    chosen = {part: id for id, line in lines.items() for part in (*TRAINED, *UNPINNABLE) if part in line}
+    run = Run("training", tmp_path_factory.mktemp("training"), only=list(chosen.values()), no_explain=True)
+    run.lines = {part: lines[id] for part, id in chosen.items()}
+    return run
+
+
+@pytest.mark.parametrize("change", TRAINED)
+def test_weights_optimizers_schedulers_and_modules_get_tests(training, change):
+    test = training.test_of(training.lines[change])
+    assert [part for part in TRAINED[change] if part not in test] == [], test
+    assert test.count("\n") < 20
+
+
+def test_nothing_private_random_or_out_of_range_is_pinned(training):
+    assert [training.survivors[training.lines[part]]["written"]["test"] for part in UNPINNABLE] == [
+        None,
+        None,
+    ]
+    source = re.sub("#.*", "", (training.root / "tests/written/test_parts_survivors.py").read_text())
+    assert not re.search(r"seed|rand|\._|nan|inf", source.replace("the random initial", ""))
+
+
+@pytest.mark.full
+def test_written_tests_of_training_hold_under_plain_pytest(training):
+    training.check_with_plain_pytest([training.lines[part] for part in TRAINED], banned=())
+
+
 @pytest.fixture(scope="module")
 def pooling(tmp_path_factory):
     return Run(
@@ -220,7 +274,7 @@ def test_a_lost_gradient_and_rounding_are_explained_as_such(pooling):
 def test_tensor_code_gets_small_tests_and_an_invariance_where_there_is_one(pooling):
     assert [line for line, entry in pooling.survivors.items() if not entry["written"]["test"]] == []
     assert max(pooling.test_of(line).count("\n") for line in pooling.survivors) < 20
-    assert "[mask == 0] = " in pooling.test_of(UNMASKED) and "today" not in pooling.test_of(UNMASKED)
+    assert "[mask == 0] = " in pooling.test_of(UNMASKED)
     assert "isfinite" in pooling.test_of(UNSHIFTED)
     assert "scores.grad" in pooling.test_of(DETACHED)
 

@@ -182,6 +182,8 @@ class Observation:
             yield from self._files(path if isinstance(value, Path) else f"Path({path})", Path(value))
         elif is_tensor(value):
             leaves[path], self.tensors[path] = _array(value), value
+            if not value.is_cpu:
+                yield f"{path}.device.type", value.device.type
             if value.is_floating_point():
                 yield f"{path}.requires_grad", value.requires_grad
             if value.is_leaf and value.requires_grad:

@@ -28,7 +28,7 @@ KINDS: dict[Kind, str] = {
 UNWRITTEN: dict[Unwritten, str] = {
     "no-call": "the tests make no call to it that a small test can repeat",
     "no-difference": "no input that was tried told it from the original",
-    "no-small-test": "it differs, but no small test holds: the input is too large, or the result unsteady",
+    "no-small-test": "it differs, but only on a large input, or in what is private or random",
     "secret": "the test would give away the value of an environment variable",
     "not-proven": "the test that was found did not hold under pytest",
     "unfinished": "the search crashed or ran out of time",

@@ -6,6 +6,7 @@ fails on the mutant.
 
 import ast
 import builtins
+import dataclasses
 import math
 import re
 import textwrap
@@ -13,13 +14,14 @@ from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import Any
 
-from headcheck.gate.explaining.calls import Change
+from headcheck.gate.explaining.calls import PRINTED, RESULT, Change
 from headcheck.gate.explaining.differences import Difference, precision_of
 from headcheck.gate.explaining.observations import dtype_name, is_ndarray, is_tensor
-from headcheck.gate.writing.confinement import SEED_LINES
 from headcheck.gate.writing.drafts import Draft, Style
+from headcheck.gate.writing.naming import circumstances, identifier, name_for
+from headcheck.gate.writing.scenario import snake_case
 from headcheck.gate.writing.trial import WARNED, Replay
-from headcheck.gate.writing.values import nested_source, number_source
+from headcheck.gate.writing.values import arguments_in, bracketed, nested_source, number_source
 
 # Relative and absolute, for each precision: well above rounding, so that a test holds on other machines.
 TOLERANCES = {
@@ -28,9 +30,11 @@ TOLERANCES = {
     "float16": ("2e-2", "2e-3"),
     "bfloat16": ("1e-1", "2e-2"),
 }
-MAX_PINNED, MAX_LITERAL = 12, 200  # elements of an array, and characters of anything else
+MAX_PINNED, MAX_LITERAL = 16, 200  # elements of an array, and characters of anything else
+STAYS_FINITE, RAISES_NOTHING = "stays_finite", "accepts_input"  # parts of names
 MAX_CHANGES = 12  # that are tried for one call
-_PRIVATE = re.compile(r"\._(?!_\w+__)")
+_PRIVATE = re.compile(r"\._|\['_|\.\w*cache|\.items\(\)\)|getattr\(|\.training$")
+_UNSTEADY_REPR = re.compile(r" at 0x|\.\d{7}|^device\(")  # an address, an exact float, this machine's device
 _LIBRARIES = {"torch.": "import torch", "np.": "import numpy as np", "pytest.": "import pytest"}
 _LIBRARIES |= {"math.": "import math", "Path(": "from pathlib import Path", "warnings.": "import warnings"}
 
@@ -48,7 +52,6 @@ def draft(
     """A test that makes the trial's call, inside the context manager `within` if any, and then `checks`."""
     scenario = trial.scenario
     script = scenario.written[0]
-    seeds = [SEED_LINES[generator] for generator in trial.effects.generators]
     statement = scenario.statement(keep=any(re.search(r"\bresult\b", line) for line in checks))
     lines = [
         *before,
@@ -57,32 +60,36 @@ def draft(
     ]
     code = re.sub(r"""'(\\.|[^'\\])*'|"(\\.|[^"\\])*\"""", "", "\n".join([within, *before, *checks]))
     needed = {line for word, line in _LIBRARIES.items() if re.search(rf"(?<![\w.]){re.escape(word)}", code)}
+    fixtures = ["tmp_path"] if script.uses_tmp_path else []
+    if "capsys." in code:
+        fixtures.append("capsys")
+    words = list(dict.fromkeys(map(identifier, circumstances(scenario))))
+    # An option or an earlier call is worth naming even where no other test has the same name.
+    telling = [one for one in words[:1] if not one.startswith("for_") and style != "error"]
     return Draft(
-        re.sub(r"\W+", "_", f"test_{scenario.title}_{name}").strip("_"),
+        name_for(scenario, " ".join([name, *telling])),
         claim,
         style,
-        sorted({*script.imports, *imports, *needed, *(line for line, _ in seeds)}),
-        [*(line for _, line in seeds), *script.lines, *lines],
-        ["tmp_path"] * script.uses_tmp_path + ["capsys"] * ("capsys." in code),
+        sorted({*script.imports, *imports, *needed}),
+        [*script.lines, *lines],
+        fixtures,
+        words[len(telling) :],
     )
 
 
 def is_public(change: Change) -> bool:
-    """Whether a caller would see it without looking at private attributes."""
+    """Whether a caller would see it without looking at private attributes, caches or an optimizer's state."""
     return not _PRIVATE.search(change.path)
 
 
 def _digits(value: Any, precision: str) -> Any:
-    return (
-        float(f"{value:.{9 if precision == 'float64' else 6}g}") + 0.0 if isinstance(value, float) else value
-    )
+    digits = 9 if precision == "float64" else 6
+    return float(f"{value:.{digits}g}") + 0.0 if isinstance(value, float) else value
 
 
 def _number_check(subject: str, value: Any, precision: str) -> str:
     if not isinstance(value, float):
         return f"assert {subject} {'is' if isinstance(value, bool) else '=='} {value!r}"
-    if math.isnan(value):
-        return f"assert math.isnan({subject})"
     relative, absolute = TOLERANCES[precision]
     options = "" if precision == "float64" else f", rel={relative}, abs={absolute}"  # pytest's own
     return f"assert {subject} == pytest.approx({number_source(_digits(value, precision))}{options})"
@@ -91,7 +98,9 @@ def _number_check(subject: str, value: Any, precision: str) -> str:
 def _array_checks(subject: str, value: Any, found: Difference | None, precision: str) -> Iterator[list[str]]:
     library, dtype, shape = "torch" if is_tensor(value) else "np", dtype_name(value), tuple(value.shape)
     precision, size = precision_of([precision, dtype]), math.prod(shape)
-    if found and found.aspect == "shape":
+    if getattr(value, "is_meta", False):
+        yield [f"assert {subject}.device.type == 'meta'"]
+    elif found and found.aspect == "shape":
         yield [f"assert {subject}.shape == {shape}"]
     elif found and found.aspect == "dtype":
         yield [f"assert {subject}.dtype == {library}.{dtype}".replace("np.bool", "bool")]
@@ -99,55 +108,50 @@ def _array_checks(subject: str, value: Any, found: Difference | None, precision:
         for part in ("real", "imag"):
             yield from _array_checks(f"{subject}.{part}", getattr(value, part), found, precision)
     elif not shape:
-        yield [
-            _number_check(
-                subject + ".item()" * (library == "torch" or dtype == "bool"), value.item(), precision
-            )
-        ]
+        scalar = f"{subject}.item()" if library == "torch" or dtype == "bool" else subject
+        yield [_number_check(scalar, value.item(), precision)]
     elif size <= MAX_PINNED and "float" not in dtype:
         yield [f"assert {subject}.tolist() == {value.tolist()}"]
     elif 0 < size <= MAX_PINNED:
         elements = [_digits(element, precision) for element in value.reshape(-1).tolist()]
         expected, (relative, absolute) = nested_source(elements, shape), TOLERANCES[precision]
+        close = "np.testing.assert_allclose"
         if library == "torch":
-            expected = f"torch.tensor({expected}{f', dtype=torch.{dtype}' * (dtype != 'float32')})"
-        close = "torch.testing.assert_close" if library == "torch" else "np.testing.assert_allclose"
-        nan = ", equal_nan=True" * (library == "torch" and any(map(math.isnan, elements)))
-        yield [
-            f"expected = {expected}",
-            f"{close}({subject}, expected, rtol={relative}, atol={absolute}{nan})",
-        ]
-    if size and shape and "complex" not in dtype:
-        index = found.index if found and found.index else (0,) * len(shape)
-        element = f"{subject}[{', '.join(map(str, index))}].item()"
-        yield [f"assert {subject}.shape == {shape}", _number_check(element, value[index].item(), precision)]
+            close = "torch.testing.assert_close"
+            option = "" if dtype == "float32" else f", dtype=torch.{dtype}"
+            expected = f"torch.tensor({expected}{option})"
+        yield [f"expected = {expected}", f"{close}({subject}, expected, rtol={relative}, atol={absolute})"]
+    elif found and found.index:
+        element = f"{subject}[{', '.join(map(str, found.index))}].item()"
+        check = _number_check(element, value[found.index].item(), precision)
+        yield [f"assert {subject}.shape == {shape}", check]
+    else:
+        yield [f"assert {subject}.shape == {shape}"]
 
 
 def _literal(value: Any, precision: str) -> str | None:
     """Source for a value made of builtins, with each float approximate. None for any other value."""
     if type(value) is float:
         return _number_check("", value, precision).partition("== ")[2] or None
+    if type(value) is list and value and all(type(item) is float for item in value):
+        return f"pytest.approx([{', '.join(number_source(_digits(item, precision)) for item in value)}])"
     if type(value) in (list, tuple, set, dict) and len(value) <= MAX_LITERAL:
-        items = [_literal(item, precision) for item in (value.values() if type(value) is dict else value)]
+        parts = value.values() if type(value) is dict else value
+        items = [_literal(item, precision) for item in parts]
         if None in items:
             return None
         if type(value) is dict:
-            return "{" + ", ".join(f"{key!r}: {item}" for key, item in zip(value, items, strict=True)) + "}"
-        if type(value) is set:
-            return "{" + ", ".join(sorted(map(str, items))) + "}" if value else "set()"
-        inside = ", ".join(map(str, items))
-        return f"[{inside}]" if type(value) is list else f"({inside}{',' * (len(items) == 1)})"
+            items = [f"{key!r}: {item}" for key, item in zip(value, items, strict=True)]
+        texts = list(map(str, items))
+        return bracketed(type(value).__name__, sorted(texts) if type(value) is set else texts)
     return repr(value) if type(value) in (int, bool, str, bytes, complex, type(None)) else None
 
 
 def _checks(subject: str, value: Any, found: Difference | None, precision: str) -> Iterator[list[str]]:
     """Assertions about one value of the original, which `subject` reads."""
     kind = type(value).__name__
-    if found and found.aspect == "type":
-        plain = getattr(builtins, kind, None) is type(value)
-        yield [
-            f"assert type({subject}) is {kind}" if plain else f"assert type({subject}).__name__ == {kind!r}"
-        ]
+    if found and found.aspect == "type" and getattr(builtins, kind, None) is type(value):
+        yield [f"assert isinstance({subject}, {kind})"]
     if is_tensor(value) or (is_ndarray(value) and value.dtype.kind in "biufc"):
         yield from _array_checks(subject, value, found, precision)
     elif value is None or isinstance(value, bool):
@@ -155,24 +159,19 @@ def _checks(subject: str, value: Any, found: Difference | None, precision: str) 
     elif isinstance(value, Enum):
         yield [f"assert {subject}.name == {value.name!r}"]
     elif isinstance(value, float):
-        yield [
-            _number_check(subject, float(value), precision_of([precision, found.precision if found else ""]))
-        ]
+        coarsest = precision_of([precision, found.precision if found else ""])
+        yield [_number_check(subject, float(value), coarsest)]
     elif (literal := _literal(value, precision)) and len(literal) <= MAX_LITERAL:
         yield [f"assert {subject} == {literal}"]
     elif isinstance(value, str) and found:
         for line in filter(str.strip, value.splitlines()[:40]):
             yield [f"assert {line[:MAX_LITERAL]!r} in {subject}"]
-    elif not hasattr(value, "__dict__") or isinstance(value, BaseException | type):
+    elif isinstance(value, BaseException | type) or {"__dict__", "__len__"}.isdisjoint(dir(value)):
         text = repr(value)
-        if len(text) <= MAX_LITERAL and not re.search(
-            r" at 0x|\.\d{7}", text
-        ):  # an address, or an exact float
+        if len(text) <= MAX_LITERAL and not _UNSTEADY_REPR.search(text):
             yield [f"assert repr({subject}) == {text!r}"]
     if found and hasattr(value, "__len__") and not (is_tensor(value) or is_ndarray(value)):
         yield [f"assert len({subject}) == {len(value)}"]
-    if value is not None and not found:
-        yield [f"assert type({subject}).__name__ == {kind!r}"]
 
 
 def _read(trial: Replay, path: str) -> Iterator[Any]:
@@ -192,22 +191,22 @@ def _import_of(kind: type) -> list[str]:
 def _error_drafts(trial: Replay) -> Iterator[Draft]:
     kind = type(trial.error)
     named = next(k for k in kind.__mro__ if "." not in k.__qualname__ and not k.__name__.startswith("_"))
-    imports = _import_of(named)
     words = trial.message
-    for match in dict.fromkeys(["", f", match={words!r}" * bool(words)]):
-        name, claim = (
-            f"raises_{named.__name__.removesuffix('Error').lower()}_error",
-            f"Raises {named.__name__}.",
-        )
-        yield draft(
-            trial, name, claim, "error", [], imports, within=f"pytest.raises({named.__name__}{match})"
-        )
+    given = [parameter.name for _, parameter, _ in arguments_in(trial.scenario) if len(parameter.name) > 1]
+    blamed = [name for name in given if f"_{identifier(name)}_" in f"_{identifier(str(trial.error))}_"]
+    name = f"rejects bad {blamed[0]}" if blamed else f"raises {snake_case(named.__name__)}"
+    match = f", match={words!r}" if words else ""
+    found = draft(
+        trial, name, "", "error", [], _import_of(named), within=f"pytest.raises({named.__name__}{match})"
+    )
+    last_words = identifier(" ".join(words.split()[-3:]))
+    yield dataclasses.replace(found, circumstances=[last_words, *found.circumstances])
 
 
 def _warning_drafts(trial: Replay) -> Iterator[Draft]:
     for kind in dict.fromkeys(warning.category for warning in trial.effects.warned):
         within = f"pytest.warns({kind.__name__})"
-        yield draft(trial, "warns", f"Gives a {kind.__name__}.", "pin", [], _import_of(kind), within=within)
+        yield draft(trial, "warns", "", "pin", [], _import_of(kind), within=within)
 
 
 def _gradient_drafts(trial: Replay, output: str, given: str, found: Difference) -> Iterator[Draft]:
@@ -216,54 +215,83 @@ def _gradient_drafts(trial: Replay, output: str, given: str, found: Difference) 
         return
     backward = [f"{output}.backward()"]
     if value.numel() != 1:  # as `gradient_weights` has them
-        dtype = f", dtype={output}.dtype" * (dtype_name(value) != "float32")
-        weights = f"torch.linspace(1, 2, {value.numel()}{dtype}).reshape({output}.shape)"
-        backward = [f"weights = {weights}"]
-        backward.append(f"({output} * weights).sum().backward()  # equal weights could hide a fault")
+        scales = f"scales = torch.linspace(1, 2, {value.numel()}).reshape({output}.shape)"
+        backward = [f"{scales}  # equal ones could hide a fault", f"({output} * scales).sum().backward()"]
     torch, tensor = trial.namespace.get("torch") or __import__("torch"), eval(given, trial.namespace)
     flow = torch.frombuffer(bytearray(gradient.numbers or bytes(8)), dtype=torch.float64).to(tensor.dtype)
+    name = f"gradient of {_last_word(given)}"
     if gradient.numbers:
-        claim = f"Pins the gradient with respect to {given}."
         for checks in _array_checks(f"{given}.grad", flow.reshape(gradient.shape), found, trial.precision):
-            yield draft(trial, "gradient", claim, "pin", [*backward, *checks])
-    yield draft(
-        trial, "gradient", f"No gradient reaches {given}.", "pin", [*backward, f"assert {given}.grad is None"]
-    )
+            yield draft(trial, name, "", "pin", [*backward, *checks])
+    yield draft(trial, f"gives no {name}", "", "pin", [*backward, f"assert {given}.grad is None"])
 
 
-def _name_for(path: str, found: Difference | None) -> str:
-    """`result.weight[0]` with another shape gives `weight_shape`."""
-    words = re.findall(r"[A-Za-z]\w*", re.sub(r"\.\w+\(\)", "", path))[-1:]
-    aspect = [found.aspect] if found and found.aspect in ("shape", "dtype", "type") else []
-    return "_".join(word.strip("_").lower()[:30] for word in words + aspect)
+def _last_word(path: str) -> str:
+    word: str = re.findall(r"[A-Za-z]\w*", re.sub(r"\.(?!state_dict)\w+\(\)", "", path))[-1]
+    return "output" if word in (RESULT, "out") else word[:30]
+
+
+def _what_is_checked(trial: Replay, path: str, value: Any, found: Difference | None) -> str:
+    """Such as "output shape", "returns 3" or "sets shadow"."""
+    word = _last_word(path)
+    if getattr(value, "is_meta", False) or path.endswith(".device.type"):
+        return "follows the device"
+    if path.endswith(".requires_grad"):
+        return f"{_last_word(path.rpartition('.')[0])} {'tracks' if value else 'has no'} gradient"
+    if found and found.aspect in ("shape", "dtype", "type"):
+        return f"{word} {found.aspect}"
+    if path == RESULT and type(value) in (bool, int, type(None)):
+        return f"returns {value}"
+    if trial.scenario.constructs:
+        left_out = any(p.name == word and p.is_default(part) for _, p, part in arguments_in(trial.scenario))
+        return f"default {word}" if left_out else f"initial {word}"
+    if path.startswith(RESULT):
+        return word
+    return f"keeps {word}" if trial.before.get(path) == trial.leaves[path] else f"sets {word}"
 
 
 def _leaf_drafts(trial: Replay, path: str, found: Difference | None) -> Iterator[Draft]:
     for value in _read(trial, path):
         if found and math.isinf(found.gap) and found.size and trial.is_finite:
-            library = "torch" if is_tensor(value) else "np" if is_ndarray(value) else "math"
-            check = f"assert {library}.isfinite({path}){'.all()' * (library != 'math')}"
-            yield draft(trial, "stays_finite", "Nothing overflows or becomes NaN.", "invariance", [check])
-        claim = "Pins the result." if path.startswith("result") else "Pins the state after the call."
+            check = f"assert math.isfinite({path})"
+            if is_tensor(value) or is_ndarray(value):
+                check = f"assert {'torch' if is_tensor(value) else 'np'}.isfinite({path}).all()"
+            yield draft(trial, STAYS_FINITE, "", "invariance", [check])
         for checks in _checks(path, value, found, trial.precision):
-            yield draft(trial, _name_for(path, found), claim, "pin", checks)
+            yield draft(trial, _what_is_checked(trial, path, value, found), "", "pin", checks)
+
+
+def _outputs(trial: Replay) -> list[str]:
+    """The paths of what the call gave or changed, the result and its arrays first."""
+    if trial.scenario.constructs:
+        return [f"result.{p.name}" for _, p, part in arguments_in(trial.scenario) if not p.is_default(part)]
+    changed = [path for path, leaf in trial.leaves.items() if trial.before.get(path) != leaf]
+    paths = [path for path in changed if trial.leaves[path].text != "None" and path != PRINTED]
+    return sorted(paths, key=lambda path: (path != RESULT, trial.leaves[path].form != "array"))
+
+
+def _drafts_for(trial: Replay, change: Change) -> Iterator[Draft]:
+    part, path, found, output = change
+    if part == "error":  # any check will do, as the mutant does not get that far
+        for output in filter(lambda path: not _PRIVATE.search(path), _outputs(trial)[:MAX_CHANGES]):
+            yield from _leaf_drafts(trial, output, None)
+        yield draft(trial, RAISES_NOTHING, "", "pin", [])
+    elif part == "gradient":
+        yield from _gradient_drafts(trial, output, path, found)
+    elif path.startswith(WARNED):
+        yield from _warning_drafts(trial)
+    else:
+        if path.startswith("result[") and _literal(trial.namespace[RESULT], "float64"):
+            yield from _leaf_drafts(trial, RESULT, found)  # a small list or dict reads best as a whole
+        yield from _leaf_drafts(trial, path, found)
 
 
 def pins(trial: Replay, differing: Sequence[Change]) -> Iterator[Draft]:
-    """Tests that may tell the mutant from the original, whose run is `trial`."""
+    """Tests that may tell the mutant from the original, whose run is `trial`. None expects a NaN."""
     if trial.error:
         yield from _error_drafts(trial)
         return
-    for part, path, found, output in sorted(differing, key=is_public, reverse=True)[:MAX_CHANGES]:
-        if part == "error":
-            if trial.namespace["result"] is not None:
-                yield from _leaf_drafts(trial, "result", None)
-            yield draft(trial, "accepts_this_input", "The call raises nothing.", "pin", [])
-        elif part == "gradient":
-            yield from _gradient_drafts(trial, output, path, found)
-        elif path.startswith(WARNED):
-            yield from _warning_drafts(trial)
-        else:
-            if path.startswith("result[") and _literal(trial.namespace["result"], "float64"):
-                yield from _leaf_drafts(trial, "result", found)  # a small list or dict reads best as a whole
-            yield from _leaf_drafts(trial, path, found)
+    # Of the state, a variable itself reads better than what an object holds of it.
+    plainest = sorted(differing, key=lambda change: change.path.count(".") if change.part == "state" else -1)
+    for change in plainest[:MAX_CHANGES]:
+        yield from (one for one in _drafts_for(trial, change) if "float('nan')" not in "".join(one.lines))

@@ -21,16 +21,15 @@ from typing import Any
 
 from headcheck.engine.child.attachments import attach
 from headcheck.gate.explaining.observations import is_torch_module
-from headcheck.gate.writing.encoding import Construction, Encoder
-from headcheck.gate.writing.scenario import Scenario
-from headcheck.gate.writing.values import Arguments, Value
+from headcheck.gate.writing.encoding import Construction, Encoder, peeked
+from headcheck.gate.writing.scenario import CONSTRUCTORS, Scenario
+from headcheck.gate.writing.values import Step, call_step
 
 # For each function: calls that are looked at in one test, and scenarios kept in all.
 MAX_CALLS, MAX_SCENARIOS = 40, 400
 MAX_BYTES = 2**23  # past this, a scenario is kept only if it runs lines that no other has
-MAX_OBJECTS, MAX_HISTORY = 20_000, 12
+MAX_OBJECTS, MAX_HISTORY = 20_000, 16
 _TOOLS = ("_pytest", "pluggy", "hypothesis", "unittest", "importlib", "inspect", "headcheck.engine")
-_CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 Tracer = Callable[[FrameType, str, Any], Any]
@@ -38,22 +37,27 @@ Tracer = Callable[[FrameType, str, Any], Any]
 
 @dataclass(frozen=True)
 class Captured:
-    """A scenario, and the lines of the module that it ran."""
+    """A scenario, and what it did in the project's own test."""
 
     scenario: Scenario
-    lines: frozenset[int]
+    lines: frozenset[int]  # of the module, that it ran or that the pasts of its objects did
+    raised: bool = False
+    by_test: bool = False  # and not by other code of the project
 
 
 @dataclass
 class _Running:
     frame: FrameType
     scenario: Scenario | None = None
-    step: tuple[Construction, Arguments] | None = None  # joins the object's history when the call has ended
+    construction: Construction | None = None  # of the object whose method this is
+    steps: list[Step] = field(default_factory=list)  # join its history when the call has ended
     lines: set[int] = field(default_factory=set)
+    past_lines: set[int] = field(default_factory=set)
 
 
 def _copied(value: Any, depth: int = 3) -> Any:
     """Small lists and dicts as they are now, since a constructor may go on to fill them."""
+    value = peeked(value)
     if not (depth and type(value) in (list, dict, set) and len(value) <= 100):
         return value
     if type(value) is dict:
@@ -80,6 +84,14 @@ def _function_of(member: Any, code: CodeType) -> Any:
     raise LookupError(code.co_qualname)
 
 
+def _remember(history: list[Step], steps: list[Step]) -> None:
+    """Add a call, and the training before it, to an object's past. One made again and again is a loop."""
+    if history and replace(history[-1], times=1) == steps[-1]:
+        history[-1] = replace(history[-1], times=history[-1].times + 1)
+    elif len(history) + len(steps) <= MAX_HISTORY:
+        history += steps
+
+
 class _Capture:
     def __init__(self, namespace: dict[str, Any], tests: frozenset[str]) -> None:
         self._namespace, self._tests = namespace, tests
@@ -95,7 +107,7 @@ class _Capture:
         if frame.f_code.co_name == "__init__":
             with contextlib.suppress(Exception):
                 self._note_construction(frame)
-        if frame.f_globals is not self._namespace:
+        if frame.f_globals is not self._namespace and (self._stack or not self._is_inherited(frame)):
             return None
         running = _Running(frame)
         if "<" not in frame.f_code.co_qualname and not _is_resumed(frame):
@@ -106,12 +118,29 @@ class _Capture:
 
     def _trace_lines(self, frame: FrameType, event: str, argument: Any) -> Tracer:
         if self._stack and self._stack[-1].frame is frame:
-            if event == "line":
+            if event == "line" and frame.f_globals is self._namespace:
                 self._stack[-1].lines.add(frame.f_lineno)
             elif event == "return":
                 with contextlib.suppress(Exception):
                     self._finish(self._stack.pop())
         return self._trace_lines
+
+    def _is_called_by_test(self, frame: FrameType) -> bool:
+        caller = frame.f_back
+        while caller and (caller.f_code.co_flags & inspect.CO_VARARGS or caller.f_code.co_name == "inner"):
+            caller = caller.f_back  # a decorator's wrapper
+        file = caller.f_code.co_filename if caller else ""
+        return file in self._tests or file.startswith("<doctest")
+
+    def _is_inherited(self, frame: FrameType) -> bool:
+        """Whether a test calls what a class of the module inherits, such as a scheduler's `step`."""
+        code = frame.f_code
+        if code.co_varnames[:1] != ("self",) or code.co_name[0] == "_" or code.co_flags & _SUSPENDS:
+            return False
+        if code.co_qualname.startswith("Module.") or not self._is_called_by_test(frame):
+            return False
+        homes = (kind.__module__ for kind in type(frame.f_locals.get("self")).__mro__)
+        return self._namespace["__name__"] in homes
 
     def _note_construction(self, frame: FrameType) -> None:
         if str(frame.f_globals.get("__name__")).startswith(_TOOLS):
@@ -131,68 +160,55 @@ class _Capture:
         if self._calls[key] > MAX_CALLS:
             return
         *owners, name = code.co_qualname.split(".")
-        owner: Any = sys.modules[self._namespace["__name__"]]
+        owner: Any = sys.modules[running.frame.f_globals["__name__"]]
         for part in owners:
             owner = getattr(owner, part)
         mangled = f"_{owners[-1].lstrip('_')}{name}" if owners and name[:2] == "__" != name[-2:] else name
         member, encoder = vars(owner)[mangled], Encoder(self._constructions, self._tests)
         function = _function_of(member, code)
 
-        def arguments(skip: int = 0) -> Arguments:
-            managed = getattr(getattr(member, "__code__", None), "co_filename", "") == contextlib.__file__
-            entered = managed and bool(code.co_flags & inspect.CO_GENERATOR)
-            return replace(encoder.arguments(function, given, skip), entered=entered)
-
-        def scenario(target: object, arguments: Value, attribute: str = "", read: bool = False) -> Scenario:
-            return Scenario(code.co_qualname, attribute, read, parts=(encoder.encode(target), arguments))
-
-        if not owners:
-            running.scenario = scenario(member, arguments())
-        elif isinstance(member, staticmethod) and name != "__new__":
-            running.scenario = scenario(owner, arguments(), mangled)
-        else:
-            self._describe_method(running, mangled, member, arguments(1), scenario)
-
-    def _describe_method(
-        self,
-        running: _Running,
-        name: str,
-        member: Any,
-        arguments: Arguments,
-        scenario: Callable[..., Scenario],
-    ) -> None:
-        receiver = running.frame.f_locals[running.frame.f_code.co_varnames[0]]
-        construction = self._constructions.get(id(receiver))
-        if name == "__new__":
-            running.scenario = scenario(receiver, arguments)
-        elif name in _CONSTRUCTORS:
-            if construction:
-                made = Encoder(self._constructions, self._tests).arguments(
-                    type(receiver).__init__, construction.given, 1
-                )
-                running.scenario = scenario(type(receiver), made)
-        else:
-            direct = name == "__call__" or (name == "forward" and is_torch_module(receiver))
-            name, read = "" if direct else name, not callable(getattr(member, "__func__", member))
-            if construction and not (self._stack or read) and len(construction.history) < MAX_HISTORY:
-                running.step = construction, replace(arguments, method=name)
-            running.scenario = scenario(receiver, arguments, name, read)
+        managed = getattr(getattr(member, "__code__", None), "co_filename", "") == contextlib.__file__
+        entered = managed and bool(code.co_flags & inspect.CO_GENERATOR)
+        is_method = bool(owners) and (name == "__new__" or not isinstance(member, staticmethod))
+        target, attribute = (owner, mangled) if owners else (member, "")
+        if is_method:
+            target = given[code.co_varnames[0]]
+            running.construction = self._constructions.get(id(target))
+        if name in ("__init__", "__post_init__") and running.construction:
+            function, given, target = type(target).__init__, dict(running.construction.given), type(target)
+        if name in (*CONSTRUCTORS, "__call__") or (name == "forward" and is_torch_module(target)):
+            attribute = ""
+        arguments = replace(encoder.arguments(function, given, skip=int(is_method)), entered=entered)
+        is_property = is_method and not callable(getattr(member, "__func__", member))
+        if running.construction and not (self._stack or is_property or name in CONSTRUCTORS):
+            call = call_step(id(target), attribute, arguments)
+            running.steps = [*encoder.training_steps(running.construction), call]
+        parts = encoder.encode(target), arguments
+        running.scenario = Scenario(code.co_qualname, attribute, is_property, parts=parts)
+        running.past_lines = encoder.lines
 
     def _finish(self, running: _Running) -> None:
         if self._stack:
             self._stack[-1].lines |= running.lines
         code, at = running.frame.f_code.co_code, running.frame.f_lasti
         returned = dis.opname[code[at]].startswith("RETURN")  # and did not raise
-        if running.step and (returned or running.step[1].entered):
-            running.step[0].history.append(running.step[1])
-        if (scenario := running.scenario) is None or scenario.text in self._seen:
+        if running.construction:
+            running.construction.lines |= running.lines
+            if running.steps and (returned or running.steps[-1].text.startswith("with ")):
+                _remember(running.construction.history, running.steps)
+        if (scenario := running.scenario) is None or not running.lines or scenario.text in self._seen:
             return
         route = scenario.function, frozenset(running.lines)
         room = self._kept[scenario.function] < MAX_SCENARIOS and self._bytes < MAX_BYTES
         if room or (route not in self._seen and self._bytes < 2 * MAX_BYTES):
             self._seen |= {scenario.text, route}
             self._kept[scenario.function] += 1
-            text = base64.b64encode(pickle.dumps(Captured(scenario, route[1]))).decode()
+            lines, raised = (
+                route[1] | running.past_lines,
+                not (returned or running.frame.f_code.co_flags & _SUSPENDS),
+            )
+            captured = Captured(scenario, lines, raised, self._is_called_by_test(running.frame))
+            text = base64.b64encode(pickle.dumps(captured)).decode()
             self._bytes += len(text)
             attach(text)
 

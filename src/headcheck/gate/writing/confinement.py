@@ -20,28 +20,19 @@ from types import FrameType
 from typing import Any
 
 WALL_FACTOR = 10  # a trial may sleep, or wait for a core, for this many times its CPU limit
-SEED_LINES = {
-    "random": ("import random", "random.seed(0)"),
-    "numpy": ("import numpy as np", "np.random.seed(0)"),
-    "torch": ("import torch", "torch.manual_seed(0)"),
-}
 _CLOCKS = {  # by module; the methods of `datetime` have none
     "time": ("time", "time_ns", "localtime", "gmtime", "ctime"),
     None: ("now", "utcnow", "today"),
 }
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_CHANGES = ("os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.chmod", "shutil.rmtree")
-_MOVES = ("os.rename", "os.link", "os.symlink")
-_REACHES_OUT: tuple[str, ...] = (
-    "subprocess.Popen",
-    "os.system",
-    "os.exec",
-    "os.fork",
-    "os.posix_spawn",
-    "os.kill",
-    "os.chdir",
+_PATHS_CHANGED = {  # how many of an event's arguments are such paths
+    **dict.fromkeys(("os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.chmod", "shutil.rmtree"), 1),
+    **dict.fromkeys(("os.rename", "os.link", "os.symlink"), 2),
+}
+_REACHES_OUT = (
+    *("subprocess.Popen", "os.system", "os.exec", "os.fork", "os.posix_spawn", "os.kill", "os.chdir"),
+    *("socket.connect", "socket.bind", "socket.sendto"),
 )
-_REACHES_OUT += ("socket.connect", "socket.bind", "socket.sendto")
 
 
 class Refused(BaseException):
@@ -54,7 +45,6 @@ class SideEffects:
 
     printed: io.StringIO = field(default_factory=io.StringIO)
     warned: list[warnings.WarningMessage] = field(default_factory=list)
-    generators: list[str] = field(default_factory=list)  # the global ones that it drew on
     refused: bool = False
     seconds: float = 0.0  # its limit
 
@@ -90,7 +80,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     elif event in ("os.remove", "os.rmdir") and arguments[1] != -1:  # within an rmtree that was let by
         return
     else:
-        paths = arguments[:1] if event in _CHANGES else arguments[:2] if event in _MOVES else ()
+        paths = arguments[: _PATHS_CHANGED.get(event, 0)]
     if event in _REACHES_OUT or not all(map(_is_harmless, paths)):
         _refuse()
 
@@ -133,21 +123,10 @@ def _seed(seed: int) -> None:
         torch.default_generator.manual_seed(seed)
 
 
-def _next_draws() -> dict[str, float]:
-    draws = {"random": random.random()}
-    if numpy := sys.modules.get("numpy"):
-        draws["numpy"] = numpy.random.random()
-    if torch := sys.modules.get("torch"):
-        draws["torch"] = torch.rand((), dtype=torch.float64, device="cpu").item()
-    return draws
-
-
 @contextlib.contextmanager
 def confined(seconds: float, seed: int = 0) -> Iterator[SideEffects]:
     """Run the block for at most `seconds` of CPU time, with the global generators seeded."""
     effects = SideEffects(seconds=seconds)
-    _seed(seed)
-    untouched = _next_draws()
     _seed(seed)
     with (
         contextlib.redirect_stdout(effects.printed),
@@ -163,4 +142,3 @@ def confined(seconds: float, seed: int = 0) -> Iterator[SideEffects]:
         finally:
             _current.clear()
             _set_timers(0)
-    effects.generators = [name for name, draw in _next_draws().items() if untouched.get(name, draw) != draw]

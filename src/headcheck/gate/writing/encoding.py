@@ -9,11 +9,12 @@ import linecache
 import re
 import sys
 import tempfile
-from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections import OrderedDict
+from collections.abc import Container, ItemsView, Iterator, KeysView, Mapping, ValuesView
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 from headcheck.gate.explaining.observations import (
@@ -27,6 +28,7 @@ from headcheck.gate.explaining.observations import (
 )
 from headcheck.gate.writing.values import (
     DEFAULT,
+    FRACTION,
     NO_NUMBER,
     Arguments,
     Array,
@@ -36,6 +38,7 @@ from headcheck.gate.writing.values import (
     Instance,
     Number,
     Parameter,
+    Step,
     Template,
     TemporaryPath,
     Value,
@@ -44,6 +47,15 @@ from headcheck.gate.writing.values import (
 MAX_ELEMENTS = 4096  # a larger array keeps only its shape and range
 MAX_NODES, MAX_DEPTH, MAX_TEXT = 600, 12, 2000
 MAX_DEFINITION_LINES = 15
+MAX_WEIGHTS = 4  # of a model, where only its weights are given
+_SET_WEIGHTS = (
+    "import torch",
+    '''def set_weights(module, start=1):
+    """Replace the random initial weights by fixed ones."""
+    for index, weight in enumerate(module.parameters(), start):
+        steps = torch.arange(weight.numel()).reshape(weight.shape)
+        weight.data.copy_(torch.sin(index + steps**2) / 2)''',
+)
 _ALIASES = {"numpy": "np", "pandas": "pd"}
 _NUMBERS = re.compile(r"(?<!\w)(?<![st]\[)(int|float)\b")  # in an annotation, but not as in list[int]
 _NOT_NUMBERS = re.compile(r"file|path|dir|name|out|stream|key|label|text|msg|message|device|type|mask|^fd$")
@@ -61,22 +73,43 @@ class Construction:
 
     instance: object  # held, so that its id is not used again
     given: Mapping[str, Any]  # the constructor's arguments, by parameter
-    history: list[Arguments] = field(default_factory=list)
-    serial: int = field(default_factory=itertools.count().__next__)
+    history: list[Step] = field(default_factory=list)
+    lines: set[int] = field(default_factory=set)  # of the module, that all of this ran
+
+
+def peeked(value: Any) -> Any:
+    """The weights that `model.parameters()` is about to give, even through a filter; or else the value."""
+    source = value.__reduce__()[1][1] if type(value) is filter else value
+    while isinstance(source, GeneratorType) and source.gi_frame:
+        variables = source.gi_frame.f_locals
+        if source.__name__ in ("parameters", "named_parameters") and is_torch_module(variables.get("self")):
+            method = source.__name__ if source is value else "parameters"
+            return list(itertools.islice(getattr(variables["self"], method)(), MAX_WEIGHTS))
+        source = variables.get(".0")  # what a generator expression loops over
+    return value
 
 
 def _lookup(owner: object, dotted: str) -> object:
     return functools.reduce(lambda found, name: getattr(found, name, None), dotted.split("."), owner)
 
 
-def _default(declared: inspect.Parameter) -> Value | None:
-    if declared.default is declared.empty:
-        return None
-    if type(declared.default) in (bool, int, float):
-        return Number(declared.default)
-    hint = declared.annotation
-    numeric = not _NOT_NUMBERS.search(declared.name) if hint is declared.empty else _NUMBERS.search(str(hint))
-    return NO_NUMBER if declared.default is None and numeric else DEFAULT
+def parameter_of(declared: inspect.Parameter) -> Parameter:
+    """With a stand-in for a default that cannot be varied."""
+    default: Value | None = None if declared.default is declared.empty else DEFAULT
+    is_real = re.fullmatch(r"(<class ')?float('>)?", str(declared.annotation)) or FRACTION.search(
+        declared.name
+    )
+    if type(declared.default) is int and is_real:
+        default = Number(float(declared.default))
+    elif type(declared.default) in (bool, int, float):
+        default = Number(declared.default)
+    elif declared.default is None and declared.annotation is declared.empty:
+        default = DEFAULT if _NOT_NUMBERS.search(declared.name) else NO_NUMBER
+    elif declared.default is None and _NUMBERS.search(str(declared.annotation)):
+        default = NO_NUMBER
+    return Parameter(
+        declared.name, "keyword" if declared.kind is declared.KEYWORD_ONLY else "either", default
+    )
 
 
 def _import_module(name: str) -> Fixed:
@@ -110,6 +143,17 @@ def _definition_node(value: Any) -> ast.AST:
     return found[0]
 
 
+def _module_steps(module: Any) -> Iterator[Step]:
+    """What makes a new torch module like this one, but free of random draws."""
+    if not is_torch_module(module):
+        return
+    serial = id(module)
+    if not module.training or any("Dropout" in type(layer).__name__ for layer in module.modules()):
+        yield Step("{0}.eval()", (), serial, essential=True)
+    if any(weight.requires_grad for weight in module.parameters()):
+        yield Step("set_weights({0})", _SET_WEIGHTS, serial, essential=True)
+
+
 class Encoder:
     """Encodes the values of one call. `tests` holds the files of test code, which no test may import."""
 
@@ -117,6 +161,8 @@ class Encoder:
         self._constructions, self._tests = constructions, tests
         self._nodes = 0
         self._open: list[int] = []
+        self._weights: set[int] = set()
+        self.lines: set[int] = set()  # that the pasts of the encoded objects ran
 
     def encode(self, value: object) -> Value:
         """Raises UnwritableError if the value is too large, holds itself, or is of an unknown make."""
@@ -124,6 +170,7 @@ class Encoder:
         if self._nodes > MAX_NODES or len(self._open) > MAX_DEPTH or id(value) in self._open:
             raise UnwritableError
         self._open.append(id(value))
+        value = peeked(value)
         try:
             if is_mock(value):
                 return self._mock(value)
@@ -141,12 +188,13 @@ class Encoder:
             elif declared.kind is declared.VAR_KEYWORD:
                 found += [(Parameter(key, "keyword"), self.encode(v)) for key, v in value.items()]
             else:
-                default = _default(declared)
-                part = default if default and value is declared.default else self.encode(value)
+                parameter = parameter_of(declared)
+                # With a seed of its own, a random draw would pass for a result.
+                usual = value is declared.default or name in ("seed", "random_state")
+                part = parameter.default if parameter.default and usual else self.encode(value)
                 if declared.kind is not declared.POSITIONAL_ONLY:
-                    named = declared.kind is declared.KEYWORD_ONLY
-                    found.append((Parameter(name, "keyword" if named else "either", default), part))
-                elif part is not default:
+                    found.append((parameter, part))
+                elif part is not parameter.default:
                     found.append((Parameter(name, "position"), part))
         # What comes before *args must be spelled out, even where it is the default.
         last = max(
@@ -171,9 +219,11 @@ class Encoder:
             return Collection("list" if kind is list else "tuple", parts=tuple(map(self.encode, value)))
         if kind is set:
             return Collection("set", parts=tuple(sorted(map(self.encode, value), key=repr)))
-        if kind is dict:
+        if kind in (dict, OrderedDict):
             keys, parts = tuple(map(self.encode, value)), tuple(map(self.encode, value.values()))
             return Collection("dict", keys, parts=parts)
+        if isinstance(value, KeysView | ValuesView | ItemsView):
+            return self.encode(list(value))
         if kind is frozenset:
             return Template("frozenset({})", parts=(self.encode(set(value)),))
         if kind in _BUILTIN_ITERATORS:
@@ -212,7 +262,7 @@ class Encoder:
             return Fixed(f"{kind}({str(near)!r})", (f"from pathlib import {kind}",))
         inside = path.relative_to(temporary).as_posix()
         name = _TEST_FOLDER.sub("", inside, count=1) or ("file" if path.is_file() else "")
-        files = [file for file in (sorted(path.rglob("*")) if path.is_dir() else [path]) if file.is_file()]
+        files = [file for file in [path, *sorted(path.rglob("*"))] if file.is_file()]
         if len(files) > 4 or sum(file.stat().st_size for file in files) > MAX_TEXT:
             raise UnwritableError
         held = tuple(((name / file.relative_to(path)).as_posix(), file.read_bytes()) for file in files)
@@ -222,9 +272,14 @@ class Encoder:
         if is_table(value):
             data = value.to_dict("list") if value.ndim == 2 else value.tolist()
             index = value.index.tolist()
-            parts = [data] if index == list(range(len(index))) else [data, index]
-            text = f"pd.{'DataFrame' if value.ndim == 2 else 'Series'}({{}}{', index={}' * (len(parts) - 1)})"
-            return Template(text, ("import pandas as pd",), parts=tuple(map(self.encode, parts)))
+            if index == list(range(len(index))):
+                return Template(
+                    f"pd.{type(value).__name__}({{}})", ("import pandas as pd",), parts=(self.encode(data),)
+                )
+            parts = self.encode(data), self.encode(index)
+            return Template(
+                f"pd.{type(value).__name__}({{}}, index={{}})", ("import pandas as pd",), parts=parts
+            )
         if not (is_tensor(value) or is_ndarray(value)):
             return None
         torch, dtype, shape = is_tensor(value), dtype_name(value), tuple(value.shape)
@@ -238,17 +293,15 @@ class Encoder:
             )
         flat = (value.detach() if torch else sys.modules["numpy"].asarray(value)).reshape(-1)
         library_name: Any = "torch" if torch else "np"
-        tracked = bool(torch and value.requires_grad)
+        array = Array(library_name, dtype, shape, None, bool(torch and value.requires_grad))
+        if torch and (id(value) in self._weights or isinstance(value, sys.modules["torch"].nn.Parameter)):
+            array = replace(array, serial=id(value))
         if len(flat) > MAX_ELEMENTS:
-            bounds = (round(flat.min().item(), 2), round(flat.max().item(), 2))
-            return Array(library_name, dtype, shape, None, tracked, bounds)
+            return replace(array, bounds=(round(flat.min().item(), 2), round(flat.max().item(), 2)))
         elements = flat.tolist()
         if "float" in dtype and dtype != "float64":  # 0.1, and not 0.10000000149011612
             elements = [float(f"{element:.7g}") for element in elements]
-        array = Array(library_name, dtype, shape, tuple(elements), tracked)
-        if torch and isinstance(value, sys.modules["torch"].nn.Parameter):
-            return Template("torch.nn.Parameter({})", parts=(array,))
-        return array
+        return replace(array, elements=tuple(elements))
 
     def _is_test_code(self, module: str) -> bool:
         return module == "__main__" or getattr(sys.modules.get(module), "__file__", None) in self._tests
@@ -299,27 +352,59 @@ class Encoder:
         parts = tuple(self.encode(scope[name]) for name in uses)
         return Definition(code, getattr(node, "name", ""), tuple(uses), parts=parts)
 
+    def _trained(self, value: Any, depth: int = 4) -> Iterator[Any]:
+        """The weights and modules that an object was given, as an optimizer or an average is."""
+        if is_torch_module(value) or (is_tensor(value) and value.is_leaf and value.requires_grad):
+            yield value
+        elif depth and isinstance(value, dict | list | tuple):
+            for part in list(value.values() if isinstance(value, dict) else value)[:MAX_NODES]:
+                yield from self._trained(part, depth - 1)
+        elif depth and id(value) in self._constructions:
+            yield from self._trained(self._constructions[id(value)].given, depth - 1)
+
+    def training_steps(self, construction: Construction, last: bool = False) -> Iterator[Step]:
+        """What training does to those between two calls: it moves them, and gives them gradients."""
+        # An object that is given weights may well average them, unless an optimizer is at work.
+        objects = (construction.instance, *construction.given.values())
+        averaged = last and not any(hasattr(one, "param_groups") for one in objects)
+        trained = {id(one): one for one in self._trained(construction.given)}
+        trained.pop(id(construction.instance), None)
+        for serial, one in list(trained.items())[:MAX_WEIGHTS]:
+            if is_tensor(one):
+                yield Step("{0}.data += 0.5", (), serial, essential=averaged)
+                if one.grad is not None and not one.grad.is_sparse:
+                    yield Step("{0}.grad = {1}", (), serial, parts=(self.encode(one.grad),))
+            elif weights := list(one.parameters()):
+                moved = f"set_weights({{0}}, start={2 + len(construction.history)})"
+                yield Step(moved, _SET_WEIGHTS, serial)
+                if any(weight.grad is not None for weight in weights):
+                    yield Step("for p in {0}.parameters():\n    p.grad = p.detach().cos()", (), serial)
+
     def _object(self, value: Any) -> Value:
         kind = type(value)
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
             text = "{}(" + ", ".join(f"{name}={{}}" for name in kind._fields) + ")"
             return Template(text, parts=(self.encode(kind), *map(self.encode, value)))
         if construction := self._constructions.get(id(value)):
+            self.lines |= construction.lines
+            self._weights.update(map(id, self._trained(construction.given)))
             made = self.arguments(kind.__init__, construction.given, skip=1)
-            finish = ""
+            steps = [
+                *_module_steps(value),
+                *construction.history,
+                *self.training_steps(construction, last=True),
+            ]
+            cast = None
             if is_torch_module(value):
-                doubled = any(dtype_name(parameter) == "float64" for parameter in value.parameters())
-                finish = ".double()" * doubled + ".eval()" * (not value.training)
-            return Instance(
-                self.encode(kind), construction.serial, finish, parts=(made, *construction.history)
-            )
+                cast = ".double()" if "float64" in map(dtype_name, value.parameters()) else ""
+            return Instance(self.encode(kind), id(value), cast, parts=(made, *steps))
         if kind.__module__.startswith("numpy") and isinstance(value, sys.modules["numpy"].dtype):
             return Fixed(f"np.dtype({str(value)!r})", ("import numpy as np",))
         if kind.__module__.startswith("numpy") and kind.__name__ in ("Generator", "RandomState"):
             maker = "default_rng" if kind.__name__ == "Generator" else "RandomState"
-            return Fixed(f"np.random.{maker}(0)", ("import numpy as np",))
+            return Fixed(f"np.random.{maker}()", ("import numpy as np",))
         if kind.__module__ == "torch._C" and kind.__name__ == "Generator":
-            return Fixed("torch.Generator().manual_seed(0)", ("import torch",))
+            return Fixed("torch.default_generator", ("import torch",))
         if kind.__init__ is object.__init__ and getattr(value, "__dict__", None) == {}:
             return Instance(self.encode(kind), id(value), parts=(Arguments(),))
         return self._from_repr(value)

@@ -123,7 +123,7 @@ def arguments_left_alone(trial: Replay) -> Iterator[Draft]:
             saved, check = f"copy.deepcopy({name})", f"assert {name} == {before}"
         else:
             continue
-        imports = ["import copy"] * isinstance(value, Collection)
+        imports = ["import copy"] if isinstance(value, Collection) else []
         claim = f"The call does not change {name}."
         yield draft(
             trial, f"leaves_{name}_alone", claim, "invariance", [check], imports, [f"{before} = {saved}"]

@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,9 @@ from headcheck.engine.model import Plan
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner
 from headcheck.gate.finding.plan import Planned
+from headcheck.gate.reporting.summary import short_form
 from headcheck.gate.writing.drafts import Draft, file_source
+from headcheck.gate.writing.naming import distinct_names
 from headcheck.support.redaction import Secrets
 
 # The engine fixes the hash seed, and plain pytest does not. So a test that may have pinned the order of a
@@ -30,15 +31,22 @@ def test_hash_seeds(tmp_path):
         for case in ElementTree.parse(report).iterfind(".//testcase[failure]"):
             attach(case.get("name"))
 """
-# A test that fails once the secrets are others has pinned something that was made from one.
-_OTHER_SECRETS = """
-import codecs, os, pytest
+# A test that fails once the secrets are others has pinned something that was made from one. And no test
+# may change the project's files, which a C library can do unseen by the search.
+_STRICTER = """
+import codecs, os, pathlib, pytest
 
 @pytest.fixture(autouse=True)
-def other_secrets(monkeypatch):
-    digits = str.maketrans("0123456789", "1234567890")
+def stricter(monkeypatch):
+    def files():
+        found = [path for path in pathlib.Path().rglob("*") if "__pycache__" not in path.parts]
+        return {{path: path.stat().st_mtime_ns for path in found if path.is_file()}}
+
+    digits, before = str.maketrans("0123456789", "1234567890"), files()
     for name in os.environ.keys() & {names!r}:
         monkeypatch.setenv(name, codecs.encode(os.environ[name], "rot13").translate(digits))
+    yield
+    assert files() == before
 """
 
 
@@ -60,28 +68,29 @@ def with_files(runner: Runner, files: Mapping[str, str], tests: str) -> Runner:
 
 
 def named_tests(drafts: Mapping[str, Draft], mutants: Sequence[Planned]) -> list[Test]:
-    """One test for each distinct draft, with a name of its own. `drafts` is by mutant id."""
-    served: dict[tuple[str, ...], list[Planned]] = {}
-    for mutant in mutants:
-        if mutant.id in drafts:
-            served.setdefault(tuple(drafts[mutant.id].lines), []).append(mutant)
-    tests: dict[str, Test] = {}
-    for group in served.values():
-        draft = drafts[group[0].id]
-        names = itertools.chain([draft.name], (f"{draft.name}_{n}" for n in itertools.count(2)))
-        name = next(name for name in names if name not in tests)
-        tests[name] = Test(dataclasses.replace(draft, name=name), tuple(group))
-    return list(tests.values())
+    """One test for each distinct draft, with a name of its own. `drafts` is by mutant id.
 
-
-def _about(mutant: Planned) -> str:
-    changed = " ".join(line[1:].strip() for line in mutant.diff().split("\n") if line.startswith("+"))
-    return f"{mutant.id}, line {mutant.lines[0]}: {changed or '(removed)'}"
+    The drafts that each check one default of the same object become one.
+    """
+    merged: dict[tuple[str, ...], Test] = {}
+    for mutant in (mutant for mutant in mutants if mutant.id in drafts):
+        draft = drafts[mutant.id]
+        owner, is_default, _ = draft.name.partition("_default_")
+        key = (owner, *draft.lines[:-1]) if is_default else tuple(draft.lines)
+        known = merged.get(key, Test(draft, ()))
+        if draft.lines[-1] not in known.draft.lines:
+            lines, imports = [*known.draft.lines, draft.lines[-1]], [*known.draft.imports, *draft.imports]
+            draft = dataclasses.replace(draft, name=f"{owner}_defaults", lines=lines, imports=imports)
+            known = Test(draft, known.mutants)
+        merged[key] = Test(known.draft, (*known.mutants, mutant))
+    names = distinct_names([test.draft for test in merged.values()])
+    return [Test(dataclasses.replace(test.draft, name=next(names)), test.mutants) for test in merged.values()]
 
 
 def source_of(module: str, tests: Sequence[Test]) -> str:
     """The file of these tests, with a comment on each mutant that a test kills."""
-    return file_source(module, [(test.draft, [_about(mutant) for mutant in test.mutants]) for test in tests])
+    about = [[f"{mutant.id}: {short_form(mutant.entry())}" for mutant in test.mutants] for test in tests]
+    return file_source(module, [(test.draft, lines) for test, lines in zip(tests, about, strict=True)])
 
 
 def _uses_sets(source: str) -> bool:
@@ -111,9 +120,8 @@ def _passing_together(
     for _ in range(3):
         if not tests:
             break
-        record = with_files(runner, {path: source_of(module, tests) + footer}, path).run(
-            REFERENCE, Plan(stop=False)
-        )
+        together = with_files(runner, {path: source_of(module, tests) + footer}, path)
+        record = together.run(REFERENCE, Plan(stop=False))
         passed = {outcome.id.partition("::")[2] for outcome in record.outcomes if outcome.status == "passed"}
         if len(kept := [test for test in tests if test.draft.name in passed]) == len(tests):
             return kept
@@ -131,9 +139,10 @@ def prove(runner: Runner, module: str, path: str, tests: Sequence[Test], secrets
     def status(pair: tuple[Test, Planned | None]) -> str:
         test, mutant = pair
         place = f"{path}::{test.draft.name}"
-        record = trial.run(
-            trial.variant(mutant.mutant) if mutant else REFERENCE, Plan(select=(place,), salt=1)
-        )
+        variant = trial.variant(mutant.mutant) if mutant else REFERENCE
+        record = trial.run(variant, Plan(select=(place,), salt=1))
+        if record.refused:  # which proves nothing
+            return "refused"
         return next((outcome.status for outcome in record.outcomes if outcome.id == place), "not run")
 
     pairs = [(test, mutant) for test in tests for mutant in (None, *test.mutants)]
@@ -146,6 +155,6 @@ def prove(runner: Runner, module: str, path: str, tests: Sequence[Test], secrets
             proven.append(Test(test.draft, killed))
     fragile = _order_dependent(runner, module, path, proven)
     proven = [test for test in proven if test.draft.name not in fragile]
-    if names := sorted({name for name, _ in secrets.values}):
-        proven = _passing_together(runner, module, path, proven, _OTHER_SECRETS.format(names=names))
+    stricter = _STRICTER.format(names=sorted({name for name, _ in secrets.values}))
+    proven = _passing_together(runner, module, path, proven, stricter)
     return _passing_together(runner, module, path, proven)

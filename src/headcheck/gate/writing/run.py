@@ -20,21 +20,21 @@ from headcheck.gate.project.target import Target
 from headcheck.gate.reporting.report import Written
 from headcheck.gate.writing import proof
 from headcheck.gate.writing.drafts import Draft
-from headcheck.gate.writing.orders import SearchBatch, SearchResult, SearchTask, order_for
 from headcheck.gate.writing.secrets import without_secrets
+from headcheck.gate.writing.tasks import SearchResult, SearchTask, task_for
 from headcheck.support.errors import UsageError
 from headcheck.support.files import check_writable, write_atomic
 from headcheck.support.notes import note
 from headcheck.support.progress import Progress
 
-BATCH = 12  # survivors to a process, or more where one function has more
+BATCH = 40  # survivors to a process, or more where one function has more
 SECONDS_EACH = 30  # after which the engine ends a search that cannot be interrupted from within
 _CAPTURE = '\n__import__("headcheck.gate.writing.capture", fromlist=["_"]).start(globals(), {tests!r})\n'
 _DRIVER = """
-def test_search_{number}():
+def test_search():
     from headcheck.gate.writing.search import serve
 
-    serve({orders!r}, {captured!r})
+    serve("headcheck-tasks.json")
 """
 
 
@@ -69,10 +69,10 @@ def _contained(runner: Runner, policy: sandbox.Policy | None) -> Runner:
     return dataclasses.replace(runner, environment=environment, settings=settings)
 
 
-def _batches(orders: Sequence[SearchTask]) -> list[list[SearchTask]]:
+def _batches(tasks: Sequence[SearchTask]) -> list[list[SearchTask]]:
     """A function's survivors stay together, since they can share tests. The split ignores `--jobs`."""
     batches: list[list[SearchTask]] = []
-    for _, group in itertools.groupby(orders, lambda order: order["function"]):
+    for _, group in itertools.groupby(tasks, lambda task: task["function"]):
         if not batches or len(batches[-1]) >= BATCH:
             batches.append([])
         batches[-1] += group
@@ -120,14 +120,16 @@ class Writer:
         return [path for path in code if path not in product and is_test_code(PurePosixPath(path))]
 
     def _capture(
-        self, runner: Runner, validation: Validation, module: str, orders: Sequence[SearchTask]
+        self, runner: Runner, validation: Validation, module: str, tasks: Sequence[SearchTask]
     ) -> Record:
         """A run whose attachments are the calls that the tests make to the survivors' functions."""
         source = runner.subject.modules[module]
         # An edit that changes nothing has the probes of its whole function.
-        edits = [Edit(order["start"], order["start"], "") for order in orders]
+        edits = [Edit(task["edit"][0], task["edit"][0], "") for task in tasks]
         probes = {probe for edit in edits for probe in runner.probes.site(Mutant("", module, (edit,))).probes}
-        everywhere = not all(order["function"] for order in orders)
+        # A function that no test calls may yet be given the arguments of others.
+        reached = frozenset().union(*(outcome.reach for outcome in validation.tests.values()))
+        everywhere = not all(task["function"] for task in tasks) or not probes <= reached
         everywhere |= not probes.isdisjoint(validation.import_reach)
         tests = tuple(t for t in validation.valid if everywhere or validation.tests[t].reach & probes)
         if not tests:
@@ -137,42 +139,26 @@ class Writer:
         return runner.run(variant, Plan(select=tests, stop=False, attachments=True), limits)
 
     def _search(
-        self, runner: Runner, module: str, orders: Sequence[SearchTask], captured: str
+        self, runner: Runner, module: str, tasks: Sequence[SearchTask], captured: list[str]
     ) -> list[SearchResult]:
-        """An answer for each order, but for those on which the search's process died."""
-        driver, calls = str(self._home / "test_headcheck_search.py"), "headcheck-calls.txt"
-        answers: list[SearchResult] = []
-        pending = _batches(orders)
-        while pending:  # each round answers or gives up at least one order of each batch
-            files = {calls: captured, driver: ""}
-            for number, batch in enumerate(pending):
-                task: SearchBatch = {
-                    "module": module,
-                    "source": runner.subject.modules[module],
-                    "survivors": batch,
-                }
-                files[name := f"headcheck-orders-{number}.json"] = json.dumps(task)
-                files[driver] += _DRIVER.format(number=number, orders=name, captured=calls)
-            searcher = proof.with_files(runner, files, driver)
+        """An answer for each task, but for those on which the search's process died."""
+        driver = str(self._home / "test_headcheck_search.py")
 
-            def search(
-                numbered: tuple[int, list[SearchTask]], searcher: Runner = searcher
-            ) -> list[SearchTask]:
-                number, batch = numbered
+        def search(batch: list[SearchTask]) -> list[SearchResult]:
+            answers: list[SearchResult] = []
+            while batch:  # a process that dies costs the task that it was on
+                given = json.dumps([module, runner.subject.modules[module], captured, batch])
+                searcher = proof.with_files(runner, {driver: _DRIVER, "headcheck-tasks.json": given}, driver)
                 seconds = runner.limits.test_seconds + SECONDS_EACH * len(batch)
                 limits = Limits(seconds, 2 * seconds, runner.limits.memory_mib)
-                plan = Plan(select=(f"{driver}::test_search_{number}",), attachments=True)
-                record = searcher.run(REFERENCE, plan, limits)
-                answers.extend(json.loads(text) for _, text in record.attachments)
-                done = len(record.attachments)
-                for _ in batch[: done + 1]:
+                record = searcher.run(REFERENCE, Plan(attachments=True), limits)
+                answers += [json.loads(text) for _, text in record.attachments]
+                for _ in batch[: len(record.attachments) + 1]:
                     self._progress.step()
-                return batch[done + 1 :]
+                batch = batch[len(record.attachments) + 1 :]
+            return answers
 
-            pending = [
-                rest for rest in thread_map(search, list(enumerate(pending)), runner.executor.slots) if rest
-            ]
-        return answers
+        return [one for found in thread_map(search, _batches(tasks), runner.executor.slots) for one in found]
 
     def _save(self, module: str, source: str) -> Path:
         """Save under a new name. The name is claimed first, so that nothing can be overwritten."""
@@ -188,19 +174,17 @@ class Writer:
     def _write_module(
         self, runner: Runner, validation: Validation, module: str, mutants: Sequence[Planned]
     ) -> dict[str, Written]:
-        orders = [
-            order_for(m.id, m.source, m.candidate.start, m.candidate.end, m.candidate.text) for m in mutants
-        ]
-        self._progress.stage(f"Searching for tests of {module}", len(orders))
+        tasks = list(map(task_for, mutants))
+        self._progress.stage(f"Searching for tests of {module}", len(tasks))
         written: dict[str, Written] = {
             mutant.id: {"test": None, "style": None, "reason": "no-call"} for mutant in mutants
         }
-        record = self._capture(runner, validation, module, orders)
+        record = self._capture(runner, validation, module, tasks)
         if not (record.attachments and record.secrets):
             return written
-        captured = "\n".join(text for _, text in record.attachments)
+        captured = [text for _, text in record.attachments]
         runner = _contained(runner, self._policy)
-        answers = {answer["id"]: answer for answer in self._search(runner, module, orders, captured)}
+        answers = {answer["id"]: answer for answer in self._search(runner, module, tasks, captured)}
         drafts: dict[str, Draft] = {}
         for mutant, entry in written.items():
             answer = answers.get(mutant)

@@ -16,6 +16,7 @@ from headcheck.gate.writing.values import (
     walk,
 )
 
+CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 # How Python spells the special methods. {0} is the object.
 _OPERATORS = {
     "__getitem__": "{0}[{1}]",
@@ -35,7 +36,7 @@ _OPERATORS = {
 
 def snake_case(name: str) -> str:
     """`MeanPool` gives `mean_pool`."""
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().strip("_")
+    return re.sub(r"(?<=[a-z])(?=[A-Z0-9])|(?<=[A-Z]{2})(?=[A-Z][a-z])", "_", name).lower().strip("_")
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,8 @@ class Scenario(Branch):
         return any(name.startswith("_") and not name.endswith("__") for name in self.function.split("."))
 
     @property
-    def title(self) -> str:
-        """The function's part of a test's name."""
-        names = [name for name in self.function.split(".") if name not in ("__init__", "__call__", "forward")]
-        return "_".join(map(snake_case, names or [self.function]))
+    def constructs(self) -> bool:
+        return self.function.endswith(CONSTRUCTORS)
 
     def replaced(self, address: Address, new: Value) -> "Scenario":
         changed = put(self, address, new)
@@ -72,6 +71,8 @@ class Scenario(Branch):
         owner = snake_case(self.function.rpartition(".")[0].rpartition(".")[2]) or "subject"
         if isinstance(target, Instance) and isinstance(target.constructor, Fixed):
             owner = snake_case(target.constructor.code.rpartition(".")[2])
+        if len(owner) > 20:
+            owner = re.findall(r"[a-z]{3,}|^.", owner)[-1]
         called, given = target.source(script, owner), arguments.sources(script)
         operator = _OPERATORS.get(self.attribute, "")
         if self.is_property:
@@ -79,7 +80,7 @@ class Scenario(Branch):
         elif operator and len(given) == operator.count("{1}"):
             call = operator.format(called, *given)
         else:
-            call = f"{called}{'.' * bool(self.attribute)}{self.attribute}({', '.join(given)})"
+            call = f"{called}.{self.attribute}".rstrip(".") + f"({', '.join(given)})"
         return self.consume.format(call)
 
     @cached_property
@@ -97,5 +98,5 @@ class Scenario(Branch):
         """The call as a statement. With `keep`, its value is left in `result`."""
         call, arguments = self.written[1], self.parts[1]
         if isinstance(arguments, Arguments) and arguments.entered:
-            return f"with {call}{' as result' * keep}:\n    pass"
-        return "result = " * keep + call
+            return f"with {call}{' as result' if keep else ''}:\n    pass"
+        return f"result = {call}" if keep else call

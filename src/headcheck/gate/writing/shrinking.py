@@ -1,16 +1,13 @@
-"""Make a scenario smaller and its numbers rounder, for as long as it still shows what it was chosen for.
+"""Make a scenario smaller and its numbers rounder, for as long as it still shows what it was chosen for."""
 
-Hypothesis can only undo its own changes. The bulk of a scenario is what was recorded, so that is shrunk here.
-"""
-
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from headcheck.gate.writing.scenario import Scenario
-from headcheck.gate.writing.values import DEFAULT, Arguments, Array, Collection, Instance, Number, walk
+from headcheck.gate.writing.values import Array, Collection, Instance, Number, Step, Value, arguments_in, walk
 from headcheck.gate.writing.variations import (
-    SPELLED_OUT,
     arrays_in,
     is_numeric,
     resize,
@@ -19,7 +16,8 @@ from headcheck.gate.writing.variations import (
     with_new_elements,
 )
 
-MAX_TRIES = 150
+MAX_SPELLED_OUT = 12  # elements: for more, an even spread is tried
+MAX_TRIES = 250
 
 
 def _rounded(value: float, digits: int) -> float:
@@ -27,81 +25,87 @@ def _rounded(value: float, digits: int) -> float:
 
 
 def _smaller_shapes(scenario: Scenario) -> Iterator[Scenario]:
-    sizes = sorted({size for _, array in arrays_in(scenario) for size in array.shape}, reverse=True)
+    sizes = sorted({size for array in arrays_in(scenario) for size in array.shape}, reverse=True)
     for size in sizes:
-        for new in dict.fromkeys(new for new in (2, 3, 4, size // 2) if 1 < new < size):
+        for new in dict.fromkeys(new for new in (2, 3, 4, 6, 8, size // 2) if 1 < new < size):
             cut = resize(scenario, size, new)
             yield from (cut, resize(scenario, size, new, numbers=True), resize(scenario, size, new, axis=0))
             yield with_new_elements(cut, 0)  # what mattered, such as the padding, may have been cut off
-    if sum(math.prod(array.shape) for _, array in arrays_in(scenario)) > 24:
-        yield from (resize(scenario, size, 1, axis=0) for size in sizes if size > 1)
+    for shape in [array.shape for array in arrays_in(scenario) if math.prod(array.shape) > 8]:
+        yield from (resize(scenario, size, 1, axis) for axis, size in enumerate(shape))
 
 
-def _fewer_parts(scenario: Scenario) -> Iterator[Scenario]:
+def _fewer_parts(scenario: Scenario, bare: bool) -> Iterator[Scenario]:
     for address, node in walk(scenario):
         parts = node.parts
-        if isinstance(node, Instance) and len(parts) > 1:
-            yield scenario.replaced(address, node.holding(parts[:1]))
-            for n in range(1, len(parts)):
-                yield scenario.replaced(address, node.holding(parts[:n] + parts[n + 1 :]))
-        elif isinstance(node, Collection) and len(parts) > 3 and is_numeric(node):
-            half = len(parts) // 2
-            for kept in (parts[:3], parts[:half], parts[half:], parts[1:], parts[:-1]):
-                yield scenario.replaced(address, node.holding(kept))
-        elif isinstance(node, Arguments):
-            for n, parameter in enumerate(node.parameters):
-                if parameter.default and parameter.default != DEFAULT and isinstance(parts[n], Number):
-                    yield scenario.replaced((*address, n), parameter.default)
+        if isinstance(node, Instance):
+            for dropped in (range(len(parts)), range(len(parts) // 2), *([n] for n in range(len(parts)))):
+                yield scenario.replaced(address, node.without(dropped, essential_too=bare))
+        elif isinstance(node, Step) and node.times > 1:
+            yield from (scenario.replaced(address, replace(node, times=n)) for n in (1, 2, node.times // 2))
+        elif isinstance(node, Collection) and is_numeric(node):
+            half, least = len(parts) // 2, 3 if all(isinstance(part, Number) for part in parts) else 1
+            for kept in (parts[:least], parts[:half], parts[half:], parts[1:], parts[:-1]):
+                if len(kept) >= least:
+                    yield scenario.replaced(address, node.holding(kept))
+    for address, parameter, _ in arguments_in(scenario):
+        if parameter.default and parameter.passing != "position":
+            yield scenario.replaced(address, parameter.default)
+
+
+def _plainer(node: Value) -> Iterator[Value]:
+    if isinstance(node, Number) and len(repr(node.value)) > 6:
+        yield from (Number(_rounded(node.value, digits)) for digits in (1, 2, 4))
+    elif isinstance(node, Number) and type(node.value) is int and node.value >= 10:
+        yield from map(Number, (2, 4, 8))
+    elif isinstance(node, Array):
+        elements = node.elements or ()
+        if node.requires_grad and not node.serial:
+            yield replace(node, requires_grad=False)
+        if len(elements) > MAX_SPELLED_OUT and math.isfinite(sum(elements)):
+            yield replace(
+                node, elements=None, bounds=(_rounded(min(elements), 1), _rounded(max(elements), 1))
+            )
+        if node.is_floating and elements:
+            yield with_elements(node, [round(element, 1) + 0.0 for element in elements])
+            yield from (with_elements(node, [_rounded(one, n) for one in elements]) for n in (1, 2, 4))
 
 
 def _rounder_numbers(scenario: Scenario) -> Iterator[Scenario]:
     yield from (with_dtype(scenario, dtype) for dtype in ("float32", "float64"))  # the default is shortest
     for address, node in walk(scenario):
-        if isinstance(node, Number) and len(repr(node.value)) > 6:
-            yield from (scenario.replaced(address, Number(_rounded(node.value, n))) for n in (1, 2, 4))
-        elif isinstance(node, Array):
-            if node.requires_grad:
-                yield scenario.replaced(address, replace(node, requires_grad=False))
-            if node.is_floating and node.elements:
-                yield scenario.replaced(
-                    address, with_elements(node, [round(v, 1) + 0.0 for v in node.elements])
-                )
-                for n in (1, 2, 4):
-                    yield scenario.replaced(
-                        address, with_elements(node, [_rounded(v, n) for v in node.elements])
-                    )
+        yield from (scenario.replaced(address, other) for other in _plainer(node))
     yield with_new_elements(scenario, 0)
-    for address, array in arrays_in(scenario):
-        if array.elements and len(array.elements) > SPELLED_OUT and math.isfinite(sum(array.elements)):
-            bounds = _rounded(min(array.elements), 1), _rounded(max(array.elements), 1)
-            yield scenario.replaced(address, replace(array, elements=None, bounds=bounds))
 
 
-def _size(scenario: Scenario) -> int:
-    return len(scenario.text)
+def _size(scenario: Scenario) -> tuple[int, bool, int]:
+    """Fewer elements make a better test even if the text is longer, as when a spread is spelled out."""
+    elements = sum(math.prod(array.shape) for array in arrays_in(scenario))
+    return elements, "float16" in scenario.text, len(scenario.text)
 
 
-def shrink(scenario: Scenario, holds: Callable[[Scenario], bool]) -> Scenario:
-    """The shortest scenario found for which `holds` is true, within MAX_TRIES calls of it."""
-    tried = {scenario.text}
+def shrink(
+    scenario: Scenario, recorded: Scenario, holds: Callable[[Scenario], bool], bare: bool = False
+) -> Scenario:
+    """The shortest scenario found for which `holds` is true, within MAX_TRIES calls of it.
+
+    First each number that need not differ from the `recorded` one goes back to that. It is `bare` if no
+    weight's value matters to the test.
+    """
+    tried, nodes = {scenario.text}, dict(walk(scenario))
+    for address, node in walk(recorded):
+        varied = isinstance(node, Number) and isinstance(nodes.get(address), Number)
+        if varied and nodes[address] != node and holds(restored := scenario.replaced(address, node)):
+            scenario = restored
 
     def is_better(other: Scenario) -> bool:
-        # Spelling out a random array lengthens the text, and still makes a better test.
-        spelled_out = _random_elements(other) < _random_elements(scenario) and other.text not in tried
-        if (
-            len(tried) > MAX_TRIES
-            or other.text in tried
-            or not (_size(other) < _size(scenario) or spelled_out)
-        ):
+        if len(tried) > MAX_TRIES or other.text in tried or _size(other) >= _size(scenario):
             return False
         tried.add(other.text)
         return holds(other)
 
-    for simplify in (_fewer_parts, _smaller_shapes, _rounder_numbers, _smaller_shapes, _fewer_parts):
+    fewer_parts = functools.partial(_fewer_parts, bare=bare)
+    for simplify in (fewer_parts, _smaller_shapes, _rounder_numbers, _smaller_shapes, fewer_parts):
         while better := next(filter(is_better, simplify(scenario)), None):
             scenario = better
     return scenario
-
-
-def _random_elements(scenario: Scenario) -> int:
-    return sum(math.prod(array.shape) for _, array in arrays_in(scenario) if array.elements is None)

@@ -7,7 +7,7 @@ test afterwards on the edited file.
 import contextlib
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -67,7 +67,7 @@ class Switchboard:
             and id(getattr(getattr(cache, "__wrapped__", None), "__globals__", None)) in homes
         ]
 
-    def by_code(self, source: str, lines: range) -> Switch:
+    def by_code(self, source: str, lines: Container[int]) -> Switch:
         """For a change in the body of the function on these lines: give that function the mutant's code."""
         switch = Switch(self._caches)
         codes = list(_code_objects(quiet_compile(source, self._file)))

@@ -15,12 +15,13 @@ from typing import Any
 
 from headcheck.gate.explaining.calls import PRINTED, RESULT, Call
 from headcheck.gate.explaining.differences import numbers, precision_of
-from headcheck.gate.explaining.observations import Leaves, Observation, gradients
+from headcheck.gate.explaining.observations import Leaves, Observation, gradients, is_torch_module
 from headcheck.gate.writing.confinement import SideEffects, confined, without_the_date
-from headcheck.gate.writing.drafts import Draft
+from headcheck.gate.writing.drafts import Draft, in_order
 from headcheck.gate.writing.scenario import Scenario
 from headcheck.gate.writing.values import Array, walk
 
+TRIAL_SECONDS = 0.25  # of CPU time
 WARNED = "warned "  # begins a path of the state after a call, and is followed by the class of a warning
 
 
@@ -34,7 +35,13 @@ class Replay:
     error: BaseException | None = None
     reached_call: bool = False  # the statements before the call went through
     call: Call = field(default_factory=Call)
+    before: Leaves = field(default_factory=dict)  # the variables, before the call
     seconds: float = 0.0
+
+    @property
+    def allowance(self) -> float:
+        """The time that a call like this one may take."""
+        return TRIAL_SECONDS + 10 * self.seconds
 
     @property
     def precision(self) -> str:
@@ -63,7 +70,9 @@ class Replay:
 
     @property
     def is_finite(self) -> bool:
-        leaves = [*self.call.result.values(), *self.call.gradients.values()]
+        """An object's setting may be infinite, as a bound is. Nothing else may."""
+        state = [leaf for leaf in self.call.state.values() if leaf.text.lstrip("-") != "inf"]
+        leaves = [*self.call.result.values(), *self.call.gradients.values(), *state]
         return all(math.isfinite(sum(numbers(leaf))) for leaf in leaves)
 
 
@@ -85,13 +94,15 @@ def _capsys(effects: SideEffects) -> SimpleNamespace:
 
 def _observed(trial: Replay) -> Call:
     scenario, namespace = trial.scenario, trial.namespace
-    precision = precision_of(node.dtype for _, node in walk(scenario) if isinstance(node, Array))
+    precision = precision_of(n.dtype for _, n in walk(scenario) if isinstance(n, Array) and not n.serial)
     if trial.error:
         return Call(precision=precision, error=f"{type(trial.error).__name__} {trial.message}")
     script = scenario.written[0]
     state = {name: namespace[name] for name in script.variables}
     if script.uses_tmp_path:
         state["tmp_path"] = namespace["tmp_path"]
+    if scenario.constructs and is_torch_module(namespace[RESULT]):
+        state["list(result.state_dict())"] = list(namespace[RESULT].state_dict())
     state[PRINTED] = trial.effects.printed.getvalue()
     state |= {WARNED + warning.category.__name__: True for warning in trial.effects.warned}
     result, after = Observation({RESULT: namespace[RESULT]}), Observation(state)
@@ -108,8 +119,9 @@ def run_scenario(scenario: Scenario, seconds: float) -> Replay:
         with confined(seconds) as trial.effects:
             namespace["capsys"] = _capsys(trial.effects)
             try:
-                exec(_compiled("\n".join([*sorted(script.imports), *script.lines])), namespace)
+                exec(_compiled("\n".join([*in_order(script.imports), *script.lines])), namespace)
                 trial.reached_call = True
+                trial.before = Observation({name: namespace[name] for name in script.variables}).leaves
                 exec(_compiled(scenario.statement()), namespace)
             except (Exception, SystemExit) as error:
                 trial.error = error
@@ -128,7 +140,7 @@ def passes(draft: Draft, seconds: float, seed: int = 1, dateless: bool = False) 
         namespace["capsys"] = _capsys(effects)
         try:
             with without_the_date() if dateless else contextlib.nullcontext():
-                exec(_compiled("\n".join([*sorted(draft.imports), *draft.lines])), namespace)
+                exec(_compiled("\n".join([*in_order(draft.imports), *draft.lines])), namespace)
             passed = True
         except BaseException:  # pytest's own failure is no Exception
             passed = False

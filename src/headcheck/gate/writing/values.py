@@ -1,15 +1,21 @@
 """A recorded value as a tree that can be varied, and written out as Python source."""
 
 import builtins
+import itertools
 import keyword
 import math
-from collections.abc import Iterator, Sequence
+import re
+import textwrap
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeVar, cast
 
+FRACTION = re.compile(
+    r"decay|dropout|momentum|smooth|prob|gamma|(^|_)(lr|eps|rate|ratio|beta\d?)$"
+)  # of a name
 INLINE = 24  # characters: a longer argument gets a variable of its own
 _TAKEN = frozenset(
-    {"torch", "np", "pd", "pytest", "random", "math", "result", "expected", "weights", "tmp_path", "self"}
+    {"torch", "np", "pd", "pytest", "random", "math", "result", "expected", "scales", "tmp_path", "self"}
 )
 
 
@@ -31,6 +37,10 @@ class Script:
         choices = [f"{name}_" if shadows else name, *(f"{name}{n}" for n in range(2, len(taken) + 3))]
         return next(choice for choice in choices if choice not in taken)
 
+    def variable_of(self, serial: int) -> str | None:
+        """The variable that holds this object or weight, if it has been written yet."""
+        return next((n for n, value in self.variables.items() if getattr(value, "serial", 0) == serial), None)
+
     def assign(self, name: str, value: "Value", source: str) -> str:
         name = self.fresh(name)
         self.variables[name] = value
@@ -51,7 +61,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Fixed(Value):
-    """What is never varied: a string, None, a dtype, an imported name."""
+    """What is not taken apart: a string, None, a dtype, an imported name."""
 
     code: str
     imports: tuple[str, ...] = ()
@@ -80,6 +90,15 @@ class Number(Value):
         return number_source(self.value)
 
 
+def bracketed(kind: str, items: Sequence[str]) -> str:
+    """The source of a list, tuple, set or dict, from that of its items."""
+    if (kind, len(items)) == ("tuple", 1):
+        return f"({items[0]},)"
+    if (kind, len(items)) == ("set", 0):
+        return "set()"
+    return {"list": "[{}]", "tuple": "({})"}.get(kind, "{{{}}}").format(", ".join(items))
+
+
 def nested_source(elements: Sequence[float], shape: Sequence[int]) -> str:
     """Row-major elements as nested lists."""
     if not shape:
@@ -91,43 +110,49 @@ def nested_source(elements: Sequence[float], shape: Sequence[int]) -> str:
 
 @dataclass(frozen=True)
 class Array(Value):
-    """A tensor or NumPy array. One too large to spell out has no `elements`, and is drawn at random."""
+    """A tensor or NumPy array. One too large to spell out has no `elements`, and is an even spread."""
 
     library: Literal["torch", "np"]
     dtype: str
     shape: tuple[int, ...]
     elements: tuple[float, ...] | None  # row-major
     requires_grad: bool = False
-    bounds: tuple[float, float] = (0, 1)  # of the random elements
+    bounds: tuple[float, float] = (0, 1)  # of the spread
+    serial: int = 0  # of a weight, which is one variable wherever it stands
+    on_meta: bool = False  # torch's device that holds no data, and that every machine has
 
     @property
     def is_floating(self) -> bool:
         return "float" in self.dtype
 
-    def _random(self) -> str:
-        low, high = self.bounds
-        if self.library == "np":
-            draw = "uniform" if self.is_floating else "integers"
-            top = high if self.is_floating else high + 1
-            return f"np.random.default_rng(0).{draw}({low}, {top}, {self.shape}).astype(np.{self.dtype})"
-        if self.is_floating:
-            return f"torch.empty({self.shape}, dtype=torch.{self.dtype}).uniform_({low}, {high})"
-        return f"torch.randint({int(low)}, {int(high) + 1}, {self.shape}, dtype=torch.{self.dtype})"
+    def _expression(self, tracked: bool) -> str:
+        size, kinds = math.prod(self.shape), set(self.bounds if self.elements is None else self.elements)
+        usual, reshape = ["float32" if self.library == "torch" else "float64"], ""
+        is_uniform = not size or (size > 6 and kinds in ({0}, {1}))
+        if self.on_meta:
+            maker, given = "empty", [str(self.shape), "device='meta'"]
+        elif is_uniform or (self.elements is None and self.dtype == "bool"):
+            maker, given = "zeros" if kinds == {0} else "ones", [str(self.shape)]
+        elif self.elements is None:
+            maker, given, reshape = "linspace", [*map(str, self.bounds), str(size)], f".reshape{self.shape}"
+        else:
+            maker = "tensor" if self.library == "torch" else "array"
+            given, usual = [nested_source(self.elements, self.shape)], [*usual, "bool", "int64"]
+        if self.dtype not in usual:
+            given.append(f"dtype={self.library}.{self.dtype}".replace("np.bool", "bool"))
+        if tracked and reshape:
+            reshape += ".requires_grad_()"
+        elif tracked:
+            given.append("requires_grad=True")
+        return f"{self.library}.{maker}({', '.join(given)}){reshape}"
 
     def source(self, script: Script, name: str = "value") -> str:
-        torch = self.library == "torch"
-        script.imports.add("import torch" if torch else "import numpy as np")
-        if self.elements is None:
-            return self._random() + ".requires_grad_()" * self.requires_grad
-        usual = self.dtype in ("bool", "int64", "float32" if torch else "float64") and self.elements
-        options = "" if usual else f", dtype={self.library}.{self.dtype}".replace("np.bool", "bool")
-        options += ", requires_grad=True" * self.requires_grad
-        kinds = set(self.elements)
-        if not kinds or (len(self.elements) > 6 and kinds in ({0}, {1}) and self.is_floating):
-            return f"{self.library}.{'ones' if kinds == {1} else 'zeros'}({self.shape}{options})"
-        return (
-            f"{'torch.tensor' if torch else 'np.array'}({nested_source(self.elements, self.shape)}{options})"
-        )
+        script.imports.add("import torch" if self.library == "torch" else "import numpy as np")
+        if not self.serial:
+            return self._expression(self.requires_grad)
+        frozen = "" if self.requires_grad else ", requires_grad=False"
+        weight = f"torch.nn.Parameter({self._expression(False)}{frozen})"
+        return script.variable_of(self.serial) or script.assign("weight", self, weight)
 
 
 @dataclass(frozen=True)
@@ -151,12 +176,7 @@ class Collection(Branch):
         items = [part.source(script, name.removesuffix("s")) for part in self.parts]
         if self.kind == "dict":
             items = [f"{key.source(script)}: {item}" for key, item in zip(self.keys, items, strict=True)]
-        inside = ", ".join(items)
-        if self.kind == "tuple":
-            return f"({inside}{',' * (len(items) == 1)})"
-        if self.kind == "list":
-            return f"[{inside}]"
-        return "set()" if self.kind == "set" and not items else f"{{{inside}}}"
+        return bracketed(self.kind, items)
 
 
 @dataclass(frozen=True)
@@ -179,13 +199,16 @@ class Parameter:
     passing: Literal["position", "either", "keyword"]
     default: Value | None = None  # an argument equal to it is left out
 
+    def is_default(self, argument: Value) -> bool:
+        """By their reprs, which tell 1 from 1.0 and from True."""
+        return type(argument) is type(self.default) and repr(argument) == repr(self.default)
+
 
 @dataclass(frozen=True)
 class Arguments(Branch):
     """The arguments of a call, one part for each parameter."""
 
     parameters: tuple[Parameter, ...] = ()
-    method: str = ""  # for a call in an object's history
     entered: bool = False  # the call gives a context manager, to be entered and left
 
     def sources(self, script: Script) -> list[str]:
@@ -193,7 +216,7 @@ class Arguments(Branch):
         found, by_position = [], True
         needed = max((n for n, p in enumerate(self.parameters) if p.passing == "position"), default=-1)
         for position, (parameter, part) in enumerate(zip(self.parameters, self.parts, strict=True)):
-            if repr(part) == repr(parameter.default) and position > needed:
+            if parameter.is_default(part) and position > needed:
                 by_position = False
                 continue
             text = part.source(script, parameter.name)
@@ -214,24 +237,53 @@ class Arguments(Branch):
 
 
 @dataclass(frozen=True)
+class Step(Template):
+    """A statement in an object's past, such as `{0}.update({1})`. The first gap is for `subject`."""
+
+    subject: int = 0  # the serial of the object, or of a weight or module that it was given
+    times: int = 1
+    essential: bool = False  # without it, a value would rest on a random draw or on weights that stand still
+
+    def source(self, script: Script, name: str = "value") -> str:
+        if (subject := script.variable_of(self.subject)) is None:  # it has been shrunk away
+            return ""
+        script.imports.update(self.imports)
+        statement = self.text.format(subject, *(part.source(script) for part in self.parts))
+        loop = f"for _ in range({self.times}):\n{textwrap.indent(statement, '    ')}"
+        return statement if self.times == 1 else loop
+
+
+def call_step(serial: int, method: str, arguments: Arguments) -> Step:
+    """A call of an object's method, or with no `method` of the object itself."""
+    call = f"{{0}}.{method}({{1}})" if method else "{0}({1})"
+    return Step(f"with {call}:\n    pass" if arguments.entered else call, (), serial, parts=(arguments,))
+
+
+@dataclass(frozen=True)
 class Instance(Branch):
-    """An object, made again: the first part is its constructor's arguments, the rest are later calls."""
+    """An object, made again: the first part is its constructor's arguments, and the rest are steps."""
 
     constructor: Value
     serial: int  # tells two objects that were made alike from one object met twice
-    finish: str = ""  # such as `.eval()`
+    cast: str | None = None  # what follows a torch module's constructor, such as `.double()`
+
+    @property
+    def steps(self) -> list[Step]:
+        return [part for part in self.parts if isinstance(part, Step)]
+
+    def without(self, steps: Container[int], essential_too: bool = False) -> Self:
+        """Without the steps at these positions."""
+        kept = (s for n, s in enumerate(self.steps) if n not in steps or (s.essential and not essential_too))
+        return self.holding([self.parts[0], *kept])
 
     def source(self, script: Script, name: str = "value") -> str:
-        for variable, value in script.variables.items():
-            if isinstance(value, Instance) and value.serial == self.serial:
-                return variable
-        made = f"{self.constructor.source(script)}({self.parts[0].source(script)}){self.finish}"
-        variable = script.assign(name, self, made)
-        for call in self.parts[1:]:
-            assert isinstance(call, Arguments)
-            text = call.source(script)
-            text = f"{variable}{'.' * bool(call.method)}{call.method}({text})"
-            script.lines.append(f"with {text}:\n    pass" if call.entered else text)
+        if variable := script.variable_of(self.serial):
+            return variable
+        made = f"{self.constructor.source(script)}({self.parts[0].source(script)})"
+        variable = script.assign(name, self, made + (self.cast or ""))
+        for step, alike in itertools.groupby(self.steps, lambda step: replace(step, times=1)):
+            if statement := replace(step, times=sum(one.times for one in alike)).source(script):
+                script.lines.append(statement)
         return variable
 
 
@@ -247,11 +299,17 @@ class Definition(Branch):
         if self.name in script.reserved:
             return self.name
         script.reserved.update(filter(None, [self.name]))
+        written = len(script.lines)
         for used, part in zip(self.uses, self.parts, strict=True):
-            if used not in script.variables and (text := part.source(script, used)) != used:
+            home, _, last = part.code.rpartition(".") if isinstance(part, Fixed) else ("", "", "")
+            if last == used and home.startswith("torch"):
+                script.imports.add(f"from {home} import {used}")
+            elif used not in script.variables and (text := part.source(script, used)) != used:
                 script.variables[used] = part
                 script.lines.append(f"{used} = {text}")
-        if self.name:
+        if self.name and len(script.lines) == written and all(isinstance(part, Fixed) for part in self.parts):
+            script.imports.add(self.code)  # it can stand once, at the top of the file
+        elif self.name:
             script.lines.append(self.code)
         return self.name or self.code
 
@@ -268,13 +326,15 @@ class TemporaryPath(Value):
         script.uses_tmp_path = True
         for file, data in self.files:
             folder = file.rpartition("/")[0]
-            lines = [f"(tmp_path / {folder!r}).mkdir(parents=True, exist_ok=True)"] * bool(folder)
-            lines.append(f"(tmp_path / {file!r}).write_bytes({data!r})")
+            lines = [f"(tmp_path / {file!r}).write_bytes({data!r})"]
+            if folder:
+                lines.insert(0, f"(tmp_path / {folder!r}).mkdir(parents=True, exist_ok=True)")
             script.lines += [line for line in lines if line not in script.lines]
         path = f"tmp_path / {self.name!r}" if self.name else "tmp_path"
         return f"str({path})" if self.as_text else path
 
 
+Tree = TypeVar("Tree", bound=Value)
 Address = tuple[int, ...]  # the positions that lead from a tree's root to one of its nodes
 
 
@@ -283,6 +343,23 @@ def walk(value: Value, address: Address = ()) -> Iterator[tuple[Address, Value]]
     yield address, value
     for position, part in enumerate(value.parts):
         yield from walk(part, (*address, position))
+
+
+def arguments_in(value: Value) -> Iterator[tuple[Address, Parameter, Value]]:
+    """Every argument of every call, and each gradient that a weight is given, with its address."""
+    for address, node in walk(value):
+        if isinstance(node, Arguments):
+            for position, (parameter, part) in enumerate(zip(node.parameters, node.parts, strict=True)):
+                yield (*address, position), parameter, part
+        elif isinstance(node, Step) and node.parts and isinstance(node.parts[0], Array):
+            yield (*address, 0), Parameter("grad", "position"), node.parts[0]
+
+
+def mapped(root: Tree, change: Callable[[Any], Value], kinds: Any) -> Tree:
+    """The tree with `change` applied to each node of these classes, innermost first."""
+    if isinstance(root, Branch):
+        root = root.holding([mapped(part, change, kinds) for part in root.parts])
+    return cast(Tree, change(root)) if isinstance(root, kinds) else root
 
 
 def put(root: Value, address: Address, new: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Hypothesis strategies for inputs near recorded ones. Only numbers, arrays and tensors are varied."""
+"""Inputs near the recorded ones: other numbers, elements, sizes and options."""
 
 import itertools
 import math
@@ -6,30 +6,38 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from hypothesis import strategies as st
-
+from headcheck.gate.writing.ranges import Ranges
 from headcheck.gate.writing.scenario import Scenario
+from headcheck.gate.writing.tasks import SearchTask
 from headcheck.gate.writing.values import (
+    DEFAULT,
+    FRACTION,
     NO_NUMBER,
     Address,
     Arguments,
     Array,
     Collection,
+    Definition,
+    Fixed,
+    Instance,
     Number,
+    Parameter,
     Value,
+    arguments_in,
+    call_step,
+    mapped,
     walk,
 )
 
 MAX_GROWN = 4096  # elements
-SPELLED_OUT = 64  # a random array that is resized to this many elements gets real ones
-_FLOATS = {"torch": ("float64", "float32", "float16", "bfloat16"), "np": ("float64", "float32")}
+SPELLED_OUT = 64  # an even spread that is resized to this many elements gets real ones
+_CASTS = {"float64": ".double()", "float32": "", "float16": ".half()", "meta": ".to('meta')"}
+_PLACES = {"device": Fixed("'meta'"), "dtype": Fixed("torch.float64", ("import torch",))}
 
-Draw = st.DrawFn
 
-
-def arrays_in(scenario: Scenario) -> list[tuple[Address, Array]]:
-    """Every array and tensor of a scenario, with its address."""
-    return [(address, node) for address, node in walk(scenario) if isinstance(node, Array)]
+def arrays_in(value: Value) -> list[Array]:
+    """Every array and tensor within it."""
+    return [node for _, node in walk(value) if isinstance(node, Array)]
 
 
 def is_mask(array: Array) -> bool:
@@ -49,7 +57,9 @@ def is_numeric(value: Value) -> bool:
 def with_elements(array: Array, elements: Sequence[float], dtype: str | None = None) -> Array:
     """The array with other elements, cast to its dtype or to `dtype`."""
     dtype = dtype or array.dtype
-    cast: Callable[[float], float] = bool if dtype == "bool" else float if "float" in dtype else int
+    cast: Callable[[float], float] = float if "float" in dtype else int
+    if dtype == "bool":
+        cast = bool
     kept = (value if "float" in dtype or math.isfinite(value) else 0 for value in elements)
     tracked = array.requires_grad and "float" in dtype
     return replace(array, dtype=dtype, elements=tuple(map(cast, kept)), requires_grad=tracked)
@@ -64,7 +74,10 @@ def refilled(array: Array, dice: random.Random) -> Array:
     low, high = min(finite), max(finite)
     if not array.is_floating:
         return with_elements(array, [dice.randint(int(low), int(high)) for _ in range(size)])
-    low, high = (0.1, 0.9) if 0 < low <= high < 1 else (0.1, 3) if low > 0 else (-2, 2)
+    if low < high and low >= 0:
+        low, high = 0.1, 0.9 if high <= 1 else 3
+    else:
+        low, high = -2, -0.1 if high < 0 else 2
     return with_elements(array, [round(dice.uniform(low, high), 1) + 0.0 for _ in range(size)])
 
 
@@ -72,7 +85,9 @@ def _ragged(mask: Array, dice: random.Random, left: bool) -> Array:
     """Rows of unequal length, the first of them full."""
     width = mask.shape[-1]
     rows = math.prod(mask.shape[:-1])
-    lengths = [width] * (rows > 1) + [dice.randint(1, max(1, width - 1)) for _ in range(rows - (rows > 1))]
+    lengths = [dice.randint(1, max(1, width - 1)) for _ in range(rows)]
+    if rows > 1:
+        lengths[0] = width
     order = range(width)[::-1] if left else range(width)
     return with_elements(mask, [column < length for length in lengths for column in order])
 
@@ -100,88 +115,72 @@ def resize(
     Integer arrays that look like indices into such an axis stay in range. With `numbers`, integer arguments
     equal to `old` follow, such as a layer's width.
     """
-    for address, node in list(walk(scenario)):
-        if isinstance(node, Number) and numbers and type(node.value) is int and node.value == old:
-            scenario = scenario.replaced(address, Number(new))
-        elif isinstance(node, Array):
-            rank = len(node.shape)
-            shape = tuple(
-                new if size == old and axis in (None, position, position - rank) else size
-                for position, size in enumerate(node.shape)
-            )
-            indices = "int" in node.dtype and old not in node.shape and 1 < max(node.elements or [0]) < old
-            if indices and new:
-                node = with_elements(node, [v % new if v > 0 else v for v in node.elements or ()])
-            if shape != node.shape and (math.prod(shape) <= MAX_GROWN or node.elements is None):
-                node = _resized(node, shape)
-            scenario = scenario.replaced(address, node)
-    return scenario
+
+    def resized(node: Number | Array) -> Value:
+        if isinstance(node, Number):
+            return Number(new) if numbers and type(node.value) is int and node.value == old else node
+        places = range(len(node.shape))
+        shape = tuple(
+            new if node.shape[n] == old and axis in (None, n, n - len(places)) else node.shape[n]
+            for n in places
+        )
+        if new and "int" in node.dtype and old not in node.shape and 1 < max(node.elements or [0]) < old:
+            node = with_elements(node, [v % new if v > 0 else v for v in node.elements or ()])
+        fits = math.prod(shape) <= MAX_GROWN or node.elements is None
+        return _resized(node, shape) if shape != node.shape and fits else node
+
+    return mapped(scenario, resized, Number | Array)
 
 
 def with_gradients(scenario: Scenario) -> Scenario:
-    """The scenario with `requires_grad` on every floating tensor that is not a mask."""
-    for address, array in arrays_in(scenario):
-        if array.library == "torch" and array.is_floating and not is_mask(array):
-            scenario = scenario.replaced(address, replace(array, requires_grad=True))
-    return scenario
+    """The scenario with `requires_grad` on each floating tensor of its call that is not a mask."""
 
+    def tracked(array: Array) -> Array:
+        takes_one = array.library == "torch" and array.is_floating and not (is_mask(array) or array.serial)
+        return replace(array, requires_grad=True) if takes_one else array
 
-def with_a_default(scenario: Scenario) -> Iterator[Scenario]:
-    """The scenario without each optional numeric argument in turn, as a default is not otherwise used."""
-    for address, node in walk(scenario):
-        if isinstance(node, Arguments) and all(p.passing != "position" for p in node.parameters):
-            for position, (parameter, part) in enumerate(zip(node.parameters, node.parts, strict=True)):
-                if parameter.default and is_numeric(part):
-                    yield scenario.replaced((*address, position), parameter.default)
+    return scenario.replaced((1,), mapped(scenario.parts[1], tracked, Array))
 
 
 def with_dtype(scenario: Scenario, dtype: str) -> Scenario:
-    """Every floating array in another precision."""
-    for address, array in arrays_in(scenario):
-        if array.is_floating and dtype in _FLOATS[array.library]:
-            scenario = scenario.replaced(address, replace(array, dtype=dtype))
-    return scenario
+    """Every floating array and every module in another precision, or with "meta" on that device."""
+
+    def cast(node: Array | Instance) -> Value:
+        if isinstance(node, Instance):
+            return node if node.cast is None else replace(node, cast=_CASTS[dtype])
+        if dtype == "meta":
+            return replace(node, on_meta=node.library == "torch")
+        return replace(node, dtype=dtype) if node.is_floating else node
+
+    return mapped(scenario, cast, Array | Instance)
 
 
 def nudged(scenario: Scenario, keep: Sequence[float]) -> Scenario:
-    """Move each float a little, unless it is one of `keep` or exact in binary. Equal ones stay equal."""
+    """Move each array's floats a little, but for `keep` and those exact in binary. Equal ones stay equal."""
 
     def moved(value: float) -> float:
-        fixed = (
-            not isinstance(value, float) or not math.isfinite(value) or value in keep or value * 64 % 1 == 0
-        )
-        return value if fixed else value * (1 + 1e-4 * math.sin(math.frexp(value)[0] * 1000))
+        if not math.isfinite(value) or value in keep or value * 64 % 1 == 0:
+            return value
+        return value * (1 + 1e-4 * math.sin(math.frexp(value)[0] * 1000))
 
-    for address, node in list(walk(scenario)):
-        if isinstance(node, Array) and node.is_floating and node.elements:
-            scenario = scenario.replaced(address, with_elements(node, [*map(moved, node.elements)]))
-        elif isinstance(node, Number) and len(address) > 2:  # in a list, or given to a constructor
-            scenario = scenario.replaced(address, Number(moved(node.value)))
-    return scenario
+    return mapped(scenario, lambda a: with_elements(a, [*map(moved, a.elements)]) if a.elements else a, Array)
 
 
-def _numbers_near(value: float, constants: Sequence[float], others: Sequence[float]) -> list[float]:
+def with_new_elements(scenario: Scenario, seed: int) -> Scenario:
+    """The scenario with every array `refilled`."""
+    dice = random.Random(seed)
+    return mapped(scenario, lambda array: refilled(array, dice) if array.elements else array, Array)
+
+
+def _numbers_near(value: float, constants: Sequence[float], sizes: Sequence[int]) -> list[float]:
     if isinstance(value, bool):
         return [not value]
     near = [constant + step for constant in constants for step in (0, 1, -1)]
-    usual = [0, 1, -1, 2, 3, value + 1, value - 1, -value, 2 * value, 10, 100, 1000]
+    usual = [0, 1, -1, 2, 3, value + 1, value - 1, 2 * value, 10]
     if isinstance(value, int):
-        whole = [int(n) for n in [*near, *others, *usual] if math.isfinite(n) and n == int(n)]
-        return list(dict.fromkeys([*whole, *(n for n in constants if n % 1), 0.5]))
-    fractions = [
-        0.5,
-        0.1,
-        -0.5,
-        value / 2,
-        1e-3,
-        1e-6,
-        1e-12,
-        1e4,
-        *(c * f for c in constants for f in (0.5, 1.5)),
-    ]
-    return list(
-        dict.fromkeys(float(f"{n:.12g}") for n in [*near, *others, *usual, *fractions] if abs(n) < 1e300)
-    )
+        return [int(n) for n in [*near, *sizes, *usual] if n == int(n)]
+    fractions = [0.5, 0.1, 0.9, -0.5, value / 2, 1e-3, *(constant / 2 for constant in constants)]
+    return [float(f"{n:.12g}") for n in [*near, *usual, *fractions] if abs(n) < 1e300]
 
 
 def _other_arrays(array: Array, dice: random.Random, constants: Sequence[float]) -> Iterator[Array]:
@@ -190,133 +189,123 @@ def _other_arrays(array: Array, dice: random.Random, constants: Sequence[float])
     size, row = len(old), len(old) // array.shape[0] if array.shape else 1
     spot = dice.randrange(size)
     yield refilled(array, dice)
+    if array.shape:  # these can only give a test that a wrong shape is refused
+        yield replace(array, shape=array.shape[1:], elements=tuple(old[:row]))
+        yield replace(array, shape=(1, *array.shape))
+        axis = dice.randrange(len(array.shape))
+        yield _resized(array, (*array.shape[:axis], array.shape[axis] + 1, *array.shape[axis + 1 :]))
+    yield with_elements(array, old[:-row] + [0] * row)
     if is_mask(array):
         yield _ragged(array, dice, left=True)
         yield with_elements(array, [1] * size)
-        yield with_elements(array, [not value for value in _ragged(array, dice, left=False).elements or ()])
         yield with_elements(array, [dice.random() < 0.6 for _ in old])
         yield with_elements(array, old, dice.choice(["bool", "int64", "float32"]))
-    yield with_elements(array, [0] * size)
-    yield with_elements(array, old[:-row] + [0] * row)
     if array.dtype == "bool":
         return
     yield with_elements(array, [old[spot]] * size)
-    yield with_elements(array, old[:row] * (size // row))
-    for value in (
-        dice.choice([*constants, 0]),
-        dice.choice([*constants, 1]),
-        dice.choice([0, 1, -1]),
-        max(old),
-    ):
+    for value in (dice.choice([*constants, 0]), dice.choice([0, 1, -1]), max(old)):
         yield with_elements(array, [*old[:spot], value, *old[spot + 1 :]])
-    yield with_elements(array, [dice.choice([value, *constants[:3]]) for value in old])
-    yield with_elements(array, old[::-1])
-    if not array.is_floating:
-        yield with_elements(array, old, dice.choice(["int32", "float32", "float64"]))
-        return
-    yield with_elements(array, [round(dice.gauss(0, 1), 1) + 0.0 for _ in old])
-    yield with_elements(array, [dice.randint(-1, 2) for _ in old])
-    yield with_elements(array, [-abs(value) - 1 for value in old])
-    for factor in (
-        -1,
-        dice.choice([10, 100]),
-        dice.choice([1e3, 1e4]),
-        dice.choice([1e-2, 1e-4, 1e-7, 1e-10]),
-    ):
-        yield with_elements(array, [float(f"{value * factor:.7g}") + 0.0 for value in old])
-    yield with_elements(array, [*old[:spot], dice.choice([math.nan, math.inf]), *old[spot + 1 :]])
-    yield with_elements(array, old, dice.choice([*_FLOATS[array.library], "int64"]))
+    if array.is_floating:
+        yield with_elements(array, [round(dice.gauss(0, 1), 1) + 0.0 for _ in old])
+        yield with_elements(array, [dice.randint(-1, 2) for _ in old])
+        yield with_elements(array, old, dice.choice(["float64", "float16"]))
+        for factor in (-1, 5, dice.choice([100, 1e4]), dice.choice([0, 1e-2, 1e-4, 1e-7])):
+            yield with_elements(array, [float(f"{value * factor:.7g}") + 0.0 for value in old])
 
 
-def _vary_node(draw: Draw, scenario: Scenario, constants: Sequence[float]) -> Scenario:
-    nodes = list(walk(scenario))
-    open_to_change = [
-        (address, node)
-        for address, node in nodes
-        if isinstance(node, Number)
-        or node == NO_NUMBER
-        or (isinstance(node, Array) and node.elements)
-        or (isinstance(node, Collection) and node.parts and is_numeric(node))
-    ]
-    if not open_to_change:
+class Variations:
+    """Draws scenarios for one survivor. The draws are seeded, so a search can be repeated."""
+
+    def __init__(self, task: SearchTask, ranges: Ranges) -> None:
+        self._task, self._ranges, self.dice = task, ranges, random.Random(0)
+
+    def _other_values(self, node: Value, scenario: Scenario) -> Sequence[Value]:
+        constants = self._task["constants"]
+        if isinstance(node, Number):
+            sizes = [size for array in arrays_in(scenario) for size in array.shape]
+            return [Number(n) for n in dict.fromkeys(_numbers_near(node.value, constants, sizes))]
+        if isinstance(node, Array) and node.elements:
+            return list(_other_arrays(node, self.dice, constants))
+        if isinstance(node, Collection) and node.parts and is_numeric(node):
+            parts = node.parts
+            return [node.holding(some) for some in (parts[:-1], parts[:1], parts[::-1], (*parts, parts[0]))]
+        return []
+
+    def _other_arguments(self, parameter: Parameter, part: Value, scenario: Scenario) -> list[Value]:
+        """Its default, what other calls were given, the texts that it is compared with, or a first mask."""
+        found = [parameter.default] if parameter.default and parameter.passing != "position" else []
+        if parameter.default or isinstance(part, Fixed):
+            for other in list(self._ranges.recorded[parameter.name])[:8]:
+                is_plain = not any(isinstance(node, Instance | Definition) for _, node in walk(other))
+                if is_plain and other not in (DEFAULT, NO_NUMBER):
+                    found.append(other)
+        if texts := self._task["options"].get(parameter.name):
+            found += [Fixed(repr(text)) for text in (*texts, "unknown")]
+        elif parameter.name in _PLACES:
+            found.append(_PLACES[parameter.name])
+        elif part == NO_NUMBER:
+            found += map(Number, [0.1, 0.5] if FRACTION.search(parameter.name) else [2, 1, 3, 0, -1])
+        elif part == DEFAULT and "mask" in parameter.name and (arrays := arrays_in(scenario.parts[1])):
+            library, shape = arrays[0].library, arrays[0].shape
+            shapes = [one for one in (shape[:2], shape[:-1], shape) if one and math.prod(one) <= MAX_GROWN]
+            found += [_ragged(Array(library, "bool", one, ()), self.dice, left=False) for one in shapes]
+        return found
+
+    def _changed_arguments(self, scenario: Scenario) -> Iterator[list[tuple[Address, Value]]]:
+        """The changes to each argument, so that a long list does not crowd out a scalar beside it."""
+        for address, parameter, part in arguments_in(scenario):
+            changes = [(address, other) for other in self._other_arguments(parameter, part, scenario)]
+            if not isinstance(part, Instance):  # whose own arguments have their turn
+                inner, node = self.dice.choice(list(walk(part, address)))
+                changes += [(inner, other) for other in self._other_values(node, scenario)]
+            if changes:
+                yield changes
+
+    def _vary_argument(self, scenario: Scenario) -> Scenario:
+        choices = list(self._changed_arguments(scenario))
+        return scenario.replaced(*self.dice.choice(self.dice.choice(choices))) if choices else scenario
+
+    def _vary_arrays(self, scenario: Scenario) -> Scenario:
+        """New elements, another precision, or another length for one axis."""
+        dice, shapes = self.dice, [array.shape for array in arrays_in(scenario) if array.shape]
+        kind = dice.choice(["elements", "elements", "dtype", "size", "size", "size"])
+        if kind == "dtype":
+            return with_dtype(scenario, dice.choice(["float64", "float32", "float16"]))
+        if kind == "elements" or not shapes:
+            return with_new_elements(scenario, dice.randrange(100))
+        shape = dice.choice(shapes)
+        axis = dice.randrange(len(shape))
+        sizes = [1, 2, 3, 4, 5, 6, 8, *shape, *(int(c) + 1 for c in self._task["constants"] if 0 <= c < 9)]
+        place = dice.choice([None, axis, axis - len(shape)])
+        return resize(scenario, shape[axis], dice.choice(sizes), place, numbers=dice.random() < 0.7)
+
+    def _vary_past(self, scenario: Scenario) -> Scenario:
+        """The same call, or one of the object's earlier ones, is made some more times first."""
+        target, arguments = scenario.parts
+        if not isinstance(target, Instance) or not isinstance(arguments, Arguments) or scenario.is_property:
+            return scenario
+        calls = [step for step in target.steps if step.subject == target.serial and step.parts]
+        step = self.dice.choice([*calls[-2:], call_step(target.serial, scenario.attribute, arguments)])
+        step = replace(step, times=self.dice.choice([1, 1, 2, 3, 5, 10]))
+        return scenario.replaced((0,), target.holding([*target.parts, step]))
+
+    def single(self, scenario: Scenario) -> Iterator[Scenario]:
+        """The scenario on another device if that may matter, without a past, and with each other argument."""
+        if self._task["names_a_device"]:
+            yield with_dtype(scenario, "meta")
+        yield with_dtype(scenario, "float64")
+        if isinstance(target := scenario.parts[0], Instance):
+            yield scenario.replaced((0,), target.without(range(len(target.parts))))
+        for changes in self._changed_arguments(scenario):
+            yield from (scenario.replaced(at, value) for at, value in changes if not isinstance(value, Array))
+
+    def drawn(self, scenario: Scenario) -> Scenario:
+        """The scenario after one to four changes."""
+        steps = [self._vary_argument, self._vary_argument]
+        if arrays_in(scenario):
+            steps += [self._vary_arrays, self._vary_argument]
+        if isinstance(scenario.parts[0], Instance):
+            steps.append(self._vary_past)
+        for _ in range(self.dice.choice([1, 1, 2, 2, 3, 4])):
+            scenario = self.dice.choice(steps)(scenario)
         return scenario
-    # First the argument, then a place in it, so that a long list does not crowd out a scalar beside it.
-    argument = draw(st.sampled_from(sorted({address[:2] for address, _ in open_to_change}, reverse=True)))
-    address, node = draw(st.sampled_from([pair for pair in open_to_change if pair[0][:2] == argument]))
-    choices: Sequence[Value]
-    if node == NO_NUMBER:
-        choices = [Number(number) for number in dict.fromkeys([1, 0, 2, 5, -1, 0.5, 0.01, *constants])]
-    elif isinstance(node, Number):
-        others = [other.value for _, other in nodes if isinstance(other, Number)][:6]
-        others += [size for _, array in arrays_in(scenario) for size in array.shape]
-        choices = [Number(number) for number in _numbers_near(node.value, constants, others)]
-    elif isinstance(node, Array):
-        twins = [
-            a for _, a in arrays_in(scenario) if (a.shape, a.dtype) == (node.shape, node.dtype) and a != node
-        ]
-        choices = [*_other_arrays(node, random.Random(draw(st.integers(0, 99))), constants), *twins]
-    else:
-        assert isinstance(node, Collection)
-        parts = node.parts
-        kept = (
-            parts[:-1],
-            parts[:1],
-            (),
-            parts[::-1],
-            (*parts, parts[-1]),
-            parts * 2,
-            parts[:1] * len(parts),
-        )
-        choices = [node.holding(some) for some in kept]
-    return scenario.replaced(address, choices[draw(st.integers(0, len(choices) - 1))])
-
-
-def _vary_shape(draw: Draw, scenario: Scenario, constants: Sequence[float]) -> Scenario:
-    """One row, square shapes, unequal sides, or a batch axis more or fewer."""
-    arrays = [(address, array) for address, array in arrays_in(scenario) if array.shape]
-    if not arrays:
-        return scenario
-    shape = draw(st.sampled_from([array.shape for _, array in arrays]))
-    sizes = {1, 2, 3, 4, *shape, *(int(c) + step for c in constants if 0 <= c < 9 for step in (0, 1))}
-    if (axis := draw(st.integers(0, len(shape)))) < len(shape):
-        place = draw(st.sampled_from([None, axis, axis - len(shape)]))
-        return resize(scenario, shape[axis], draw(st.sampled_from(sorted(sizes))), place, draw(st.booleans()))
-    batched = draw(st.booleans())
-    for address, array in arrays:
-        if batched:
-            stacked = replace(array, shape=(1, *array.shape))
-            scenario = scenario.replaced(address, _resized(stacked, (2, *array.shape)))
-        elif array.elements:
-            first = array.elements[: len(array.elements) // array.shape[0]]
-            scenario = scenario.replaced(address, replace(array, shape=array.shape[1:], elements=first))
-    return scenario
-
-
-def _vary_all(draw: Draw, scenario: Scenario, constants: Sequence[float]) -> Scenario:
-    """New elements for every array, or another precision."""
-    if draw(st.booleans()):
-        return with_dtype(scenario, draw(st.sampled_from(_FLOATS["torch"])))
-    return with_new_elements(scenario, draw(st.integers(0, 99)))
-
-
-def with_new_elements(scenario: Scenario, seed: int) -> Scenario:
-    """The scenario with every array `refilled`."""
-    dice = random.Random(seed)
-    for address, array in arrays_in(scenario):
-        if array.elements:
-            scenario = scenario.replaced(address, refilled(array, dice))
-    return scenario
-
-
-@st.composite
-def variations(draw: Draw, recorded: Sequence[Scenario], constants: Sequence[float]) -> tuple[int, Scenario]:
-    """One of the recorded scenarios, by position, and that scenario after one to four changes.
-
-    `constants` are the numbers in the mutant's diff and around it, where boundaries are likely to lie.
-    """
-    position = draw(st.integers(0, len(recorded) - 1))
-    scenario = recorded[position]
-    steps = [_vary_node, _vary_node, _vary_shape, _vary_all] if arrays_in(scenario) else [_vary_node]
-    for _ in range(draw(st.sampled_from([1, 1, 2, 2, 3, 4]))):
-        scenario = steps[draw(st.integers(0, len(steps) - 1))](draw, scenario, constants)
-    return position, scenario

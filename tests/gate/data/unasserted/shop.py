@@ -32,5 +32,5 @@ def stamp():
     return -time.time()
 
 
-def never_called(count):
-    return -count
+def never_called(number):
+    return -number
