@@ -156,11 +156,12 @@ def test_a_result_is_reused_until_something_that_it_read_changes(world, cache, t
     assert runs()
 
 
-def test_witnesses_are_for_survivors_that_are_not_held_out(world):
+def test_witnesses_are_for_survivors_that_are_not_held_out(world, heard):
     w = world({"adds": adds, "p.py::negates": negates, "p.py::unused": lambda m, run: 1 / (m.unused() - 8)})
     assignment = w.assignment(["add", "negate", w.mutant("unused", held_out=True)], hint_level="witness")
     theirs = dataclasses.replace(w.suite, targets=("t.py",))
-    assert list(mutate(assignment, w, Options(), theirs).witnesses) == ["negate"]
+    assert list(mutate(assignment, w, Options(progress=heard), theirs).witnesses) == ["negate"]
+    assert heard.stages[-1][0] == "Finding a witness for each survivor"
     assert mutate(assignment, w, Options(hints="symptom"), theirs).witnesses == {}
 
 
@@ -234,6 +235,8 @@ def test_a_killer_is_reported_under_pytests_name(world):
     w = world({"f[#1]": lambda m, run: (run.record.names.update({run.test: "t.py::f[2-3]"}), adds(m, run))})
     result = graded(w, w.assignment(["add", "negate"]))
     assert [verdict.killed_by for _, verdict in result.verdicts] == ["t.py::f[2-3]", None]
+    w = world({"calls": lambda m, run: m.add(1, 2)})
+    assert [(v.status, v.reached_by) for _, v in graded(w, w.assignment()).verdicts] == [("survived", ())]
 
 
 def test_a_stored_result_costs_no_run_and_no_step(world, cache, heard):

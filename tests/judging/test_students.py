@@ -44,13 +44,16 @@ def test_a_hang_costs_only_its_own_property_and_later_ones_get_less_time(world, 
     def last(m, run):
         run.record.names[run.test], run.record.violation = "t.py::named", "line 1 cheats"
 
-    tests = {"a": hangs, "b": passes, "c": hangs, "d": hangs, "e": hangs, "f": last}
+    def early(m, run):
+        run.record.names[run.test] = "t.py::early"
+
+    tests = {"a": hangs, "b": early, "c": hangs, "d": hangs, "e": hangs, "f": last}
     w = world(tests, test_seconds=first, suite_seconds=first + 1)
     result = verified(w)
-    assert [found.name for found in result.properties if found.passed] == ["b", "named"]
+    assert [found.name for found in result.properties if found.passed] == ["early", "named"]
     assert {(p.failure, p.obstacle) for p in result.properties if not p.passed} == {("unfinished", None)}
     assert [job.limits.test_seconds for job in w.jobs] == [first, first, later, later, later]
-    assert result.problem == "line 1 cheats"
+    assert result.problem == "line 1 cheats" and w.jobs[0].settings.guard is None
 
 
 @pytest.mark.parametrize("tests", [{"a": passes, "b": hangs}, {"(suite)": hangs, "a": passes}])
@@ -127,6 +130,7 @@ def test_untouched_stubs_are_not_run(world):
     assert (result.untouched, result.passed, result.score, result.problem) == (True, False, 0, None)
     assert (result.implementation, result.options, groups, w.jobs) == ("m.py", options, [], [])
     blank = Property("test_add", "t.py", "Adds.", False, unwritten=True, reason="not written yet")
+    assert result.properties[0].id == ""
     assert result.properties == [dataclasses.replace(blank, file="held-out/u.py", held_out=True), blank]
 
 
@@ -314,7 +318,8 @@ def test_a_dropped_test_that_hangs_on_a_survivor_ends_the_search_and_is_not_name
 
     w = world({"slow": slow, "wrong": wrong, "negates": negates})
     assert graded(w).noticed == {"add": []}
-    assert w.jobs[-1].limits.per_test
+    last = w.jobs[-1]
+    assert last.limits.per_test and last.plan.explain and last.plan.select == ("t.py::slow", "t.py::wrong")
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ def _hunt(
 
 def _wrong_rows(runner: Runner, assignment: Assignment) -> dict[str, str]:
     """The subtests that fail on correct code, each with the reason. Their tests stay valid."""
-    if not runner.suite.calls_for({"rows": ("subTest", "subtests")}):
+    if not any(b"subtest" in data.lower() for data in runner.suite.files.values()):
         return {}
     rows: dict[str, str] = {}
     for name, variant in [("", REFERENCE), *assignment.decoy_variants.items()]:
