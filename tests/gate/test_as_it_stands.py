@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from headcheck.engine import cache
+from headcheck.engine import cache, executors
+from headcheck.engine.executors import open_executor
 from headcheck.gate.project import target
 
 ADD = "return a - b"
@@ -207,3 +208,26 @@ def test_an_installed_package_that_is_edited_in_place_renews_the_cache(calc, tmp
     assert subprocess.run(command, env=variables).returncode == 0
     (packages / "limits/__init__.py").write_text("B = 0 ")
     assert subprocess.run(command, env=variables).returncode == 1
+
+
+def test_an_installed_plugin_is_configured_once_and_gets_the_mutant(calc, tmp_path, monkeypatch):
+    plugin = """
+        import pytest
+        from calc import add
+        configured = []
+        def pytest_configure():
+            configured.append(1)
+        @pytest.fixture
+        def total():
+            assert configured == [1]
+            return add(2, 3)
+    """
+    points = {
+        "../site/sums-1.dist-info/entry_points.txt": "[pytest11]\nsums = sums",
+        "../site/sums.py": plugin,
+    }
+    calc.write(points | {"../site/sums-1.dist-info/METADATA": "Name: sums\nVersion: 1"})
+    calc.write({"test_add.py": "def test(total): assert total == 5"})
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path / "site"), str(calc.root)]))
+    monkeypatch.setattr(executors, "open_executor", open_executor)
+    assert verdict(calc, "--jobs", 1)["killed_by"] == "test_add.py::test"

@@ -42,6 +42,16 @@ def test_the_import_is_not_repeated_for_each_mutant(calc, logged):
     assert len(logged) <= 4  # the survey, its repeat, and one for each slot
 
 
+def test_a_question_to_git_while_pytest_starts_costs_no_fork(calc, logged):
+    ask = "import os\ndef pytest_configure(): os.system('git describe --dirty --always')"
+    calc.write({"../site/asks.py": ask}).commit()
+    calc.edit(
+        "pyproject.toml", "repeats", f'pytest-args = ["-opythonpath={calc.root}/../site", "-pasks"]\nrepeats'
+    )
+    assert len(only_add(calc, logged.line + CHECK, "def add(a, b):\n    return a + b + 0 + 0 + 0\n")) >= 7
+    assert len(logged) <= 4
+
+
 def test_a_survivor_is_spared_the_tests_before_its_first_use_and_keeps_their_files(calc, logged):
     tests = f"""
         import time

@@ -254,8 +254,26 @@ def in_order(kills_in_order, sign):
 @pytest.mark.parametrize("sign", ["draws", "trait"])
 @pytest.mark.parametrize("kills", [False, True])
 def test_a_test_that_leans_on_earlier_ones_kills_only_in_the_suite_s_order(project, sign, kills):
-    verdict = project({"a": in_order(kills, sign)}).hunt("add", learn=True, quick=True)
+    w = project({"a": in_order(kills, sign)})
+    verdict = w.hunt("add", learn=True, quick=True)
     assert (verdict.killed, verdict.by_chance) == (kills, False)
+    assert w.log == [(VAR, "a"), (REF, "a"), (VAR, "*")]
+
+
+def test_in_the_suite_s_order_another_test_or_a_refusal_may_come_first(project):
+    w = project({"a": unseen(adds), "b": in_order(False, "trait")})
+    assert w.hunt("add", learn=True).killed_by == "t.py::a"
+
+    def refused_in_order(m, run):
+        run.traits.add(Trait.LEANS)
+        (adds if is_alone(run) else tries("delete a"))(m, run)
+
+    assert project({"a": refused_in_order}).hunt("add").status == "survived"
+
+
+def test_a_file_that_a_mutant_keeps_from_loading_kills_at_once(project):
+    w = project({"t.py": lambda m, run: run.job.plan.probes or adds(m, run), "a": lambda m, run: m.add(0, 0)})
+    assert w.hunt("add").killed_by == "t.py" and (VAR, "*") not in w.log
 
 
 def test_a_test_that_seeds_itself_kills_alone(project):
@@ -316,6 +334,12 @@ def test_a_flaky_test_is_not_taken_for_one_that_shuns_probes(project, failing_ru
 
     validation = validate(project({"a": flaky}).runner, repeats=0)
     assert validation.dropped["t.py::a"].cause is Cause.FAILS and validation.unprobed is False
+
+
+def test_a_test_that_we_stopped_is_told_from_one_that_died(world):
+    w = world({"a": lambda m, run: run.end("crashed", limit="disk"), "b": lambda m, run: run.end("crashed")})
+    assert [drop.by_limit for drop in validate(w.runner).dropped.values()] == [True, False]
+    assert FLAKY.by_limit is False and dataclasses.replace(FLAKY, by_limit=True) == FLAKY
 
 
 def test_only_a_project_s_tests_may_shun_probes_and_a_clean_suite_pays_nothing(world, project):

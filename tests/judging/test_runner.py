@@ -123,6 +123,14 @@ def test_a_projects_mutant_replaces_its_file(world, native):
     assert (job.environment, job.settings, job.limits) == (runner.environment, runner.settings, runner.limits)
 
 
+def test_a_file_that_variants_replace_gets_no_bytecode(world):
+    w = world({"a": passes, "m.py::b": passes})
+    w.run = lambda job: Record(attachments=[job])
+    runner = dataclasses.replace(w.runner, subject=Subject({"m": "A = 1"}, {"m": "m.py"}))
+    [job] = runner.run({}, Plan()).attachments
+    assert [path.partition(".cpython")[0] for path in job.overlay] == ["./__pycache__/t"]
+
+
 def test_variants_are_compiled_in_the_background_and_a_broken_one_is_passed_over(world, monkeypatch):
     w, seen, finished = world({}), [], threading.Event()
 
@@ -134,7 +142,7 @@ def test_variants_are_compiled_in_the_background_and_a_broken_one_is_passed_over
 
     monkeypatch.setattr(type(w.runner), "code_of", code_of)
     w.runner.compile_ahead([SyntaxError, ValueError, "last"])
-    assert finished.wait(60) and seen == [(SyntaxError, True), (ValueError, True), ("last", True)]
+    assert finished.wait(10) and seen == [(SyntaxError, True), (ValueError, True), ("last", True)]
 
 
 def test_code_is_named_after_its_module(world):

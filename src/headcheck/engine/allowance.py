@@ -1,5 +1,6 @@
 """Learn what the unchanged code does and needs, and give each run its rules and caps from that."""
 
+import functools
 import os
 import shutil
 import threading
@@ -23,6 +24,7 @@ _CGROUPS = (
 )
 
 
+@functools.cache
 def available_cores() -> int:
     """How many cores this process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

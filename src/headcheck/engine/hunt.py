@@ -239,7 +239,7 @@ class Hunter:
             killer = self._search(variant, self._killers_nearby(site, tried=tests), None)
         if killer is None:
             return self._whole_suite(variant, site) if whole else None
-        return self._whole_suite(variant, site) if killer.leans else killer
+        return self._whole_suite(variant, site, proposed=killer) if killer.leans else killer
 
     def _worth_searching(self, tests: list[str], site: Site | None) -> list[str]:
         """All of the tests, or only the first few if the rest would be most of the whole suite's time."""
@@ -269,23 +269,26 @@ class Hunter:
             tests = tests[tests.index(failure.id) + 1 :] if len(lucky) < MAX_LUCKY_KILLS else []
         return next(iter(lucky), None)
 
-    def _whole_suite(self, variant: Variant, site: Site) -> Failure | None:
+    def _whole_suite(self, variant: Variant, site: Site, proposed: Failure | None = None) -> Failure | None:
         """Run the suite in its own order, and again whenever that shows a test to be flaky.
 
-        A test that fails after a refusal is left out, so that the others have their say.
+        A test that fails after a refusal is left out, so that the others have their say. The `proposed`
+        killer has been proven alone.
         """
         prover, refused = self._prover, frozenset[str]()
         for _ in range(self._max_retries):
             excluded, fork = self.validation.excluded, self._fork(variant, site)
             plan = Plan(exclude=excluded | refused, fork=fork)
             shortened = dataclasses.replace(plan, fork=fork and self._forks(excluded).before_first_use(site))
-            first = plan if refused else shortened
-            if not self.validation.valid or (failure := prover.failure(variant, first)) is None:
+            if not self.validation.valid or (failure := prover.failure(variant, shortened)) is None:
                 return None
+            if proposed and failure.id == proposed.id and not failure.refused:
+                return proposed
             # One test is a cheaper proof than the whole suite, and a cache can keep it for longer.
             is_test = failure.id in self.validation.tests
             alone = [failure.id] if is_test and (self._learn or failure.refused or refused) else []
-            if killer := self._search(variant, alone, fork):
+            killer = self._search(variant, alone, fork)
+            if killer and not (killer.leans and failure.refused):
                 return killer
             if failure.refused:
                 if not alone or len(refused) == MAX_REFUSED_TESTS:

@@ -82,22 +82,21 @@ class Prover:
             return None
         plan = plan if failure.forked else dataclasses.replace(plan, fork=None)
         rounds, timed_out = self.rounds, failure.outcome.status == "timeout"
-        timed = failure.outcome.timed  # so its control is new, and meets the load that it did
-        repeats = rounds if repeat or timed or self.untrusted or rounds > 1 else 0
+        # After a missed deadline the control is new too, so that it meets the same load.
+        is_strict = failure.outcome.timed or self.untrusted or rounds > 1
+        repeats = rounds if repeat or is_strict else 0
         steps = [REFERENCE] * rounds + [variant] * repeats
         if self.untrusted and not timed_out:  # a timeout needs its control's time first
             steps = self.shuffler.sample(steps, len(steps))
-        draws = frozenset[str]()
         certain = not repeat  # this very plan has been seen to fail
         for step in steps:
             if step is REFERENCE:
-                control = self._control(plan, fresh=timed or self.untrusted or rounds > 1)
+                control = self._control(plan, fresh=is_strict)
                 if control is None:
                     return None
                 if timed_out and self._extend(control, failure.id):
                     slow = self.failure(variant, plan)
                     return slow and self.prove(variant, plan, slow, repeat=False)
-                draws = frozenset().union(*(outcome.draws for outcome in control.outcomes))
                 continue
             again = self.failure(variant, plan)
             if again and again.forked != failure.forked:
@@ -112,14 +111,14 @@ class Prover:
                     if self._control(plan, fresh=True) is None:
                         break
                 return None
-            certain = True
-            failure = again if again.outcome.by_chance else failure
-        return self._weighed(variant, plan, failure, draws)
+            certain, failure = True, again
+        return self._weighed(variant, plan, failure)
 
-    def _weighed(self, variant: Variant, plan: Plan, failure: Failure, draws: frozenset[str]) -> Failure:
-        """A proven failure, with what it owes to order and to chance. `draws` are its control's."""
+    def _weighed(self, variant: Variant, plan: Plan, failure: Failure) -> Failure:
+        """A proven failure, with what it owes to order and to chance."""
         if (surveyed := self._validation.tests.get(failure.id)) is None:
             return failure
+        draws = frozenset().union(*(outcome.draws for outcome in self._controls[plan].outcomes))
         by_chance, leans = failure.outcome.by_chance, Trait.LEANS in surveyed.traits
         if plan.select is None:  # the test did not fail alone, where it would have been redrawn
             by_chance = not surveyed.traits.isdisjoint((Trait.RANDOM, Trait.DRAWN_EARLY))

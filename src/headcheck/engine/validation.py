@@ -37,7 +37,7 @@ def validate(
     validation = Validation()
     _survey(runner, validation, threads)
     if runner.environment.native:
-        _readmit_what_shuns_probes(runner, validation)
+        _readmit_what_shuns_probes(runner, validation, threads)
     if not validation.violation:
         _explain_failures(runner, validation)
         _name_unlucky_tests(runner, validation)
@@ -73,7 +73,7 @@ def _drop_for(outcome: Outcome, where: str = "the reference") -> Drop:
     if outcome.status == "skipped":
         return Drop(Cause.SKIPPED, f"skipped on {where}: {outcome.reason}")
     if outcome.status != "failed":
-        return Drop(Cause.UNFINISHED, f"{outcome.reason}, on {where}")
+        return Drop(Cause.UNFINISHED, f"{outcome.reason}, on {where}", by_limit=bool(outcome.limit))
     if not is_test(outcome.id) and outcome.id != SESSION_END:
         return Drop(Cause.UNLOADABLE, f"cannot be loaded: {outcome.reason}")
     return Drop(Cause.FAILS, f"fails on {where}: {outcome.reason}")
@@ -125,7 +125,7 @@ def _shunning_probes(runner: Runner, validation: Validation) -> set[str]:
     suspects = {test for test, drop in validation.dropped.items() if drop.cause in causes} - {SESSION_END}
     for probes in _PROBE_TRIALS:
         if not suspects:
-            break
+            return suspects
         plan = Plan(probes=probes, unprobed=True)
         if all(map(is_test, suspects)):
             plan = dataclasses.replace(
@@ -137,13 +137,13 @@ def _shunning_probes(runner: Runner, validation: Validation) -> set[str]:
     return suspects
 
 
-def _readmit_what_shuns_probes(runner: Runner, validation: Validation) -> None:
+def _readmit_what_shuns_probes(runner: Runner, validation: Validation, threads: int) -> None:
     """Survey again without probes, if they make something fail. Of that, what it reaches is not known."""
     if not (shunning := _shunning_probes(runner, validation)):
         return
     probed, validation.unprobed = validation.tests, True
     validation.dropped, validation.order = {}, []
-    _survey(runner, validation, 1)
+    _survey(runner, validation, threads)
     for test, outcome in validation.tests.items():
         blind = dataclasses.replace(outcome, traits=outcome.traits | {Trait.SHUNS_PROBES})
         validation.tests[test] = probed.get(test, blind)

@@ -32,6 +32,7 @@ class Drop:
 
     cause: Cause
     reason: str
+    by_limit: bool = field(default=False, compare=False)  # we stopped it
 
 
 FLAKY = Drop(Cause.FLAKY, "flaky: it passes and fails on the same code")

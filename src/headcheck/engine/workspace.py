@@ -166,9 +166,15 @@ class Workspace:
         return True
 
     def is_intact(self, tree: Tree) -> bool:
-        """Is the copy as it was laid out? An empty folder, such as pytest-benchmark leaves, is removed."""
+        """Is the copy as it was laid out? An empty folder, such as pytest-benchmark leaves, is removed.
+
+        git refreshes its index when it is only asked a question, so that does not count.
+        """
+        index = str(Path(".git", "index"))
         try:
-            wrong, missing = self._changes()
+            wrong, missing = (
+                [path for path in paths if not path.endswith(index)] for paths in self._changes()
+            )
             for added in reversed(wrong):
                 Path(added).rmdir()
         except OSError:

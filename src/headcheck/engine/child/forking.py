@@ -9,7 +9,7 @@ import socket
 from pathlib import Path
 
 from headcheck.engine.orders import NEW_PARENT, RUN
-from headcheck.sandbox.processes import adopt_orphans, kill_children
+from headcheck.sandbox.processes import adopt_orphans, has_children, kill_children
 
 _MADV_COLLAPSE = 25  # Linux 6.1 and later; elsewhere the call fails and nothing changes
 
@@ -88,9 +88,11 @@ def _supervise(pid: int, channel: int, wakeup: int) -> None:
                 break  # told to kill, or the judge is gone
             os.read(wakeup, 4096)
     finally:
+        # Even if it has ended: by this call the supervisor learns whether the run's last one was interrupted.
         os.kill(pid, signal.SIGKILL)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        kill_children()
+        if has_children():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+            kill_children()
     os.write(channel, b"exit %d\n" % status)

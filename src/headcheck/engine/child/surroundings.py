@@ -13,7 +13,7 @@ from typing import Any
 
 import hypothesis.configuration
 
-from headcheck.engine.child import subprocesses
+from headcheck.engine.child import plugins, subprocesses
 from headcheck.engine.model import Subject, Suite
 from headcheck.engine.workspace import Workspace
 from headcheck.support.trees import remove_tree
@@ -35,6 +35,7 @@ def enter(space: Workspace, suite: Suite, subject: Subject, native: bool) -> Non
     hypothesis.configuration.set_hypothesis_home_dir(space.temp)
     roots = [space.root / path for path in suite.import_roots]
     if native:
+        plugins.forget_holders_of(subject.paths)
         _redirect_subprocesses(space, subject, roots)
     else:
         os.environ["HOME"] = str(space.temp)

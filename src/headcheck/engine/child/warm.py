@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from headcheck.engine.child import forking, hypothesis_internals, observing, pytest_internals
+from headcheck.engine.child import forking, hypothesis_internals, observing, plugins, pytest_internals
 from headcheck.engine.child.arguments import pytest_arguments
 from headcheck.engine.model import Environment, Plan, Suite
 from headcheck.support.trees import remove_tree
@@ -89,6 +89,8 @@ def warm(environment: Environment, folder: Path) -> pytest_internals.EarlySessio
     """
     gc.disable()  # importing makes a great many objects, and little garbage
     preload(environment)
+    if environment.native and not os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD"):
+        plugins.import_installed()
     (folder / "tmp").mkdir(parents=True)
     (folder / "pytest.ini").touch()
     (folder / "test_rehearsal.py").write_text(_REHEARSAL)
@@ -96,7 +98,9 @@ def warm(environment: Environment, folder: Path) -> pytest_internals.EarlySessio
     os.chdir(folder)
     suite = Suite({}, ("test_rehearsal.py",))
     arguments = pytest_arguments(suite, Plan(), folder, folder / "tmp", environment.native)
-    pytest.main(arguments)
+    # A plugin may keep state from one configuration to the next, so a project's are only imported.
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    pytest.main([*arguments, "-p", "_hypothesis_pytestplugin"] if environment.native else arguments)
     early = None if environment.native else pytest_internals.EarlySession(arguments)
     os.chdir(folder.parent)
     sys.path[:] = path

@@ -5,6 +5,7 @@ The plain run loads this module as a plugin, to tell which tests passed.
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
@@ -56,8 +57,12 @@ def _passing_in_place(runner: Runner, validation: Validation, targets: Collectio
 
 def blame_the_workspace(runner: Runner, validation: Validation, skips_too: bool) -> None:
     """Give the cause OURS to each test or file that is left out, though plain pytest passes it."""
-    causes = {Cause.FAILS, Cause.UNLOADABLE, Cause.SKIPPED} if skips_too else {Cause.FAILS, Cause.UNLOADABLE}
-    suspects = {test for test, drop in validation.dropped.items() if drop.cause in causes}
+    causes = {Cause.FAILS, Cause.UNLOADABLE, Cause.UNFINISHED}
+    if skips_too:
+        causes.add(Cause.SKIPPED)
+    suspects = {
+        test for test, drop in validation.dropped.items() if drop.cause in causes and not drop.by_limit
+    }
 
     def among(passed: set[str]) -> set[str]:
         def passes(place: str) -> bool:
@@ -78,5 +83,5 @@ def blame_the_workspace(runner: Runner, validation: Validation, skips_too: bool)
         outcomes = runner.sweep(REFERENCE, Plan(exclude=others)).outcomes
         suspects &= {outcome.id for outcome in outcomes if outcome.status != "passed"}
     for test in sorted(suspects):
-        reason = validation.dropped[test].reason.replace(" on the reference", "", 1)
+        reason = re.sub(",? on the reference", "", validation.dropped[test].reason, count=1)
         validation.drop(test, Drop(Cause.OURS, f"{_OURS} {reason.replace('skipped', 'is skipped', 1)}"))
