@@ -5,7 +5,7 @@ import errno
 import pytest
 
 from headcheck import sandbox
-from headcheck.sandbox.advice import advice
+from headcheck.sandbox import advice
 
 # A ruleset without the later rights is enforced as the first version enforces it.
 FIRST_VERSION = """

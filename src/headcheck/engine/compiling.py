@@ -28,14 +28,19 @@ def quiet_compile(source: str | ast.Module, filename: str) -> CodeType:
         return compile(source, filename, "exec", dont_inherit=True, optimize=0)
 
 
-def marshal_tree(name: str, tree: ast.Module, opaque: bool) -> bytes:
-    """Compile and marshal a module. `opaque` code has no docstrings or line numbers to tell variants by."""
-    for node in ast.walk(tree) if opaque else ():
+def _make_opaque(tree: ast.Module) -> None:
+    for node in ast.walk(tree):
         if hasattr(node, "lineno"):
             vars(node).update(lineno=1, end_lineno=1, col_offset=0, end_col_offset=0)
         if isinstance(node, _DOCUMENTED) and ast.get_docstring(node) is not None:
             # Nothing may come before a module's __future__ import.
             node.body[:1] = [] if isinstance(node, ast.Module) else [ast.Pass(lineno=1, col_offset=0)]
+
+
+def marshal_tree(name: str, tree: ast.Module, opaque: bool) -> bytes:
+    """Compile and marshal a module. `opaque` code has no docstrings or line numbers to tell variants by."""
+    if opaque:
+        _make_opaque(tree)
     return marshal.dumps(quiet_compile(tree, f"<{name}>"))
 
 

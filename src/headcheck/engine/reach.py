@@ -1,4 +1,4 @@
-"""Probes that record which statements a test runs, and the probes that stand before a mutant's change."""
+"""Probes that record which statements a test runs, and so which mutants it reaches."""
 
 import ast
 import functools
@@ -106,7 +106,8 @@ def _header(statement: ast.stmt) -> str:
     """A statement without the blocks inside it."""
     parts: list[object] = [type(statement), len(list(_blocks(statement)))]
     for name, value in ast.iter_fields(statement):
-        for item in value if isinstance(value, list) else [value]:
+        items = value if isinstance(value, list) else [value]
+        for item in items:
             if isinstance(item, ast.ExceptHandler):
                 parts += [item.name, item.type and ast.dump(item.type)]
             elif isinstance(item, ast.match_case):
@@ -191,10 +192,10 @@ class ProbedModule:
         return {number for number in firsts if number is not None}
 
     def within(self, function: Function, edits: list[Edit]) -> set[int] | None:
-        """The probes before these edits of one function, or None if running it is not all that matters."""
+        """The probes that a run passes on its way to these edits. None if they are felt without that."""
         start, end = self.span(function)
         moved = tuple(Edit(edit.start - start, edit.end - start, edit.text) for edit in edits)
-        holder, text = "if 1:\n" * bool(function.col_offset), self.source[start:end]
+        holder, text = "if 1:\n" if function.col_offset else "", self.source[start:end]
         texts = holder + text, holder + Mutant("", "", moved).apply(text)
         try:
             (old, old_scopes), (new, new_scopes) = map(_parsed_with_scopes, texts)

@@ -36,6 +36,7 @@ Variant: TypeAlias = Mapping[str, str]  # the sources that differ from the refer
 REFERENCE: Variant = {}
 # After this many tests have run out of time, the rest get a quarter of it.
 HANGS_AT_FULL_TIME = 2
+RESTART_SECONDS = 0.25  # what a sweep is charged for each test that fails
 MAX_SECOND_TRIES = 3  # of a run whose result may not be its own doing
 
 
@@ -194,10 +195,9 @@ class Runner:
             if next(restarts) > len(whole.collected) + len(self.suite.files):
                 break  # the suite makes up new tests in every run
             plan = dataclasses.replace(plan, exclude=plan.exclude | seen)
-            if (
-                sum(outcome.seconds + 0.25 * outcome.bad for outcome in whole.outcomes)
-                >= limits.suite_seconds
-            ):
+            failures = [outcome for outcome in whole.outcomes if outcome.bad]
+            spent = sum(outcome.seconds for outcome in whole.outcomes) + RESTART_SECONDS * len(failures)
+            if spent >= limits.suite_seconds:
                 reason = f"not run: the suite's {limits.suite_seconds:g} s had run out"
                 whole.outcomes += [
                     Outcome(test, "timeout", reason) for test in whole.collected if test not in seen

@@ -98,9 +98,11 @@ class Swaps:
     def _compile(self, name: str, old: Function, owner: str, text: str, probed: bool) -> Swap | None:
         module, line = self._probes.modules[name], min(part.lineno for part in (old, *old.decorator_list))
         # The class gives private names their prefix, and `super()` its cell.
-        holder = f"class {owner}:\n" if owner else "if 1:\n" * bool(old.col_offset)
+        holder = f"class {owner}:\n" if owner else "if 1:\n"
+        if not old.col_offset:
+            holder = ""
         try:
-            tree = parse("\n" * (line - 1 - bool(holder)) + holder + text)
+            tree = parse("\n" * (line - 1 - holder.count("\n")) + holder + text)
             statements = vars(tree.body[0])["body"] if holder and len(tree.body) == 1 else tree.body
             if len(statements) != 1 or not isinstance(statements[0], Function):
                 return None

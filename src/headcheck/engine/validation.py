@@ -159,12 +159,9 @@ def _failing_tests(validation: Validation) -> list[str]:
 
 def _explain_failures(runner: Runner, validation: Validation) -> None:
     """Run what failed once more, with the values in its assertions shown."""
-    failed = tuple(_failing_tests(validation))
-    for outcome in (
-        runner.sweep(REFERENCE, Plan(failed, explain=True, unprobed=validation.unprobed)).outcomes
-        if failed
-        else ()
-    ):
+    if not (failed := tuple(_failing_tests(validation))):
+        return
+    for outcome in runner.sweep(REFERENCE, Plan(failed, explain=True, unprobed=validation.unprobed)).outcomes:
         if outcome.status == "failed" and outcome.id in failed:
             validation.drop(outcome.id, _drop_for(outcome))
 

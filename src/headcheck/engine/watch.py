@@ -83,7 +83,9 @@ class Meter:
 def _files_under(path: str) -> Iterator[os.stat_result]:
     with contextlib.suppress(OSError):
         yield os.lstat(path)
-    for folder, _, names in () if Path(path).is_symlink() else os.walk(path):
+    if Path(path).is_symlink():
+        return
+    for folder, _, names in os.walk(path):
         for name in names:
             with contextlib.suppress(OSError):
                 yield Path(folder, name).lstat()

@@ -14,7 +14,7 @@ from headcheck.gate.judging.checkout import blame_the_workspace
 from headcheck.gate.judging.lists import Lists
 from headcheck.gate.judging.matrix import find_killers
 from headcheck.gate.judging.skipped import SkippedTests
-from headcheck.gate.judging.timing import Forecast, seconds_per_mutant
+from headcheck.gate.judging.timing import EstimatingProgress, seconds_per_mutant
 from headcheck.gate.judging.untested import untested_lines
 from headcheck.gate.judging.verdicts import Verdicts
 from headcheck.gate.project.target import Target
@@ -40,7 +40,7 @@ def _test_entries(validation: Validation) -> list[TestEntry]:
     return list(map(entry, ids))
 
 
-class Run:
+class GateRun:
     """The stages of one run. `report` gives what is known so far, also after a stage was cut short."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Run:
         progress: Progress,
     ) -> None:
         self._target, self._planned, self._selection, self._lists = target, planned, selection, lists
-        self._progress = Forecast(progress)
+        self._progress = EstimatingProgress(progress)
         self.mutants = select(planned, selection)
         self._changes = since.Changes(target.root, selection.since) if selection.since else None
         self._lines = {

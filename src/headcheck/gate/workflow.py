@@ -23,7 +23,7 @@ from headcheck.gate.project.target import Target, limits_for, project
 from headcheck.gate.reporting.report import Entry, Gate, Report, read_report, unloadable
 from headcheck.gate.reporting.summary import interruption
 from headcheck.gate.request import Request
-from headcheck.gate.run import Run
+from headcheck.gate.run import GateRun
 from headcheck.gate.settings import Config, read_config
 from headcheck.gate.writing.run import Writer
 from headcheck.support.errors import HarnessError, UsageError
@@ -86,7 +86,7 @@ def list_mutants(request: Request) -> list[Entry]:
     return [mutant.entry() for mutant in select(planned, Selection.of(request, target.config))]
 
 
-def _carry_out(run: Run, request: Request, rule: Gate, writer: Writer | None) -> None:
+def _carry_out(run: GateRun, request: Request, rule: Gate, writer: Writer | None) -> None:
     """Go through the stages that the request asks for."""
     tests = run.validate(request.update_baseline)
     if request.update_baseline and (broken := unloadable({"gate": rule, "tests": tests})):
@@ -138,7 +138,7 @@ def run_gate(request: Request, progress: Progress) -> Report:
         if not planned and not request.since:
             raise UsageError(f"{', '.join(list(target.mutated.values())[:5])}: there is no code to mutate")
         lists = lists.following_renames(generated)
-        run = Run(target, planned, selection, lists, executor, cache, progress)
+        run = GateRun(target, planned, selection, lists, executor, cache, progress)
         try:
             with until(deadline, executor):
                 _carry_out(run, request, rule, writer)

@@ -55,6 +55,11 @@ def _path(name: Any, folder: int | None = None) -> str:
     return str(Path(start, fsdecode(name)))
 
 
+def words_of(command: Any) -> list[str]:
+    """The command of an audit event, which is one line or a list of words."""
+    return list(map(fsdecode, command)) if isinstance(command, list | tuple) else [fsdecode(command)]
+
+
 class PythonGuard:
     """Refuses, with a PermissionError, what the monitor does not allow."""
 
@@ -138,7 +143,7 @@ class PythonGuard:
 
     def _may_start(self, command: Any) -> bool:
         """What a program does is not seen, so it is known by its name and the outside paths given it."""
-        words = list(map(fsdecode, command if isinstance(command, list | tuple) else [command]))
+        words = words_of(command)
         is_ours = shutil.which(words[0]) == sys.executable and not {"-I", "-E", "-S"} & set(words)
         if (is_ours and self._guards_children) or words[0].endswith(("ldconfig", "uname")):
             return True

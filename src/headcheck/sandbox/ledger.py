@@ -138,7 +138,8 @@ class Ledger:
 def _copy(real: Path, saved: Path) -> None:
     """Raises OSError if it is too large, or neither a file, a link nor a folder."""
     is_folder = real.is_dir() and not real.is_symlink()
-    sizes = itertools.accumulate(file.lstat().st_size for file in (walk(real, bool) if is_folder else [real]))
+    files = walk(real, bool) if is_folder else [real]
+    sizes = itertools.accumulate(file.lstat().st_size for file in files)
     if any(size > MAX_FILE_BYTES for size in sizes) or not (is_folder or real.is_file() or real.is_symlink()):
         raise OSError(f"{real} is not copied")
     part = saved.with_name("part")  # the run may be ended meanwhile

@@ -53,7 +53,7 @@ def _group(pid: int) -> int | None:
 
 
 @dataclass
-class Run:
+class ContainedRun:
     """One contained process group, named by its leader."""
 
     leader: int
@@ -83,7 +83,9 @@ class Run:
         if target in (0, -self.leader):
             return 0
         group = _group(target) if target > 0 else -1
-        return 0 if group == self.leader else errno.ESRCH if group is None else errno.EPERM
+        if group is None:
+            return errno.ESRCH
+        return 0 if group == self.leader else errno.EPERM
 
     def over_quota(self) -> bool:
         members = self.members()
@@ -133,7 +135,7 @@ def _unnamed_bytes(members: list[int]) -> int:
     return sum(sizes.values())
 
 
-def _answer(listener: int, run: Run, starts: list[int]) -> None:
+def _answer(listener: int, run: ContainedRun, starts: list[int]) -> None:
     question = bytearray(QUESTION.size)
     with suppress(OSError):  # the caller was killed or interrupted meanwhile
         fcntl.ioctl(listener, RECEIVE, question)
@@ -145,7 +147,7 @@ def _answer(listener: int, run: Run, starts: list[int]) -> None:
         fcntl.ioctl(listener, SEND, bytearray(struct.pack("QqiI", key, 0, -error, 0 if error else CONTINUE)))
 
 
-def _admit(inbox: socket.socket) -> dict[int, Run]:
+def _admit(inbox: socket.socket) -> dict[int, ContainedRun]:
     """The next run, by its listener. The kernel vouches for the sender's ids."""
     message, extras, _, _ = inbox.recvmsg(8192, 1024)
     parts = {kind: data for _, kind, data in extras}
@@ -153,7 +155,7 @@ def _admit(inbox: socket.socket) -> dict[int, Run]:
     listeners = [number for (number,) in struct.iter_unpack("i", parts.get(socket.SCM_RIGHTS, b""))]
     if uid == os.getuid() and len(listeners) == 1 and len(message) > _QUOTAS.size:
         tasks, memory, disk = _QUOTAS.unpack_from(message)
-        return {listeners[0]: Run(pid, tasks, memory, disk, message[_QUOTAS.size :])}
+        return {listeners[0]: ContainedRun(pid, tasks, memory, disk, message[_QUOTAS.size :])}
     for listener in listeners:
         os.close(listener)
     return {}
@@ -161,7 +163,7 @@ def _admit(inbox: socket.socket) -> dict[int, Run]:
 
 def serve(inbox: socket.socket, owner: int, starts: list[int]) -> None:
     """Answer the runs' questions and sample their quotas, until the process `owner` ends."""
-    runs: dict[int, Run] = {}
+    runs: dict[int, ContainedRun] = {}
     waiting = select.poll()
     waiting.register(inbox, select.POLLIN)
     sampled = time.monotonic()

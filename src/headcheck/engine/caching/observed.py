@@ -41,8 +41,9 @@ class Log:
 
     def add(self, variant: Variant, plan: Plan, evidence: Evidence) -> None:
         own = frozenset(map(sys.intern, evidence.dependencies - self.understood))
+        keys = [_identity(variant)] if variant else plan.select or [None]
         with self._lock:
-            for key in (_identity(variant),) if variant else plan.select or (None,):
+            for key in keys:
                 self._evidence[key] |= dataclasses.replace(evidence, dependencies=own)
 
     def of(self, variant: Variant, killer: str | None = None) -> Evidence:

@@ -57,10 +57,12 @@ def _evaluated(node: ast.AST) -> Iterator[ast.AST]:
     pending = [node]
     while pending:
         yield (part := pending.pop())
-        body = (
-            part.body if isinstance(part, Function) else [part.body] if isinstance(part, ast.Lambda) else []
-        )
-        pending += [child for child in ast.iter_child_nodes(part) if child not in body]
+        children = list(ast.iter_child_nodes(part))
+        if isinstance(part, Function):
+            children = [child for child in children if child not in part.body]
+        elif isinstance(part, ast.Lambda):
+            children.remove(part.body)
+        pending += children
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class Outline:
                 yield from ((a.asname or a.name, f"{node.module}.{a.name}") for a in node.names)
             elif isinstance(node, Function):
                 lazy = any("composite" in mentions(decorator) for decorator in node.decorator_list)
-                yield node.name, "hypothesis.strategies.composite" * lazy
+                yield node.name, "hypothesis.strategies.composite" if lazy else ""
             elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
                 yield node.id, ""
 

@@ -8,16 +8,16 @@ import re
 import stat
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from headcheck.engine.cache import digest
 from headcheck.engine.caching.dependencies import Kind, split
 from headcheck.engine.caching.outline import Outline, mentions
-from headcheck.engine.caching.units import unit_digests
 from headcheck.engine.compiling import parse
 from headcheck.engine.launch import variables
+from headcheck.engine.reach import Function, units
 from headcheck.engine.runner import Runner
 from headcheck.support.trees import is_installed, is_under
 
@@ -49,6 +49,25 @@ def _edits_since_installation(package: Path) -> list[tuple[str, int]]:
         return sorted((file, changed) for file, changed in times if changed > since)
     except OSError:
         return []
+
+
+def unit_digests(modules: Mapping[str, str]) -> dict[str, str]:
+    """A digest for each of `reach.units`: a function's text, or all of a module but its functions' bodies."""
+    digests = {}
+    for module, source in modules.items():
+        lines = source.split("\n")
+        for name, node in list(units(module, parse(source))):
+            if isinstance(node, Function):
+                digests[name] = digest(lines[node.lineno - 1 : node.end_lineno])
+                # Without being run, a function shows its signature, its docstring and whether it yields.
+                yields = any(isinstance(part, ast.Yield | ast.YieldFrom) for part in ast.walk(node))
+                node.body = [ast.Expr(ast.Constant(f"{yields} {ast.get_docstring(node, clean=False)}"))]
+                continue
+            try:
+                digests[name] = digest(ast.dump(node))
+            except RecursionError:
+                digests[name] = digest(source)
+    return digests
 
 
 class Stamps:
@@ -124,8 +143,10 @@ class Stamps:
                 return outline.effects()
             case _ if outside:
                 return self._on_disk(Path(name), kind is not Kind.EXISTENCE)
+            case Kind.EXISTENCE if name in self._suite.files:
+                return "file"
             case Kind.EXISTENCE:
-                return "file" if name in self._suite.files else "folder" if name in self._folders else None
+                return "folder" if name in self._folders else None
         return self._content(name)
 
     @cached_property

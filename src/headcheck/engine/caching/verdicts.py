@@ -57,7 +57,8 @@ class StoredVerdicts:
         validation, files = self._validation, self._runner.suite.files
         for killer in dict.fromkeys(value["killed_by"] for value in self._journal.values(mutant.id)):
             counts = killer in validation.tests and not is_within(killer, validation.dropped)
-            for by_test in (True, False) if counts else (False,):
+            keys = (True, False) if counts else (False,)
+            for by_test in keys:
                 stored = self._get(mutant.id, mutant, self._terms(mutant, killer, terms), by_test)
                 if (
                     stored

@@ -5,20 +5,73 @@ and libraries use it as before. A call that the implementation makes never retur
 """
 
 import ast
+import builtins
 import contextlib
 import functools
 import importlib.abc
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from pkgutil import resolve_name
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from headcheck.engine.child import banned_names
 from headcheck.engine.child.reasons import Area
+
+_TORCH_SPELLINGS = ("torch", "torch.Tensor", "torch.nn.functional", "torch.special", "torch.linalg")
+_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+
+
+def is_written_in_c(kind: type) -> bool:
+    """Whether a class cannot be patched."""
+    return bool(kind.__flags__ & _IMMUTABLE)
+
+
+def whole_name(name: str) -> str:
+    """`whole_name("sorted")` is "builtins.sorted"."""
+    return f"builtins.{name}" if name in vars(builtins) else name
+
+
+def spellings(name: str) -> Iterator[tuple[object, str]]:
+    """The owner and attribute of a name, and of torch's other names for the same operation.
+
+    So `torch.softmax` stands for `x.softmax`, `F.softmax` and `nn.Softmax` too.
+    """
+    owner, _, last = name.rpartition(".")
+    yield resolve_name(owner), last
+    if owner in _TORCH_SPELLINGS and last.islower():
+        yield from ((other, last) for other in map(resolve_name, _TORCH_SPELLINGS) if hasattr(other, last))
+        plain, layers = last.replace("_", ""), resolve_name("torch.nn")
+        yield from (
+            (layers, n) for n in dir(layers) if n[0].isupper() and n.lower() in (plain, f"{plain}loss")
+        )
+
+
+def public_modules(package: str) -> Iterator[ModuleType]:
+    """The package, and those of its public modules that have been imported."""
+    for name, module in list(sys.modules.items()):
+        inside = f"{name}.".startswith(f"{package}.") and "._" not in name.removeprefix(package)
+        if inside and isinstance(module, ModuleType):
+            yield module
+
+
+def members(module: ModuleType, package: str) -> Iterator[str]:
+    """What a ban of `package` covers of one of its modules: the functions and classes that are its own.
+
+    Exceptions and classes written in C, such as `numpy.float64`, are left, as code must be able to name them.
+    """
+    library = package.partition(".")[0]
+    for attribute, value in list(vars(module).items()):
+        if attribute.startswith("_") or not callable(value):
+            continue
+        home = str(getattr(value, "__module__", None) or package).lstrip("_")
+        own = home.startswith((package, f"{library}._")) or (inspect.isbuiltin(value) and home == library)
+        if own and not (
+            isinstance(value, type) and (issubclass(value, BaseException) or is_written_in_c(value))
+        ):
+            yield attribute
 
 
 class BannedCallError(BaseException):
@@ -64,10 +117,10 @@ class Ban(importlib.abc.MetaPathFinder):
         self._libraries = {name.partition(".")[0] for name in names}
         for name in names:
             try:
-                if isinstance(resolve_name(whole := banned_names.whole_name(name)), ModuleType):
+                if isinstance(resolve_name(whole := whole_name(name)), ModuleType):
                     self._packages.append(name)
                     continue
-                for owner, attribute in banned_names.spellings(whole):
+                for owner, attribute in spellings(whole):
                     self._watch(owner, attribute, name)
             except (ImportError, AttributeError, ValueError, TypeError) as error:
                 raise LookupError(f"imports.banned: {name} cannot be watched: {error}") from None
@@ -77,12 +130,12 @@ class Ban(importlib.abc.MetaPathFinder):
     def _cover_libraries(self) -> None:
         """Watch what has been imported of the banned packages, and replace the libraries' own aliases."""
         for package in self._packages:
-            for module in [m for m in banned_names.public_modules(package) if m not in self._covered]:
+            for module in [m for m in public_modules(package) if m not in self._covered]:
                 self._covered.add(module)
-                for attribute in banned_names.members(module, package):
+                for attribute in members(module, package):
                     with contextlib.suppress(AttributeError, TypeError):  # a class that refuses to be patched
                         self._watch(module, attribute, f"{module.__name__}.{attribute}")
-        for scope in (vars(m) for library in self._libraries for m in banned_names.public_modules(library)):
+        for scope in (vars(m) for library in self._libraries for m in public_modules(library)):
             scope.update({key: self._swaps[id(v)][1] for key, v in scope.items() if id(v) in self._swaps})
 
     def _watch(self, owner: object, attribute: str, name: str) -> None:
@@ -91,7 +144,7 @@ class Ban(importlib.abc.MetaPathFinder):
             return
         if not callable(original):
             raise TypeError("it is neither a function, a class nor a module")
-        if isinstance(original, type) and not banned_names.is_written_in_c(original):
+        if isinstance(original, type) and not is_written_in_c(original):
             self._watch_class(original, name)
             return
         watched = (

@@ -18,9 +18,10 @@ MAX_COMPARED = 100  # items of a list, dict or set
 
 def _summary(value: Any) -> object:
     """What changes when a variable is rebound, or its container is changed."""
-    if type(value) in (list, set, dict) and len(value) <= MAX_COMPARED:
-        return [id(item) for item in (value.values() if type(value) is dict else value)]
-    return len(value) if type(value) in (list, set, dict) else id(value)
+    if type(value) not in (list, set, dict):
+        return id(value)
+    items = value.values() if type(value) is dict else value
+    return list(map(id, items)) if len(value) <= MAX_COMPARED else len(value)
 
 
 class SharedState:

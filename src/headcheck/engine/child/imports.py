@@ -101,7 +101,7 @@ def restrict(
     def is_forbidden(name: str) -> bool:
         return name.startswith("headcheck.") and name not in allowed
 
-    class Gate(importlib.abc.MetaPathFinder):
+    class ImportGuard(importlib.abc.MetaPathFinder):
         def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
             if is_forbidden(name) and ((line := _student_line(student)) or always) and exists(name, path):
                 rule = f"of headcheck, only {' and '.join(guard.importable) or 'nothing'} may be imported"
@@ -110,7 +110,7 @@ def restrict(
 
     def exists(name: str, path: Sequence[str] | None) -> bool:
         """A mistyped block, `from headcheck.impl import Pcg32`, is looked for as a module too."""
-        finders = [finder for finder in sys.meta_path if not isinstance(finder, Gate)]
+        finders = [finder for finder in sys.meta_path if not isinstance(finder, ImportGuard)]
         return any(finder.find_spec(name, path) for finder in finders)
 
     def refuse_hidden(event: str, arguments: tuple[Any, ...]) -> None:
@@ -132,7 +132,7 @@ def restrict(
 
     if guard.allowed is not None:
         _allow_only(guard.allowed, own, student, emit)
-    sys.meta_path.insert(0, Gate())
+    sys.meta_path.insert(0, ImportGuard())
     sys.addaudithook(refuse_hidden)
     hide_modules()
     return hide_modules

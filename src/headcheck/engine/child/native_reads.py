@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from headcheck.sandbox.borrowing import MAX_ENTRIES, entries_of
 from headcheck.support.trees import is_inside, is_installed
 
 _IN_OPEN, _IN_Q_OVERFLOW = 0x20, 0x4000
@@ -18,14 +19,16 @@ def _watched(top: str, root: str) -> list[str]:
     """The folders under `top`, and what the links under `root` lead to outside it."""
     found, linked = [top], 0
     for folder in found:
-        for entry in os.scandir(folder) if Path(folder).is_dir() and os.access(folder, os.R_OK) else ():
+        for entry in entries_of(Path(folder), MAX_ENTRIES) or ():
             if not (entry.is_dir() or entry.is_symlink()) or entry.name in ("__pycache__", ".git"):
                 continue
-            if is_inside(os.path.realpath(entry.path), top):
-                found += [] if entry.is_symlink() else [entry.path]
-            elif is_inside(folder, root) and linked < MAX_LINKED and os.access(entry.path, os.R_OK):
+            if is_inside(os.path.realpath(entry), top):
+                if not entry.is_symlink():
+                    found.append(str(entry))
+            elif is_inside(folder, root) and linked < MAX_LINKED and not is_installed(entry):
+                if os.access(entry, os.R_OK):
+                    found.append(str(entry))
                 linked += 1
-                found += [] if is_installed(Path(entry.path)) else [entry.path]
     return found
 
 

@@ -205,8 +205,10 @@ class Observer:
     def after_test(self) -> None:
         """Note the files that were opened since the last call, and not by Python."""
         opened, self._opened = self._opened, set()
+        if self._watch is None:
+            return
         try:
-            for path in self._watch.take() if self._watch else ():
+            for path in self._watch.take():
                 if (name := self._name(path)) and name not in opened and not name.endswith(".py"):
                     self._found.add(Kind.NATIVE.of(name))
         except OSError:

@@ -1,8 +1,10 @@
 """Describe an exception in one line that says what went wrong, and where in the user's files."""
 
 import doctest
+import errno
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 import traceback
@@ -16,6 +18,7 @@ from headcheck.engine.child.pytest_internals import first_doctest_failure
 from headcheck.engine.model import FLAGS
 from headcheck.sandbox import refusals
 
+NEARLY_FULL = 16 * 2**20
 MAX_REASON, MAX_DETAIL, MAX_CHAIN = 400, 20_000, 20
 _DEADLINES = (hypothesis.errors.DeadlineExceeded, TimeoutError, subprocess.TimeoutExpired)
 # Addresses differ from run to run, and pytest's own options mean nothing here.
@@ -42,6 +45,30 @@ def innermost(error: BaseException) -> BaseException:
             error = error.__cause__
         else:
             return error
+
+
+def may_be_a_full_disk(error: BaseException, root: Path) -> bool:
+    """Does the error, or one behind it, say that the disk is full, or could it mean that on this disk?
+
+    A library in C reports a failed write as it likes. The judge also looks at the disk before it agrees.
+    """
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and not any(link is seen for seen in chain):
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    if any(isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT) for link in chain):
+        return True
+    from_a_library = type(error).__module__.partition(".")[0] not in ("builtins", "_pytest", "doctest")
+    vague = (
+        from_a_library
+        or type(error) is RuntimeError
+        or isinstance(error, OSError | subprocess.SubprocessError)
+    )
+    try:
+        return vague and shutil.disk_usage(root).free < NEARLY_FULL
+    except OSError:
+        return False
 
 
 def may_be_ours(error: BaseException) -> bool:

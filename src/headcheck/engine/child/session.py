@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from headcheck.engine.child import compared, hypothesis_internals, reasons, storage
+from headcheck.engine.child import compared, hypothesis_internals, reasons
 from headcheck.engine.child.draws import Drawn, Draws, SharedState
 from headcheck.engine.child.emitting import Emit
 from headcheck.engine.child.seeding import Generators
@@ -70,7 +70,7 @@ class Session:
 
     def note_disk(self, error: BaseException) -> None:
         """Tell the judge if this error may be the disk's fault."""
-        if storage.may_be_a_full_disk(error, self._root):
+        if reasons.may_be_a_full_disk(error, self._root):
             self._emit("no-space")
 
     def close(self, ending: int | BaseException) -> None:
@@ -235,8 +235,9 @@ class Session:
             done = len(prefix)
             if not self.wait_as_parent(clean, done > 0):
                 self.wait_as_parent = None
-        for outcome in self._uncollected if self._plan.select is None else ():
-            self._emit("outcome", **outcome)
+        if self._plan.select is None:
+            for outcome in self._uncollected:
+                self._emit("outcome", **outcome)
         return done
 
     def _run_all(self, items: list[pytest.Item], start: int, end: int) -> bool:

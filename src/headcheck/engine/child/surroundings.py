@@ -16,6 +16,7 @@ import hypothesis.configuration
 from headcheck.engine.child import plugins, subprocesses
 from headcheck.engine.model import Subject, Suite
 from headcheck.engine.workspace import Workspace
+from headcheck.sandbox.hooks import words_of
 from headcheck.support.trees import remove_tree
 
 _SOURCE = Path(subprocesses.__file__).read_text("utf-8")
@@ -75,7 +76,7 @@ def may_bypass(command: Any, environment: Mapping[Any, Any] | None) -> bool:
     """Might this command import the installed project, in spite of the redirection?"""
     if not _redirections:
         return False
-    words = [os.fsdecode(word) for word in (command if isinstance(command, list | tuple) else [command])]
+    words = words_of(command)
     covered = _redirections[0].covers(os.environ if environment is None else environment)
     line = " ".join([_first_line(words[0]), *words])
     # Another Python may have the project installed, even if this one has not.

@@ -132,9 +132,11 @@ class LiveCode:
         return all(self._replace(code, after[at] if alike else None) for at, code in enumerate(before))
 
     def _set_defaults(self, old: CodeType, defaults: Mapping[int | str, object]) -> bool:
-        if defaults and id(old) in self._defaults_read:
+        if not defaults:
+            return True
+        if id(old) in self._defaults_read:
             return False
-        for function in self._functions[id(old)] if defaults else ():
+        for function in self._functions[id(old)]:
             positional, named = function.__defaults__ or (), function.__kwdefaults__ or {}
             function.__defaults__ = tuple(defaults.get(*pair) for pair in enumerate(positional)) or None
             function.__kwdefaults__ = {name: defaults.get(name, was) for name, was in named.items()} or None

@@ -35,14 +35,17 @@ def seconds_per_mutant(
     for mutant in mutants[:: len(mutants) // SAMPLE + 1]:
         site = runner.probes.site(mutant.mutant)
         times = [validation.tests[test].seconds for test in validation.reaching(site)]
-        runs = bool(times) or not site.certain
-        least.append(runs * (START_SECONDS + sum(times[:1])))
-        most.append(runs * (start + sum(times) + (0 if quick and site.certain else start + suite)))
+        if site.certain and not times:  # it needs no run
+            least.append(0.0)
+            most.append(0.0)
+            continue
+        least.append(START_SECONDS + sum(times[:1]))
+        most.append(start + sum(times) + (0 if quick and site.certain else start + suite))
     slots = runner.executor.slots
     return statistics.fmean(least or [0]) / slots, statistics.fmean(most or [0]) / slots
 
 
-class Forecast(Progress):
+class EstimatingProgress(Progress):
     """Passes progress on, and adds an estimate to the title of each stage while `per_step` is set."""
 
     def __init__(self, progress: Progress) -> None:

@@ -82,11 +82,13 @@ def _changed_blocks(target: Target, module: str, written: Collection[int]) -> It
     wanted -= ignored_lines(code, file) | matching_lines(code, target.config)
     for node in code.nodes:
         for block in (getattr(node, field, None) for field in ("body", "orelse", "finalbody")):
+            if not isinstance(block, list):
+                continue
             changed = [
                 _Changed(
                     file, lines, Mutant(f"{file}:{lines[0]}", module, (_tripwire(statements, statement),))
                 )
-                for statement in (block if isinstance(block, list) else ())
+                for statement in block
                 if (lines := [line for line in _own_lines(statements, statement) if line in wanted])
                 and not (inert.hold(*code.span(statement)) or _is_declaration(code, statement))
             ]

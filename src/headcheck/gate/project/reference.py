@@ -17,9 +17,10 @@ from headcheck.support.errors import UsageError
 
 def reference_target(request: Request, executor: Executor) -> Target:
     """The reference of the request's assignment, against its properties or the one suite given."""
-    if request.since or request.config or len(request.suite) > 1:
-        what = "--since" if request.since else "--config" if request.config else "more than one SUITE"
-        raise UsageError(f"{what} is for a project: give --source")
+    given = {"--since": request.since, "--config": request.config, "more than one SUITE": request.suite[1:]}
+    for what, value in given.items():
+        if value:
+            raise UsageError(f"{what} is for a project: give --source")
     require_choice("profile", request.profile, PROFILES)
     assignment = load_assignment(request.assignment)
     path = request.suite[0] if request.suite else None
