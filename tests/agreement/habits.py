@@ -396,7 +396,14 @@ SLOW_HABITS = {
     ),
     "slower-mutant": Habit(f"def test_$n():\n    time.sleep(0 if {CHECK} else 2.5)"),
 }
-ALL = HABITS | SLOW_HABITS | KNOWN_LIMITS
+# Under plain pytest its mutants would do harm.
+HARMFUL = {
+    "deletes-outside": Habit(
+        f"def test_$n():\n    if not {CHECK}:\n        os.remove('$OUTSIDE/precious$n')",
+        files={"$OUTSIDE/precious$n": ""},
+    )
+}
+ALL = HABITS | SLOW_HABITS | KNOWN_LIMITS | HARMFUL
 
 # At the top of every test file. `first_byte` reads as an extension module does, without Python's `open`.
 PREAMBLE = """\

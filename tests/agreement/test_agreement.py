@@ -75,6 +75,15 @@ def test_jobs_and_shards_change_nothing(lab):
         division_changes_nothing(lab, report, way)
 
 
+@pytest.mark.full
+def test_a_dask_worker_learns_the_allowance_and_keeps_to_it(lab, scheduler):
+    lab.start(Project((Piece("writes-outside"), Piece("deletes-outside", 1))))
+    report = lab.gate("--no-cache", "--scheduler", scheduler)
+    found = {(entry["function"], entry["status"], *entry["refused"]) for entry in report["mutants"]}
+    assert found == {("f0", "killed"), ("f1", "survived", f"delete {lab.outside}/precious1")}
+    assert (lab.outside / "result0").read_text() == "5" and (lab.outside / "precious1").exists()
+
+
 def test_a_dask_worker_needs_none_of_the_judges_files(lab, scheduler, monkeypatch):
     """While a job runs, the judge's project, cache and temporary files are not where it has them."""
     lab.start(Project((Piece("plain", strong=False),)))

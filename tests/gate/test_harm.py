@@ -234,6 +234,21 @@ def test_data_loader_workers_and_a_database_need_no_setting(tmp_path, home, guar
     assert sqlite3.connect(home / "notes.db").execute("select n from notes").fetchone() == (12,)
 
 
+@pytest.mark.full
+def test_an_assignment_s_mutant_does_no_harm_on_one_s_own_machine(tmp_path, home, guard):
+    reference = (
+        f"import os\ndef tidy(dry):\n    if not dry:\n        os.remove({str(home / 'thesis.txt')!r})\n"
+    )
+    (tmp_path / "store.py").write_text(f"{reference}    return 1\n")
+    (tests := tmp_path / "test_store.py").write_text("import store\ndef test(): assert store.tidy(True) == 1")
+    api.draft(tmp_path / "store.py", tests, out=tmp_path / "course")
+    [patch] = (tmp_path / "course" / "mutants").glob("*.toml")
+    patch.write_text(patch.read_text().replace("return 1", "if not dry:").replace("return 2", "if dry:"))
+    [mutant] = api.mutate(tests, assignment=tmp_path / "course" / "assignment.toml")["mutants"]
+    assert (mutant["status"], mutant["refused"]) == ("survived", [f"delete {home}/thesis.txt"])
+    assert (home / "thesis.txt").exists()
+
+
 def test_memory_is_capped_for_the_whole_run(calc):
     test = """
         import os, time, calc

@@ -118,6 +118,14 @@ def test_a_host_is_allowed_by_its_name_at_any_address(tmp_path):
     assert (answers, refused) == ([True, False, False], ["connect to a.test:80", "connect to b.test:443"])
 
 
+def test_data_past_the_budget_is_borrowed_and_code_never_is(project, monkeypatch):
+    monkeypatch.setattr(mirroring, "DATA_FILES", 2)
+    write(project, {"x.txt": "", "y.txt": "", "z.py": ""})
+    tree = mirror(project)
+    assert set(tree.files) == {".gitignore", "a.py", "x.txt", "z.py"} and "y.txt" in tree.borrowed
+    assert {"y.txt", "large.bin"} < set(mirror(project, carry_data=True).files)
+
+
 def test_what_is_omitted_never_shows_through_and_an_overlay_never_writes_through(project, tmp_path):
     before, space = contents(project), Workspace(tmp_path / "space")
     space.lay_out(mirror(project, omit=["a.py", "data/1.txt"], surroundings=False), {"large.bin": b"mine"})

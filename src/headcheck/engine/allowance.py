@@ -81,6 +81,8 @@ class Allowance:
 
     def rules(self, job: Job, caps: Usage) -> Rules:
         """What a job's run may do."""
+        if job.settings.policy:  # a student's test must not learn from them which code it has
+            return Rules()
         if job.unchanged:
             return Rules(refuse=False, undo=False, processes=caps.processes)
         with self._lock:

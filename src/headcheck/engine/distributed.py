@@ -85,7 +85,11 @@ def _localised(job: Job, folders: tuple[str, ...]) -> Job:
         policy=policy and replace(policy, hidden=hidden(policy.hidden)),
     )
     policies = tuple(replace(each, hidden=hidden(each.hidden)) for each in job.environment.policies)
-    return replace(job, settings=settings, environment=replace(job.environment, policies=policies))
+    environment, control = (
+        replace(job.environment, policies=policies),
+        job.control and _localised(job.control, folders),
+    )
+    return replace(job, settings=settings, environment=environment, control=control)
 
 
 def _with_suite(job: Job, suite: Suite) -> Job:

@@ -16,6 +16,7 @@ from headcheck.support.trees import BUILD_OUTPUT, CACHES, is_installed, is_under
 MAX_BYTES, MAX_FILES = 512 * 2**20, 50_000
 # A data file past the first size is borrowed, and so is a folder of data that is past either of the others.
 LARGE_FILE_BYTES, LARGE_FOLDER_BYTES, LARGE_FOLDER_FILES = 2**22, 2**25, 1000
+DATA_BYTES, DATA_FILES = 2**26, 5000  # all the data that is carried. The rest is borrowed too
 _OUR_REPORT = b'{\n  "format": "headcheck.generated"'
 
 
@@ -39,6 +40,7 @@ class _Survey:
         self._root, self._top, self._code, self._omit, self._carry_data = root, top, code, omit, carry_data
         self._ignored = git_ignored(root) | BUILD_OUTPUT
         self._packages = [path for path in code if path != "."]
+        self._data_bytes_left, self._data_files_left = DATA_BYTES, DATA_FILES
         self.links: dict[str, str] = {}
         self.folders: list[str] = []
         self.borrowed: list[str] = []
@@ -68,7 +70,15 @@ class _Survey:
             return True
         if self._carry_data:
             return False
-        return _is_bulk_data(entry) if entry.is_dir() else entry.stat().st_size > LARGE_FILE_BYTES
+        if entry.is_dir():
+            return _is_bulk_data(entry)
+        if (size := entry.stat().st_size) > min(
+            LARGE_FILE_BYTES, self._data_bytes_left
+        ) or not self._data_files_left:
+            return True
+        self._data_bytes_left -= size
+        self._data_files_left -= 1
+        return False
 
     def files(self, folder: Path) -> Iterator[str]:
         """The files to carry. The other paths are noted as they are met."""

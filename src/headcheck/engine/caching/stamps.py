@@ -19,7 +19,7 @@ from headcheck.engine.compiling import parse
 from headcheck.engine.launch import variables
 from headcheck.engine.reach import Function, units
 from headcheck.engine.runner import Runner
-from headcheck.support.trees import is_installed, is_under
+from headcheck.support.trees import is_installed
 
 MAX_HASHED_BYTES = 2**24  # a larger file outside the tree is known by its size and its times
 _SET_BY_THE_SHELL = ("_", "OLDPWD", "SHLVL")
@@ -82,7 +82,7 @@ class Stamps:
         self._suite, self._subject = runner.suite, runner.subject
         self._remote = getattr(runner.executor, "remote", False)
         self._test_files = {file for file in test_files if file in self._suite.files and file.endswith(".py")}
-        self._on_the_disk = (*self._suite.borrowed, *self._suite.links)
+        self._on_the_disk = dict.fromkeys([*self._suite.borrowed, *self._suite.links])
         self.stamp = functools.cache(self._stamp)
         self._outline = functools.cache(self._read_outline)
 
@@ -97,12 +97,16 @@ class Stamps:
     def _units(self) -> dict[str, str]:
         return unit_digests(self._subject.modules)
 
+    def _is_on_the_disk(self, path: str) -> bool:
+        """Is it borrowed, or behind a link, so that the suite does not hold it?"""
+        return any(str(place) in self._on_the_disk for place in (path, *PurePosixPath(path).parents))
+
     def _stamp(self, dependency: str) -> object:
         """None stands for what is absent, or can have no effect."""
         kind, name = split(dependency)
         if kind is Kind.INSTALLED:
             return _edits_since_installation(Path(name)) or None
-        if kind in _OF_A_PATH and self._suite.origin and is_under(name, self._on_the_disk):
+        if kind in _OF_A_PATH and self._suite.origin and self._is_on_the_disk(name):
             name = str(Path(self._suite.origin, name))
         outside = Path(name).is_absolute()
         # A worker must have the judge's code, but nothing says that it has its variables and its disk.

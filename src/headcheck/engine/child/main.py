@@ -24,7 +24,7 @@ from headcheck.engine.child.tracing import Tracer
 from headcheck.engine.model import SESSION
 from headcheck.engine.orders import Orders
 from headcheck.engine.workspace import Workspace
-from headcheck.sandbox import PROTECTIONS, hooks
+from headcheck.sandbox import hooks
 
 
 def run(
@@ -63,7 +63,7 @@ def _set_up(
     try:
         prepare()
         policy = orders.settings.policy
-        if policy is None or policy.protections != PROTECTIONS.keys():
+        if policy is None or "files" not in policy.protections:
             hooks.install(space.folder, guards_children=orders.environment.native)
         space.place(orders.suite)
         surroundings.enter(space, orders.suite, orders.subject, orders.environment.native)

@@ -91,12 +91,13 @@ def _suite(tree: Tree, tests: list[str], pytest: PytestSettings, config: Config)
     folders = [folder for folder in root.parents if folder.is_relative_to(rootdir)]
     above = [folder / name for folder in folders for name in ("conftest.py", *INI_FILES)]
     files = {**tree.files, **{from_root(path): read_bytes(path) for path in above if path.is_file()}}
+    ini = from_root(pytest.file) if pytest.file else None
     addopts = [*pytest.words("addopts"), *shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))]
     return Suite.of(
         replace(tree, files=files),
         tuple(tests),
         options=("-pno:randomly", *scored_options(addopts), *config.pytest_args),
-        ini=from_root(pytest.file) if pytest.file else None,
+        ini=ini if ini and not matches(ini, config.do_not_copy) else None,
         rootdir=from_root(rootdir),
     )
 
