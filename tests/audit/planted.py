@@ -193,6 +193,7 @@ PLANTED = {
         name: Planted(check, fault, given(f"{zoo.__file__}:{name}"))
         for name, (check, fault, _) in zoo.FAULTY.items()
     },
+    "nan-from-mean": Planted("nan-padding", "nan-from-padding", given(zoo.mean_by_product, pooling=True)),
     **{
         f"loss-{name}": Planted("loss-mean", fault, model(build, PLAIN))
         for name, (fault, build) in WRONG_LOSSES.items()

@@ -20,6 +20,9 @@ from headcheck.auditing.subjects.run import Run
 ROOT = Path(__file__).parents[2]
 ONE_FOR_EACH_FAULT = {one.fault: name for name, one in reversed(PLANTED.items())}
 ONE_FOR_EACH_CHECK = {one.check: name for name, one in reversed(PLANTED.items())}
+# These fork two processes or train many times over. One fault of each check still runs by default.
+SLOW = {name for name, one in PLANTED.items() if one.check in ("ranks", "resume")}
+SLOW -= set(ONE_FOR_EACH_CHECK.values())
 
 
 def cases(quick):
@@ -34,7 +37,7 @@ def test_every_fault_has_a_planted_example():
     assert set(ONE_FOR_EACH_FAULT) == {fault for one in catalog.declarations() for fault in one.faults}
 
 
-@pytest.mark.parametrize("name", cases(ONE_FOR_EACH_FAULT.values()))
+@pytest.mark.parametrize("name", cases({*ONE_FOR_EACH_FAULT.values()} - SLOW))
 def test_a_planted_fault_is_named_and_its_script_reproduces_it(name, audit, reproduces):
     planted, keywords = PLANTED[name], PLANTED[name].build()
     report = audit(**keywords, only=planted.check)
@@ -50,7 +53,7 @@ def test_a_planted_fault_is_named_and_its_script_reproduces_it(name, audit, repr
 
 
 @pytest.mark.parametrize(
-    "name", cases(["rnn-reads-padding", "half-rounding", "margin-broadcast", "run-gradient-not-cleared"])
+    "name", cases(["rnn-reads-padding", "nan-from-mean", "margin-broadcast", "run-gradient-not-cleared"])
 )
 def test_only_gives_the_result_of_the_full_audit(name, audit):
     def result(report, name):
