@@ -120,7 +120,7 @@ def test_nothing_is_overwritten_and_the_gate_still_fails(shop):
 
 
 def test_a_default_that_the_tests_always_override_gets_a_test(tmp_path, monkeypatch):
-    (tmp_path / "pyproject.toml").touch()
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = -k test_fees.py\n")  # selects no new test
     (tmp_path / "fees.py").write_text("def fee(total, rate=3):\n    return total * rate\n")
     (tmp_path / "test_fees.py").write_text("import fees\ndef test_fee():\n    assert fees.fee(2, 5) == 10\n")
     monkeypatch.chdir(tmp_path)

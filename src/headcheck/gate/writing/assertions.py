@@ -113,8 +113,12 @@ def _array_checks(subject: str, value: Any, found: Difference | None, precision:
     elif size <= MAX_PINNED and "float" not in dtype:
         yield [f"assert {subject}.tolist() == {value.tolist()}"]
     elif 0 < size <= MAX_PINNED:
-        elements = [_digits(element, precision) for element in value.reshape(-1).tolist()]
-        expected, (relative, absolute) = nested_source(elements, shape), TOLERANCES[precision]
+        relative, absolute = TOLERANCES[precision]
+        elements = [
+            _digits(one, precision) if not abs(one) < float(absolute) / 10 else 0.0
+            for one in value.reshape(-1).tolist()
+        ]
+        expected = nested_source(elements, shape)
         close = "np.testing.assert_allclose"
         if library == "torch":
             close = "torch.testing.assert_close"
@@ -216,11 +220,11 @@ def _gradient_drafts(trial: Replay, output: str, given: str, found: Difference) 
     backward = [f"{output}.backward()"]
     if value.numel() != 1:  # as `gradient_weights` has them
         scales = f"scales = torch.linspace(1, 2, {value.numel()}).reshape({output}.shape)"
-        backward = [f"{scales}  # equal ones could hide a fault", f"({output} * scales).sum().backward()"]
+        backward = ["# A plain sum could hide a fault.", scales, f"({output} * scales).sum().backward()"]
     torch, tensor = trial.namespace.get("torch") or __import__("torch"), eval(given, trial.namespace)
     flow = torch.frombuffer(bytearray(gradient.numbers or bytes(8)), dtype=torch.float64).to(tensor.dtype)
     name = f"gradient of {_last_word(given)}"
-    if gradient.numbers:
+    if gradient.numbers and flow.abs().max() > 1e-4:  # or it may be no more than rounding
         for checks in _array_checks(f"{given}.grad", flow.reshape(gradient.shape), found, trial.precision):
             yield draft(trial, name, "", "pin", [*backward, *checks])
     yield draft(trial, f"gives no {name}", "", "pin", [*backward, f"assert {given}.grad is None"])

@@ -125,10 +125,17 @@ class _Capture:
                     self._finish(self._stack.pop())
         return self._trace_lines
 
+    def _is_wrapper(self, frame: FrameType) -> bool:
+        """Whether it only passes a call on, as a decorator or a torch module's `__call__` does."""
+        code = frame.f_code
+        if frame.f_globals is self._namespace and "<locals>" not in code.co_qualname:
+            return False
+        return bool(code.co_flags & inspect.CO_VARARGS) or code.co_name == "inner"
+
     def _is_called_by_test(self, frame: FrameType) -> bool:
         caller = frame.f_back
-        while caller and (caller.f_code.co_flags & inspect.CO_VARARGS or caller.f_code.co_name == "inner"):
-            caller = caller.f_back  # a decorator's wrapper
+        while caller and self._is_wrapper(caller):
+            caller = caller.f_back
         file = caller.f_code.co_filename if caller else ""
         return file in self._tests or file.startswith("<doctest")
 

@@ -7,6 +7,7 @@ import ast
 import re
 from collections.abc import Iterator, Mapping
 
+from headcheck.gate.explaining.differences import numbers
 from headcheck.gate.writing.assertions import TOLERANCES, draft
 from headcheck.gate.writing.drafts import Draft
 from headcheck.gate.writing.trial import Replay
@@ -65,7 +66,7 @@ class _Proposals:
     def batch(self) -> Iterator[Draft]:
         rows = next((array.shape[0] for array in self._arrays.values()), 0)
         batched = {name: array for name, array in self._arrays.items() if array.shape[0] == rows > 1}
-        if not batched:
+        if all(len(array.shape) < 2 for array in batched.values()):
             return
         flipped = {n: f"{n}.flip(0)" if a.library == "torch" else f"{n}[::-1]" for n, a in batched.items()}
         if self._output.shape[:1] == (rows,):
@@ -101,7 +102,7 @@ class _Proposals:
 def relations(trial: Replay, path: str) -> dict[str, Draft]:
     """Each relation between this call and a second one that could hold, by its claim."""
     leaf = trial.leaves.get(path)
-    if trial.error or leaf is None or leaf.form != "array":
+    if trial.error or leaf is None or leaf.form != "array" or not any(numbers(leaf)):
         return {}
     if not re.fullmatch(r"result(\[[^][]*\]|\.[a-zA-Z]\w*)*", path):
         return {}

@@ -48,6 +48,7 @@ def stricter(monkeypatch):
     yield
     assert files() == before
 """
+_NO_SELECTION = ("-k", "", "-m", "")  # the project's own would leave out the tests that are added here
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,9 @@ class Test:
 def with_files(runner: Runner, files: Mapping[str, str], tests: str) -> Runner:
     """A runner whose tree also has `files`, and whose only tests are those of the file `tests`."""
     added = {path: text.encode() for path, text in files.items()}
+    options = (*runner.suite.options, *_NO_SELECTION)
     suite = dataclasses.replace(
-        runner.suite, files={**runner.suite.files, **added}, targets=(tests,), start="."
+        runner.suite, files={**runner.suite.files, **added}, targets=(tests,), start=".", options=options
     )
     return dataclasses.replace(runner, suite=suite)
 
@@ -105,7 +107,7 @@ def _order_dependent(runner: Runner, module: str, path: str, tests: Sequence[Tes
     texts = [test.draft.name for test in tests if re.search("['\"]", "".join(test.draft.lines))]
     if not (texts and _uses_sets(runner.subject.modules[module])):
         return set()
-    arguments = [*runner.suite.options, *(f"{path}::{name}" for name in texts)]
+    arguments = [*runner.suite.options, *_NO_SELECTION, *(f"{path}::{name}" for name in texts)]
     driver = path.removesuffix(".py") + "_hash_seeds.py"
     files = {path: source_of(module, tests), driver: _OTHER_HASH_SEEDS.format(arguments=arguments)}
     limits = dataclasses.replace(runner.limits, test_seconds=runner.limits.suite_seconds)

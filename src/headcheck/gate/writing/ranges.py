@@ -60,7 +60,7 @@ class _Range:
             return False
         if low <= number <= high:
             return True
-        if not abs(number) < growth * max(-low, high, 1):
+        if not abs(number) < growth * max(-low, high, 1) or 0 < number < low / growth**6:
             return False
         if self.ranks and low == high:  # all ones or zeros, which say nothing
             return True

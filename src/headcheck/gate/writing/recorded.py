@@ -72,7 +72,10 @@ class Recorded:
     def __init__(self, module: ModuleType, captured: Sequence[Captured]) -> None:
         self.ranges = Ranges(call.scenario for call in captured if not call.raised)
         self._module = module
-        self._calls = [call for call in captured if call.by_test or not call.scenario.is_private]
+        # A private function may be called where the tests call it. A private property is never read.
+        self._calls = [
+            c for c in captured if not c.scenario.is_private or (c.by_test and not c.scenario.is_property)
+        ]
         self._replays: dict[tuple[str, bool], Replay | None] = {}
         self._explored: set[str] = set()  # functions
 
@@ -139,7 +142,7 @@ class Recorded:
         calls.sort(key=lambda call: (call.scenario.function != task["function"], len(call.scenario.text)))
         by_route = sorted(_in_turns(calls, lambda call: call.lines), key=rank)
         calls = [call for _, alike in itertools.groupby(by_route, rank) for call in list(alike)[:20]]
-        return calls[:4] + _in_turns(calls[4:], lambda call: call.scenario.constructs)
+        return calls[:4] + _in_turns(calls[4:], lambda call: call.scenario.function)
 
     def _explore(self, task: SearchTask) -> None:
         """Add the variations that run more of the task's function, each of which is varied in turn."""

@@ -5,6 +5,7 @@ already found, the recorded calls, and then variations of those.
 """
 
 import contextlib
+import dataclasses
 import importlib
 import itertools
 import json
@@ -40,6 +41,7 @@ from headcheck.gate.writing.variations import (
 
 SEARCH_SECONDS = 2.5  # of CPU time for each survivor, before shrinking
 MAX_VARIATIONS = 1000
+MAX_GROWTH = 1000  # of a result, over the recorded one
 MAX_REFUSALS = 4  # trials that may run out of time, for one survivor
 CONFIRMATIONS = 3  # other inputs on which the original must have an invariance
 SEEDS = range(2, 32)  # a test must hold under each, so that it pins no random draw
@@ -48,6 +50,14 @@ SEEDS = range(2, 32)  # a test must hold under each, so that it pins no random d
 def _kills(switch: Switch, draft: Draft, seeds: Iterable[int] = (1,)) -> bool:
     with switch.on():
         return all(passes(draft, 4 * TRIAL_SECONDS, seed) is False for seed in seeds)
+
+
+def _is_steady(draft: Draft, trial: Replay) -> bool:
+    """Whether it holds with the inputs' last bits changed. If not, it would fail on another machine."""
+    near = nudged(trial.scenario, (), by=1e-14 if trial.precision == "float64" else 3e-7).written[0].lines
+    return bool(
+        passes(dataclasses.replace(draft, lines=[*near, *draft.lines[len(near) :]]), 4 * TRIAL_SECONDS)
+    )
 
 
 def _merit(draft: Draft) -> int:
@@ -84,7 +94,8 @@ class _SurvivorSearch:
             return None
         if trial.error:
             return trial if trial.raised_on_purpose else None
-        return trial if trial.is_finite or not recorded.is_finite else None
+        is_tame = trial.is_finite and trial.magnitude < MAX_GROWTH * recorded.magnitude
+        return trial if is_tame or not recorded.is_finite else None
 
     def _contrast(self, original: Replay | None) -> list[Change]:
         """The real differences that a caller could see."""
@@ -133,7 +144,7 @@ class _SurvivorSearch:
             return None
         elif any(change.part == "state" for change in differing):
             drafts = itertools.chain(invariances.arguments_left_alone(original), drafts)
-        return next(filter(self._separates, drafts), None)
+        return next((one for one in drafts if self._separates(one) and _is_steady(one, original)), None)
 
     def _invariance(self, witness: Replay, recorded: Replay, path: str) -> Draft | None:
         """A relation that the original has on this input and on others, and that the mutant breaks."""
@@ -142,10 +153,11 @@ class _SurvivorSearch:
             trial = self._accepted(scenario, recorded)
             return invariances.relations(trial, path) if trial and not self._outside(scenario) else {}
 
-        scenarios = [
-            witness.scenario,
-            *(with_new_elements(witness.scenario, n) for n in range(CONFIRMATIONS)),
-        ]
+        # In half precision, rounding hides whether a relation holds.
+        first = (
+            with_dtype(witness.scenario, "float32") if "float16" in witness.precision else witness.scenario
+        )
+        scenarios = [first, *(with_new_elements(first, n) for n in range(CONFIRMATIONS))]
         trials = [self._accepted(scenario, recorded) for scenario in scenarios]
         if len({trial.leaves.get(path) for trial in trials if trial}) < 2:  # a constant has every invariance
             return None
@@ -185,7 +197,7 @@ class _SurvivorSearch:
         results = [change for change in self._contrast(original) if change.part == "result"]
         values = (change.path for change in results if change.difference.aspect == "value")
         draft = None
-        if first.style == "pin" and arrays_in(original.scenario) and not original.effects.warned:
+        if first.style == "pin" and not original.effects.warned:
             draft = self._invariance(original, recorded, next(values, "result"))
         if not (draft and draft.is_small):
             draft = self._shrunk_pin(original, recorded, first)

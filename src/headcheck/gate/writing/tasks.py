@@ -25,7 +25,7 @@ class SearchTask(TypedDict):
     statements: list[int]  # the lines on which the statements of its body begin
     in_body: bool  # and not in a default or a decorator
     constants: list[float]  # the numbers on its lines, then those around them
-    boundaries: list[float]  # the numbers that its lines compare with, and the neighbours of large ones
+    boundaries: list[float]  # the numbers that its function compares with, and the neighbours of large ones
     names_a_device: bool
     options: dict[str, list[str]]  # for each name, the texts that the module compares it with
 
@@ -63,7 +63,7 @@ def task_for(mutant: Planned) -> SearchTask:
     span = lines_of(function) if function else mutant.lines
     around = [node for node in code.nodes if isinstance(node, ast.expr) and node.lineno in span]
     edited = [node for node in around if node.lineno in mutant.lines]
-    compared = list(_numbers(code, [node for node in edited if isinstance(node, ast.Compare)]))
+    compared = list(_numbers(code, [node for node in around if isinstance(node, ast.Compare)]))
     inner = list(ast.walk(function))[1:] if function else []
     place = function and [*reversed(list(code.ancestors(function))), function]
     names = [node.name for node in place or () if isinstance(node, Function | ast.ClassDef)]

@@ -69,6 +69,11 @@ class Replay:
         return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
 
     @property
+    def magnitude(self) -> float:
+        """Of the result's largest number, or 1."""
+        return max([1, *(abs(number) for leaf in self.call.result.values() for number in numbers(leaf))])
+
+    @property
     def is_finite(self) -> bool:
         """An object's setting may be infinite, as a bound is. Nothing else may."""
         state = [leaf for leaf in self.call.state.values() if leaf.text.lstrip("-") != "inf"]

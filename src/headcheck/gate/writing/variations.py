@@ -155,13 +155,13 @@ def with_dtype(scenario: Scenario, dtype: str) -> Scenario:
     return mapped(scenario, cast, Array | Instance)
 
 
-def nudged(scenario: Scenario, keep: Sequence[float]) -> Scenario:
+def nudged(scenario: Scenario, keep: Sequence[float], by: float = 1e-4) -> Scenario:
     """Move each array's floats a little, but for `keep` and those exact in binary. Equal ones stay equal."""
 
     def moved(value: float) -> float:
         if not math.isfinite(value) or value in keep or value * 64 % 1 == 0:
             return value
-        return value * (1 + 1e-4 * math.sin(math.frexp(value)[0] * 1000))
+        return value * (1 + by * math.sin(math.frexp(value)[0] * 1000))
 
     return mapped(scenario, lambda a: with_elements(a, [*map(moved, a.elements)]) if a.elements else a, Array)
 
@@ -199,9 +199,10 @@ def _other_arrays(array: Array, dice: random.Random, constants: Sequence[float])
         yield _ragged(array, dice, left=True)
         yield with_elements(array, [1] * size)
         yield with_elements(array, [dice.random() < 0.6 for _ in old])
-        yield with_elements(array, old, dice.choice(["bool", "int64", "float32"]))
     if array.dtype == "bool":
         return
+    if is_mask(array):
+        yield with_elements(array, old, dice.choice(["bool", "int64"]))
     yield with_elements(array, [old[spot]] * size)
     for value in (dice.choice([*constants, 0]), dice.choice([0, 1, -1]), max(old)):
         yield with_elements(array, [*old[:spot], value, *old[spot + 1 :]])
