@@ -18,7 +18,15 @@ from headcheck.gate.judging.timing import EstimatingProgress, seconds_per_mutant
 from headcheck.gate.judging.untested import untested_lines
 from headcheck.gate.judging.verdicts import Verdicts
 from headcheck.gate.project.target import Target
-from headcheck.gate.reporting.report import VERSION, Entry, Report, TestEntry, Untested, Written, is_alive
+from headcheck.gate.reporting.report import (
+    VERSION,
+    Entry,
+    GateDocument,
+    TestEntry,
+    Untested,
+    Written,
+    is_alive,
+)
 from headcheck.gate.writing.run import Writer
 from headcheck.support.errors import UsageError
 from headcheck.support.git import folder_in_repository
@@ -170,7 +178,7 @@ class GateRun:
         )
         return digest(code, target.subject.modules, [mutant.id for mutant in self._planned], chosen)[:16]
 
-    def report(self) -> Report:
+    def report(self) -> GateDocument:
         """The report, not yet judged."""
         selection, validation, found = self._selection, self._validation, dict(self.verdicts.found)
         if not self._finished:  # a kill whose killer was since found flaky would have been redone

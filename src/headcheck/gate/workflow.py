@@ -20,7 +20,7 @@ from headcheck.gate.judging.matrix import credit_tests
 from headcheck.gate.judging.timing import until
 from headcheck.gate.project.layout import find_root
 from headcheck.gate.project.target import Target, limits_for, project
-from headcheck.gate.reporting.report import Entry, Gate, Report, read_report, unloadable
+from headcheck.gate.reporting.report import Entry, Gate, GateDocument, read_report, unloadable
 from headcheck.gate.reporting.summary import interruption
 from headcheck.gate.request import Request
 from headcheck.gate.run import GateRun
@@ -110,7 +110,7 @@ def _carry_out(run: GateRun, request: Request, rule: Gate, writer: Writer | None
 
 
 @recursion_room()
-def run_gate(request: Request, progress: Progress) -> Report:
+def run_gate(request: Request, progress: Progress) -> GateDocument:
     """Run the chosen mutants, and judge the result."""
     deadline = time.monotonic() + request.time_budget if request.time_budget else None
     cache = Cache(enabled=not request.no_cache)
@@ -155,7 +155,7 @@ def run_gate(request: Request, progress: Progress) -> Report:
     return gate.judge(report)
 
 
-def merge_shards(files: Sequence[Path], fail_under: float | None) -> Report:
+def merge_shards(files: Sequence[Path], fail_under: float | None) -> GateDocument:
     """Judge the shards' JSON reports as one run."""
     if not files:
         raise UsageError("--merge needs the report of each shard")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from headcheck.gate.reporting.report import (
     Entry,
+    GateDocument,
     ListName,
-    Report,
     Stale,
     TestEntry,
     is_alive,
@@ -22,7 +22,10 @@ from headcheck.support.reporting.blocks import plural
 
 
 def apply_lists(
-    report: Report, equivalents: Mapping[str, str], accepted: Collection[str], is_gone: Callable[[str], bool]
+    report: GateDocument,
+    equivalents: Mapping[str, str],
+    accepted: Collection[str],
+    is_gone: Callable[[str], bool],
 ) -> None:
     """Mark what the two lists name, and note each entry that no longer holds."""
     killed = {entry["id"] for entry in report["mutants"] if is_killed(entry)}
@@ -44,7 +47,7 @@ def _share(entries: Sequence[Entry], counts: Callable[[Entry], bool]) -> float:
     return sum(map(counts, entries)) / len(entries) if entries else 1.0
 
 
-def _lacking_evidence(report: Report) -> Iterator[str]:
+def _lacking_evidence(report: GateDocument) -> Iterator[str]:
     """What keeps a run from passing, whatever its score."""
     scope = report["scope"]
     if scope.get("partial"):
@@ -59,7 +62,7 @@ def _lacking_evidence(report: Report) -> Iterator[str]:
         yield f"{plural(len(untested), 'changed line')} that no test runs"
 
 
-def judge(report: Report) -> Report:
+def judge(report: GateDocument) -> GateDocument:
     """The report with its scores, `problems` and `passed` filled in."""
     counted = [entry for entry in report["mutants"] if entry["status"] != "equivalent"]
     threshold, problems = report["gate"]["fail_under"], list(_lacking_evidence(report))
@@ -79,7 +82,7 @@ def judge(report: Report) -> Report:
     }
 
 
-def merge(shards: Sequence[tuple[Path, Report]]) -> Report:
+def merge(shards: Sequence[tuple[Path, GateDocument]]) -> GateDocument:
     """The report of the whole run, not yet judged. Refuses a missing, repeated or foreign shard."""
     first_path, first = shards[0]
     numbers: dict[int, Path] = {}

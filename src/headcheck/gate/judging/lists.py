@@ -8,7 +8,7 @@ from typing import Self
 
 from headcheck.gate.finding.plan import Planned
 from headcheck.gate.finding.selection import renumbered
-from headcheck.gate.reporting.report import Report
+from headcheck.gate.reporting.report import GateDocument
 from headcheck.gate.reporting.summary import short_form
 from headcheck.support.errors import UsageError
 from headcheck.support.files import read_text, read_toml, write_atomic
@@ -86,7 +86,9 @@ class Lists:
                 accepted.setdefault(mutant.id, _baseline_line(mutant))
         return replace(self, accepted=accepted, equivalents=renumbered(self.equivalents, planned))
 
-    def updated(self, report: Report, planned: Sequence[Planned], is_gone: Callable[[str], bool]) -> Self:
+    def updated(
+        self, report: GateDocument, planned: Sequence[Planned], is_gone: Callable[[str], bool]
+    ) -> Self:
         """Write the baseline anew for the mutants that got a verdict, and keep its lines for the others."""
         if self.baseline is None or not any(test["valid"] for test in report["tests"]):
             return self

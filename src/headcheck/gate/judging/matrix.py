@@ -8,7 +8,7 @@ from headcheck.engine.redundancy import needed_tests
 from headcheck.engine.runner import Runner
 from headcheck.engine.validation import Validation
 from headcheck.gate.finding.plan import Planned
-from headcheck.gate.reporting.report import Report
+from headcheck.gate.reporting.report import GateDocument
 
 
 def find_killers(
@@ -22,7 +22,7 @@ def find_killers(
     thread_map(lambda mutant: done(mutant, hunter.killers(mutant.mutant)), killed, runner.executor.slots)
 
 
-def credit_tests(report: Report) -> None:
+def credit_tests(report: GateDocument) -> None:
     """Give each valid test its `kills` and `adds_kill`, if every mutant has its `killers`."""
     if not report["mutants"] or not all("killers" in entry for entry in report["mutants"]):
         return

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from headcheck.gate.reporting import summary
 from headcheck.gate.reporting.ranking import Rank, ranked
-from headcheck.gate.reporting.report import Report, explanation
+from headcheck.gate.reporting.report import GateDocument, explanation
 from headcheck.support.git import folder_in_repository
 from headcheck.support.reporting.markup import printable
 
@@ -39,7 +39,7 @@ def _escaped(value: str, also: str = "") -> str:
     return "".join(f"%{ord(char):02X}" if char in f"%\r\n{also}" else char for char in printable(value))
 
 
-def _remarks(report: Report) -> Iterator[_Annotation]:
+def _remarks(report: GateDocument) -> Iterator[_Annotation]:
     """What is wrong with the tests or the lists."""
     if stale := summary.stale_equivalents(report):
         yield _Annotation("error", "Stale equivalent", "\n".join(stale))
@@ -47,7 +47,7 @@ def _remarks(report: Report) -> Iterator[_Annotation]:
         yield _Annotation("error" if fatal else "warning", "Test left out", line)
 
 
-def _findings(report: Report) -> Iterator[_Annotation]:
+def _findings(report: GateDocument) -> Iterator[_Annotation]:
     """Survivors by rank, then the changed lines that no test runs."""
     for group, entries in ranked(report).items():
         for entry in entries:
@@ -79,7 +79,7 @@ def _most_telling(findings: list[_Annotation]) -> list[_Annotation]:
     return sorted(by_line.values(), key=turn)
 
 
-def annotations(report: Report) -> str:
+def annotations(report: GateDocument) -> str:
     """The report as workflow commands, with paths from the repository's root."""
     # A report without its folder is taken to be of the project at the working directory.
     folder = report["scope"].get("folder", folder_in_repository(Path.cwd()))

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from headcheck.gate.reporting.report import Entry, Report, is_alive
+from headcheck.gate.reporting.report import Entry, GateDocument, is_alive
 from headcheck.support.reporting.blocks import plural
 
 MAX_BLOCK_LINES = 12
@@ -105,7 +105,7 @@ def _block(entries: list[Entry], source: str) -> Entry:
     }
 
 
-def _new_survivors(report: Report) -> Iterator[Entry]:
+def _new_survivors(report: GateDocument) -> Iterator[Entry]:
     def block_of(entry: Entry) -> object:
         is_new = rank(entry) is Rank.UNCOVERED and not entry["accepted"]
         return (entry["file"], entry["function"]) if is_new else None
@@ -118,7 +118,7 @@ def _new_survivors(report: Report) -> Iterator[Entry]:
             yield from entries
 
 
-def ranked(report: Report, every_mutant: bool = False) -> dict[Group, list[Entry]]:
+def ranked(report: GateDocument, every_mutant: bool = False) -> dict[Group, list[Entry]]:
     """The new survivors by rank, grouped by function. Within a rank, gradients and masks come first."""
     entries = report["mutants"] if every_mutant else _new_survivors(report)
     groups: dict[Group, list[Entry]] = defaultdict(list)

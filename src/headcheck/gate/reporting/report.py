@@ -139,7 +139,7 @@ class Validated(TypedDict):
     tests: list[TestEntry]
 
 
-class Report(Validated):
+class GateDocument(Validated):
     """The whole document."""
 
     format: Literal["headcheck.generated"]
@@ -168,10 +168,10 @@ def _is_too_deep(document: object) -> bool:
     return bool(level)
 
 
-def read_report(path: Path) -> Report:
+def read_report(path: Path) -> GateDocument:
     """The report in this file."""
     try:
-        report: Report = json.loads(read_text(path, MAX_REPORT_BYTES))
+        report: GateDocument = json.loads(read_text(path, MAX_REPORT_BYTES))
     except ValueError as error:
         raise UsageError(f"{path}: cut short, or not JSON: {error}") from None
     except RecursionError:
@@ -209,7 +209,7 @@ def is_alive(entry: Entry) -> bool:
     return entry["status"] in ("survived", "uncovered", "error")
 
 
-def new_survivors(report: Report) -> list[Entry]:
+def new_survivors(report: GateDocument) -> list[Entry]:
     """The living mutants that the baseline does not accept."""
     return [entry for entry in report["mutants"] if is_alive(entry) and not entry["accepted"]]
 
@@ -231,7 +231,7 @@ def outcome(entry: Entry) -> str:
     return "timed out" if entry["status"] == "timeout" else entry["status"]
 
 
-def tally(report: Report) -> dict[str, int]:
+def tally(report: GateDocument) -> dict[str, int]:
     """How many mutants have each outcome."""
     counts = Counter(map(outcome, report["mutants"]))
     order = (
@@ -293,12 +293,12 @@ def _sentences(entry: Entry, tests: int) -> list[str]:
     return lines
 
 
-def left_out(report: Report) -> list[TestEntry]:
+def left_out(report: GateDocument) -> list[TestEntry]:
     """The tests that failed or were flaky on the unchanged code, or could not be loaded."""
     return [test for test in report["tests"] if not test["valid"] and test.get("cause") != "skipped"]
 
 
-def skipped(report: Report) -> list[TestEntry]:
+def skipped(report: GateDocument) -> list[TestEntry]:
     """The tests, and whole files, that were skipped or expected to fail on the unchanged code."""
     return [test for test in report["tests"] if test.get("cause") == "skipped"]
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 import headcheck
-from headcheck.gate.reporting.report import Entry, Report, explanation
+from headcheck.gate.reporting.report import Entry, GateDocument, explanation
 
 _STATUS = {
     "killed": "Killed",
@@ -30,7 +30,7 @@ def _mutant(entry: Entry) -> dict[str, Any]:
     )
 
 
-def render(report: Report) -> str:
+def render(report: GateDocument) -> str:
     """The report as JSON of that schema's version 2."""
     files: dict[str, Any] = {
         file: {"language": "python", "source": source, "mutants": []}

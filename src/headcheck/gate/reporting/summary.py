@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from headcheck.gate.reporting.report import (
     BY_CHANCE,
     Entry,
-    Report,
+    GateDocument,
     Stale,
     TestEntry,
     is_asserted,
@@ -36,24 +36,24 @@ def stale_line(stale: Stale) -> str:
     return f"{stale['id']} is listed in the {stale['list']}, but {why}: remove it"
 
 
-def stale_equivalents(report: Report) -> list[str]:
+def stale_equivalents(report: GateDocument) -> list[str]:
     """A sentence for each stale entry that fails the gate."""
     return [stale_line(stale) for stale in report["stale"] if stale["list"] == "equivalents"]
 
 
-def stopped_lines(report: Report) -> list[str]:
+def stopped_lines(report: GateDocument) -> list[str]:
     """A line for each mutant that no test failed on, and that a limit stopped."""
     stopped = (entry for entry in report["mutants"] if entry.get("limit"))
     return [f"{e['id']}  {place(e)}  {short_form(e)}: {e['killed_by']} {e['reason']}" for e in stopped]
 
 
-def chance_lines(report: Report) -> list[str]:
+def chance_lines(report: GateDocument) -> list[str]:
     """A line for each kill that other random numbers would not give."""
     lucky = (entry for entry in report["mutants"] if entry.get("by_chance"))
     return [f"{e['id']}  {place(e)}  {short_form(e)}: {e['killed_by']} {BY_CHANCE}" for e in lucky]
 
 
-def left_out_lines(report: Report) -> list[tuple[str, bool]]:
+def left_out_lines(report: GateDocument) -> list[tuple[str, bool]]:
     """For each reason, one line that names the tests left out for it, and whether they fail the gate."""
     fatal = {test["id"] for test in unloadable(report)}
     groups: dict[tuple[bool, str], list[TestEntry]] = defaultdict(list)
@@ -65,7 +65,7 @@ def left_out_lines(report: Report) -> list[tuple[str, bool]]:
     ]
 
 
-def untested_ranges(report: Report) -> list[tuple[str, int, int, str]]:
+def untested_ranges(report: GateDocument) -> list[tuple[str, int, int, str]]:
     """Each run of adjacent untested lines: its file, first and last line, and its first line's code."""
     ranges: list[tuple[str, int, int, str]] = []
     for line in report.get("untested", []):
@@ -76,12 +76,12 @@ def untested_ranges(report: Report) -> list[tuple[str, int, int, str]]:
     return ranges
 
 
-def counts(report: Report) -> str:
+def counts(report: GateDocument) -> str:
     """Such as "5 killed by an assertion, 2 survived"."""
     return ", ".join(f"{count:,} {name}" for name, count in tally(report).items())
 
 
-def interruption(report: Report, resumes: bool) -> str:
+def interruption(report: GateDocument, resumes: bool) -> str:
     """What had been done when the user stopped a run."""
     done = len(report["mutants"])
     said = f"stopped after {done:,} of {plural(done + report['scope'].get('not_run', 0), 'mutant')}"
@@ -91,7 +91,7 @@ def interruption(report: Report, resumes: bool) -> str:
     return f"{said}. The same command goes on from there" if resumes else said
 
 
-def verdict(report: Report) -> str:
+def verdict(report: GateDocument) -> str:
     """Passed or failed, with the reasons and the score."""
     counted = [entry for entry in report["mutants"] if entry["status"] != "equivalent"]
     killed = sum(map(is_killed, counted))
@@ -106,7 +106,7 @@ def verdict(report: Report) -> str:
     return f"Failed: {'; '.join(report['problems'])}. {score.capitalize()}"
 
 
-def notes(report: Report) -> list[str]:
+def notes(report: GateDocument) -> list[str]:
     """How far the run went, and what it took from the baseline and the cache."""
     scope, found = report["scope"], []
     part = f"{len(report['mutants']):,} of {plural(scope['generated'], 'mutant')}"

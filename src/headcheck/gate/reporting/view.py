@@ -10,7 +10,7 @@ from headcheck.gate.reporting.ranking import Group, ranked
 from headcheck.gate.reporting.report import (
     VERSION,
     Entry,
-    Report,
+    GateDocument,
     explanation,
     is_alive,
     is_killed,
@@ -65,7 +65,7 @@ def _tone(entry: Entry) -> str:
     return "alive" if is_alive(entry) and not entry["accepted"] else "known"
 
 
-def _listings(report: Report) -> list[dict[str, Any]]:
+def _listings(report: GateDocument) -> list[dict[str, Any]]:
     """For the page: each file's counts, and its lines with their mutants."""
     by_file: dict[str, list[Entry]] = defaultdict(list)
     for entry in report["mutants"]:
@@ -95,8 +95,8 @@ class GateReport(reporting.Report):
     width = 100_000  # so that a sentence stays on one line of a log
 
     @property
-    def _report(self) -> Report:
-        return cast(Report, self._fields)
+    def _report(self) -> GateDocument:
+        return cast(GateDocument, self._fields)
 
     def title(self) -> str:
         return "Mutation testing"
