@@ -189,6 +189,18 @@ def test_a_kill_by_a_deadline_is_repeated_beside_a_new_control(project):
         assert [side for side, _ in w.log] == [VAR, VAR, REF, VAR, VAR]
 
 
+@pytest.mark.parametrize("patience", [0, 20])
+def test_a_hang_gets_the_patience_once(project, patience):
+    def hangs(m, run):
+        if is_mutant(m):
+            run.end("timeout", f"try {run.count}")
+
+    w = project({"a": lambda m, run: m.add(0, 0), "b": hangs})
+    w.runner = dataclasses.replace(w.runner, limits=Limits(60, patience=patience))
+    assert w.hunt("add").reason == ("try 1" if patience else "try 3")
+    assert [job.limits.patience for job in w.jobs if job.overlay] == [patience, 0]
+
+
 def lucky(m, run):
     if is_mutant(m):
         run.end("failed", by_chance=run.job.plan.redraw and not run.before)

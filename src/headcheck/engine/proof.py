@@ -54,6 +54,7 @@ class Prover:
         self._controls: dict[Plan, Record] = {}  # the first control of each plan
         self._aged: set[Plan] = set()  # forked plans whose control is older than a kill that rests on it
         self._refused: dict[frozenset[tuple[str, str]], tuple[str, ...]] = {}  # by variant
+        self._hangs: dict[object, Outcome] = {}  # by variant and test
         self._lock = threading.Lock()
 
     def refused(self, variant: Variant) -> tuple[str, ...]:
@@ -61,17 +62,24 @@ class Prover:
         return self._refused.get(frozenset(variant.items()), ())
 
     def failure(self, variant: Variant, plan: Plan) -> Failure | None:
-        """Run a plan on a mutant."""
+        """Run a plan on a mutant. A test that has used up the patience on it need only be overdue alone."""
+        key, limits = frozenset(variant.items()), self.limits
+        if hang := self._hangs.get((key, plan.select)):
+            limits = dataclasses.replace(limits, patience=0.0)
         try:
             redraw = self._runner.environment.native and plan.select is not None and not plan.salt
-            record = self._runner.run(variant, dataclasses.replace(plan, redraw=redraw), self.limits)
+            record = self._runner.run(variant, dataclasses.replace(plan, redraw=redraw), limits)
         except SyntaxError as error:
             raise UnimportableError(f"SyntaxError: {error.msg}") from None
         if record.refused:
-            self._refused[frozenset(variant.items())] = (*self.refused(variant), *record.refused)
+            self._refused[key] = (*self.refused(variant), *record.refused)
         elif record.unimportable:
             raise UnimportableError(record.unimportable)
-        return self._failure_of(record)
+        failure = self._failure_of(record)
+        if failure and failure.outcome.status == "timeout" and self.limits.patience:
+            self._hangs[key, (failure.id,)] = hang = hang or failure.outcome
+            return dataclasses.replace(failure, outcome=hang)
+        return failure
 
     def prove(self, variant: Variant, plan: Plan, failure: Failure, repeat: bool) -> Failure | None:
         """The failure, if this plan fails so on the variant and passes on the reference, every time.
