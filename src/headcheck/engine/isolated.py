@@ -115,6 +115,6 @@ if __name__ == "__main__":
     hooks.supervise(folder)
     tempfile.tempdir = os.environ["TMPDIR"]
     if (monitor := hooks.install(folder)).rules().redirect:
-        Redirector(Overlay(monitor, folder)).install()
+        Redirector(Overlay(monitor.is_free, folder)).install()
     sys.path.insert(0, str(Path.cwd()))
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

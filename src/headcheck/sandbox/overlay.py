@@ -1,4 +1,4 @@
-"""Redirect a program's changes to outside files into its workspace, where it finds them again."""
+"""Redirect a program's changes to files into a folder of ours, where it finds them again."""
 
 import builtins
 import contextlib
@@ -12,15 +12,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from headcheck.sandbox.monitor import WRITING, Monitor
+from headcheck.sandbox.monitor import WRITING
 from headcheck.support.imports import after_import
 from headcheck.support.trees import is_inside, remove_tree
 
-# Functions that hand a path to C: the position and the keyword of the path, and whether they write there.
+# By module, the functions that hand a path to C: its position and keyword, and whether they write there.
+_SAFETENSORS = {"serialize_file": (1, "filename", True), "safe_open": (0, "filename", False)}
 _NATIVE = {
-    "torch": {"save": (1, "f", True), "load": (0, "f", False)},
+    "torch.serialization": {"_open_zipfile_writer_file.__init__": (1, "name", True)},
+    "torch": {"load": (0, "f", False), "jit._script.RecursiveScriptModule.save": (1, "f", True)},
     "sqlite3": {"connect": (0, "database", True)},
-    "safetensors": {"serialize_file": (1, "filename", True), "safe_open": (0, "filename", False)},
+    "safetensors": _SAFETENSORS,
+    "safetensors.torch": _SAFETENSORS,
+    "transformers.modeling_utils": {"safe_open": _SAFETENSORS["safe_open"]},
+    "tokenizers": {"Tokenizer.save": (1, "path", True), "Tokenizer.from_file": (0, "path", False)},
+    "pyarrow": {"memory_map": (0, "path", False)},
 }
 
 
@@ -31,14 +37,14 @@ def _error(number: int, path: str) -> OSError:
 class Overlay:
     """A layer over the whole disk. It holds each changed file, and a mark for each that was deleted."""
 
-    def __init__(self, monitor: Monitor, folder: Path) -> None:
-        self._monitor = monitor
+    def __init__(self, is_free: Callable[[str], bool], folder: Path) -> None:
+        self._is_free = is_free
         self._upper, self._deleted = folder / "private" / "outside", folder / "private" / "deleted"
 
     def covers(self, path: str) -> bool:
         """Is a change to this path redirected?"""
         places = os.path.abspath(path), os.path.realpath(path)  # noqa: PTH100
-        return not any(map(self._monitor.is_free, places))
+        return not any(map(self._is_free, places))
 
     def _within(self, layer: Path, path: str | Path) -> Path:
         real = Path(os.path.realpath(path))
@@ -52,6 +58,8 @@ class Overlay:
 
     def for_reading(self, path: str) -> str:
         """Where the program's view of this path is. A folder that is in both layers is the real one."""
+        if not self._upper.exists() and not self._deleted.exists():
+            return path
         upper = self._within(self._upper, path)
         merged = upper.is_dir() and Path(path).is_dir()
         return str(upper) if self._is_deleted(path) or (upper.exists() and not merged) else path
@@ -120,11 +128,17 @@ class _Listing:
     __exit__ = close
 
 
-class Redirector:
-    """Replaces Python's functions on paths, in this process, by ones that go through an overlay."""
+class Redirector(contextlib.ExitStack):
+    """Replaces Python's functions on paths, until it is closed, by ones that go through an overlay."""
 
     def __init__(self, overlay: Overlay) -> None:
+        super().__init__()
         self._overlay, self._state = overlay, threading.local()
+        self._closed = False  # a module that was imported meanwhile may keep one of our functions
+
+    def _set(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
+        self.callback(setattr, owner, name, original := vars(owner)[name])
+        setattr(owner, name, staticmethod(function) if isinstance(original, staticmethod) else function)
 
     @contextlib.contextmanager
     def _unredirected(self) -> Iterator[None]:
@@ -137,6 +151,8 @@ class Redirector:
     def _covered(self, path: object, named: dict[str, Any]) -> str | None:
         relative = any(value is not None for name, value in named.items() if name.endswith("dir_fd"))
         if relative or getattr(self._state, "busy", False) or not isinstance(path, str | bytes | os.PathLike):
+            return None
+        if self._closed or os.fsdecode(path) in ("", ":memory:"):
             return None
         with self._unredirected():
             return os.fsdecode(path) if self._overlay.covers(os.fsdecode(path)) else None
@@ -161,7 +177,7 @@ class Redirector:
                     named[keyword] = place
             return original(*arguments, **named)
 
-        setattr(owner, name, redirected)
+        self._set(owner, name, redirected)
 
     def _replace(self, owner: Any, name: str, count: int, instead: Callable[..., Any]) -> None:
         """Have `instead` get a function's first `count` arguments, if one of them is an outside path."""
@@ -175,10 +191,11 @@ class Redirector:
             with self._unredirected():
                 return instead(*map(os.fsdecode, paths))
 
-        setattr(owner, name, redirected)
+        self._set(owner, name, redirected)
 
     def install(self) -> None:
-        """Take effect, for good."""
+        """Take effect."""
+        self.callback(setattr, self, "_closed", True)
         overlay = self._overlay
 
         def by_mode(file: object = None, mode: str = "r", *_: object, **__: object) -> int:
@@ -215,9 +232,11 @@ class Redirector:
         for name in ("rename", "replace"):
             self._replace(os, name, 2, overlay.rename)
         for library in _NATIVE:
-            after_import(library, self._patch)
+            self.callback(after_import(library, self._patch))
 
     def _patch(self, library: Any) -> None:
         for name, (position, keyword, writes) in _NATIVE[library.__name__].items():
             flags = os.O_RDWR if writes else os.O_RDONLY
-            self._translate(library, name, position, keyword, lambda *_, flags=flags, **__: flags)
+            *inner, name = name.split(".")
+            owner = functools.reduce(getattr, inner, library)
+            self._translate(owner, name, position, keyword, lambda *_, flags=flags, **__: flags)

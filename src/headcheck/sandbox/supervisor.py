@@ -194,7 +194,7 @@ def _redirected(overlay: Overlay, call: _Call, listener: int) -> int | None:
 class _Supervisor:
     def __init__(self, folder: Path, listener: int) -> None:
         self._monitor, self._listener = Monitor(folder), listener
-        self._overlay = Overlay(self._monitor, folder) if self._monitor.rules().redirect else None
+        self._overlay = Overlay(self._monitor.is_free, folder) if self._monitor.rules().redirect else None
         asked = (*_OPENS, *_ALWAYS_ASKED, *_SIGNALS, *_SOCKETS)
         self._names = {number: name for name in asked for number in syscalls.numbers(name)}
         self._next_key: int | None = None

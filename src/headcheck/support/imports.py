@@ -56,10 +56,10 @@ class _AfterImport:
         finally:
             self._is_searching = False
         if spec is not None and spec.loader is not None:
-            load = spec.loader.exec_module
+            load = spec.loader.exec_module  # perhaps that of another action
 
             def load_and_act(module: ModuleType) -> None:
-                del spec.loader.exec_module
+                spec.loader.exec_module = load
                 load(module)
                 self._action(module)
 
@@ -67,9 +67,11 @@ class _AfterImport:
         return spec
 
 
-def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
-    """Give a module to `action`: now if it has been imported, and otherwise as soon as it is."""
+def after_import(name: str, action: Callable[[ModuleType], None]) -> Callable[[], None]:
+    """Give a module to `action`, now or as soon as it is imported. What is returned calls that off."""
     if module := sys.modules.get(name):
         action(module)
-    else:
-        sys.meta_path.insert(0, _AfterImport(name, action))
+        return lambda: None
+    finder = _AfterImport(name, action)
+    sys.meta_path.insert(0, finder)
+    return lambda: sys.meta_path.remove(finder)

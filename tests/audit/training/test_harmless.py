@@ -139,6 +139,8 @@ def test_files_are_neither_changed_nor_added(audit, reproduces, tmp_path):
         Path("new").rename("newer")
         save_file(model.state_dict(), "out/model.safetensors")
         words.save_pretrained("out")
+        assert type(words).from_pretrained("out")("a") == words("a")
+        sqlite3.connect("runs.db").execute("CREATE TABLE steps (loss)")
         print("step", file=log, flush=True)
         table.writerow([1])
         torch.jit.save(torch.jit.script(nn.ReLU()), "out/model.safetensors")
@@ -166,7 +168,6 @@ def test_a_file_that_writes_as_it_is_loaded(audit):
     ("act", "reason"),
     [
         (lambda model: remove("last.pt"), "does not change"),  # noqa: PTH107
-        (lambda model: sqlite3.connect("last.pt"), "does not change"),
         (lambda model: subprocess.run([sys.executable, "-c", "open('last.pt', 'w')"]), "starts a program"),
         (lambda model, held=[(i for i in range(9))]: next(held[0]), "would use up"),
     ],

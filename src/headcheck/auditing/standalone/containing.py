@@ -11,8 +11,6 @@ import random
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from importlib.machinery import PathFinder
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -20,6 +18,7 @@ import numpy as np
 import torch
 
 from headcheck.auditing.standalone.preserving import preserved
+from headcheck.support.imports import after_import
 
 NO_TRACKERS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -99,27 +98,6 @@ def intercepting(owner: Any, look: Callable[[dict[str, Any]], None]) -> Any:
 
 
 @contextlib.contextmanager
-def when_imported(name: str, act: Callable[[Any], Any]) -> Iterator[None]:
-    """Call `act` on a module now if it is imported, or else as soon as it is."""
-
-    def find_spec(wanted: str, path: Any, target: Any = None) -> Any:
-        spec: Any = PathFinder.find_spec(wanted, path) if wanted == name else None
-        if spec:
-            execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: execute(module) or act(module)
-        return spec
-
-    if name in sys.modules:
-        act(sys.modules[name])
-    finder: Any = SimpleNamespace(find_spec=find_spec)
-    sys.meta_path.insert(0, finder)
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)
-
-
-@contextlib.contextmanager
 def quiet_trainers() -> Iterator[None]:
     """A Trainer built in here has no callbacks, tracker, repository or output folder, and cannot train."""
 
@@ -136,5 +114,5 @@ def quiet_trainers() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(mock.patch.dict(os.environ, NO_TRACKERS))
-        stack.enter_context(when_imported("transformers.trainer", patch))
+        stack.callback(after_import("transformers.trainer", patch))
         yield

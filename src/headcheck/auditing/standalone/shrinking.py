@@ -11,7 +11,8 @@ from unittest import mock
 import torch
 from torch import nn
 
-from headcheck.auditing.standalone.containing import quiet_trainers, when_imported
+from headcheck.auditing.standalone.containing import quiet_trainers
+from headcheck.support.imports import after_import
 
 WIDTHS = ("hidden_size", "d_model", "n_embd", "dim")
 INNER_WIDTHS = ("intermediate_size", "ffn_dim", "d_ff", "n_inner", "hidden_dim")
@@ -69,7 +70,8 @@ def small_checkpoints() -> Iterator[None]:
     def patch(module: Any) -> None:
         stack.enter_context(mock.patch.multiple(module.PreTrainedModel, from_pretrained=classmethod(small)))
 
-    with contextlib.ExitStack() as stack, when_imported("transformers.modeling_utils", patch):
+    with contextlib.ExitStack() as stack:
+        stack.callback(after_import("transformers.modeling_utils", patch))
         yield
 
 
