@@ -192,3 +192,8 @@ def test_a_fork_has_the_reference_and_a_swap_with_probes_in_both_or_in_neither(j
     assert [FLAGS.encode() in code for code in (job.compiled["m"], job.swap.code)] == [bool(probes)] * 2
     reference = marshal.loads(job.compiled["m"])
     assert reference.co_filename == "<m>" and 2 in {line for *_, line in reference.co_lines()}
+
+
+def test_a_sweep_is_charged_for_each_restart(world):
+    w = world(dict.fromkeys("abcd", dies), suite_seconds=0.5)
+    assert statuses(w.runner.sweep({}, Plan())) == ["crashed", "crashed", "timeout", "timeout"]
