@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from headcheck import api
 from headcheck.engine import cache, executors
 from headcheck.engine.executors import open_executor
 from headcheck.gate.project import target
@@ -32,6 +33,14 @@ def test_two_files_of_one_name_are_both_mutated(project):
     files = {"lambdas/users/handler.py": code.format("+"), "lambdas/orders/handler.py": code.format("-")}
     report = project.write(files | {"test_it.py": test}).report("--source", "lambdas")
     assert report["passed"] and len({entry["id"] for entry in report["mutants"]}) == 4
+
+
+def test_where_pytest_looks_in_every_file_the_code_is_still_mutated(project):
+    code = "def add(a, b):\n    return a + b\ndef test_add():\n    assert add(1, 2) == 3\n"
+    project.write(
+        {"pkg/sums.py": code, "pkg/test_more.py": "LIMIT = 3", "pytest.ini": "[pytest]\npython_files = *.py"}
+    )
+    assert [entry["function"] for entry in api.list_mutants(source="pkg")["mutants"]] == ["add", "add"]
 
 
 def test_the_settings_are_those_of_the_file_that_pytest_takes(project, monkeypatch):

@@ -105,6 +105,19 @@ def test_what_was_moved_and_is_too_large_to_save_is_not_deleted(tmp_path, monkey
     assert Path(new, "large").exists()
 
 
+def test_what_would_fail_by_itself_and_what_a_compiler_does_are_not_refused(tmp_path):
+    write(home := tmp_path / "home", {"full/file": "", ".triton/cache/old/kernel": ""})
+    (folder := tmp_path / "runs/0").mkdir(parents=True)
+    (monitor := Monitor(folder)).ledger.begin(Rules())
+    assert monitor.may_remove(f"{home}/full") and monitor.may_remove(f"{home}/absent")
+    assert monitor.may_open(f"{home}/full", os.O_WRONLY) and monitor.may_open(f"{home}/no/file", os.O_CREAT)
+    draft = f"{home}/.triton/cache/old/draft"
+    assert monitor.may_open(draft, os.O_CREAT)
+    Path(draft).touch()
+    assert monitor.may_rename(draft, f"{home}/.triton/cache/old/kernel")
+    assert not monitor.may_remove(f"{home}/.triton/cache/old/kernel")
+
+
 def test_a_host_is_allowed_by_its_name_at_any_address(tmp_path):
     (monitor := Monitor(tmp_path)).ledger.begin(
         Rules(allowance=frozenset({Effect(Action.CONNECT, "a.test:443")}))

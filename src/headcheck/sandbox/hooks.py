@@ -9,6 +9,7 @@ import errno
 import functools
 import itertools
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -32,6 +33,10 @@ UNSUPERVISED = (
     "what a C library or a child program changes or connects to is not seen"
 )
 COUNT_EVERY = 8  # starts of a process
+# These ask about the machine, or compile a mutant where the unchanged code was in the compiler's cache.
+_TOOLS = re.compile(
+    r"ldconfig|uname|nvidia-smi|(.*-)?(g?cc|[gc]\+\+|clang(\+\+)?)(-\d+)?|cl|nvcc|ninja|ptxas.*"
+)
 _F_GETPATH = 50  # macOS
 
 
@@ -84,7 +89,7 @@ class PythonGuard:
             "os.rename": lambda old, new, here, there: monitor.may_rename(
                 _path(old, here), _path(new, there)
             ),
-            **dict.fromkeys(("os.remove", "os.rmdir"), lambda *at: change(Action.REMOVE, _path(*at))),
+            **dict.fromkeys(("os.remove", "os.rmdir"), lambda *at: monitor.may_remove(_path(*at))),
             **dict.fromkeys(("os.chmod", "os.chown", "os.utime"), lambda path, *rest: alter(path, rest[-1])),
             **dict.fromkeys(
                 ("os.truncate", "os.chflags", "os.setxattr", "os.removexattr"), lambda path, *_: alter(path)
@@ -145,7 +150,7 @@ class PythonGuard:
         """What a program does is not seen, so it is known by its name and the outside paths given it."""
         words = words_of(command)
         is_ours = shutil.which(words[0]) == sys.executable and not {"-I", "-E", "-S"} & set(words)
-        if (is_ours and self._guards_children) or words[0].endswith(("ldconfig", "uname")):
+        if (is_ours and self._guards_children) or _TOOLS.fullmatch(Path(words[0]).stem):
             return True
         if len(words) == 1 or words[1] == "-c":
             with contextlib.suppress(ValueError):

@@ -13,7 +13,7 @@ import ipaddress
 import os
 import pickle
 import re
-from os import W_OK, access, lstat, stat  # bound now, so that a test's mocks are not called from here
+from os import R_OK, W_OK, access, lstat, stat  # bound now, so that a test's mocks are not called from here
 from os.path import abspath, dirname, join, realpath, split
 from pathlib import Path
 from stat import S_ISDIR
@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 
-from headcheck.sandbox.borrowing import make_private
+from headcheck.sandbox.borrowing import entries_of, make_private
 from headcheck.sandbox.ledger import CHANGES, Action, Effect, Ledger, Rules
 from headcheck.support.trees import is_inside
 
@@ -186,6 +186,11 @@ class Monitor:
         if is_inside(real, self._tree) and not re.search(r"__pycache__(.[^\\/]*\.pyc[.\d]*)?$", real):
             self.ledger.touched.touch()
         return action is not Action.REMOVE or any(is_inside(real, each) for each in self._ours)
+
+    def may_remove(self, path: str) -> bool:
+        """May the run remove a file, or a folder? With something in it, that fails by itself."""
+        is_full = _is_folder(path, follow=False) and entries_of(Path(path), 0) is None and access(path, R_OK)
+        return bool(is_full) or self.may_change(Action.REMOVE, path)
 
     def may_rename(self, source: str, target: str) -> bool:
         """May the run move a file or folder?"""

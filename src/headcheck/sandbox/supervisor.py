@@ -153,7 +153,7 @@ def _is_allowed(monitor: Monitor, call: _Call) -> bool:
             monitor.ledger.touched.touch()
         return monitor.may_change(Action.CREATE, call.path(_CREATES[name]), creates=True)
     if name in _REMOVES:
-        return monitor.may_change(Action.REMOVE, call.path(_REMOVES[name]))
+        return monitor.may_remove(call.path(_REMOVES[name]))
     if name in _RENAMES:
         return monitor.may_rename(*map(call.path, _RENAMES[name]))
     if name in _ALTERS:

@@ -64,10 +64,11 @@ def _source(root: Path, path: str, data: bytes) -> str:
     return source
 
 
-def _is_test(path: str, tests: Sequence[str], sources: Sequence[str], patterns: Iterable[str]) -> bool:
+def _is_test(path: str, tests: Sequence[str], sources: Sequence[str], patterns: Sequence[str]) -> bool:
     file = PurePosixPath(path)
-    # Where pytest looks in every file, a name tells nothing.
-    if file.name in _NOT_THE_PRODUCT or any(file.match(pattern) for pattern in patterns if pattern != "*.py"):
+    if "*.py" in patterns:  # pytest looks in every file, so only the usual names tell
+        patterns = PytestSettings().test_files
+    if file.name in _NOT_THE_PRODUCT or any(map(file.match, patterns)):
         return True
     folders = [*tests, *(str(folder) for folder in file.parents if folder.name in ("test", "tests"))]
     return is_under(path, [folder for folder in folders if not any(is_under(s, [folder]) for s in sources)])
