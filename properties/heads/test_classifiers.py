@@ -97,7 +97,7 @@ def test_SequenceClassifier_worked_example() -> None:
         case.close("loss", math.log1p(math.exp(-1)), rounding(torch.float32, 3))
 
 
-@for_all(labelled_batches(), *ROW_CORNERS, share=0.6)
+@for_all(labelled_batches(tensors=False), *ROW_CORNERS, share=0.6)
 def test_SequenceClassifier_logits_and_loss(batch: LabelledBatch) -> None:
     """The logits `[B, C]` are `classifier(dropout(pool(h)))`, and the loss is the mean cross-entropy."""
     for how in POOLS:
@@ -114,7 +114,7 @@ def test_SequenceClassifier_pools_as_pool_does() -> None:
             case.refuses("clf(clf.backbone.ids, None, [[1, 1], [0, 0]])")
 
 
-@for_all(labelled_batches(per_token=True), *TAG_CORNERS)
+@for_all(labelled_batches(per_token=True, tensors=False), *TAG_CORNERS)
 def test_TokenClassifier_loss_is_one_mean_over_counted_positions(batch: LabelledBatch) -> None:
     """Logits are `[B, T, C]`, and the loss is one mean over the real positions labelled other than -100."""
     check_forward(batch, None)

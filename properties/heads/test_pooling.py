@@ -58,25 +58,25 @@ def test_pool_worked_example() -> None:
         case.close("heads.pool(h, mask, 'last')", [[3, 4]])
 
 
-@for_all(hidden_batches(fills=[None]), *LAYOUT_CORNERS)
+@for_all(hidden_batches(fills=[None], tensors=False), *LAYOUT_CORNERS)
 def test_pool_cls_is_the_first_real_position(batch: HiddenBatch) -> None:
     """`cls` is the first real position, for any mask: right padding, left padding, gaps."""
     check_pool(batch, "cls")
 
 
-@for_all(hidden_batches(fills=[None]), *LAYOUT_CORNERS)
+@for_all(hidden_batches(fills=[None], tensors=False), *LAYOUT_CORNERS)
 def test_pool_last_is_the_last_real_position(batch: HiddenBatch) -> None:
     """`last` is the last real position, for any mask: right padding, left padding, gaps."""
     check_pool(batch, "last")
 
 
-@for_all(hidden_batches(fills=[None]), *LAYOUT_CORNERS)
+@for_all(hidden_batches(fills=[None], tensors=False), *LAYOUT_CORNERS)
 def test_pool_mean_is_over_real_positions(batch: HiddenBatch) -> None:
     """`mean` is the mean over real positions, for any mask: right padding, left padding, gaps."""
     check_pool(batch, "mean")
 
 
-@for_all(hidden_batches(), *FILL_CORNERS)
+@for_all(hidden_batches(tensors=False), *FILL_CORNERS)
 def test_pool_ignores_what_stands_in_padding(batch: HiddenBatch) -> None:
     """Whatever stands in padded positions, NaN and infinity included, has no effect."""
     for how in POOLS:
@@ -161,7 +161,7 @@ def test_pool_sums_half_precision_in_float32() -> None:
             check_pool(batch, "mean", given_mask=None)
 
 
-@for_all(hidden_batches(), hidden_batch([[1, 1, 0]]), *FILL_CORNERS[2:], share=0.6)
+@for_all(hidden_batches(tensors=False), hidden_batch([[1, 1, 0]]), *FILL_CORNERS[2:], share=0.6)
 def test_pool_gradients_reach_only_what_was_read(batch: HiddenBatch) -> None:
     """Gradients flow to the positions that were read, and are zero elsewhere."""
     h, mask = batch

@@ -59,7 +59,7 @@ def check_rewards(case: Case, batch: HiddenBatch, call: str, backbone: str = FIX
 
 
 @for_all(
-    hidden_batches(dtypes=[torch.float32, torch.float64]),
+    hidden_batches(dtypes=[torch.float32, torch.float64], tensors=False),
     hidden_batch([[1]], d_model=1),
     hidden_batch([[1, 1, 0], [0, 1, 1]]),
     hidden_batch(EVERY_ROW, torch.float64, math.nan),

@@ -92,7 +92,7 @@ def check_training(run: Run) -> None:
 @for_all(
     st.builds(
         Run,
-        labelled_batches(dtypes=[torch.float64]),
+        labelled_batches(dtypes=[torch.float64], tensors=False),
         st.integers(1, 4),
         st.integers(1, 6),
         st.sampled_from([0.1, 0.003]),

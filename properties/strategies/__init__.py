@@ -29,6 +29,7 @@ from headcheck.properties.strategies.policy import (
     policy_batches,
     threshold_batches,
 )
+from headcheck.properties.strategies.shapes import Arguments, arguments
 from headcheck.properties.strategies.values import as_array, forms, mask_forms, normal, seeds
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "FILLS",
     "LAYOUTS",
     "LENGTHS",
+    "Arguments",
     "Call",
     "FixedDecoder",
     "FixedEncoder",
@@ -44,6 +46,7 @@ __all__ = [
     "PolicyBatch",
     "RewardPairs",
     "TokenBatch",
+    "arguments",
     "as_array",
     "batch_splits",
     "embeddings",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,13 +19,13 @@ FILLS = (None, 6e4, math.nan, math.inf, -math.inf)  # 6e4 is huge, and finite ev
 
 class HiddenBatch(NamedTuple):
     h: Tensor  # [B, T, d]
-    mask: Bools  # [B, T]
+    mask: Any  # [B, T], of booleans: a tensor or an array
 
 
 class LabelledBatch(NamedTuple):
     h: Tensor  # [B, T, d]
-    mask: Bools  # [B, T]
-    labels: Ints  # [B], or [B, T]
+    mask: Any  # [B, T]
+    labels: Any  # [B], or [B, T]
     n_classes: int
 
 
@@ -74,10 +74,17 @@ def hidden_batches(
     layouts: Sequence[str] = LAYOUTS,
     dtypes: Sequence[torch.dtype] = DTYPES,
     fills: Sequence[float | None] = FILLS,
+    width: int | None = None,
+    tensors: bool = True,
 ) -> st.SearchStrategy[HiddenBatch]:
-    """Hidden states in any of `dtypes`, with any of `fills` in the padding."""
-    choices = st.sampled_from(dtypes), st.sampled_from(fills), st.integers(1, 4), seeds()
-    return st.builds(hidden_batch, masks(layouts), *choices)
+    """Hidden states in any of `dtypes`, with any of `fills` in the padding. `width` is 1 to 4 unless given.
+
+    The mask is a tensor, or without `tensors` a NumPy array.
+    """
+    widths = st.integers(1, 4) if width is None else st.just(width)
+    choices = st.sampled_from(dtypes), st.sampled_from(fills), widths, seeds()
+    batches = st.builds(hidden_batch, masks(layouts), *choices)
+    return batches.map(lambda batch: batch._replace(mask=torch.tensor(batch.mask))) if tensors else batches
 
 
 @st.composite
@@ -86,14 +93,18 @@ def labelled_batches(
     layouts: Sequence[str] = LAYOUTS,
     dtypes: Sequence[torch.dtype] = (torch.float32, torch.float64),
     per_token: bool = False,
+    width: int | None = None,
+    tensors: bool = True,
 ) -> LabelledBatch:
     """Finite states and labels of two to five classes. Per token, some are -100, and padding has labels."""
-    h, mask = draw(hidden_batches(layouts, dtypes, fills=[None]))
+    h, mask = draw(hidden_batches(layouts, dtypes, [None], width, tensors=False))
     n_classes = draw(st.integers(2, 5))
     rng = np.random.default_rng(draw(seeds()))
     labels = rng.integers(n_classes, size=mask.shape if per_token else mask.shape[:1])
     if per_token:
         labels[rng.random(mask.shape) < draw(st.sampled_from([0.0, 0.3, 0.6, 1.0]))] = -100
+    if tensors:
+        return LabelledBatch(h, torch.tensor(mask), torch.tensor(labels), n_classes)
     return LabelledBatch(h, mask, labels, n_classes)
 
 

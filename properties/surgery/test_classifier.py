@@ -87,7 +87,7 @@ def test_new_head_refusals() -> None:
             case.refuses(f"surgery.new_head({sizes})")
 
 
-@for_all(hidden_batches(), *STATES)
+@for_all(hidden_batches(tensors=False), *STATES)
 def test_last_token_reads_the_last_real_position(batch: HiddenBatch) -> None:
     """`last_token` is the state at each row's last real position, in `h`'s dtype, whatever the padding."""
     with Case(surgery, **batch._asdict()) as case:
@@ -125,7 +125,7 @@ def test_last_token_of_a_long_row() -> None:
             case.close("surgery.last_token(h, mask)", [[2051 % 7]])
 
 
-@for_all(hidden_batches(dtypes=[torch.float64]), STATES[3], share=0.3)
+@for_all(hidden_batches(dtypes=[torch.float64], tensors=False), STATES[3], share=0.3)
 def test_last_token_gradient(batch: HiddenBatch) -> None:
     """The gradient flows to the position that was read, and is zero elsewhere."""
     upstream = normal(1, len(batch.h), batch.h.shape[2])

@@ -1,4 +1,4 @@
-"""A subject with each fault planted in it. A new fault needs an entry here, in `zoo.py` or in `runs.py`."""
+"""A subject with each fault planted in it. A new fault needs an entry here, or in a module imported here."""
 
 import itertools
 import tempfile
@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import functions
 import runs
 import torch
 import torch.nn.functional as F
@@ -199,5 +200,9 @@ PLANTED = {
         for name, (fault, build) in WRONG_LOSSES.items()
     },
     **{fault: Planted(check, fault, build) for fault, (check, build) in OTHERS.items()},
+    **{
+        f"function-{name}": Planted(one.check, one.fault, given(one.function, shapes=one.line, **one.options))
+        for name, one in functions.FAULTY.items()
+    },
     **{f"run-{fault}": Planted(check, fault, given(make)) for fault, (check, make) in runs.FAULTY.items()},
 }

@@ -31,17 +31,26 @@ CORNERS = {
     "right padding": (hs.masks(), lambda m: m[:, 0].all() and not m[:, -1].all()),
     "left padding": (hs.masks(), lambda m: m[:, -1].all() and not m[:, 0].all()),
     "gap": (hs.masks(), lambda m: (m[:, :-2] & ~m[:, 1:-1] & m[:, 2:]).any()),
-    "NaN in padding": (hs.hidden_batches(), lambda b: np.isnan(padding(b)).any()),
-    "infinity in padding": (hs.hidden_batches(), lambda b: np.isinf(padding(b)).any()),
-    "huge padding": (hs.hidden_batches(), lambda b: ((padding(b) > 1e4) & (padding(b) < 1e5)).any()),
-    "float16": (hs.hidden_batches(), lambda b: b.h.dtype == torch.float16),
-    "bfloat16": (hs.hidden_batches(), lambda b: b.h.dtype == torch.bfloat16),
-    "float64": (hs.hidden_batches(), lambda b: b.h.dtype == torch.float64),
+    "NaN in padding": (hs.hidden_batches(tensors=False), lambda b: np.isnan(padding(b)).any()),
+    "infinity in padding": (hs.hidden_batches(tensors=False), lambda b: np.isinf(padding(b)).any()),
+    "huge padding": (
+        hs.hidden_batches(tensors=False),
+        lambda b: ((padding(b) > 1e4) & (padding(b) < 1e5)).any(),
+    ),
+    "float16": (hs.hidden_batches(tensors=False), lambda b: b.h.dtype == torch.float16),
+    "bfloat16": (hs.hidden_batches(tensors=False), lambda b: b.h.dtype == torch.bfloat16),
+    "float64": (hs.hidden_batches(tensors=False), lambda b: b.h.dtype == torch.float64),
     "non-zero pad id": (hs.token_batches(), lambda b: b.ids[~b.mask].any()),
     "real id 0": (hs.token_batches(), lambda b: not b.ids[b.mask].all()),
-    "label past the second class": (hs.labelled_batches(), lambda b: b.labels.max() > 1),
-    "labelled padding": (hs.labelled_batches(per_token=True), lambda b: (b.labels[~b.mask] >= 0).any()),
-    "nothing counted": (hs.labelled_batches(per_token=True), lambda b: (b.labels == -100).all()),
+    "label past the second class": (hs.labelled_batches(tensors=False), lambda b: b.labels.max() > 1),
+    "labelled padding": (
+        hs.labelled_batches(per_token=True, tensors=False),
+        lambda b: (b.labels[~b.mask] >= 0).any(),
+    ),
+    "nothing counted": (
+        hs.labelled_batches(per_token=True, tensors=False),
+        lambda b: (b.labels == -100).all(),
+    ),
     "margin over 1e4": (hs.reward_pairs(), lambda p: (p.chosen - p.rejected > 1e4).any()),
     "margin under -1e4": (hs.reward_pairs(), lambda p: (p.chosen - p.rejected < -1e4).any()),
     "short last batch": (hs.batch_splits(), lambda s: s[0] > s[1] and s[0] % s[1]),
@@ -60,7 +69,7 @@ def test_corner_is_reached(corner):
 
 
 @QUICK
-@given(hs.hidden_batches())
+@given(hs.hidden_batches(tensors=False))
 def test_every_row_has_a_real_token_and_real_states_are_finite(batch):
     assert batch.mask.any(axis=1).all()
     assert np.isfinite(hs.as_array(batch.h)[batch.mask]).all()
@@ -146,3 +155,21 @@ def test_sentiment_corpus_spells_the_sentences():
     rows = zip(*sentiment.corpus(), strict=True)
     spelled = [(" ".join(sentiment.WORDS[i] for i in ids[mask][1:]), label) for ids, mask, label in rows]
     assert spelled == sentiment.sentences()
+
+
+@QUICK
+@given(hs.hidden_batches(width=8), hs.labelled_batches(width=5))
+def test_batches_take_a_width_and_give_tensors(hidden, labelled):
+    assert (hidden.h.shape[2], labelled.h.shape[2]) == (8, 5)
+    assert hidden.mask.dtype == labelled.mask.dtype == torch.bool and labelled.labels.dtype == torch.int64
+
+
+@QUICK
+@given(hs.arguments("float[B T>=2 8], pads[B 1 T], labels[T B]<C, n=lengths[B]<T, p=prob[B T-1], size=C"))
+def test_a_line_gives_arguments_that_fit_each_other(drawn):
+    x, pads, labels, lengths, p, size = drawn
+    assert list(drawn.kwargs) == ["n", "p", "size"] and drawn.args == drawn[:3]
+    assert x.shape == (drawn.sizes["B"], drawn.sizes["T"], 8) and p.shape == (len(x), x.shape[1] - 1)
+    assert torch.equal(pads[:, 0], torch.arange(x.shape[1]) >= lengths[:, None]) and lengths.min() >= 2
+    assert torch.equal(labels.T == -100, pads[:, 0]) and labels.max() < size
+    assert ((p > 0) & (p < 1)).all()

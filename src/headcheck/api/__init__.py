@@ -1,6 +1,6 @@
 """The Python interface: one function for each question, which returns the report."""
 
-from headcheck.api.auditing import audit
+from headcheck.api.auditing import audit, tests
 from headcheck.api.course import (
     PROFILES,
     assignment,
@@ -56,6 +56,7 @@ __all__ = [
     "predict",
     "printable",
     "start",
+    "tests",
     "using_encoding",
     "verify",
     "without_commands",

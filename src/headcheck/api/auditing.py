@@ -3,16 +3,16 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from headcheck.auditing.catalog import check_names
-from headcheck.auditing.options import AuditOptions, read_settings
+from headcheck.auditing.options import AuditOptions, all_waivers
 from headcheck.support.decoding import using_encoding
 
 if TYPE_CHECKING:
     from headcheck.auditing.view import AuditReport
 
-__all__ = ["AuditOptions", "audit", "check_names"]
+__all__ = ["AuditOptions", "audit", "check_names", "tests"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,11 +45,25 @@ def audit(options: AuditOptions) -> "AuditReport":
     it is in doubt how to call it.
     """
     with using_encoding(options.encoding):
-        required, waivers = read_settings(options.config)  # refuse what can be before torch is imported
-        options.require = (*options.require, *required)
+        waivers = all_waivers(options)  # refuse what can be before torch is imported
         from headcheck.auditing.report import run_audit
 
         report = run_audit(options, waivers)
     if options.scripts:
         report.write_scripts(options.scripts)
     return report
+
+
+def tests(function: Any, shapes: str | None = None, **options: Any) -> Callable[..., None]:
+    """The audit of a function or a module as pytest items, one for each check: `test_f = tests(f, shapes)`.
+
+    The options are those of `audit`. With `oracle="reference"`, the oracle is what the function gave in a
+    run of `pytest --headcheck-record`, which is kept beside the test's file.
+    """
+    from headcheck.auditing.items import items
+
+    asked = AuditOptions(function, shapes=shapes, **options)
+    return items(asked, all_waivers(asked))
+
+
+vars(tests)["__test__"] = False  # `from headcheck import tests` imports no test

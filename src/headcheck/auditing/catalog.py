@@ -3,18 +3,24 @@
 import ast
 import difflib
 import functools
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from headcheck.support.errors import UsageError
+from headcheck.support.files import read_source
 
 # The report's order. Other files follow these.
 TOPICS = (
+    *("functions", "function_invariances", "function_numerics", "function_oracle"),
     *("basics", "padding", "pooling", "end_of_text", "causality", "encoding", "losses", "precision"),
     *("labels", "objective", "company", "splitting", "ranks", "gradients", "repeating", "saving"),
     "adapters",
 )
+
+# The faults of each check that has been declared in this process, which a user's own are among.
+DECLARED: dict[str, list[str]] = {}
 
 
 class Declaration(NamedTuple):
@@ -63,12 +69,28 @@ def check_names() -> list[str]:
     return list(dict.fromkeys(one.name for one in declarations()))
 
 
+def fault_names() -> set[str]:
+    """The names that waivers may use."""
+    return {
+        fault for faults in (*(one.faults for one in declarations()), *DECLARED.values()) for fault in faults
+    }
+
+
+def declare_from(model: object) -> None:
+    """Know the names of the checks and faults in a `file.py:name`, before it is run."""
+    path = Path(str(model).rpartition(":")[0] if isinstance(model, str) else "")
+    if path.suffix == ".py":
+        text = read_source(path)
+        for name in re.findall(r"""@(?:\w+\.)*check\(\s*["']([\w-]+)""", text):
+            DECLARED.setdefault(name, re.findall(r"""Fault\(\s*["']([\w-]+)""", text))
+
+
 def known_checks(names: Iterable[str] | str, where: str) -> tuple[str, ...]:
     """Split names that may be joined by commas, and refuse any that is not a check."""
     given = [names] if isinstance(names, str) else names
     found = tuple(part.strip() for name in given for part in name.split(","))
     for name in found:
-        if name not in check_names():
+        if name not in check_names() and name not in DECLARED:
             close = difflib.get_close_matches(name, check_names(), n=1)
             advice = f"did you mean {close[0]}?" if close else f"the checks are {', '.join(check_names())}"
             raise UsageError(f"{where}: there is no check {name!r}: {advice}")

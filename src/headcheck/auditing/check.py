@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from headcheck.auditing.catalog import topic_files
+from headcheck.auditing.catalog import DECLARED, topic_files
 from headcheck.auditing.comparison import Comparison
 from headcheck.auditing.standalone.containing import seed_generators
 from headcheck.support.errors import one_line
@@ -68,7 +68,7 @@ class Finding:
 
 
 # What a check returns or yields: its findings, and a few words on what it saw.
-Outcome = Finding | str | Iterable[Finding | str]
+Outcome = Finding | str | Iterable[Finding | str] | None
 
 
 @dataclass
@@ -92,6 +92,7 @@ class Subject:
 
     model: Any
     recipe: LoadCall | None = None
+    target: object = None  # the user's own function or module, on which a check may be declared
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -105,7 +106,7 @@ class Subject:
     def attempt(self, function: Callable[[Any], Outcome]) -> list[Finding | str]:
         """Call a check's function."""
         outcome = function(self)
-        return [outcome] if isinstance(outcome, Finding | str) else list(outcome)
+        return [outcome] if isinstance(outcome, Finding | str) else list(outcome or ())
 
     def finish(self, results: dict[str, Result]) -> None:
         """Called once the checks have run."""
@@ -138,7 +139,7 @@ class Check(NamedTuple):
 
     name: str
     function: Callable[[Any], Outcome]
-    on: tuple[type[Subject], ...]
+    on: tuple[object, ...]
     needs: Sequence[str]
     faults: Sequence[Fault]
     first: bool
@@ -149,12 +150,14 @@ CHECKS: list[Check] = []
 
 def check(
     name: str,
-    on: type[Subject] | tuple[type[Subject], ...],
+    on: object,
     needs: Sequence[str] = (),
     faults: Sequence[Fault] = (),
     first: bool = False,
 ) -> Callable[[F], F]:
-    """Declare a check of subjects of exactly these classes. Its docstring's first line is what must hold.
+    """Declare a check. Its docstring's first line is what must hold.
+
+    It is `on` the subjects of exactly one class, or on one function or module, or on a tuple of those.
 
     `subject.earlier` has the results of `needs`, and of the `first` checks. Those always run, and pass on
     almost anything, so alone they make no audit.
@@ -162,24 +165,32 @@ def check(
 
     def declare(function: F) -> F:
         CHECKS.append(Check(name, function, on if isinstance(on, tuple) else (on,), needs, faults, first))
+        DECLARED.setdefault(name, []).extend(fault.name for fault in faults)
         return function
 
     return declare
 
 
-def checks_of(kind: type[Subject]) -> dict[str, Check]:
-    """The checks of a class of subject, in the report's order."""
-    modules = [importlib.import_module(f"headcheck.auditing.checks.{path.stem}") for path in topic_files()]
-    places = {module.__name__: place for place, module in enumerate(modules)}
+@functools.cache
+def _topics() -> list[str]:
+    """Import the files of `checks/`, and give their modules' names."""
+    return [
+        importlib.import_module(f"headcheck.auditing.checks.{path.stem}").__name__ for path in topic_files()
+    ]
+
+
+def checks_of(kind: type[Subject], target: object = None) -> dict[str, Check]:
+    """The checks of a class of subject, and those declared on a function, in the report's order."""
+    places = {module: place for place, module in enumerate(_topics())}
     ordered = sorted(CHECKS, key=lambda one: (not one.first, places.get(one.function.__module__, math.inf)))
-    return {one.name: one for one in ordered if kind in one.on}
+    return {one.name: one for one in ordered if kind in one.on or target in one.on}
 
 
 def run_check(subject: Subject, name: str, results: dict[str, Result], seed: int) -> Result:
     """A check's result. It and those that it needs are run and added to `results`, unless they are there."""
     if name in results:
         return results[name]
-    checks = checks_of(type(subject))
+    checks = checks_of(type(subject), subject.target)
     if name not in checks:
         return Result(skipped="it is no check of such a subject", applies=False)
     first = itertools.takewhile(lambda other: other != name and checks[other].first, checks)

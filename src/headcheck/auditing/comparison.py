@@ -78,11 +78,22 @@ class Comparison:
     measurement: Measurement | None = None
     call: dict[str, Any] = field(default_factory=dict)
     arguments: dict[str, Any] = field(default_factory=dict)
+    # For a function there is no measurement, but code that fails on `model`, and the draw that it is from.
+    code: str = ""
+    draw: Any = None
 
     @property
     def wrong(self) -> bool:
         """Whether the error is on the wrong side of the tolerance."""
         return self.error <= self.tolerance if self.should_differ else self.error > self.tolerance
+
+    def near_error(self, count: int = 4) -> tuple[list[float], list[float]]:
+        """A few of the values that it got and expected, around the largest error."""
+        got, expected = (torch.as_tensor(v).double().flatten() for v in (self.got, self.expected))
+        comparable = got.shape == expected.shape and len(got)
+        worst = (got - expected).abs().nan_to_num(math.inf).argmax() if comparable else 0
+        start = int(worst) // count * count
+        return got[start:][:count].tolist(), expected[start:][:count].tolist()
 
     def allow(self, noise: float, scale: float = 1.0, share: float = 0.0) -> Self:
         """An error counts when it is over many times the noise, and last places and a `share` of `scale`."""

@@ -4,12 +4,12 @@
 
 import ast
 import fnmatch
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from headcheck.auditing.catalog import declarations, known_checks
+from headcheck.auditing.catalog import declare_from, fault_names, known_checks
 from headcheck.support import schema
 from headcheck.support.choices import SEEDS, Range, require_choice, require_numbers
 from headcheck.support.errors import UsageError
@@ -21,7 +21,8 @@ KINDS = (
     *("reward", "cross-encoder", "embedding", "causal-lm", "masked-lm", "seq2seq-lm"),
 )
 DTYPES = ("float32", "bfloat16", "float16", "float64")
-SIDES = ("right", "left")
+SIDES = ("right", "left", "both", "anywhere")
+BATCHINGS = ("tight", "sorted")
 POOLS = ("cls", "mean", "last")
 TABLE = "tool.headcheck.audit"
 # What the expressions of `--call` may use.
@@ -45,6 +46,12 @@ class AuditOptions:
     model: Any = option(MISSING, "a hub name, a model's or an adapter's folder, or file.py:name", runs=True)
     tokenizer: Any = option(None, "a hub name, a folder or a tokenizer.json (default: the model's)", "NAME")
     _: KW_ONLY
+    shapes: str | None = option(None, "a function's, as in 'float[B T 8], mask[B T] -> [B 8]'", "LINE")
+    oracle: Any = option(None, "the same function in NumPy, or a torch one that is right", "FILE:NAME")
+    causal: str | None = option(None, "no output with this axis depends on later positions", "AXIS")
+    batching: str | None = option(
+        None, "some row is full; or the longest also comes first", choices=BATCHINGS
+    )
     pooling: bool = option(False, "the model is a plain fn(h, mask)")
     kind: str | None = option(None, f"{', '.join(KINDS)} (default: recognised)", "KIND", choices=KINDS)
     call: Iterable[str] = option(
@@ -63,6 +70,7 @@ class AuditOptions:
     loss: Any = option(None, "a reward model's fn(r_chosen, r_rejected)", "FILE:NAME")
     require: Iterable[str] = option((), "fail if this check is skipped or warns", "CHECK", runs=True)
     only: Iterable[str] = option((), "leave out the other checks", "CHECK", runs=True)
+    waive: Any = option(None, "reasons, by the check or fault that is meant", flag=False, runs=True)
     config: Any = option(None, "where the waivers are (default: nearest pyproject.toml)", "TOML", runs=True)
     examples: int = option(16, "inputs that each search draws", "N", range=Range(int, 1, 10_000), runs=True)
     seed: int = option(0, "the seed of every random draw", "N", range=SEEDS, runs=True)
@@ -79,9 +87,15 @@ class AuditOptions:
             if "range" in one.metadata:
                 require_numbers({one.name: one.metadata["range"]}, vars(self))
         self.call = _checked_calls(self.call)
+        declare_from(self.model)
         self.require, self.only = known_checks(self.require, "--require"), known_checks(self.only, "--only")
         if self.scripts and Path(self.scripts).exists() and not Path(self.scripts).is_dir():
             raise UsageError(f"{self.scripts}: --scripts needs a folder")
+
+    @property
+    def is_function(self) -> bool:
+        """Whether the model is said to be a function of tensors."""
+        return self.pooling or self.shapes is not None
 
     def wants(self, check: str) -> bool:
         """Whether `--only` leaves this check in."""
@@ -137,6 +151,19 @@ def _waivers(given: Any) -> list[Waiver]:
     return [Waiver(**given)] if "reason" in given else [Waiver(why, check) for check, why in given.items()]
 
 
+def all_waivers(options: AuditOptions) -> list[Waiver]:
+    """Those of `waive` and of the settings, whose required checks are added to the options."""
+    required, waivers = read_settings(options.config)
+    options.require = (*options.require, *required)
+    if not isinstance(given := options.waive or {}, Mapping) or not all(map(str, given.values())):
+        raise UsageError(
+            "waive must give a reason for each check or fault, as in {'gradients': 'It is meant.'}"
+        )
+    faults = [Waiver(why, fault=name) for name, why in given.items() if name in fault_names()]
+    checks = known_checks([name for name in given if name not in fault_names()], "waive")
+    return [*faults, *(Waiver(given[name], name) for name in checks), *waivers]
+
+
 def read_settings(path: str | Path | None) -> tuple[tuple[str, ...], list[Waiver]]:
     """The required checks and the waivers of `path`, or of the nearest pyproject.toml."""
     nearest = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
@@ -150,7 +177,6 @@ def read_settings(path: str | Path | None) -> tuple[tuple[str, ...], list[Waiver
     schema.require(table, "audit-settings", file, TABLE)
     where, waivers = f"{file}: [{TABLE}]", _waivers(table.get("waivers", []))
     known_checks([waiver.check for waiver in waivers if waiver.check is not None], f"{where} waivers")
-    faults = {fault for one in declarations() for fault in one.faults}
-    if unknown := [waiver.fault for waiver in waivers if waiver.fault not in (None, *faults)]:
+    if unknown := [waiver.fault for waiver in waivers if waiver.fault not in (None, *fault_names())]:
         raise UsageError(f"{where} waivers: there is no fault {unknown[0]!r}: use the name in the report")
     return known_checks(table.get("require", []), f"{where} require"), waivers

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import nn
 
 from headcheck import __version__
@@ -13,13 +12,13 @@ from headcheck.auditing.check import Check, Finding, Result, Subject, checks_of,
 from headcheck.auditing.comparison import Comparison, shown_input
 from headcheck.auditing.options import AuditOptions, Waiver
 from headcheck.auditing.script import script
+from headcheck.auditing.subjects.functions import Function
 from headcheck.auditing.subjects.refusals import refuse_unstepped
 from headcheck.auditing.subjects.run import Run
 from headcheck.auditing.subjects.targets import opened
 from headcheck.auditing.view import STATUSES, AuditReport
 from headcheck.support.progress import Progress
 
-MAX_VALUES = 4
 LEFT_OUT = "left out by --only"
 
 
@@ -37,11 +36,7 @@ def _measure(found: Comparison) -> Any:
     names = ("dtype", "error", "noise", "raised", "tolerance", "should_differ")
     measure = {name: getattr(found, name) for name in names}
     if found.got is not None and not isinstance(found.got, list):
-        got, expected = (torch.as_tensor(v).double().flatten() for v in (found.got, found.expected))
-        comparable = got.shape == expected.shape and len(got)
-        worst = (got - expected).abs().nan_to_num(math.inf).argmax() if comparable else 0
-        start = int(worst) // MAX_VALUES * MAX_VALUES
-        measure.update(got=got[start:][:MAX_VALUES].tolist(), expected=expected[start:][:MAX_VALUES].tolist())
+        measure["got"], measure["expected"] = found.near_error()
     return _plain(measure)
 
 
@@ -56,6 +51,7 @@ def _entry(subject: Subject, declared: Check, finding: Finding) -> dict[str, Any
         "measure": _measure(finding.comparison),
         "measure_in_own_dtype": finding.in_own_dtype and _measure(finding.in_own_dtype),
         "script": script(subject, declared, finding),
+        "code": subject.to_paste(finding.comparison) if isinstance(subject, Function) else "",
     }
 
 
@@ -100,7 +96,7 @@ def _parameters(model: nn.Module | None) -> dict[str, int]:
 def _asked_for(subject: Subject, ran: dict[str, Result], options: AuditOptions) -> dict[str, Result]:
     """The result to report of each check. One that ran only for another's sake gets a note of any fault."""
     results = {}
-    for name, declared in checks_of(type(subject)).items():
+    for name, declared in checks_of(type(subject), subject.target).items():
         results[name] = ran[name] if declared.first or options.wants(name) else Result(skipped=LEFT_OUT)
         faults = [finding.fault.name for finding in ran.get(name, Result()).findings if finding.fails]
         if faults and results[name].skipped:
@@ -112,7 +108,7 @@ def _asked_for(subject: Subject, ran: dict[str, Result], options: AuditOptions) 
 def _document(subject: Subject, ran: dict[str, Result], options: AuditOptions, waivers: list[Waiver]) -> Any:
     """The JSON report, as `schemas/audit.json` describes it, but for its time."""
     lists: dict[str, list[Any]] = {name: [] for name in (*STATUSES, "remarks", "skipped", "checks")}
-    checks, results = checks_of(type(subject)), _asked_for(subject, ran, options)
+    checks, results = checks_of(type(subject), subject.target), _asked_for(subject, ran, options)
     made = {name for name, result in results.items() if not result.skipped}
     unused = dict.fromkeys(w for w in waivers if w.check is None or w.check in made)
     for name, result in results.items():
@@ -167,7 +163,7 @@ def run_audit(options: AuditOptions, waivers: list[Waiver]) -> AuditReport:
     started, progress = time.monotonic(), options.progress or Progress()
     progress.stage("Loading the model")
     with opened(options) as subject:
-        checks = checks_of(type(subject))
+        checks = checks_of(type(subject), subject.target)
         results: dict[str, Result] = {}
         progress.stage("Checking", len(checks))
         for name, declared in checks.items():

@@ -54,6 +54,11 @@ print("got:       ", got)
 print({label!r}, expected)
 print("difference:", error)
 assert error {relation} {tolerance:.3g}, {fault!r}"""
+_CODE = """\
+try:
+{code}
+except AssertionError as error:
+    raise AssertionError({fault!r}) from error"""
 _CHECK = """\
 found = [one for one in run.attempt({check}) if isinstance(one, Finding) and one.fault.name == {fault!r}]
 for one in found:
@@ -134,7 +139,11 @@ def script(subject: Subject, declared: Check, finding: Finding) -> str:
     found, fault, recipe = finding.comparison, finding.fault.name, finding.recipe or subject.recipe
     assert recipe is not None
     uses: list[Any] = [recipe.loader]
-    if found.measurement is None:
+    if found.code:
+        code = textwrap.indent(found.code, " " * 4)
+        constants = "import torch.nn.functional as F\n\n" if "F." in code else ""
+        body = _CODE.format(code=code, fault=fault)
+    elif found.measurement is None:
         constants, body = "", _CHECK.format(check=declared.function.__name__, fault=fault)
         uses += [declared.function, Finding]
     else:

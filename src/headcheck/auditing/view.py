@@ -24,6 +24,7 @@ from headcheck.support.reporting.blocks import (
 
 Json = dict[str, Any]
 MAX_VALUE = 240  # characters of a counterexample's value
+MAX_CODE = 3000  # characters of code to paste, which is shown in place of the counterexample
 MAX_SCRIPT = 30_000  # characters; GitHub drops a summary of more than 1 MiB
 # A check's status, by the first of the report's lists in which it has an entry.
 STATUSES = {"findings": "failed", "warnings": "warning", "waived": "waived"}
@@ -56,12 +57,17 @@ def _error(measure: Json) -> str:
     return f"{_number(error)}, which is {times} times the {dtype} noise of {_number(noise)}"
 
 
+def _code(entry: Json) -> str:
+    code: str = entry.get("code", "")
+    return code if len(code) <= MAX_CODE else ""
+
+
 def _details(entry: Json) -> list[tuple[str, str]]:
     """A finding's input, error, cause and fix, as labelled lines."""
     lines, measure = [], entry["measure"]
     for name, value in entry["counterexample"].items():
         text = json.dumps(value, ensure_ascii=False)
-        if not name.endswith("token_type_ids") or "1" in text:
+        if not _code(entry) and (not name.endswith("token_type_ids") or "1" in text):
             lines.append((name, text if len(text) <= MAX_VALUE else f"{text[:MAX_VALUE]} ..."))
     if measure["raised"]:
         lines.append(("raised", measure["raised"]))
@@ -113,7 +119,10 @@ class AuditReport(Report):
         if len(outputs := model.get("outputs", [])) > 1:
             yield "outputs", ", ".join(outputs)
         if {padding["right"], padding["left"]} != {"unknown"}:
-            yield "padding", "right {right}, left {left}; it is padded on the {side}".format_map(padding)
+            where = {"both": "on either", "anywhere": "anywhere"}.get(
+                padding["side"], f"on the {padding['side']}"
+            )
+            yield "padding", "right {right}, left {left}; it is padded {where}".format(**padding, where=where)
         if counts["total"]:
             line = "{total:,} in all, {trainable:,} trainable, {frozen:,} frozen"
             yield "parameters", line.format_map(counts)
@@ -129,6 +138,8 @@ class AuditReport(Report):
         yield Gap()
         yield Heading(f"{status.upper()} {entry['check']}: {entry['fault']}", _STYLES[status])
         yield Paragraph(entry["message"])
+        if _code(entry):
+            yield Code(_code(entry), "python")
         where = [("script", str(self._scripts / _script_name(entry)))] if self._scripts else []
         yield _labelled(_details(entry) + where)
         if len(entry["script"]) <= MAX_SCRIPT:

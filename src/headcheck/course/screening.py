@@ -56,8 +56,12 @@ def reads_the_clock(files: Mapping[str, bytes]) -> bool:
 
 def sentences(files: Mapping[str, bytes]) -> dict[tuple[str, str], str]:
     """The docstring of each test function, by file and name."""
-    return {
-        (file, node.name): " ".join((ast.get_docstring(node) or "").split())
-        for file, node in _nodes(files)
-        if isinstance(node, ast.FunctionDef) and node.name.startswith("test")
-    }
+    found = {}
+    for file, node in _nodes(files):
+        match node:
+            case ast.FunctionDef(name=name) if name.startswith("test"):
+                found[file, name] = " ".join((ast.get_docstring(node) or "").split())
+            case ast.Assign([ast.Name(name)], ast.Call(function)) if name.startswith("test"):
+                if ast.unparse(function) in ("headcheck.tests", "tests"):
+                    found[file, name] = ""  # its findings say what is broken
+    return found

@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 from headcheck.auditing.check import Fault, Finding, Inapplicable, ModelError, Outcome, Skip, check
+from headcheck.auditing.checks.function_invariances import LOSS_NOT_MEAN
 from headcheck.auditing.checks.padding import ROWS_INTERACT, drawn_rows, need_padding, padded_rows
 from headcheck.auditing.checks.preferences import (
     DOUBLE_SIGMOID,
     LOSS_IS_SUM,
-    LOSS_NOT_MEAN,
     MARGIN_SIGN,
     PAIR_FAULTS,
     of_reward_model,

@@ -1,7 +1,7 @@
 """A row's output must not depend on its padding, on its company, or on the ids under its mask."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -235,9 +235,9 @@ def _backbone_fault(s: Model, batch: Batch, side: str) -> Fault | None:
     return BACKBONE_LEAK if sees_states else PADDING_CHANGES_OUTPUT
 
 
-def _unpacked_rnns(s: Model, batch: Batch) -> list[str]:
+def unpacked_rnns(model: nn.Module, run: Callable[[], object]) -> list[str]:
     """The recurrent layers that are given the padded rows as they are."""
-    names, found = {m: name for name, m in s.model.named_modules() if isinstance(m, nn.RNNBase)}, []
+    names, found = {m: name for name, m in model.named_modules() if isinstance(m, nn.RNNBase)}, []
 
     def note(module: nn.Module, inputs: Any) -> None:
         if module in names and inputs and isinstance(inputs[0], torch.Tensor):
@@ -245,7 +245,7 @@ def _unpacked_rnns(s: Model, batch: Batch) -> list[str]:
 
     with nn.modules.module.register_module_forward_pre_hook(note):
         if names:
-            s.runs(batch)
+            run()
     return found
 
 
@@ -257,7 +257,7 @@ def _diagnose(s: Model, found: Comparison, side: str) -> Fault:
     if found.dtype != s.meter.dtype:
         return PADDING_IN_HALF
     words, batch, site = s.vocabulary, found.arguments["batch"], s.anatomy.site.get("site")
-    rnns, order = _unpacked_rnns(s, batch), s.anatomy.ran
+    rnns, order = unpacked_rnns(s.model, lambda: s.runs(batch)), s.anatomy.ran
     if rnns and (not site or order.index(rnns[-1]) > order.index(site)):
         return RNN_READS_PADDING
     with contextlib.suppress(ModelError):
@@ -374,7 +374,9 @@ def batch_company(s: Model) -> Outcome:
         if found.raised or not found.got.isfinite().all():
             fault = PADDING_RAISES if found.raised else NAN_FROM_PADDING
         elif (s.takes_texts or s.only_tight) and not (equal and equal.wrong):
-            fault = RNN_READS_PADDING if _unpacked_rnns(s, batch) else PADDING_CHANGES_OUTPUT
+            fault = (
+                RNN_READS_PADDING if unpacked_rnns(s.model, lambda: s.runs(batch)) else PADDING_CHANGES_OUTPUT
+            )
     message = "A row's output in a batch is not its output alone."
     if found.raised:
         message = "The model raises on a batch of rows that run alone."

@@ -4,23 +4,23 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
-from headcheck.auditing.check import Fault, Finding, ModelError, check
+from headcheck.auditing.check import Fault, Finding, check
+from headcheck.auditing.checks.function_invariances import LOSS_NOT_MEAN, averaged, in_company
+from headcheck.auditing.checks.functions import wrong_call
 from headcheck.auditing.comparison import Comparison
-from headcheck.auditing.standalone.calling import Call, Pair
-from headcheck.auditing.standalone.measurements import pair_loss
 from headcheck.auditing.subjects.arguments import takes_rewards
 from headcheck.auditing.subjects.checkpoints import Loaded, Origin
-from headcheck.auditing.subjects.functions import BETA, MARGIN, PairLoss, Pairs
+from headcheck.auditing.subjects.functions import Values
 from headcheck.auditing.subjects.model import Model
+from headcheck.auditing.subjects.signatures import BETA, MARGIN, PairLoss
 from headcheck.oracles.arrays import Floats, sigmoid
 from headcheck.oracles.losses import pairwise_reward_loss
 from headcheck.oracles.objectives import dpo_loss, hinge_loss, margin_loss, mean_squared_error
-from headcheck.properties.strategies import RewardPairs, reward_pairs
+from headcheck.properties.strategies.shapes import Draw
 
 MARGIN_SIGN = Fault(
     "margin-sign",
@@ -31,11 +31,6 @@ LOSS_IS_SUM = Fault(
     "loss-is-sum",
     "The loss is summed, not averaged, so the step size grows with the batch.",
     'Use reduction="mean".',
-)
-LOSS_NOT_MEAN = Fault(
-    "loss-not-mean",
-    "The rows' losses are not averaged: often [B, 1] is broadcast against [B], or the divisor is wrong.",
-    "Give outputs and targets one shape, compute a loss for each row, and take the mean last.",
 )
 MARGIN_BROADCAST = Fault(
     "margin-broadcast",
@@ -73,30 +68,6 @@ PAIR_FAULTS = (
 )
 CLOSE = 1e-4
 Candidate = tuple[str, float, Fault | None]  # a formula's name, its value, and its fault if it is wrong
-
-
-def pairs_together_and_alone(model: Any, call: Call, pairs: dict[str, list[float]]) -> Pair:
-    """The loss of a batch of pairs, and the mean of the pairs' own losses."""
-    each = [{role: [values[i]] for role, values in pairs.items()} for i in range(len(pairs["chosen"]))]
-    return pair_loss(model, call, pairs), torch.stack([pair_loss(model, call, one) for one in each]).mean()
-
-
-def right_and_wrong_order(model: Any, call: Call, pairs: dict[str, list[float]]) -> Pair:
-    """The loss when the chosen answer leads, and the lesser of that and the loss when the two are swapped."""
-    right = pair_loss(model, call, pairs)
-    swapped = pairs | {"chosen": pairs["rejected"], "rejected": pairs["chosen"]}
-    return right, torch.minimum(right, pair_loss(model, call, swapped))
-
-
-def pair_loss_and_expected(model: Any, call: Call, pairs: dict[str, list[float]], expected: float) -> Pair:
-    """The loss, and the value that its oracle gave."""
-    return pair_loss(model, call, pairs), expected
-
-
-def pair_loss_finite(model: Any, call: Call, pairs: dict[str, list[float]]) -> Pair:
-    """The loss, and the same with zero for NaN and infinity."""
-    loss = pair_loss(model, call, pairs)
-    return loss, loss.nan_to_num(0.0, 0.0, 0.0)
 
 
 def _reward_formulas(good: Floats, bad: Floats, margin: Floats | None) -> Iterator[Candidate]:
@@ -141,32 +112,52 @@ def _dpo_formulas(
     yield "divides by beta", with_beta(1 / beta), BETA_MISAPPLIED
 
 
+def _pairs(s: PairLoss, chosen: list[float], rejected: list[float], alike: bool = False) -> Values:
+    """Pairs with margins and references, if the loss takes those. They favour neither side if `alike`."""
+    margin, good, bad = np.random.default_rng(len(chosen)).uniform(0.1, 3, (3, len(chosen))).round(2).tolist()
+    given = {"chosen": chosen, "rejected": rejected, "margin": margin}
+    given |= {
+        "reference_chosen": [-x for x in good],
+        "reference_rejected": [-x for x in (good if alike else bad)],
+    }
+    return {role: torch.tensor(given[role], device=s.device) for role in s.line.tensors}
+
+
+def _loss(s: PairLoss, pairs: Values) -> float:
+    return float(s.tensors(pairs, [], s.source())[0])
+
+
+def _differs(s: PairLoss, pairs: Values, expected: float, assertion: str) -> Comparison:
+    got = _loss(s, pairs)
+    found = Comparison(
+        math.inf if math.isnan(got) else abs(got - expected), tolerance=CLOSE, got=got, expected=expected
+    )
+    return s.shown(found, pairs, [f"loss = {s.source()}", f"assert {assertion}"])
+
+
 def _beta(s: PairLoss) -> float:
     """The β that the call passes, or else the one that the loss for a lead of 1 implies."""
-    if f"={BETA}" in s.meter.call["loss"]:
-        return BETA
-    pairs = s.pairs([0.0], [-1.0], alike=True)
     with contextlib.suppress(ValueError):
-        return -math.log(math.expm1(float(s.meter.run(pair_loss, pairs=pairs)))) or BETA
+        if f"={BETA}" not in s.source():
+            return -math.log(math.expm1(_loss(s, _pairs(s, [0.0], [-1.0], alike=True)))) or BETA
     return BETA
 
 
 def _against_oracle(s: PairLoss) -> Finding | str:
-    pairs = s.pairs([-0.4, -2.5, -1.3, -0.9, -3.0], [-1.9, -0.6, -1.5, -4.0, -0.2])
-    arrays = {role: np.array(values) for role, values in pairs.items()}
+    pairs = _pairs(s, [-0.4, -2.5, -1.3, -0.9, -3.0], [-1.9, -0.6, -1.5, -4.0, -0.2])
+    arrays = {role: np.array(values.tolist()) for role, values in pairs.items()}
     good, bad = arrays["chosen"], arrays["rejected"]
-    if s.is_dpo:
-        known = [
-            *_dpo_formulas(good, bad, arrays["reference_chosen"], arrays["reference_rejected"], _beta(s))
-        ]
+    if "reference_chosen" in pairs:
+        references = arrays["reference_chosen"], arrays["reference_rejected"]
+        known = [*_dpo_formulas(good, bad, *references, _beta(s))]
     else:
-        fixed = np.full_like(good, MARGIN) if f"={MARGIN}" in s.meter.call["loss"] else None
+        fixed = np.full_like(good, MARGIN) if f"={MARGIN}" in s.source() else None
         known = [*_reward_formulas(good, bad, arrays.get("margin", fixed))]
     usual, expected, _ = known[0]
-    found = s.meter.exact(pair_loss_and_expected, CLOSE, pairs=pairs, expected=expected)
-    said = f"is {float(found.got):.6g} where the {usual} oracle gives {expected:.6g}"
+    found = _differs(s, pairs, expected, f"abs(loss - {expected:.6g}) <= {CLOSE}")
+    said = f"is {found.got:.6g} where the {usual} oracle gives {expected:.6g}"
     for name, value, fault in known:
-        if abs(value - float(found.got)) <= CLOSE:
+        if abs(value - found.got) <= CLOSE:
             if fault:
                 return Finding(fault, f"The loss {said}: it {name}.", found)
             return f"the mean over pairs; agrees with the {name} oracle"
@@ -175,29 +166,23 @@ def _against_oracle(s: PairLoss) -> Finding | str:
 
 
 def _averaging(s: PairLoss) -> Finding | None:
-    def compare(pairs: Pairs) -> Comparison:
-        try:
-            return s.meter.exact(pairs_together_and_alone, CLOSE, pairs=pairs)
-        except ModelError as error:
-            return s.meter.raising(pairs_together_and_alone, error, pairs=pairs)
+    def mean(draw: Draw) -> Comparison | None:
+        called = wrong_call(s, draw)
+        return called if called.raised else averaged(s, draw, "{}", ways=1)
 
-    def rounded(drawn: RewardPairs) -> Pairs:
-        good, bad = (r.double().round(decimals=2).tolist() for r in (drawn.chosen, drawn.rejected))
-        return s.pairs(good, bad)
-
-    corner = s.pairs([1.0, -0.5, 0.2], [0.0, 1.5, -2.0])
-    if not (found := s.search(reward_pairs([torch.float32], [1.0]).map(rounded), compare, [corner])):
+    if not (found := s.find(mean, adapt=in_company)):
         return None
     if found.raised:
-        first = s.meter.call["loss"] == s.expressions[0]  # it may refuse the second shape
-        return Finding(LOSS_NOT_MEAN, "The loss raises on a batch of pairs.", found) if first else None
-    got, expected = float(found.got), float(found.expected)
+        is_first = s.line.text == s.lines[0]  # it may refuse the second shape
+        return Finding(LOSS_NOT_MEAN, "The loss raises on a batch of pairs.", found) if is_first else None
+    got, expected, pairs = float(found.got), float(found.expected), s.values(found.draw)
     message = f"A batch's loss is {got:.6g}, and the mean of its pairs is {expected:.6g}."
-    if math.isclose(got, expected * len(found.arguments["pairs"]["chosen"]), rel_tol=1e-4):
+    if math.isclose(got, expected * pairs["B"], rel_tol=1e-4):
         return Finding(LOSS_IS_SUM, message, found)
-    if "margin" in s.inputs and "[:, None]" in s.meter.call["loss"]:
-        level = found.arguments["pairs"] | {"margin": [MARGIN] * len(found.arguments["pairs"]["chosen"])}
-        if not compare(level).wrong:
+    if "margin" in pairs and "[:, None]" in s.source():
+        pairs["margin"].fill_(MARGIN)
+        level = s.compare(pairs, s.call(found.draw).average("{}", [1] * pairs["B"], pairs["B"]))
+        if level and not level.wrong:
             shapes = "Rewards of [B, 1] and a margin of [B] broadcast to [B, B]."
             return Finding(MARGIN_BROADCAST, f"{message} {shapes}", found)
     return Finding(LOSS_NOT_MEAN, message, found)
@@ -206,21 +191,27 @@ def _averaging(s: PairLoss) -> Finding | None:
 @check("loss-mean", on=PairLoss, faults=PAIR_FAULTS)
 def preference_loss(s: PairLoss) -> Finding | str:
     """The loss falls as the chosen answer's lead grows, is a mean, is its oracle's and does not overflow."""
-    found = s.meter.exact(right_and_wrong_order, 1e-6, pairs=s.pairs([0.0], [-1.0], alike=True))
-    if found.wrong:
-        message = f"The loss is {found.got:.4g} for a lead of 1, and {found.expected:.4g} for one of -1."
-        return Finding(MARGIN_SIGN, message, found)
-    for expression in s.expressions:
-        s.meter.call["loss"] = expression
-        if wrong := _averaging(s):
-            return wrong
-    s.meter.call["loss"] = s.expressions[0]
+    pairs, swap = _pairs(s, [0.0], [-1.0], alike=True), {"chosen": "rejected", "rejected": "chosen"}
+    right, wrong = _loss(s, pairs), _loss(s, {swap.get(role, role): values for role, values in pairs.items()})
+    if right > wrong + CLOSE:
+        message = f"The loss is {right:.4g} for a lead of 1, and {wrong:.4g} for one of -1."
+        return Finding(MARGIN_SIGN, message, _differs(s, pairs, wrong, f"loss <= {s.source(swap)}"))
+    # A head gives [B] or [B, 1], and a margin from the data is [B]. Without one, the shape cannot matter.
+    is_dpo = "reference_chosen" in pairs
+    try:
+        for line in s.lines[: 2 if "margin" in pairs and not is_dpo else 1]:
+            s.use(line)
+            if finding := _averaging(s):
+                return finding
+    finally:
+        s.use(s.lines[0])
     if isinstance(verdict := _against_oracle(s), Finding):
         return verdict
     for lead in (-120.0, 120.0, -1e4, 1e4):
-        pairs = s.pairs([min(lead, 0.0)], [min(-lead, 0.0)]) if s.is_dpo else s.pairs([lead], [0.0])
-        if (found := s.meter.exact(pair_loss_finite, pairs=pairs)).wrong:
-            return Finding(LOSS_OVERFLOW, f"The loss is {float(found.got)} for a lead of {lead:g}.", found)
+        pairs = _pairs(s, [min(lead, 0.0)], [min(-lead, 0.0)]) if is_dpo else _pairs(s, [lead], [0.0])
+        if not math.isfinite(loss := _loss(s, pairs)):
+            found = _differs(s, pairs, 0.0, "loss.isfinite()")
+            return Finding(LOSS_OVERFLOW, f"The loss is {loss} for a lead of {lead:g}.", found)
     return verdict
 
 

@@ -138,7 +138,24 @@ class ModelMeter:
         return max((size for size in gaps if math.isfinite(size)), default=0.0)
 
 
+def hand_draws(strategy: st.SearchStrategy[T], fails: Callable[[T], object], count: int, seed: int) -> None:
+    """Have Hypothesis give `fails` its draws, and then shrink the first for which that is true."""
+    limits = settings(
+        max_examples=count,
+        database=None,
+        deadline=None,
+        derandomize=False,
+        phases=[Phase.generate, Phase.shrink],
+        suppress_health_check=list(HealthCheck),
+        verbosity=Verbosity.quiet,
+    )
+    with contextlib.suppress(NoSuchExample, Unsatisfiable), without_local_constants():
+        find(strategy, lambda value: bool(fails(value)), settings=limits, random=random.Random(seed))
+
+
 def _size(evidence: Comparison) -> tuple[int, int]:
+    if evidence.code:
+        return 0, len(evidence.code)
     mask = evidence.arguments.get("batch", evidence.arguments).get("mask") or [[]]
     return len(mask) * len(mask[0]), len(repr(evidence.arguments))
 
@@ -217,17 +234,7 @@ class Measured(Subject):
                     wrong.append(found)
             return bool((found := seen[key]) and found.wrong)
 
-        limits = settings(
-            max_examples=self.options.examples,
-            database=None,
-            deadline=None,
-            derandomize=False,
-            phases=[Phase.generate, Phase.shrink],
-            suppress_health_check=list(HealthCheck),
-            verbosity=Verbosity.quiet,
-        )
-        with contextlib.suppress(NoSuchExample, Unsatisfiable), without_local_constants():
-            find(strategy, fails, settings=limits, random=random.Random(self.options.seed))
+        hand_draws(strategy, fails, self.options.examples, self.options.seed)
         if wrong or any(map(fails, corners)):
             return min(wrong, key=_size)
         if errors:

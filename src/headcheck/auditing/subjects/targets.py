@@ -42,7 +42,7 @@ from headcheck.auditing.subjects.checkpoints import (
     own_tokenizer,
 )
 from headcheck.auditing.subjects.data import Data, read_data
-from headcheck.auditing.subjects.functions import PairLoss, Pooling
+from headcheck.auditing.subjects.functions import Function
 from headcheck.auditing.subjects.kinds import kind_of
 from headcheck.auditing.subjects.model import Model
 from headcheck.auditing.subjects.refusals import (
@@ -54,6 +54,7 @@ from headcheck.auditing.subjects.refusals import (
     too_large,
 )
 from headcheck.auditing.subjects.run import Run, first_part, is_stream
+from headcheck.auditing.subjects.signatures import PairLoss, Pooling, is_annotated, line_of
 from headcheck.support.errors import HeadcheckError, UsageError, one_line
 from headcheck.support.files import read_bytes, read_source
 from headcheck.support.hub import Place, no_progress_bars
@@ -143,15 +144,16 @@ def _load(target: Resolved, options: AuditOptions, classes: int | None = None) -
     elif options.revision or options.subfolder:
         raise UsageError(f"{target.name}: --revision and --subfolder are for a hub name or a folder")
     else:
-        refuse_object(target.name, value)
+        if not options.is_function:
+            refuse_object(target.name, value)
         loaded = _of_file(target, options) if target.file else _in_memory(target)
-        if not options.pooling:
+        if not options.is_function:
             refuse_object(target.name, loaded.model)
     if any(p.is_meta for p in loaded.model.parameters()):
         raise UsageError(f"{loaded.name}: some weights are on the meta device: load the whole model first")
     if tokenizer is not None:
         loaded.tokenizer = tokenizer
-    elif loaded.tokenizer is None and not options.pooling and loaded.origin is not Origin.ADAPTER:
+    elif loaded.tokenizer is None and not options.is_function and loaded.origin is not Origin.ADAPTER:
         loaded.tokenizer = own_tokenizer(loaded.model, options)
     return loaded
 
@@ -195,6 +197,8 @@ def _subject(options: AuditOptions, stack: contextlib.ExitStack, data: Data | No
         target = resolve(options.model)
     if isinstance(target.made.value, dict) or is_a(target.made.value, "transformers", "Trainer"):
         return _run(target, options)
+    if options.shapes is None and not options.pooling and is_annotated(target.made.value):
+        options.shapes = ""
     if options.shrink:
         raise UsageError(f"{target.name}: --shrink is for a training run, and this is a model")
     loaded = _load(target, options, data.classes if data else None)
@@ -206,12 +210,23 @@ def _subject(options: AuditOptions, stack: contextlib.ExitStack, data: Data | No
             cast(loaded.model, options.dtype and getattr(torch, options.dtype), options.device)
         )
     stated = {name for expression in options.call for name in names_in(expression)}
-    if options.pooling or (takes_states(loaded.model) and not stated):
-        return Pooling(loaded, options)
     weightless = not any(p.ndim > 1 for p in loaded.model.parameters())
-    if not stated & {"ids", "texts"} and ("chosen" in stated or (weightless and takes_rewards(loaded.model))):
-        return PairLoss(loaded, options)
-    return Model(loaded, options, data, kind_of)
+    function: Function
+    if options.shapes is not None:
+        function = Function(loaded, options, line_of(loaded.name, loaded.model, options.shapes))
+    elif options.pooling or (takes_states(loaded.model) and not stated):
+        function = Pooling(loaded, options)
+    elif not stated & {"ids", "texts"} and (
+        "chosen" in stated or (weightless and takes_rewards(loaded.model))
+    ):
+        function = PairLoss(loaded, options)
+    elif options.oracle or options.causal or options.batching or options.padding_side in ("both", "anywhere"):
+        raise UsageError(f"{target.name}: those options are for a function: give its --shapes")
+    else:
+        return Model(loaded, options, data, kind_of)
+    if options.oracle is not None:
+        function.oracle = resolve(options.oracle).made.value
+    return function
 
 
 @contextlib.contextmanager
@@ -224,7 +239,7 @@ def opened(options: AuditOptions) -> Iterator[Subject]:
         torch.random.fork_rng(devices),
         torch.inference_mode(False),
         torch.enable_grad(),
-        preserved(options.model, options.loss, logging.root.handlers, sys.path),
+        preserved(options.model, options.loss, options.oracle, logging.root.handlers, sys.path),
         files_kept(),
         no_progress_bars(),
         contextlib.ExitStack() as stack,
