@@ -282,3 +282,33 @@ def test_tensor_code_gets_small_tests_and_an_invariance_where_there_is_one(pooli
 @pytest.mark.full
 def test_written_tensor_tests_hold_under_plain_pytest(pooling):
     pooling.check_with_plain_pytest(pooling.survivors, banned=())
+
+
+AXES = """
+import numpy as np
+
+
+def running(x):
+    return np.einsum("st,btd->bsd", np.tril(np.ones((x.shape[1], x.shape[1]))), x)
+"""
+AXES_TESTS = """
+import numpy as np
+from axes import running
+
+
+def test_shapes():
+    x = np.arange(12.0).reshape(2, 2, 3) ** 2
+    assert running(x).shape == x.shape
+"""
+
+
+@pytest.mark.full
+def test_the_invariances_of_the_audit_are_written_as_tests_that_need_no_headcheck(tmp_path):
+    (sample := tmp_path / "sample").mkdir()
+    run = Run(sample, tmp_path, {"axes.py": AXES, "tests/test_axes.py": AXES_TESTS}, source=["axes.py"])
+    written = {entry["written"]["test"] or "" for entry in run.survivors.values()}
+    for name in ("running_treats_rows_separately", "running_is_causal"):
+        assert any(name in test for test in written), written
+    run.check_with_plain_pytest(
+        [line for line, one in run.survivors.items() if one["written"]["test"]], ["torch"]
+    )

@@ -37,6 +37,7 @@ class ArrayCall:
     sizes: Mapping[str, int]
     real: Mapping[str, Positions] = field(default_factory=dict)  # for each padded axis
     is_torch: bool = True
+    pads: Mapping[str, str] = field(default_factory=dict)  # for an argument that is a mask: where it pads
 
     def _index(self, axes: Axes, chosen: Mapping[str, int], along: Mapping[str, Positions]) -> str:
         """The subscripts that take the chosen rows, and the given positions of those."""
@@ -77,16 +78,12 @@ class ArrayCall:
 
     def _cut(self, chosen: Mapping[str, int]) -> str:
         """The call on the chosen rows, without the padding that all of those have."""
-        changes = {axis: str(len(one.of(chosen))) for axis, one in self.real.items()} | dict.fromkeys(
-            chosen, "1"
-        )
+        changes = {axis: str(len(one.of(chosen))) for axis, one in self.real.items()}
+        changes |= dict.fromkeys(chosen, "1")
         for name, axes in self.arguments.items():
             index = self._index(axes, chosen, self.real)
-            first = next((place for place, axis in enumerate(axes) if axis in (*chosen, *self.real)), 0)
-            outer = axes[
-                : max((place for place, axis in enumerate(axes) if axis in self.real), default=first)
-            ]
-            is_strided = index and any(self.sizes[axis] > 1 and axis not in chosen for axis in outer)
+            last = max((place for place, axis in enumerate(axes) if axis in changes), default=0)
+            is_strided = index and any(self.sizes[axis] > 1 and axis not in chosen for axis in axes[:last])
             changes[name] = name + index + (".contiguous()" if is_strided and self.is_torch else "")
         return self.source(changes)
 
@@ -155,7 +152,12 @@ class ArrayCall:
         """Other values in the padding change no real output. Or: where `changed`, none `compared`."""
         lines, changes = [], {}
         for name, fill in fills.items():
-            if places := list(self.places(name, self.padding if changed is None else changed)):
+            axes = self.arguments[name]
+            places = list(self.places(name, self.padding if changed is None else changed))
+            if changed is None and sum(axis in self.real for axis in axes) < 2:
+                fitting = (m for m in self.pads if axes[: len(self.arguments[m])] == self.arguments[m])
+                places = [f"[{self.pads[mask]}]" for mask in fitting][:1] or places
+            if places:
                 other = changes[name] = f"other_{name}"
                 lines.append(f"{other} = {name}.{'clone' if self.is_torch else 'copy'}()")
                 lines += [f"{other}{place} = {fill}" for place in places]
@@ -163,3 +165,10 @@ class ArrayCall:
             return Relation([], [])
         pairs = zip(self.parts("changed", compared), self.parts("result", compared), strict=True)
         return Relation([*lines, f"changed = {self.source(changes)}"], list(pairs))
+
+
+def unchanged(name: str, before: str, is_torch: bool = True) -> tuple[str, str]:
+    """A statement to put before a call, and the assertion that the call has left an array as it was."""
+    if is_torch:
+        return f"{before} = {name}.clone()", f"assert torch.equal({name}, {before})"
+    return f"{before} = {name}.copy()", f"np.testing.assert_array_equal({name}, {before})"

@@ -1,9 +1,11 @@
-"""Tests that compare a function with itself, and so need no expected number: padding, batch order, scale.
+"""Tests that compare a function with itself, and so need no expected number.
 
-These are only proposals. The search keeps one if the original has that invariance on several inputs.
+Those of padding, rows and later positions are the audit's, on a guess at what each axis is. They are only
+proposals. The search keeps one if the original has that invariance on several inputs.
 """
 
 import ast
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 
@@ -13,6 +15,9 @@ from headcheck.gate.writing.drafts import Draft
 from headcheck.gate.writing.trial import Replay
 from headcheck.gate.writing.values import Array, Collection
 from headcheck.gate.writing.variations import is_mask
+from headcheck.support.invariances import ArrayCall, Positions, Relation, unchanged
+
+MAX_ROWS = 4  # that a test calls one by one
 
 
 class _Substitute(ast.NodeTransformer):
@@ -36,67 +41,85 @@ class _Proposals:
         self._output = trial.leaves[path]
         self._torch = self._output.type in ("Tensor", "Parameter")
 
-    def _draft(
-        self, name: str, claim: str, changes: Mapping[str, str], expected: str, before: tuple[str, ...] = ()
-    ) -> Draft:
-        again = ast.unparse(_Substitute(changes).visit(ast.parse(self._call))) + self._path.removeprefix(
-            "result"
-        )
-        relative, absolute = TOLERANCES[
-            "float32" if self._trial.precision == "float64" else self._trial.precision
-        ]
+    def _source(self, changes: Mapping[str, str]) -> str:
+        own = {name: changes[name] for name in self._arrays if name in changes}
+        return ast.unparse(_Substitute(own).visit(ast.parse(self._call)))
+
+    def _draft(self, name: str, claim: str, relation: Relation) -> Draft:
+        precision = self._trial.precision
+        relative, absolute = TOLERANCES["float32" if precision == "float64" else precision]
         close = "torch.testing.assert_close" if self._torch else "np.testing.assert_allclose"
-        check = f"{close}({again}, {expected}, rtol={relative}, atol={absolute})"
+        checks = [f"{close}({a}, {b}, rtol={relative}, atol={absolute})" for a, b in relation.pairs]
         imports = ["import torch" if self._torch else "import numpy as np"]
-        return draft(self._trial, name, claim, "invariance", [*before, check], imports)
+        return draft(self._trial, name, claim, "invariance", [*relation.lines, *checks], imports)
+
+    def _guess(self, shape: tuple[int, ...], in_output: int) -> ArrayCall:
+        """The call, if `shape` is that of the axes B and T, and the output has this many of them."""
+
+        def axes(own: tuple[int, ...], most: int = 99) -> tuple[str, ...]:
+            shared = next((i for i, (a, b) in enumerate(zip(own, shape, strict=False)) if a != b), len(shape))
+            names = ["B", "T", *(f"axis{i}" for i in range(2, len(shape)))]
+            return (*names[: min(shared, most, len(own))], *[""] * len(own))[: len(own)]
+
+        sizes = {"": 1, **dict(zip(axes(shape), shape, strict=True))}
+        arguments = {name: axes(array.shape) for name, array in self._arrays.items()}
+        outputs = {"{}" + self._path.removeprefix("result"): axes(self._output.shape, in_output)}
+        return ArrayCall(self._source, arguments, outputs, sizes, is_torch=self._torch)
 
     def padding(self) -> Iterator[Draft]:
-        for mask_name, mask in self._arrays.items():
-            for name, values in self._floats.items():
-                fits = values.shape[: len(mask.shape)] == mask.shape and values.library == mask.library
-                if not (fits and is_mask(mask) and len(set(mask.elements or ())) == 2):
-                    continue
-                noisy = self._script.fresh(f"noisy_{name}")
-                copied = f"{noisy} = {name}.{'clone' if values.library == 'torch' else 'copy'}()"
-                for padded in (0, 1):
-                    claim = f"What {name} holds where {mask_name} is {padded} does not matter."
-                    lines = copied, f"{noisy}[{mask_name} == {padded}] = 100.0"
-                    yield self._draft("ignores_padding", claim, {name: noisy}, self._path, lines)
+        masks = [(n, a) for n, a in self._arrays.items() if is_mask(a) and len(set(a.elements or ())) == 2]
+        for (name, mask), padded, in_output in itertools.product(masks, (0, 1), (1, 2)):
+            call = self._guess(mask.shape, in_output)
+            call.pads, width = {name: f"{name} == {padded}"}, mask.shape[-1]
+            real = [value != padded for value in mask.elements or ()]
+            rows = [[t for t in range(width) if real[at + t]] for at in range(0, len(real), width)]
+            if len(mask.shape) == 2 and all(rows):
+                call.real = {"T": Positions("B", rows)}
+            where = f"where {name} is {padded}"
+            what = "the result" if in_output == 1 else "the other positions"
+            for values in self._floats:
+                if (relation := call.refilled({values: "100.0"})).pairs:
+                    yield self._draft(
+                        "ignores_padding", f"What {values} holds {where} does not affect {what}.", relation
+                    )
+            if call.real:
+                relation = call.alone(min(range(len(rows)), key=lambda row: len(rows[row])))
+                claim = f"A row alone, without the positions {where}, gives {what} as in its batch."
+                yield self._draft("ignores_padding_width", claim, relation)
 
-    def batch(self) -> Iterator[Draft]:
-        rows = next((array.shape[0] for array in self._arrays.values()), 0)
-        batched = {name: array for name, array in self._arrays.items() if array.shape[0] == rows > 1}
-        if all(len(array.shape) < 2 for array in batched.values()):
+    def rows(self) -> Iterator[Draft]:
+        shape = next((array.shape for array in self._arrays.values() if len(array.shape) > 1), (0,))
+        if (count := shape[0]) < 2:
             return
-        flipped = {n: f"{n}.flip(0)" if a.library == "torch" else f"{n}[::-1]" for n, a in batched.items()}
-        if self._output.shape[:1] == (rows,):
+        call = self._guess(shape[:1], 1)
+        if self._output.shape[:1] == (count,):
             claim = "A row gets the same result alone as in its batch."
-            yield self._draft(
-                "treats_rows_separately", claim, {n: f"{n}[-1:]" for n in batched}, f"{self._path}[-1:]"
-            )
-            expected = self._path + (".flip(0)" if self._torch else "[::-1]")
-            yield self._draft(
-                "follows_batch_order", "Reversing the rows reverses the result.", flipped, expected
-            )
-        yield self._draft(
-            "ignores_batch_order", "The order of the rows does not matter.", flipped, self._path
-        )
-        joined = {
-            n: f"{'torch.cat' if a.library == 'torch' else 'np.concatenate'}([{n}, {n}])"
-            for n, a in batched.items()
-        }
-        yield self._draft("ignores_batch_size", "Repeating the batch changes nothing.", joined, self._path)
+            yield self._draft("treats_rows_separately", claim, call.alone(count - 1))
+        elif count <= MAX_ROWS:
+            for name, divisor in (("mean", count), ("sum", 1)):
+                relation = call.average(next(iter(call.outputs)), [1] * count, divisor)
+                yield self._draft(
+                    f"is_the_{name}_of_its_rows", f"A batch gives the {name} of its rows' results.", relation
+                )
+        if len(shape) > 2 and shape[1] > 1 and self._output.shape[:2] == shape[:2]:
+            later, first = {"T": Positions("", [range(1, shape[1])])}, {"T": Positions("", [[0]])}
+            relation = self._guess(shape[:2], 2).refilled(dict.fromkeys(self._floats, "2.5"), later, first)
+            if relation.pairs:
+                yield self._draft("is_causal", "Later positions do not affect the first.", relation)
 
     def scale(self) -> Iterator[Draft]:
+        def again(name: str, value: str, expected: str) -> Relation:
+            return Relation([], [(self._source({name: value}) + self._path.removeprefix("result"), expected)])
+
         for name in self._floats:
-            tripled = {name: f"3 * {name}"}
+            relation = again(name, f"3 * {name}", self._path)
+            yield self._draft(f"ignores_the_scale_of_{name}", f"Scaling {name} changes nothing.", relation)
+            relation = again(name, f"3 * {name}", f"3 * {self._path}")
+            yield self._draft(f"scales_with_{name}", f"Scaling {name} scales the result alike.", relation)
+            relation = again(name, f"{name} + 2", self._path)
             yield self._draft(
-                f"ignores_the_scale_of_{name}", f"Scaling {name} changes nothing.", tripled, self._path
+                f"ignores_a_shift_of_{name}", f"Adding a constant to {name} changes nothing.", relation
             )
-            claim = f"Scaling {name} scales the result alike."
-            yield self._draft(f"scales_with_{name}", claim, tripled, f"3 * {self._path}")
-            claim = f"Adding a constant to {name} changes nothing."
-            yield self._draft(f"ignores_a_shift_of_{name}", claim, {name: f"{name} + 2"}, self._path)
 
 
 def relations(trial: Replay, path: str) -> dict[str, Draft]:
@@ -107,7 +130,7 @@ def relations(trial: Replay, path: str) -> dict[str, Draft]:
     if not re.fullmatch(r"result(\[[^][]*\]|\.[a-zA-Z]\w*)*", path):
         return {}
     proposals = _Proposals(trial, path)
-    drafts = [*proposals.padding(), *proposals.batch(), *proposals.scale()]
+    drafts = [*proposals.padding(), *proposals.rows(), *proposals.scale()]
     return {found.claim: found for found in drafts}
 
 
@@ -116,16 +139,12 @@ def arguments_left_alone(trial: Replay) -> Iterator[Draft]:
     script, _ = trial.scenario.written
     for name, value in script.variables.items():
         before = script.fresh(f"{name}_before")
-        if isinstance(value, Array) and value.library == "torch":
-            saved, check = f"{name}.clone()", f"assert torch.equal({name}, {before})"
-        elif isinstance(value, Array):
-            saved, check = f"{name}.copy()", f"np.testing.assert_array_equal({name}, {before})"
+        if isinstance(value, Array):
+            saving, check = unchanged(name, before, value.library == "torch")
         elif isinstance(value, Collection):
-            saved, check = f"copy.deepcopy({name})", f"assert {name} == {before}"
+            saving, check = f"{before} = copy.deepcopy({name})", f"assert {name} == {before}"
         else:
             continue
         imports = ["import copy"] if isinstance(value, Collection) else []
         claim = f"The call does not change {name}."
-        yield draft(
-            trial, f"leaves_{name}_alone", claim, "invariance", [check], imports, [f"{before} = {saved}"]
-        )
+        yield draft(trial, f"leaves_{name}_alone", claim, "invariance", [check], imports, [saving])
