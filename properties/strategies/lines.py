@@ -3,6 +3,7 @@
 import ast
 import difflib
 import functools
+import keyword
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +14,12 @@ import torch
 
 KINDS = ("float", "prob", "mask", "pads", "lengths", "ids", "labels")
 FLOATS, MASKS, INTEGERS = KINDS[:2], KINDS[2:5], KINDS[5:]
-NAMES = {"torch": torch, "F": torch.nn.functional, "inf": math.inf, "nan": math.nan, "dict": dict}
+NAMES = {"torch": torch, "F": torch.nn.functional, "inf": math.inf, "nan": math.nan, "dict": dict, "len": len}
+# A tensor is not given a name that the checks' code has a use for.
+_TAKEN = re.compile(
+    r"model|result|real|total|wave|grad|gradients|slope|before|again|strided|changed|alone|unpadded|long|loss|"
+    r"abs|any|sum|float|row\d*|other(_.*)?|oracle(_\d+)?|in_float32.*"
+)
 MAX_LENGTH, MAX_SIZE = 2000, 2**20
 _TENSOR = re.compile(
     rf"(?<![\w.])({'|'.join(KINDS)})\[(?![^]]*(?:None|:|\.\.\.\s*,))([^][]*)\]"
@@ -153,7 +159,8 @@ class Line:
         return Drawn(kind, axes, bound, match.start())
 
     def _read_call(self, text: str, parameters: Sequence[str]) -> None:
-        matches = {f"_{i}": match for i, match in enumerate(_TENSOR.finditer(text))}
+        """Python parses the arguments, with a name in place of each tensor."""
+        matches = {f"_{i:03}": match for i, match in enumerate(_TENSOR.finditer(text))}
         found = {key: self._read_tensor(match) for key, match in matches.items()}
         keys = iter(matches)
         tree = self._parse(_TENSOR.sub(lambda match: next(keys).ljust(len(match[0])), text), 0)
@@ -166,15 +173,18 @@ class Line:
 
         names = {key: match[4] for key, match in matches.items() if match[4]}
         for key, one in found.items():
-            hints = (hint for hint, value in values if _mentions(value, found)[:1] == [key])
+            hints = (hint for hint, value in values if min(_mentions(value, found), default="") == key)
             name = names.get(key) or next(hints, "") or ("x" if one.kind in FLOATS else one.kind)
-            while name in (*self.tensors, *self.least, *NAMES, "model", "result"):
+            name = f"the_{name}" if _TAKEN.fullmatch(name) or keyword.iskeyword(name) else name
+            while name in (*self.tensors, *self.least, *NAMES):
                 name += "_"
             names[key], self.tensors[name] = name, one
         known = {one.kind: name for name, one in reversed(self.tensors.items()) if one.kind != "float"}
-        known |= {name: name for name in self.tensors} | names
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Name) and node.id not in (*NAMES, "model"):
+        known |= {name.removeprefix("the_"): name for name in self.tensors} | names
+        variables = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+        own = [node.id for node in variables if isinstance(node.ctx, ast.Store)]
+        for node in variables:
+            if node.id not in (*NAMES, *own, "model"):
                 if node.id not in known and (node.id in self.least or re.fullmatch(r"[A-Z]\w?", node.id)):
                     known[node.id] = self._read_axes(node.id, 0)[0]
                 if node.id not in known:
@@ -183,6 +193,7 @@ class Line:
                     self.fail(node.col_offset, f"{node.id} is no tensor or size of the line: {hint}")
                 node.id = f"${{{known[node.id]}}}"
         call = ast.unparse(tree)
+        self.callee = next((ast.unparse(one.func) for one in calls if "${" in ast.unparse(one)), "model")
         for template in sorted((ast.unparse(value) for _, value in values), key=len, reverse=True):
             if inside := [name for name in self.tensors if f"${{{name}}}" in template]:
                 name = inside[0] if template == f"${{{inside[0]}}}" else f"{inside[0]}_{len(self.passed) + 1}"
@@ -235,7 +246,7 @@ def _parts(node: Any) -> Iterator[tuple[int | str, Any]]:
         yield from enumerate(node.elts)
     elif isinstance(node, ast.Call) and _mentions(node.func, ["dict", "model"]):
         yield from enumerate(node.args)
-        yield from ((keyword.arg or "", keyword.value) for keyword in node.keywords)
+        yield from ((one.arg or "", one.value) for one in node.keywords)
 
 
 def _values(node: Any, name: str, parameters: Sequence[str] = ()) -> Iterator[tuple[str, Any]]:

@@ -39,6 +39,7 @@ VALUES: dict[str, Callable[[Floats], Floats]] = {
     "ties": lambda z: z.round().clip(-1, 1) + 0,
     "equal values": np.ones_like,
     "equal arguments": lambda z: z,
+    "values beyond 1": lambda z: z + np.sign(z),
     "negative values": lambda z: -np.abs(z),
 }
 # The same for integers, given their positions and the bound.

@@ -139,8 +139,11 @@ FAULTY = {
     ),
     "ahead": faulty("causality", "sees-future", attend, SEQUENCE, causal="T"),
     "lone-label": faulty("finite", "nan-value", contrastive, "float[N D], ids[N]<3 -> [N]"),
-    "root": faulty("finite", "gradient-not-finite", lambda x: x.square().sum(1).sqrt(), "float[B D] -> [B]"),
-    "sigmoid": faulty("finite", "backward-raises", overwriting_its_sigmoid, ROWS),
+    "root": faulty(
+        "finite-gradients", "gradient-not-finite", lambda x: x.square().sum(1).sqrt(), "float[B D] -> [B]"
+    ),
+    "sigmoid": faulty("finite-gradients", "backward-raises", overwriting_its_sigmoid, ROWS),
+    "saturated": faulty("finite-gradients", "gradient-not-finite", lambda x: (1 - x.sigmoid()) ** 0.5, ROWS),
     "detached": faulty("gradients", "gradient-cut", lambda x: x.tanh().detach(), ROWS),
     "half-detached": faulty("gradients", "wrong-gradient", lambda x: x * x.tanh().detach(), ROWS),
     "squares": faulty("half-precision", "wrong-in-half", lambda x: rms_norm(x, wide=False), ROWS),
@@ -249,5 +252,21 @@ RIGHT = {
         {},
     ),
     "method": (seeded(Recurrent), "model.rnn(float[B T 4]) -> [B T 4], [2 B 2]", {}),
+    "ragged": (
+        lambda x, mask: [row[real].argmax(-1).tolist() for row, real in zip(x, mask, strict=True)],
+        "float[B T C], mask[B T] -> [B T]",
+        {"oracle": lambda x, mask: x.argmax(-1)},
+    ),
+    "our-names": (
+        lambda real, result, total: real * result + total,
+        "float[B], float[B], float[B] -> [B]",
+        {},
+    ),
+    "in-float64": (lambda x: x @ WEIGHTS.double(), "float[B 3] -> [B]", {}),
+    "six-positions": (
+        lambda x, m: x + torch.ones(6, 8)[: x.shape[1]],
+        "float[B T 8], mask[B T] -> [B T 8]",
+        {},
+    ),
     "number": (lambda p, y: ((p > 0.5) == y).float().mean().item(), "prob[B], ids[B]<2 -> []", {}),
 }

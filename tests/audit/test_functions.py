@@ -93,6 +93,12 @@ def test_a_design_is_stated_as_its_message_says(audit):
     assert report and report.waived[0]["reason"] == "It reverses the gradient."
 
 
+def test_a_weight_that_counts_and_gets_no_gradient_warns(audit):
+    layer = nn.Linear(4, 4)
+    report = audit(lambda x: x @ layer.weight + layer.bias.detach(), shapes="float[B 4] -> [B 4]")
+    assert report and [entry["fault"] for entry in report.warnings] == ["gradient-cut"]
+
+
 def test_the_module_and_the_generators_are_left_as_they_were(audit):
     class Counting(nn.Module):
         def __init__(self):

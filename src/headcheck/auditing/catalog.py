@@ -13,7 +13,7 @@ from headcheck.support.files import read_source
 
 # The report's order. Other files follow these.
 TOPICS = (
-    *("functions", "function_invariances", "function_numerics", "function_oracle"),
+    *("functions", "function_invariances", "function_numerics", "function_gradients", "function_oracle"),
     *("basics", "padding", "pooling", "end_of_text", "causality", "encoding", "losses", "precision"),
     *("labels", "objective", "company", "splitting", "ranks", "gradients", "repeating", "saving"),
     "adapters",

@@ -140,9 +140,7 @@ def script(subject: Subject, declared: Check, finding: Finding) -> str:
     assert recipe is not None
     uses: list[Any] = [recipe.loader]
     if found.code:
-        code = textwrap.indent(found.code, " " * 4)
-        constants = "import torch.nn.functional as F\n\n" if "F." in code else ""
-        body = _CODE.format(code=code, fault=fault)
+        constants, body = "", _CODE.format(code=textwrap.indent(found.code, " " * 4), fault=fault)
     elif found.measurement is None:
         constants, body = "", _CHECK.format(check=declared.function.__name__, fault=fault)
         uses += [declared.function, Finding]

@@ -12,7 +12,7 @@ from headcheck.auditing.checks.causality import SEES_FUTURE
 from headcheck.auditing.checks.functions import (
     FUNCTIONS,
     WRONG_SHAPE,
-    fails_when_larger,
+    fails_at_any_size,
     unpadded,
     wrong_call,
     wrong_call_told,
@@ -131,9 +131,11 @@ def _on_sides(s: Function, sides: tuple[str, ...]) -> Finding | None:
     def padded(draw: Draw) -> Draw:
         return with_slack(draw if draw.side in sides else replace(draw, side=sides[0]))
 
-    if found := s.find(lambda draw: fails_when_larger(s, draw), adapt=padded):
-        if wrong_call(s, unpadded(found.draw)).wrong:
-            raise Skip("the outputs do not have the line's shapes")
+    def refused(draw: Draw) -> Comparison:
+        found = fails_at_any_size(s, draw, [])
+        return Comparison(0) if found.wrong and wrong_call(s, unpadded(draw)).wrong else found
+
+    if found := s.find(refused, adapt=padded):
         advice = "If it takes only batches in which some row is full, pass batching='tight', or 'sorted'."
         message = f"{wrong_call_told(found)} Without padding it is right. {advice}"
         return Finding(PADDING_RAISES if found.raised else WRONG_SHAPE, message, found)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from headcheck.auditing.check import Fault, Finding, Inapplicable, ModelError, Outcome, check, once
-from headcheck.auditing.checks.function_numerics import LARGE, OVERFLOW, described, mostly, special
+from headcheck.auditing.checks.function_numerics import LARGE, OVERFLOW, described, mostly, scaled, special
 from headcheck.auditing.checks.functions import FUNCTIONS, unpadded
 from headcheck.auditing.comparison import SMALLEST_SHARE, Comparison
 from headcheck.auditing.subjects.functions import Function, Values, difference
@@ -77,9 +77,9 @@ def _as_numpy(value: Any) -> Any:
 def _answers(s: Function, oracle: Callable[..., Any], values: Values, dtype: torch.dtype) -> list[Tensor]:
     """The oracle's outputs. It may return them as the function does, or only those that the line names."""
     floats = {name: values[name].to(dtype) for name in s.line.named(*FLOATS)}
-    [result] = s.run(
-        values | floats | {"model": oracle}, [], s.line.source({n: f"{n}.clone()" for n in s.line.tensors})
-    )
+    call = s.line.source({name: f"{name}.clone()" for name in s.line.tensors})
+    call = call if isinstance(oracle, nn.Module) else call.replace(s.line.callee, "model", 1)
+    [result] = s.run(values | floats | {"model": oracle}, [], call)
     sources = [output.format("result") for output in s.outputs]
     if isinstance(result, np.ndarray | np.generic | Tensor | float | int | list) and len(sources) == 1:
         sources = ["result"]
@@ -192,18 +192,13 @@ def _how(s: Function, found: Comparison) -> str:
     return ""
 
 
-def _scaled(s: Function, *scales: float) -> list[Draw]:
-    usual = [s.sample, s.sample.resized(**dict.fromkeys(s.sample.sizes, 4))]
-    return [replace(unpadded(draw), scale=scale) for scale in scales for draw in usual]
-
-
 def record(s: Function) -> Recording:
     """The function's own outputs for all that the check will ask of an oracle."""
     s.oracle = recording = Recording()
     with s.computing_in(s.widest):
         recording.function = functools.partial(_answers, s, s.model, dtype=getattr(torch, s.dtype))
-        large = [replace(draw, salt=salt) for draw in _scaled(s, LARGE) for salt in range(3)]
-        for draw in itertools.chain(s.and_longer(LADDER), special(s), _scaled(s, *SCALES), large):
+        large = [replace(draw, salt=salt) for draw in scaled(s, LARGE) for salt in range(3)]
+        for draw in itertools.chain(s.and_longer(LADDER), special(s), scaled(s, *SCALES), large):
             with contextlib.suppress(ModelError):
                 recording(draw.tensors(getattr(torch, s.working), s.device))
                 if draw.values != "ordinary values":
@@ -223,11 +218,11 @@ def oracle(s: Function) -> Outcome:
     if found := (
         s.find(exact, s.and_longer(LADDER))
         or s.find(exact, special(s), may_skip=False)
-        or s.find(roughly, _scaled(s, *SCALES), may_skip=False)
+        or s.find(roughly, scaled(s, *SCALES), may_skip=False)
     ):
         message = f"With {described(found.draw)}, the result is not the oracle's.{_how(s, found)}"
         return Finding(ORACLE_DIFFERS, message, found)
-    if found := s.find(mostly(roughly), _scaled(s, LARGE), may_skip=False):
+    if found := s.find(mostly(roughly), scaled(s, LARGE), may_skip=False):
         if not found.got.isfinite().all():
             message = f"With {described(found.draw)}, the result is not finite, and the oracle's is."
             return Finding(OVERFLOW, message, found)

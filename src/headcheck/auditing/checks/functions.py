@@ -11,7 +11,7 @@ from headcheck.auditing.comparison import Comparison, gap
 from headcheck.auditing.subjects.functions import Function
 from headcheck.auditing.subjects.signatures import PairLoss, Pooling
 from headcheck.properties.strategies.lines import size_of
-from headcheck.properties.strategies.shapes import VALUES, Draw
+from headcheck.properties.strategies.shapes import SPREAD, VALUES, Draw
 from headcheck.support.invariances import Relation
 
 FUNCTIONS = (Function, Pooling, PairLoss)
@@ -64,10 +64,12 @@ def wrong_call(s: Function, draw: Draw) -> Comparison:
     return Comparison(0)
 
 
-def fails_when_larger(s: Function, draw: Draw) -> Comparison:
-    """`wrong_call`, but raising counts only if it is not for want of size."""
+def fails_at_any_size(s: Function, draw: Draw, refusals: list[Comparison]) -> Comparison:
+    """`wrong_call`, but raising because a size is small, or past some limit, only goes into `refusals`."""
     found = wrong_call(s, draw)
-    if found.raised and (1 in draw.sizes.values() or s.runs(s.enlarged(draw))):
+    is_ordinary = all(1 < size <= s.line.least[letter] + SPREAD for letter, size in draw.sizes.items())
+    if found.raised and (not is_ordinary or s.runs(s.enlarged(draw))):
+        refusals.append(found)
         return Comparison(0)
     return found
 
@@ -120,7 +122,8 @@ def determinism(s: Function) -> Outcome:
 )
 def outputs(s: Function) -> Outcome:
     """The outputs have the line's shapes, whatever the sizes. Raising only at small ones warns."""
-    if found := s.find(lambda draw: fails_when_larger(s, draw), adapt=unpadded):
+    refusals: list[Comparison] = []
+    if found := s.find(lambda draw: fails_at_any_size(s, draw, refusals), adapt=unpadded):
         if wrong_call(s, unpadded(s.sample)).wrong:
             s.unfit = "the outputs do not have the line's shapes"
         fault = RAISES if found.raised else WRONG_SHAPE
@@ -141,11 +144,10 @@ def outputs(s: Function) -> Outcome:
         if s.shown(found, values, [*lines, f"assert not torch.equal({', '.join(pair)})"]).wrong:
             s.unfit = "the result is constant"
             return Finding(CONSTANT_OUTPUT, "The result does not depend on the states.", found)
-    small = [draw for draw in map(unpadded, s.draws) if not s.runs(draw)]
-    if not small:
+    if not refusals:
         return ""
-    found = wrong_call(s, min(small, key=lambda draw: sum(draw.sizes.values())))
-    return Finding(RAISES, f"{wrong_call_told(found)} Larger sizes run.", found, fails=False)
+    found = min(refusals, key=lambda one: len(one.code))
+    return Finding(RAISES, f"{wrong_call_told(found)} Other sizes run.", found, fails=False)
 
 
 @check("arguments", on=FUNCTIONS, faults=[ARGUMENT_CHANGED])

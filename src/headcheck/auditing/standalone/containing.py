@@ -34,7 +34,8 @@ def seed_generators(seed: int) -> None:
     """Seed Python's, NumPy's and torch's generators."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    # With no accelerator, `torch.manual_seed` would format the whole stack, to seed one later.
+    (torch if torch.accelerator.is_available() else torch.default_generator).manual_seed(seed)
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ from headcheck.properties.strategies import normal
 from headcheck.properties.strategies.lines import FLOATS, NAMES, Axes, Line, LineError, compiled, letters_in
 from headcheck.properties.strategies.shapes import SIDES, SPREAD, Draw, corners, draws
 from headcheck.support.errors import UsageError
-from headcheck.support.invariances import ArrayCall, Positions, Relation
+from headcheck.support.invariances import ArrayCall, Positions, Relation, unchanged
 
 Values = dict[str, Any]  # tensors and sizes, by their names in the line
 Test = Callable[[Draw], Comparison | None]
@@ -96,8 +96,16 @@ class Function(Measured):
         self.was_training = self.model.training and owner is self.model
         if isinstance(owner, nn.Module):
             owner.eval()
-        with self.computing_in(self.working):
-            self.use(line)
+        try:
+            with self.computing_in(self.working):
+                self.use(line)
+        except UsageError as error:
+            self.working = "float64"  # its constants may be
+            try:
+                with self.computing_in(self.working):
+                    self.use(line)
+            except UsageError:
+                raise error from error.__cause__
 
     def use(self, text: str) -> None:
         """Call the function by this line from now on, if it runs on some input."""
@@ -110,6 +118,16 @@ class Function(Measured):
         )
         self.edits = False  # then each call gets copies
         self.sample, values, result = self._first_result()
+        axes = line.outputs.get((), ())
+        if (
+            len(axes) == 2
+            and axes[1] in line.padded
+            and isinstance(result, list)
+            and "for row in" not in text
+        ):
+            inputs, _, shapes = text.partition("->")  # a CRF's best paths are lists of the rows' own lengths
+            rows = inputs if line.callee in inputs else f"model({inputs})"
+            return self.use(f"[[*row, *[0] * ({axes[1]} - len(row))] for row in {rows}] ->{shapes}")
         self.outputs = {self._path(result, path): axes for path, axes in line.outputs.items()}
         outputs = self.run({"result": result}, [], *(output.format("result") for output in self.outputs))
         self.dtypes = {source: output.dtype for source, output in zip(self.outputs, outputs, strict=True)}
@@ -257,6 +275,8 @@ class Function(Measured):
             {output: axes for output, axes in known.items() if keep(axes)},
             sizes | {"_": 1, "": 1},
             self.positions(draw, draw.real),
+            pads={name: name for name in self.line.named("pads")}
+            | {name: f"~{name}" for name in self.line.named("mask")},
         )
 
     def shown(self, found: Comparison, values: Values, lines: Sequence[str]) -> Comparison:
@@ -267,7 +287,8 @@ class Function(Measured):
             given = {name: value for name, value in values.items() if name in used}
             moved = "" if self.device == "cpu" else f".to({self.device!r})"
             code = [f"{k} = {literal(v)}{moved if isinstance(v, Tensor) else ''}" for k, v in given.items()]
-            found.code = re.sub(r"\bnp\.(nan|inf)\b", r"torch.\1", "\n".join([*code, *lines]))
+            found.code = re.sub(r"(?<![\w.'])(?:np\.)?(nan|inf)\b", r"torch.\1", "\n".join([*code, *lines]))
+            found.code = re.sub(r"(?<![\w.])F\.", "torch.nn.functional.", found.code)
             found.arguments = {name: _listed(value) for name, value in given.items()}
         return found
 
@@ -339,7 +360,7 @@ class Function(Measured):
         for seed, sign in itertools.product((1, 2), (1, -1)):
             size, changes = sign * steps * epsilon(dtype or self.dtype), {}
             for place, (name, x) in enumerate(floats.items()):
-                pattern = (997 * seed * x).sin() if tied else x.new_tensor(normal(seed + 9 * place, *x.shape))
+                pattern = (997 * seed * x).cos() if tied else x.new_tensor(normal(seed + 9 * place, *x.shape))
                 changes[name] = x * (1 + size * pattern)
             move(changes, 1 / steps)
         if not dtype and self.widest != self.dtype:
@@ -353,12 +374,13 @@ class Function(Measured):
         made = [f"{name} = {sources[name]}" for name in self.line.passed if sources[name] != name]
         call = self.line.source(given={name: name for name in self.line.passed})
         for name in self.line.passed:
-            lines = [*made, f"before = {name}.clone()", call]
+            saving, assertion = unchanged(name, "before")
+            lines = [*made, saving, call]
             with contextlib.suppress(ModelError):
                 got, before = self.tensors(values, lines, name, "before")
                 if error := difference(got, before):
                     found = Comparison(error, got=got, expected=before)
-                    return self.shown(found, values, [*lines, f"assert torch.equal({name}, before)"])
+                    return self.shown(found, values, [*lines, assertion])
         return None
 
     def find(
