@@ -46,15 +46,15 @@ def _checksum(path: Path) -> int:
 
 
 @functools.cache
-def installed() -> list[str]:
+def installed() -> list[tuple[str, object]]:
     """Python's version, and each package's name with a checksum of its files' hashes."""
-    found = [sys.version]
+    found: list[tuple[str, object]] = [("python", sys.version)]
     extra = [Path(entry).absolute() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
     for folder in [*map(Path, sys.path[1:]), *extra]:
         suffixes = (".dist-info", ".egg-info", ".pth", *([".py"] if folder in extra else []))
         with contextlib.suppress(OSError):
             paths = sorted(path for path in folder.iterdir() if path.name.endswith(suffixes))
-            found += [f"{path.name} {_checksum(path)}" for path in paths]
+            found += [(path.name, _checksum(path)) for path in paths]
     return found
 
 

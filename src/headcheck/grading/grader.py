@@ -66,9 +66,8 @@ def class_policy(
 
 def versions() -> dict[str, str]:
     """The version of every installed package, since a student's tests may import any of it."""
-    found = (
-        name.removesuffix(".dist-info").rpartition("-") for name in installed() if name.endswith(".dist-info")
-    )
+    folders = [name for name, _ in installed() if name.endswith(".dist-info")]
+    found = (name.removesuffix(".dist-info").rpartition("-") for name in folders)
     packages = {name.lower(): version for name, _, version in found}
     ours = {"headcheck": f"{__version__}+{own_digest()[:12]}", "python": platform.python_version()}
     return ours | packages | ours
