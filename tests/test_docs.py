@@ -48,9 +48,7 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
-def test_the_readme_lists_every_page():
-    assert [
-        page.name
-        for page in PAGES[1:]
-        if f"({page.relative_to(ROOT).as_posix()})" not in PAGES[0].read_text("utf-8")
-    ] == []
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    pages = {page.relative_to(index.parent).as_posix() for page in PAGES[1:] if page != index}
+    assert set(re.findall(r"\]\((.*?)\)", index.read_text("utf-8"))) == pages
