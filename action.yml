@@ -25,8 +25,10 @@ inputs:
     description: Further arguments of `headcheck mutate --generated`, split at white space.
     default: ""
   python:
-    description: The Python, 3.11 or later, that has the project's test dependencies.
-    default: python
+    description: >-
+      The Python, 3.11 or later, that has the project's test dependencies. The default is the active
+      environment's, else that of a .venv in `working-directory` or above it, as uv makes, else `python`.
+    default: ""
   install:
     description: Install the gate, without torch, beside those dependencies.
     default: "true"
@@ -34,18 +36,50 @@ inputs:
 runs:
   using: composite
   steps:
-    - name: Install the gate
-      if: inputs.install == 'true'
+    - name: Find Python, and install the gate
+      id: setup
       shell: bash
+      working-directory: ${{ inputs.working-directory }}
       env:
-        PYTHON: ${{ inputs.python }}
-      run: '"$PYTHON" -m pip install --quiet "$GITHUB_ACTION_PATH/packaging/gate"'
+        GATE_PYTHON: ${{ inputs.python }}
+        GATE_INSTALL: ${{ inputs.install }}
+      run: |
+        if [ -n "$GATE_PYTHON" ]; then
+          choices=("$GATE_PYTHON" "$GITHUB_WORKSPACE/$GATE_PYTHON")
+        else
+          folder=. venv=${UV_PROJECT_ENVIRONMENT:-.venv} choices=()
+          homes=("$VIRTUAL_ENV" "$venv")
+          until [ "$folder" -ef "$GITHUB_WORKSPACE" ] || [ "$folder" -ef "$folder/.." ]; do
+            folder+=/..
+            homes+=("$folder/$venv")
+          done
+          for home in "${homes[@]}"; do
+            if [ -f "$home/pyvenv.cfg" ]; then choices+=("$home/bin/python" "$home/Scripts/python.exe"); fi
+          done
+          choices+=(python)
+        fi
+        python=
+        for choice in "${choices[@]}"; do
+          if command -v "$choice" > /dev/null; then
+            python=$("$choice" -c 'import os, sys; print(os.path.abspath(sys.executable), end="")')
+            break
+          fi
+        done
+        if [ -z "$python" ]; then echo "::error::There is no Python at ${GATE_PYTHON:-python}."; exit 2; fi
+        echo "python=$python" >> "$GITHUB_OUTPUT"
+        if [ "$GATE_INSTALL" != true ]; then exit; fi
+        gate=$GITHUB_ACTION_PATH/packaging/gate
+        if ! "$python" -m pip --version > /dev/null 2>&1; then  # uv makes environments without pip
+          if command -v uv > /dev/null; then exec uv pip install --quiet --python "$python" "$gate"; fi
+          "$python" -m ensurepip > /dev/null
+        fi
+        "$python" -m pip install --quiet "$gate"
 
     - name: Run the gate
       shell: bash
       working-directory: ${{ inputs.working-directory }}
       env:
-        GATE_PYTHON: ${{ inputs.python }}
+        GATE_PYTHON: ${{ steps.setup.outputs.python }}
         GATE_SOURCE: ${{ inputs.source }}
         GATE_SINCE: ${{ inputs.since }}
         GATE_SHARD: ${{ inputs.shard }}
@@ -53,6 +87,8 @@ runs:
         GATE_JSON: ${{ inputs.json }}
         GATE_ARGS: ${{ inputs.args }}
       run: |
+        # The tests may start the environment's own programs.
+        PATH=$(cd "$(dirname "$GATE_PYTHON")" && pwd):$PATH
         read -r -d '' -a words <<< "$GATE_ARGS" || true
         if [ -n "$GATE_JSON" ]; then words+=("--json=$GATE_JSON"); fi
         if [ -n "$GATE_MERGE" ]; then

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,7 @@ def test_the_action_and_the_workflows_fit_github_s_schemas(tmp_path):
     for path, text in zip(workflows, recipes("yaml"), strict=True):
         path.write_text(text)
         assert not re.search(r"\b(vars|secrets)\.", text), "a pull request from a fork has neither"
+    workflows += (ROOT / ".github" / "workflows").iterdir()
     for schema, files in (("workflows", workflows), ("actions", [ROOT / "action.yml"])):
         lint = ["-m", "check_jsonschema", "--builtin-schema", f"vendor.github-{schema}", *files]
         done = subprocess.run([sys.executable, *lint], capture_output=True, text=True)
@@ -33,23 +35,53 @@ def test_the_action_and_the_workflows_fit_github_s_schemas(tmp_path):
 
 
 def run_action(folder, given):
-    """The action's last step, as a runner would start it on a pull request into main."""
+    """The action's steps, as a runner would start them on a pull request into main."""
     assert given.keys() <= ACTION["inputs"].keys()
     inputs = {name: rule["default"] for name, rule in ACTION["inputs"].items()}
-    inputs |= {"since": "main", "python": sys.executable} | given
-    step = ACTION["runs"]["steps"][-1]
-    assert "${{" not in step["run"], "an input must reach the shell as a variable"
+    inputs |= {"since": "main", "python": sys.executable, "install": "false"} | given
+    context = {f"inputs.{name}": value for name, value in inputs.items()}
+    output = folder / "output"
+    runner = {"GITHUB_WORKSPACE": str(folder), "GITHUB_ACTION_PATH": str(folder / "action")}
 
     def filled(text):
-        return re.sub(r"\$\{\{ inputs\.([\w-]+) \}\}", lambda found: inputs[found[1]], text)
+        return re.sub(r"\$\{\{ ([\w.-]+) \}\}", lambda found: context[found[1]], text)
 
-    return subprocess.run(
-        ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]],
-        cwd=folder / filled(step["working-directory"]),
-        env=os.environ | {name: filled(value) for name, value in step["env"].items()},
-        capture_output=True,
-        text=True,
+    for step in ACTION["runs"]["steps"]:
+        assert "${{" not in step["run"], "an input must reach the shell as a variable"
+        output.write_text("")
+        variables = {name: filled(value) for name, value in step["env"].items()}
+        done = subprocess.run(
+            ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]],
+            cwd=folder / filled(step["working-directory"]),
+            env=os.environ | runner | variables | {"GITHUB_OUTPUT": str(output)},
+            capture_output=True,
+            text=True,
+        )
+        for name, value in (line.split("=", 1) for line in output.read_text().splitlines()):
+            context[f"steps.{step['id']}.outputs.{name}"] = value
+        if done.returncode:
+            break
+    return done
+
+
+@pytest.mark.full
+def test_the_action_installs_in_a_uv_workspace_and_finds_its_programs(calc, monkeypatch, tmp_path):
+    monkeypatch.delenv("VIRTUAL_ENV", raising=False)
+    monkeypatch.setenv("PATH", os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+    listed = subprocess.check_output(["git", "ls-files"], cwd=ROOT, text=True).splitlines()
+    for name in (name for name in listed if (ROOT / name).is_file() and not name.startswith("tests/")):
+        (tmp_path / "action" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / "action" / name)
+    subprocess.run(["uv", "venv", "--python", sys.executable], cwd=tmp_path, check=True)
+    calc.edit(
+        "test_add.py", "    assert", f"    assert shutil.which('pytest') == '{tmp_path}/.venv/bin/pytest' and"
     )
+    calc.edit("test_add.py", "import calc", "import calc, shutil")
+    for python in ("", "../.venv/bin/python", ".venv/bin/python"):
+        given = {"working-directory": "project", "since": "", "python": python}
+        done = run_action(tmp_path, given | {"install": "false" if python else "true"})
+        assert done.returncode == 0 and "2 of 2 mutants killed" in done.stdout, done.stdout + done.stderr
+    assert "no Python at missing/python" in run_action(tmp_path, {"python": "missing/python"}).stdout
 
 
 @pytest.mark.full
