@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from headcheck import sandbox
+from headcheck import api, sandbox
 from headcheck.cli import main
 from headcheck.course.assignment import load_assignment
 from headcheck.course.options import Options, runner_for
@@ -94,6 +94,28 @@ def test_a_worker_with_other_versions_is_refused(one_worker, monkeypatch):
             runner(executor).run(REFERENCE, Plan())
     with pytest.raises(UsageError, match="needs the same installation"):
         ours.DaskExecutor(one_worker[0])
+
+
+def test_a_worker_gets_the_variables_that_the_suite_needs_and_no_secret(
+    one_worker, tmp_path, monkeypatch, caplog
+):
+    given = {"CALC_MODE": "strict", "APP_LEVEL": "3", "TOLERANCE": "0.5", "UNUSED": "1"}
+    given |= {"HUB_TOKEN": "hf_4kQ9zL2mX8vB", "OTHER_TOKEN": "hf_7wN3cR5tY1aD"}
+    for name, value in (given | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}).items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "pyproject.toml").write_text('[tool.headcheck]\noperators = "mutmut"\nrepeats = 1')
+    (tmp_path / "calc.py").write_text("def add(a, b):\n    return a + b\n")
+    test = """import os, calc
+def test():
+    assert os.getenv("CALC_MODE") == "strict" and "3" in [v for n, v in os.environ.items() if n[:4] == "APP_"]
+    assert os.getenv("HUB_TOKEN") is None and not {n[::-1] for n in os.environ} & {"DESUNU", "NEKOT_REHTO"}
+    assert abs(calc.add(2, 3) - 5) < float(os.environ["ECNARELOT"[::-1]])
+"""
+    (tmp_path / "test_calc.py").write_text(test)
+    monkeypatch.chdir(tmp_path)
+    report = api.gate(source="calc.py", scheduler=one_worker[0], no_cache=True)
+    assert [mutant["status"] for mutant in report["mutants"]] == ["killed"]
+    assert caplog.text.count("HUB_TOKEN") == 1 and "hf_" not in caplog.text and "OTHER" not in caplog.text
 
 
 def test_a_workers_own_copy_of_the_answers_is_hidden():

@@ -6,13 +6,15 @@ again when its worker is lost, and the verdicts are those of one machine.
 
 import contextlib
 import logging
+import os
 import pickle
 import platform
+import re
 import threading
 import time
 import uuid
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
@@ -21,9 +23,13 @@ from types import TracebackType
 from typing import Any, Self
 
 from headcheck.engine.cache import own_digest, package_folder
+from headcheck.engine.caching.dependencies import Kind, split
+from headcheck.engine.launch import variables
 from headcheck.engine.local import LocalExecutor
-from headcheck.engine.model import Job, Record, Suite
+from headcheck.engine.model import Environment, Job, Record, Suite
 from headcheck.support.errors import HarnessError, UsageError
+from headcheck.support.notes import note
+from headcheck.support.redaction import Secrets
 
 CONNECT_SECONDS = 10.0
 NO_WORKER_SECONDS = 60.0  # how long a cluster may be empty, as while a worker restarts
@@ -32,6 +38,8 @@ SMALL_SUITE_BYTES = 2**18  # a larger suite is sent only to a worker that asks f
 KEPT_SUITES = 8
 
 _LIBRARIES = ("torch", "numpy", "pytest", "hypothesis", "safetensors")
+# Variables that describe the machine, and would mislead another.
+_OF_THE_MACHINE = re.compile(r".*_VISIBLE_DEVICES|DISPLAY|TMPDIR|TE?MP|XDG_.*|PYTHON(HOME|PATH)|(DY)?LD_.*")
 _PACKAGES = ("headcheck.impl", "headcheck.mutants", "headcheck.oracles", "headcheck.properties", "headcheck")
 
 
@@ -40,6 +48,7 @@ class _Caller:
     id: str
     versions: dict[str, str]
     folders: tuple[str, ...]  # where the caller has `_PACKAGES`
+    variables: tuple[tuple[str, str], ...] = ()  # for a project's runs, where the worker has none of its own
 
 
 @cache
@@ -90,6 +99,26 @@ def _localised(job: Job, folders: tuple[str, ...]) -> Job:
         job.control and _localised(job.control, folders),
     )
     return replace(job, settings=settings, environment=environment, control=control)
+
+
+def _with_variables(job: Job, offered: tuple[tuple[str, str], ...]) -> Job:
+    lacking = tuple((name, value) for name, value in offered if name not in os.environ)
+    environment = replace(job.environment, variables=(*lacking, *job.environment.variables))
+    return replace(
+        job, environment=environment, control=job.control and _with_variables(job.control, offered)
+    )
+
+
+def _variable_names() -> set[str]:
+    return set(os.environ)
+
+
+def _named_in(suite: Suite, names: Iterable[str]) -> set[str]:
+    """The variables that the code or the settings spell out, whole or by a prefix such as "APP_"."""
+    texts = (data for path, data in suite.files.items() if path.endswith((".py", ".sh", ".toml", ".ini")))
+    words = {word.decode().upper() for text in texts for word in re.findall(rb"""["'${](\w+)""", text)}
+    prefixes = tuple(word for word in words if word.endswith("_") and word.strip("_"))
+    return {name for name in names if name in words or name.startswith(prefixes)}
 
 
 def _with_suite(job: Job, suite: Suite) -> Job:
@@ -164,6 +193,8 @@ def _run(payload: bytes) -> Record | None:
                 if len(guest.suites) > KEPT_SUITES:
                     guest.suites.popitem(last=False)
             job = _with_suite(job, suite)
+        if job.environment.native:
+            job = _with_variables(job, caller.variables)
         return guest.executor.run(_localised(job, caller.folders))
 
 
@@ -181,6 +212,9 @@ class DaskExecutor:
         self._address = address
         self._closing = threading.Event()
         self._caller = _Caller(uuid.uuid4().hex, _versions(), tuple(str(_folder(p)) for p in _PACKAGES))
+        self._lacking: dict[str, str] = {}  # our variables that some worker lacks, until a suite needs them
+        self._searched: set[str] = set()  # the suites that have been searched for their names
+        self._lock = threading.Lock()
         if not address.strip():  # Dask would start a cluster of its own
             raise UsageError("--scheduler needs an address, such as tcp://HOST:8786")
         connect: Any = distributed.Client
@@ -203,9 +237,47 @@ class DaskExecutor:
         for worker, answer in self._client.run(_differences, self._caller, on_error="return").items():
             if answer and not isinstance(answer, OSError):  # a worker that has just gone does no harm
                 raise UsageError(f"the worker at {worker} needs the same installation as here: {answer}")
+        answers = self._client.run(_variable_names, on_error="ignore").values()
+        self._lacking = {
+            name: value
+            for name, value in variables(Environment(native=True)).items()
+            if name in os.environ
+            and any(name not in theirs for theirs in answers)
+            and not _OF_THE_MACHINE.fullmatch(name)
+        }
         return max(1, sum(self._client.nthreads().values()))
 
+    def _share(self, needed: Iterable[str]) -> None:
+        """Send these variables from now on. Dask's traffic is not encrypted, so a secret is only named."""
+        for name in sorted(self._lacking.keys() & needed):
+            variable = name, self._lacking.pop(name)
+            if Secrets([variable]).values:
+                note(
+                    f"the tests may need {name}, which a worker lacks. It may be a secret, so it is not "
+                    "sent: set it where the workers start"
+                )
+            else:
+                self._caller = replace(self._caller, variables=(*self._caller.variables, variable))
+
     def run(self, job: Job) -> Record:
+        if not job.environment.native:
+            return self._send(job)
+        with self._lock:
+            if job.suite.digest not in self._searched:
+                self._searched.add(job.suite.digest)
+                self._share(_named_in(job.suite, self._lacking))
+        if not job.plan.trace:
+            return self._send(job)
+        while True:  # a survey is repeated while it shows that more of our variables are read
+            sent = self._caller.variables
+            record = self._send(replace(job, plan=replace(job.plan, observe=True)))
+            read = map(split, record.dependencies)
+            with self._lock:
+                self._share(name for kind, name in read if kind in (Kind.VARIABLE, Kind.PRELOAD_VARIABLE))
+            if self._caller.variables == sent:
+                return record
+
+    def _send(self, job: Job) -> Record:
         digest = None
         if sum(map(len, job.suite.files.values())) > SMALL_SUITE_BYTES:
             digest = job.suite.version
