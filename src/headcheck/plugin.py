@@ -39,11 +39,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--headcheck-impl", metavar="FILE_OR_ID", help=text)
     add("--headcheck-assignment", metavar="NAME_OR_TOML", help="a built-in assignment or an assignment.toml")
     add("--headcheck-profile", choices=list(PROFILES), help="how far headcheck's properties search")
-    add(
-        "--headcheck-record",
-        action="store_true",
-        help="record the outputs that oracle='reference' stands for",
-    )
+    add("--headcheck-record", action="store_true", help="write each oracle that is a .safetensors file")
 
 
 class _Source(importlib.abc.SourceLoader):

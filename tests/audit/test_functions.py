@@ -8,6 +8,7 @@ from pathlib import Path
 import functions
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from functions import FAULTY, POOL, RIGHT, ROWS, SEQUENCE, attend, mean
 from torch import nn
@@ -240,9 +241,32 @@ def test_each_check_is_one_item(pytester):
 
 
 def test_a_recorded_reference_is_an_oracle(pytester):
-    source = "test_f = tests({}, SEQUENCE, oracle='reference', only='oracle')"
-    assert "--headcheck-record" in outcomes(pytester, source.format("attend"))["test_f[oracle]"].longreprtext
-    assert outcomes(pytester, source.format("attend"), "--headcheck-record")["test_f[oracle]"].passed
-    assert outcomes(pytester, source.format("lambda x, mask: attend(x, mask, -1e9)"))["test_f[oracle]"].passed
-    wrong = outcomes(pytester, source.format("lambda x, mask: 2 * attend(x, mask)"))["test_f[oracle]"]
-    assert "With B = 1, T = 1" in wrong.longreprtext and "2 times the oracle's" in wrong.longreprtext
+    def item(function, *flags, line="SEQUENCE"):
+        source = f"test_f = tests({function}, {line}, oracle='f.safetensors', only='oracle')"
+        return outcomes(pytester, source, *flags)["test_f"]
+
+    assert "--headcheck-record" in item("attend").longreprtext
+    assert item("attend", "--headcheck-record").passed
+    assert item("lambda x, mask: attend(x, mask, -1e9)").passed
+    wrong = item("lambda x, mask: 2 * attend(x, mask)").longreprtext
+    assert "With B = 1, T = 1" in wrong and "2 times the oracle's" in wrong
+    assert "record them again" in item("attend", line="SEQUENCE.replace('4', '6')").longreprtext
+
+    weights = safetensors.torch.save({"weight": torch.ones(2)})
+    Path("f.safetensors").write_bytes(weights)
+    assert "is no recording" in item("attend", "--headcheck-record").longreprtext
+    assert Path("f.safetensors").read_bytes() == weights
+
+
+def test_a_student_gets_a_counterexample_from_the_reference_and_no_points_for_zeros(pytester):
+    reference = (
+        "def scaled(x):\n    return 2 * x\n\ndef centred(x):\n    return x - x.mean(1, keepdim=True)\n"
+    )
+    line = "test_{0} = headcheck.tests(rows.{0}, 'float[B D] -> [B D]', oracle='{0}.safetensors')\n"
+    suite = "import headcheck, rows\n" + line.format("scaled") + line.format("centred")
+    pytester.makepyfile(rows=reference, test_rows=suite, student=reference.replace("2 *", "0 *"))
+    Path("assignment.toml").write_text('module = "rows"\nreference = "rows.py"\nproperties = "test_rows.py"')
+    pytester.inline_run("-p", "no:benchmark", "--headcheck-record").assertoutcome(passed=2)
+    report = headcheck.api.verify("student.py", assignment="assignment.toml")
+    assert report.score == 0.5
+    assert "result = scaled(x)" in str(report) and "expected: 0.26" in str(report)

@@ -57,8 +57,8 @@ def audit(options: AuditOptions) -> "AuditReport":
 def tests(function: Any, shapes: str | None = None, **options: Any) -> Callable[..., None]:
     """The audit of a function or a module as pytest items, one for each check: `test_f = tests(f, shapes)`.
 
-    The options are those of `audit`. With `oracle="reference"`, the oracle is what the function gave in a
-    run of `pytest --headcheck-record`, which is kept beside the test's file.
+    The options are those of `audit`. An oracle such as "attend.safetensors" is a file beside the test's, with
+    what the reference gave under `pytest --headcheck-record`. Then all the checks are one item.
     """
     from headcheck.auditing.items import items
 

@@ -1,8 +1,9 @@
 """A function's checks as pytest items."""
 
+import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
@@ -30,60 +31,88 @@ class CheckFailed(AssertionError):
         super().__init__("\n".join([*lines, f"likely cause: {fault.cause}", f"usual fix: {fault.fix}"]))
 
 
-def _run(
-    options: AuditOptions, name: str, reference: Path, records: bool
-) -> tuple[Function, dict[str, Result]]:
-    is_reference = isinstance(options.oracle, str) and options.oracle == "reference"
-    results: dict[str, Result] = {}
-    answers = None
-    with opened(dataclasses.replace(options, oracle=None if is_reference else options.oracle)) as subject:
-        assert isinstance(subject, Function)
-        if is_reference and name == "oracle":
-            subject.oracle = answers = record(subject) if records else Recording.read(reference)
-        run_check(subject, name, results, options.seed)
-    if answers and records:
-        answers.write(reference)
-    return subject, results
+@contextlib.contextmanager
+def _subject(options: AuditOptions) -> Iterator[Function]:
+    """The opened function. One that cannot be called as the line says fails its test."""
+    __tracebackhide__ = True
+    try:
+        with opened(options) as subject:
+            assert isinstance(subject, Function)
+            yield subject
+    except UsageError as error:
+        if isinstance(error.__cause__, NotImplementedError):  # a stub
+            raise error.__cause__ from None
+        raise AssertionError(error) from error.__cause__
+
+
+def _judge(subject: Function, results: dict[str, Result], check: str, waivers: list[Waiver]) -> str | None:
+    """Raise if a check failed. If it did not pass either, give the reason."""
+    __tracebackhide__ = True
+    result, reasons, required = results[check], [], subject.options.require
+    # What could not be checked because of another fault has not passed, and a grader must not count it.
+    for name in results if result.skipped and result.applies else [check]:
+        for finding in results[name].findings:
+            own = (w for w in waivers if w.is_for(subject.name) and w.covers(name, finding.fault.name))
+            if waiver := next(own, None):
+                reasons.append(f"{finding.fault.name} is waived: {waiver.reason}")
+            elif finding.fails or name in required:
+                raise CheckFailed(subject, finding)
+            elif not finding.usual:
+                with warnings.catch_warnings(action="always"):
+                    warnings.warn(f"{finding.fault.name}: {finding.message}", stacklevel=1)
+    if result.skipped and check in required:
+        raise AssertionError(f"required, but skipped: {result.skipped}")
+    return result.skipped or next(iter(reasons), None)
+
+
+def _one_for_each(options: AuditOptions, checks: list[str], waivers: list[Waiver]) -> Callable[..., None]:
+    """A test that is parametrised by check. No item leans on another, so each may run alone."""
+
+    @pytest.mark.parametrize("check", checks)
+    def test(check: str) -> None:
+        __tracebackhide__ = True
+        results: dict[str, Result] = {}
+        with _subject(options) as subject:
+            run_check(subject, check, results, options.seed)
+        if reason := _judge(subject, results, check, waivers):
+            pytest.skip(reason)
+
+    return test
+
+
+def _against_recording(
+    options: AuditOptions, checks: list[str], waivers: list[Waiver]
+) -> Callable[..., None]:
+    """One test of all the checks. If each earned points, a function that returns zeros would get most."""
+
+    def test(request: pytest.FixtureRequest) -> None:
+        __tracebackhide__ = True
+        path, results = request.path.parent / options.oracle, dict[str, Result]()
+        without_oracle = dataclasses.replace(options, oracle=None)
+        if request.config.getoption("headcheck_record", False):
+            with _subject(without_oracle) as subject:
+                recording = record(subject)
+            recording.write(path)
+        with _subject(without_oracle) as subject:
+            subject.oracle = Recording.read(path)
+            for check in (*checks, "oracle"):
+                run_check(subject, check, results, options.seed)
+        for check in (*checks, "oracle"):
+            _judge(subject, results, check, waivers)
+        if reason := results["oracle"].skipped:
+            raise AssertionError(f"it could not be compared with the reference: {reason}")
+
+    return test
 
 
 def items(options: AuditOptions, waivers: list[Waiver]) -> Callable[..., None]:
-    """A test that is parametrised by check. No item leans on another, so each may run alone."""
+    """The test function of an audit."""
     if not options.pooling:
-        options.shapes = line_of(
-            getattr(options.model, "__name__", "the module"), options.model, options.shapes
-        )
+        name = getattr(options.model, "__name__", "the module")
+        options.shapes = line_of(name, options.model, options.shapes)
         read_line(options.shapes)
-    checks = checks_of(Pooling if options.shapes is None else Function, options.model)
-
-    @pytest.mark.parametrize(
-        "check", [name for name, one in checks.items() if one.first or options.wants(name)]
-    )
-    def test(check: str, request: pytest.FixtureRequest) -> None:
-        __tracebackhide__ = True
-        reference = request.path.with_suffix(f".{request.node.originalname}.safetensors")
-        try:
-            subject, results = _run(
-                options, check, reference, request.config.getoption("headcheck_record", False)
-            )
-        except UsageError as error:
-            if isinstance(error.__cause__, NotImplementedError):  # a stub
-                raise error.__cause__ from None
-            raise AssertionError(error) from error.__cause__
-        result, reasons = results[check], []
-        # What could not be checked because of another fault has not passed, and a grader must not count it.
-        for name in results if result.skipped and result.applies else [check]:
-            for finding in results[name].findings:
-                own = (w for w in waivers if w.is_for(subject.name) and w.covers(name, finding.fault.name))
-                if waiver := next(own, None):
-                    reasons.append(f"{finding.fault.name} is waived: {waiver.reason}")
-                elif finding.fails or name in options.require:
-                    raise CheckFailed(subject, finding)
-                elif not finding.usual:
-                    with warnings.catch_warnings(action="always"):
-                        warnings.warn(f"{finding.fault.name}: {finding.message}", stacklevel=1)
-        if result.skipped and check in options.require:
-            raise AssertionError(f"required, but skipped: {result.skipped}")
-        if result.skipped or reasons:
-            pytest.skip(result.skipped or reasons[0])
-
-    return test
+    declared = checks_of(Pooling if options.shapes is None else Function, options.model)
+    checks = [name for name, one in declared.items() if one.first or options.wants(name)]
+    if isinstance(options.oracle, str | Path) and Path(options.oracle).suffix == ".safetensors":
+        return _against_recording(options, checks, waivers)
+    return _one_for_each(options, checks, waivers)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -53,16 +54,18 @@ class Recording(dict[str, Tensor]):
     @classmethod
     def read(cls, path: Path) -> Self:
         """The recording in a file."""
-        try:
-            return cls(safetensors.torch.load(read_bytes(path)))
-        except (UsageError, safetensors.SafetensorError) as error:
-            advice = "run pytest --headcheck-record on the reference"
-            raise UsageError(
-                f"{path.name} does not hold the reference's outputs: {advice} ({error})"
-            ) from None
+        if not path.exists():
+            raise UsageError(f"{path.name} is missing: run pytest --headcheck-record on the reference")
+        with contextlib.suppress(safetensors.SafetensorError):
+            recording = cls(safetensors.torch.load(read_bytes(path)))
+            if all(re.fullmatch(r"[0-9a-f]{16} \d+", key) for key in recording):
+                return recording
+        raise UsageError(f"{path.name} is no recording of outputs: remove it, or name another file")
 
     def write(self, path: Path) -> None:
-        """Keep the recording in a file."""
+        """Keep the recording in a file. It replaces only another recording, and never a model's weights."""
+        if path.exists():
+            self.read(path)
         write_atomic(path, safetensors.torch.save({key: value.contiguous() for key, value in self.items()}))
 
 
