@@ -19,8 +19,9 @@ def roc_auc(scores: ArrayLike, labels: ArrayLike) -> float:
     negatives = [score for score, positive in pairs if not positive]
     if not positives or not negatives:
         raise ValueError("AUC needs both classes")
-    wins = sum(1.0 if p > n else 0.5 if p == n else 0.0 for p in positives for n in negatives)
-    return wins / (len(positives) * len(negatives))
+    wins = sum(p > n for p in positives for n in negatives)
+    ties = sum(p == n for p in positives for n in negatives)
+    return (wins + ties / 2) / (len(positives) * len(negatives))
 
 
 def ece(probs: ArrayLike, labels: ArrayLike, bins: int = 15) -> float:

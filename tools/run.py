@@ -67,16 +67,17 @@ def install_torch() -> bool:
 def set_up(dev: bool) -> None:
     stamp, digest = VENV / "installed.txt", hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
     done = stamp.read_text() if stamp.exists() else ""
-    if done in (f"{digest} dev", f"{digest} {'dev' * dev}"):
+    extra = "[dev]" if dev else ""
+    if done in (f"{digest} [dev]", f"{digest} {extra}"):
         return
     print(f"Setting up {VENV} ...", file=sys.stderr, flush=True)
     if not (VENV / "pyvenv.cfg").exists():
         venv.create(VENV, with_pip=True, symlinks=os.name == "posix")
     if not Path(PLACES["purelib"], "torch").exists() and not install_torch():
         sys.exit("No CPU build of torch could be installed. Set HEADCHECK_TORCH to a wheel or a requirement.")
-    if not pip("--editable", f"{ROOT}{'[dev]' * dev}"):
+    if not pip("--editable", f"{ROOT}{extra}"):
         sys.exit("pip could not install headcheck.")
-    stamp.write_text(f"{digest} {'dev' * dev}")
+    stamp.write_text(f"{digest} {extra}")
 
 
 def main(arguments: list[str]) -> int:

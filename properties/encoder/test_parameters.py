@@ -82,7 +82,7 @@ def test_models_start_with_residual_scaled_normal_weights(drawn: tuple[int, int]
     seed, n_layers = drawn
     for kind, changes, head in KINDS:
         with Case(encoder) as case:
-            arguments = config(WIDE, n_layers=n_layers, **changes) + ", 64" * (kind == "Classifier")
+            arguments = config(WIDE, n_layers=n_layers, **changes) + (", 64" if kind == "Classifier" else "")
             case.run(f"torch.manual_seed({seed})", f"model = encoder.{kind}({arguments})")
             for key, shape in case.value("{key: w.shape for key, w in model.state_dict().items()}").items():
                 if (key, head) != ("decoder.weight", "tied"):

@@ -143,7 +143,8 @@ def test_BertEncoder_and_GPT_have_their_config_and_parts() -> None:
     for model, size in [(BERT, (11 + 7 + 2) * 8 + 16 + layers), (GPT, (11 + 7) * 8 + 16 + layers)]:
         with Case(heads) as case:
             case.run("import dataclasses", f"model = {model}")
-            case.equal("dataclasses.astuple(model.config)", (11, 7, 8, 4, 2, 12, *[0.0] * (model == BERT)))
+            dropout = [0.0] if model == BERT else []
+            case.equal("dataclasses.astuple(model.config)", (11, 7, 8, 4, 2, 12, *dropout))
             case.equal("sum(p.numel() for p in model.parameters() if p.requires_grad)", size)
             for i, part in product((0, 1), ("q", "k", "v", "out")):
                 name = f"layers.{i}.attn.{part}_proj"

@@ -31,7 +31,11 @@ def _clause(rng: np.random.Generator, label: int, negated: bool) -> list[str]:
     def pick(words: tuple[str, ...]) -> str:
         return words[int(rng.random() * len(words))]
 
-    modifier = ["not"] if negated else [pick(ADVERBS)] if rng.random() < 0.5 else []
+    modifier = []
+    if negated:
+        modifier = ["not"]
+    elif rng.random() < 0.5:
+        modifier = [pick(ADVERBS)]
     return ["the", pick(NOUNS), "is", *modifier, pick(ADJECTIVES[label ^ negated])]
 
 

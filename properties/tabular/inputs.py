@@ -67,7 +67,7 @@ ROWS = [
 
 def build(case: Case, head: str, dtype: torch.dtype, seed: int = 0) -> dict[str, Floats]:
     """Make `head` with wide weights, the same for every implementation, and return them."""
-    case.run(f"head = widen(tabular.{head}{'.double()' * (dtype == F64)}, {seed})")
+    case.run(f"head = widen(tabular.{head}{'.double()' if dtype == F64 else ''}, {seed})")
     return {name: as_array(value) for name, value in case.value("head.named_parameters()")}
 
 

@@ -39,7 +39,7 @@ def uneven(batch: Rows) -> list[float]:
 @contextmanager
 def bar(borders: Sequence[float], dtype: torch.dtype = F32, **inputs: Any) -> Iterator[Case]:
     with Case(tabular, borders=borders, **inputs) as case:
-        case.run(f"head = tabular.BarHead(1, borders){'.double()' * (dtype == F64)}")
+        case.run(f"head = tabular.BarHead(1, borders){'.double()' if dtype == F64 else ''}")
         yield case
         case.unchanged(*inputs)
 

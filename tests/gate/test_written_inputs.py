@@ -14,7 +14,7 @@ import torch
 from headcheck.gate.explaining.differences import differences
 from headcheck.gate.explaining.observations import Observation
 from headcheck.gate.writing.drafts import Draft, file_source, in_order
-from headcheck.gate.writing.encoding import Encoder, UnwritableError
+from headcheck.gate.writing.encoding import UnwritableError, ValueEncoder
 from headcheck.gate.writing.naming import circumstances, distinct_names, identifier, name_for
 from headcheck.gate.writing.ranges import Ranges
 from headcheck.gate.writing.scenario import Scenario
@@ -25,7 +25,7 @@ from headcheck.gate.writing.variations import Variations, arrays_in
 
 def again(value):
     script = Script()
-    source, namespace = Encoder({}, ()).encode(value).source(script), {}
+    source, namespace = ValueEncoder({}, ()).encode(value).source(script), {}
     exec("\n".join([*in_order(script.imports), *script.lines]), namespace)
     return eval(source, namespace)
 
@@ -67,7 +67,7 @@ def test_a_weight_met_twice_is_one_variable():
 @pytest.mark.parametrize("value", [(n for n in [1]), "long" * 1000, object()])
 def test_what_cannot_be_spelled_out_is_refused(value):
     with pytest.raises(UnwritableError):
-        Encoder({}, ()).encode(value)
+        ValueEncoder({}, ()).encode(value)
 
 
 def layer(x, width=4, decay=0.9, weight_decay=0, steps=100, probabilities=None, mask=None, mode="sum"):
@@ -83,7 +83,7 @@ def call(**changed):
         "steps": 100,
     }
     usual |= {"probabilities": torch.tensor([0.25, 0.75]), "mask": torch.ones(1, 4), "mode": "sum"}
-    return Scenario("layer", parts=(Fixed("layer"), Encoder({}, ()).arguments(layer, usual | changed)))
+    return Scenario("layer", parts=(Fixed("layer"), ValueEncoder({}, ()).arguments(layer, usual | changed)))
 
 
 @pytest.mark.parametrize(

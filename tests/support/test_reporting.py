@@ -17,7 +17,7 @@ class Sample(Report):
     def blocks(self):
         text = self["text"]
         yield from (blocks.Heading(text), blocks.Paragraph(["a ", blocks.Span(text, "bad")], 2), blocks.Gap())
-        yield from (blocks.Table([text], [[text]]), blocks.Code(text), blocks.Verdict(bool(self), text))
+        yield from (blocks.Table([text], [[text]]), blocks.Code(text), blocks.Conclusion(bool(self), text))
         yield blocks.Folded(text, [blocks.Paragraph("folded")])
 
     def cases(self):

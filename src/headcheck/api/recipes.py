@@ -83,10 +83,11 @@ def finetune(
         raise UsageError("give at most one of --lora and --freeze, and at most one of --epochs and --steps")
     if blocks and freeze != "tail":
         raise UsageError("--blocks goes with --freeze tail")
+    adapters = recipe.Lora() if lora is None else recipe.parse_lora(str(lora))
     chosen = recipe.Recipe(
         backbone=os.fspath(backbone),
         regime=freeze or "lora",
-        lora=None if freeze else recipe.Lora() if lora is None else recipe.parse_lora(str(lora)),
+        lora=None if freeze else adapters,
         blocks=blocks or 1,
         pool=pool,
         lr=lr or settings.LEARNING_RATES[freeze or "lora"],
@@ -156,11 +157,11 @@ def policy_fit(
     """
     require_numbers(settings.POLICY, locals())
     from headcheck.recipes.policy.export import fit_and_export
-    from headcheck.recipes.policy.fit import Request
+    from headcheck.recipes.policy.fit import FitRequest
     from headcheck.recipes.policy.view import FitReport
 
     source = Path(data), _path(labels), _model_name(model), _path(model_path)
-    request = Request(*source, flag, text_column, label_column, threshold, l2, held_out, seed)
+    request = FitRequest(*source, flag, text_column, label_column, threshold, l2, held_out, seed)
     with _working(encoding, progress) as shown:
         return FitReport(_policy_fields("fit", fit_and_export(request, Path(out), _path(plot), shown)))
 

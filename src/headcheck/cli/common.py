@@ -22,9 +22,8 @@ def number(kind: Callable[[str], float], low: float, high: float) -> Callable[[s
         with contextlib.suppress(ValueError):
             if low <= (value := kind(text)) <= high:
                 return value
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a {'whole ' * (kind is int)}number from {low} to {high}"
-        )
+        noun = "whole number" if kind is int else "number"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {noun} from {low} to {high}")
 
     return convert
 

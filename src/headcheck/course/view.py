@@ -6,7 +6,7 @@ from typing import Any
 from headcheck.course import view_mutants, view_properties
 from headcheck.course.marks import Document
 from headcheck.support.reporting import Report
-from headcheck.support.reporting.blocks import Block, Case, Gap, Heading, Paragraph, Span, Verdict, plural
+from headcheck.support.reporting.blocks import Block, Case, Conclusion, Gap, Heading, Paragraph, Span, plural
 
 
 class CourseReport(Report):
@@ -89,7 +89,7 @@ def _check_blocks(report: Document, brief: bool) -> Iterator[Block]:
             Paragraph(Span(f"{points['earned']:g} of {points['most']:g} points{both}", "strong")),
         )
     if verified is None and graded["passed"] and not report["passed"]:
-        yield Verdict(
+        yield Conclusion(
             False, "there is no implementation in the folder, and this assignment gives points for one"
         )
     elif verified is None:
@@ -99,7 +99,7 @@ def _check_blocks(report: Document, brief: bool) -> Iterator[Block]:
     elif tested:
         parts = {"the implementation": verified["passed"], "the tests": graded["passed"]}
         said = "; ".join(f"{part}: {'passed' if passed else 'fell short'}" for part, passed in parts.items())
-        yield Verdict(report["passed"], said)
+        yield Conclusion(report["passed"], said)
 
 
 def left_to_the_server(server: Mapping[str, int]) -> str:

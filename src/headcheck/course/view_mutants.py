@@ -11,6 +11,7 @@ from headcheck.support.names import listed
 from headcheck.support.reporting.blocks import (
     Block,
     Case,
+    Conclusion,
     Gap,
     Heading,
     Line,
@@ -18,7 +19,6 @@ from headcheck.support.reporting.blocks import (
     Span,
     Style,
     Table,
-    Verdict,
     plural,
 )
 
@@ -104,7 +104,7 @@ def blocks(report: Document) -> Iterator[Block]:
     if idle := [test for test in tests if test.get("adds_kill") is False]:
         yield from (Gap(), Heading("Tests that add no kill to the others:"))
         yield from (Paragraph(f"{t['id']} (kills {', '.join(t['kills']) or 'nothing'})", 2) for t in idle)
-    yield Verdict(report["passed"], _summary(report))
+    yield Conclusion(report["passed"], _summary(report))
 
 
 def cases(report: Document) -> Iterator[Case]:

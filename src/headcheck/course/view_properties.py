@@ -9,13 +9,13 @@ from headcheck.support.reporting.blocks import (
     Block,
     Case,
     Code,
+    Conclusion,
     Folded,
     Gap,
     Heading,
     Paragraph,
     Span,
     Table,
-    Verdict,
 )
 
 FIRST_FINDINGS = 3
@@ -131,10 +131,10 @@ def blocks(report: Document, brief: bool = False) -> Iterator[Block]:
     results = report["properties"]
     yield Heading(f"Properties of {report['implementation']}")
     if report["problem"]:
-        yield Verdict(False, f"no property could be checked: {report['problem']}")
+        yield Conclusion(False, f"no property could be checked: {report['problem']}")
         return
     if report["untouched"]:
-        yield Verdict(False, "nothing is written yet: these are the stubs, so no property was run")
+        yield Conclusion(False, "nothing is written yet: these are the stubs, so no property was run")
         return
     yield _groups(results)
     yield from _findings(report, brief)
@@ -142,7 +142,7 @@ def blocks(report: Document, brief: bool = False) -> Iterator[Block]:
         yield from map(Paragraph, _score_lines(report))
     held, unwritten = sum(r["status"] == "passed" for r in results), sum(r["unwritten"] for r in results)
     waiting = f"; {unwritten} wait for code that is not written yet" if unwritten else ""
-    yield Verdict(report["passed"], f"{held} of {len(results)} properties hold{waiting}")
+    yield Conclusion(report["passed"], f"{held} of {len(results)} properties hold{waiting}")
 
 
 def cases(report: Document) -> Iterator[Case]:

@@ -28,8 +28,8 @@ def require_numbers(ranges: Mapping[str, Range], values: Mapping[str, object]) -
         value = values.get(name)
         fits = isinstance(value, int | kind) and not isinstance(value, bool) and low <= value <= high
         if value is not None and not fits:
-            whole = "whole " * (kind is int)
-            raise UsageError(f"{flag(name)}: {value!r} is not a {whole}number from {low} to {high}")
+            noun = "whole number" if kind is int else "number"
+            raise UsageError(f"{flag(name)}: {value!r} is not a {noun} from {low} to {high}")
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:

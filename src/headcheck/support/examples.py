@@ -77,9 +77,9 @@ def parse_label(value: Any) -> int | str:
     """A whole number however it is written, or else a name."""
     if isinstance(value, list | dict):
         raise ValueError(f"the label is a {type(value).__name__}: each example takes one class")
-    text = str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)
+    text = str(value).lower() if isinstance(value, bool) else str(value)
     text = " ".join(unicodedata.normalize("NFC", text.replace("\u200b", "")).split())
-    if text.lower() in ("", "nan", "null", "#n/a"):
+    if value is None or text.lower() in ("", "nan", "null", "#n/a"):
         raise ValueError("the label is missing or empty")
     digits = unicodedata.normalize("NFKC", text).replace("−", "-").replace(",", ".")
     if not (number := re.fullmatch(r"'?([+-]?(\d+\.?\d*|\.\d+)([eE][+-]\d+)?)", digits)):

@@ -139,8 +139,10 @@ class Secrets:
 
     def hide(self, text: str) -> str:
         """The text with `${NAME}` for each secret, be it whole, cut short, escaped or encoded."""
+        if not self._seeds:
+            return text
         pieces, done = [], 0
-        for start, end, name in self._matches(text) if self._seeds else ():
+        for start, end, name in self._matches(text):
             if start >= done:
                 pieces += [text[done:start], f"${{{name}}}"]
             done = max(done, end)

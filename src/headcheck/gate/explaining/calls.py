@@ -13,7 +13,7 @@ RESULT, PRINTED = "result", "capsys.readouterr().out"  # paths, as a test would 
 
 
 @dataclass(frozen=True)
-class Call:
+class RecordedCall:
     """What one call was given, and what came of it."""
 
     shown: str = ""  # the call in a few words
@@ -81,7 +81,7 @@ class Change(NamedTuple):
         return f": it left {path} alone, which the original changes"
 
 
-def changes(original: Call, mutant: Call) -> list[Change]:
+def changes(original: RecordedCall, mutant: RecordedCall) -> list[Change]:
     """The most telling first. Those of rounding are among them."""
     if original.error != mutant.error:
         return [Change("error", "", Difference("value", original.error, mutant.error))]

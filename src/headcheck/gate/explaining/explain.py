@@ -22,7 +22,7 @@ from headcheck.engine.parallel import thread_map
 from headcheck.engine.reach import is_jitted, outer_functions
 from headcheck.engine.runner import Runner
 from headcheck.engine.validation import Validation
-from headcheck.gate.explaining.calls import RESULT, Call, changes
+from headcheck.gate.explaining.calls import RESULT, RecordedCall, changes
 from headcheck.gate.explaining.differences import Difference
 from headcheck.gate.finding.plan import Planned
 from headcheck.gate.reporting.report import Kind
@@ -49,7 +49,7 @@ class Explanation(NamedTuple):
 class Recording:
     """The calls of one run, in order, by the name of their test. Outside any test that is empty."""
 
-    calls: dict[str, list[Call]] = field(default_factory=dict)
+    calls: dict[str, list[RecordedCall]] = field(default_factory=dict)
     complete: bool = True  # no call went unrecorded
     seconds: float = 0.0
     tests: tuple[str, ...] = ()  # the ids of those that made a call
@@ -190,7 +190,7 @@ class _Explainer:
         for test, text in record.attachments:
             if text:
                 name = self._validation.name(test) if is_test(test) else ""
-                found.calls.setdefault(name, []).append(Call.from_json(text))
+                found.calls.setdefault(name, []).append(RecordedCall.from_json(text))
         return found
 
     def examine(

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from headcheck.engine.child.attachments import attach
-from headcheck.gate.explaining.calls import PRINTED, RESULT, Call
+from headcheck.gate.explaining.calls import PRINTED, RESULT, RecordedCall
 from headcheck.gate.explaining.differences import precision_of
 from headcheck.gate.explaining.observations import Observation, brief, gradients
 
@@ -96,11 +96,11 @@ def _shown(name: str, arguments: dict[str, Any], defaults: dict[str, str]) -> st
 
 def _call(
     shown: str, given: dict[str, Observation], error: str, result: Observation, state: dict[str, Any]
-) -> Call:
+) -> RecordedCall:
     before = {path: leaf for one in given.values() for path, leaf in one.leaves.items()}
     after = {path: leaf for name in state for path, leaf in Observation({name: state[name]}).leaves.items()}
     inputs = {path: tensor for one in given.values() for path, tensor in one.tensors.items()}
-    return Call(
+    return RecordedCall(
         shown,
         {name: one.digest() for name, one in given.items()},
         precision_of(leaf.dtype for leaf in before.values()),
@@ -114,7 +114,7 @@ def _call(
 
 
 def record(body: Callable[..., Any], name: str, defaults: dict[str, str], quota: Any, *values: Any) -> Any:
-    """Call the body of the function `name` with its parameters' values, and attach a `Call` to the run."""
+    """Call the body of the function `name` with its parameters' values, and attach the call to the run."""
     if _tally.busy or not _tally.admit(Quota(*quota)):
         return body(*values)
     _tally.busy = True

@@ -21,7 +21,7 @@ from typing import Any
 
 from headcheck.engine.child.attachments import attach
 from headcheck.gate.explaining.observations import is_torch_module
-from headcheck.gate.writing.encoding import Construction, Encoder, peeked
+from headcheck.gate.writing.encoding import Construction, ValueEncoder, peeked
 from headcheck.gate.writing.scenario import CONSTRUCTORS, Scenario
 from headcheck.gate.writing.values import Step, call_step
 
@@ -171,7 +171,7 @@ class _Capture:
         for part in owners:
             owner = getattr(owner, part)
         mangled = f"_{owners[-1].lstrip('_')}{name}" if owners and name[:2] == "__" != name[-2:] else name
-        member, encoder = vars(owner)[mangled], Encoder(self._constructions, self._tests)
+        member, encoder = vars(owner)[mangled], ValueEncoder(self._constructions, self._tests)
         function = _function_of(member, code)
 
         managed = getattr(getattr(member, "__code__", None), "co_filename", "") == contextlib.__file__

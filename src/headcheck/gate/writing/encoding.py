@@ -30,8 +30,8 @@ from headcheck.gate.writing.values import (
     DEFAULT,
     FRACTION,
     NO_NUMBER,
-    Arguments,
     Array,
+    CallArguments,
     Collection,
     Definition,
     Fixed,
@@ -154,7 +154,7 @@ def _module_steps(module: Any) -> Iterator[Step]:
         yield Step("set_weights({0})", _SET_WEIGHTS, serial, essential=True)
 
 
-class Encoder:
+class ValueEncoder:
     """Encodes the values of one call. `tests` holds the files of test code, which no test may import."""
 
     def __init__(self, constructions: Mapping[int, Construction], tests: Container[str]) -> None:
@@ -178,7 +178,7 @@ class Encoder:
         finally:
             self._open.pop()
 
-    def arguments(self, function: Any, given: Mapping[str, Any], skip: int = 0) -> Arguments:
+    def arguments(self, function: Any, given: Mapping[str, Any], skip: int = 0) -> CallArguments:
         """A call's arguments, from its frame's variables. `skip` leaves out `self`."""
         found: list[tuple[Parameter, Value]] = []
         for declared in list(signature(function).parameters.values())[skip:]:
@@ -203,7 +203,7 @@ class Encoder:
         found[:last] = [
             (p, self.encode(given[p.name]) if v in (DEFAULT, NO_NUMBER) else v) for p, v in found[:last]
         ]
-        return Arguments(tuple(p for p, _ in found), parts=tuple(v for _, v in found))
+        return CallArguments(tuple(p for p, _ in found), parts=tuple(v for _, v in found))
 
     def _plain(self, value: Any) -> Value | None:
         kind = type(value)
@@ -251,7 +251,7 @@ class Encoder:
         given = dict(settings(value, ""))
         parameters = tuple(Parameter(name, "keyword") for name in given)
         kind = type(value).__name__
-        made = Arguments(parameters, parts=tuple(map(self.encode, given.values())))
+        made = CallArguments(parameters, parts=tuple(map(self.encode, given.values())))
         return Instance(Fixed(kind, (f"from unittest.mock import {kind}",)), id(value), parts=(made,))
 
     def _path(self, value: PurePath | str) -> Value:
@@ -406,7 +406,7 @@ class Encoder:
         if kind.__module__ == "torch._C" and kind.__name__ == "Generator":
             return Fixed("torch.default_generator", ("import torch",))
         if kind.__init__ is object.__init__ and getattr(value, "__dict__", None) == {}:
-            return Instance(self.encode(kind), id(value), parts=(Arguments(),))
+            return Instance(self.encode(kind), id(value), parts=(CallArguments(),))
         return self._from_repr(value)
 
     def _from_repr(self, value: object) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from headcheck.gate.writing.scenario import Scenario
-from headcheck.gate.writing.values import FRACTION, Arguments, Array, Number, Value, arguments_in
+from headcheck.gate.writing.values import FRACTION, Array, CallArguments, Number, Value, arguments_in
 
 GROWTH = 10  # a number stays under this many times the largest recorded
 
@@ -16,7 +16,7 @@ def _numbers_in(value: Value) -> Iterator[Number | Array]:
     if isinstance(value, Number | Array):
         yield value
     for part in value.parts:
-        if not isinstance(part, Arguments):
+        if not isinstance(part, CallArguments):
             yield from _numbers_in(part)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from headcheck.gate.explaining.observations import signature
 from headcheck.gate.writing.capture import Captured
-from headcheck.gate.writing.encoding import Encoder, UnwritableError, parameter_of
+from headcheck.gate.writing.encoding import UnwritableError, ValueEncoder, parameter_of
 from headcheck.gate.writing.ranges import Ranges
 from headcheck.gate.writing.scenario import Scenario
 from headcheck.gate.writing.tasks import SearchTask
@@ -22,7 +22,7 @@ from headcheck.gate.writing.trial import TRIAL_SECONDS, Replay, run_scenario
 from headcheck.gate.writing.values import (
     DEFAULT,
     NO_NUMBER,
-    Arguments,
+    CallArguments,
     Instance,
     Number,
     Value,
@@ -59,11 +59,11 @@ def _in_turns(calls: Iterable[Captured], kind: Callable[[Captured], object]) -> 
     return sorted(calls, key=lambda call: next(turns[kind(call)]))
 
 
-def _arguments_for(function: Any, named: Mapping[str, Value], skip: int) -> Arguments:
+def _arguments_for(function: Any, named: Mapping[str, Value], skip: int) -> CallArguments:
     """Raises KeyError if nothing has the name of a parameter that it needs."""
     declared = list(signature(function).parameters.values())[skip:]
     parameters = [parameter_of(one) for one in declared if not one.kind.name.startswith("VAR_")]
-    return Arguments(tuple(parameters), parts=tuple(one.default or named[one.name] for one in parameters))
+    return CallArguments(tuple(parameters), parts=tuple(one.default or named[one.name] for one in parameters))
 
 
 class Recorded:
@@ -184,7 +184,7 @@ class Recorded:
         named = {p.name: part for _, p, part in arguments_in(lender) if part not in (DEFAULT, NO_NUMBER)}
         *owners, name = function.split(".")
         owner: Any = functools.reduce(getattr, owners, self._module)
-        member, encode = inspect.getattr_static(owner, name), Encoder({}, ()).encode
+        member, encode = inspect.getattr_static(owner, name), ValueEncoder({}, ()).encode
         if not owners or isinstance(member, staticmethod | classmethod):
             called = getattr(owner, name)
             return Scenario(function, parts=(encode(called), _arguments_for(called, named, 0)))
@@ -196,6 +196,6 @@ class Recorded:
         if not isinstance(lent.get(variable or ""), owner):
             target = Instance(kind, -1, parts=(_arguments_for(vars(owner)["__init__"], named, 1),))
         if isinstance(member, property):
-            return Scenario(function, name, True, parts=(target, Arguments()))
+            return Scenario(function, name, True, parts=(target, CallArguments()))
         attribute = "" if name in ("forward", "__call__") else name
         return Scenario(function, attribute, parts=(target, _arguments_for(member, named, 1)))

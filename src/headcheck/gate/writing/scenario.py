@@ -6,8 +6,8 @@ from functools import cached_property
 
 from headcheck.gate.writing.values import (
     Address,
-    Arguments,
     Branch,
+    CallArguments,
     Fixed,
     Instance,
     Script,
@@ -64,7 +64,7 @@ class Scenario(Branch):
 
     def source(self, script: Script, name: str = "value") -> str:
         target, arguments = self.parts
-        assert isinstance(arguments, Arguments)
+        assert isinstance(arguments, CallArguments)
         fixed = [n.constructor if isinstance(n, Instance) else n for _, n in walk(self)]
         script.reserved |= {i.split()[-1] for n in fixed if isinstance(n, Fixed) for i in n.imports}
         script.imports.update(self.consume_imports)
@@ -97,6 +97,6 @@ class Scenario(Branch):
     def statement(self, keep: bool = True) -> str:
         """The call as a statement. With `keep`, its value is left in `result`."""
         call, arguments = self.written[1], self.parts[1]
-        if isinstance(arguments, Arguments) and arguments.entered:
+        if isinstance(arguments, CallArguments) and arguments.entered:
             return f"with {call}{' as result' if keep else ''}:\n    pass"
         return f"result = {call}" if keep else call

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-from headcheck.gate.explaining.calls import PRINTED, RESULT, Call
+from headcheck.gate.explaining.calls import PRINTED, RESULT, RecordedCall
 from headcheck.gate.explaining.differences import numbers, precision_of
 from headcheck.gate.explaining.observations import Leaves, Observation, gradients, is_torch_module
 from headcheck.gate.writing.confinement import SideEffects, confined, without_the_date
@@ -34,7 +34,7 @@ class Replay:
     effects: SideEffects = field(default_factory=SideEffects)
     error: BaseException | None = None
     reached_call: bool = False  # the statements before the call went through
-    call: Call = field(default_factory=Call)
+    call: RecordedCall = field(default_factory=RecordedCall)
     before: Leaves = field(default_factory=dict)  # the variables, before the call
     seconds: float = 0.0
 
@@ -97,11 +97,11 @@ def _capsys(effects: SideEffects) -> SimpleNamespace:
     return SimpleNamespace(readouterr=lambda: SimpleNamespace(out=effects.printed.getvalue()))
 
 
-def _observed(trial: Replay) -> Call:
+def _observed(trial: Replay) -> RecordedCall:
     scenario, namespace = trial.scenario, trial.namespace
     precision = precision_of(n.dtype for _, n in walk(scenario) if isinstance(n, Array) and not n.serial)
     if trial.error:
-        return Call(precision=precision, error=f"{type(trial.error).__name__} {trial.message}")
+        return RecordedCall(precision=precision, error=f"{type(trial.error).__name__} {trial.message}")
     script = scenario.written[0]
     state = {name: namespace[name] for name in script.variables}
     if script.uses_tmp_path:
@@ -112,7 +112,7 @@ def _observed(trial: Replay) -> Call:
     state |= {WARNED + warning.category.__name__: True for warning in trial.effects.warned}
     result, after = Observation({RESULT: namespace[RESULT]}), Observation(state)
     flows = gradients(result.tensors, after.tensors)
-    return Call(precision=precision, result=result.leaves, state=after.leaves, gradients=flows)
+    return RecordedCall(precision=precision, result=result.leaves, state=after.leaves, gradients=flows)
 
 
 def run_scenario(scenario: Scenario, seconds: float) -> Replay:

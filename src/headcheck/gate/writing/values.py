@@ -205,7 +205,7 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Arguments(Branch):
+class CallArguments(Branch):
     """The arguments of a call, one part for each parameter."""
 
     parameters: tuple[Parameter, ...] = ()
@@ -253,7 +253,7 @@ class Step(Template):
         return statement if self.times == 1 else loop
 
 
-def call_step(serial: int, method: str, arguments: Arguments) -> Step:
+def call_step(serial: int, method: str, arguments: CallArguments) -> Step:
     """A call of an object's method, or with no `method` of the object itself."""
     call = f"{{0}}.{method}({{1}})" if method else "{0}({1})"
     return Step(f"with {call}:\n    pass" if arguments.entered else call, (), serial, parts=(arguments,))
@@ -348,7 +348,7 @@ def walk(value: Value, address: Address = ()) -> Iterator[tuple[Address, Value]]
 def arguments_in(value: Value) -> Iterator[tuple[Address, Parameter, Value]]:
     """Every argument of every call, and each gradient that a weight is given, with its address."""
     for address, node in walk(value):
-        if isinstance(node, Arguments):
+        if isinstance(node, CallArguments):
             for position, (parameter, part) in enumerate(zip(node.parameters, node.parts, strict=True)):
                 yield (*address, position), parameter, part
         elif isinstance(node, Step) and node.parts and isinstance(node.parts[0], Array):

@@ -14,8 +14,8 @@ from headcheck.gate.writing.values import (
     FRACTION,
     NO_NUMBER,
     Address,
-    Arguments,
     Array,
+    CallArguments,
     Collection,
     Definition,
     Fixed,
@@ -283,7 +283,11 @@ class Variations:
     def _vary_past(self, scenario: Scenario) -> Scenario:
         """The same call, or one of the object's earlier ones, is made some more times first."""
         target, arguments = scenario.parts
-        if not isinstance(target, Instance) or not isinstance(arguments, Arguments) or scenario.is_property:
+        if (
+            not isinstance(target, Instance)
+            or not isinstance(arguments, CallArguments)
+            or scenario.is_property
+        ):
             return scenario
         calls = [step for step in target.steps if step.subject == target.serial and step.parts]
         step = self.dice.choice([*calls[-2:], call_step(target.serial, scenario.attribute, arguments)])

@@ -20,13 +20,13 @@ from headcheck.recipes.comparing.protocol import (
     Results,
     Scores,
 )
-from headcheck.recipes.comparing.training import Model, Trial
+from headcheck.recipes.comparing.training import Predictor, Trial
 from headcheck.support.progress import Progress
 
 FEATURES = 2  # so that a task can be drawn
 
 
-class Classifier(Model):
+class Classifier(Predictor):
     """An encoder with one of the three classification heads."""
 
     def __init__(self, name: str, trial: Trial) -> None:

@@ -23,7 +23,7 @@ from headcheck.recipes.comparing.protocol import (
     Results,
     Scores,
 )
-from headcheck.recipes.comparing.training import Model, Trial
+from headcheck.recipes.comparing.training import Predictor, Trial
 from headcheck.support.progress import Progress
 
 X_LIMIT = 2.0  # of the sampler's one feature
@@ -56,7 +56,7 @@ def gaussian(mean: Tensor, sd: Tensor, edges: Tensor) -> Forecast:
     return Forecast(mean, centre + spread * torch.special.ndtri(torch.tensor(LEVELS)), masses)
 
 
-class Regressor(Model):
+class Regressor(Predictor):
     """An encoder with one of the three regression heads."""
 
     head: tabular.ScalarHead | tabular.BarHead | tabular.QuantileHead

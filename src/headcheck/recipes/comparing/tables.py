@@ -9,7 +9,7 @@ RMSE, PINBALL = ("rmse", "RMSE", ".3f"), ("pinball", "pinball", ".3f")
 COVERAGE, WIDTH = ("coverage", "coverage", ".3f"), ("width", "width", ".2f")
 
 
-class Table(NamedTuple):
+class TableSpec(NamedTuple):
     """The title, note and columns of one table."""
 
     title: str
@@ -19,33 +19,33 @@ class Table(NamedTuple):
 
 
 TABLES = {
-    "classification": Table(
+    "classification": TableSpec(
         "Classification",
         "The baseline predicts the context's class frequencies. The true rule knows each task's clusters, "
         "so no head can expect to beat it, and its ECE is sampling noise alone.",
         [("accuracy", "accuracy", ".3f"), ("nll", "NLL", ".3f"), ("ece", "ECE", ".3f")],
     ),
-    "temperature": Table(
+    "temperature": TableSpec(
         "With a fitted temperature",
         "It is fitted on the calibration tasks, and scored on the test tasks.",
         [("temperature", "temperature", ".2f"), ("scaled_nll", "NLL", ".3f"), ("scaled_ece", "ECE", ".3f")],
         "classification",
     ),
-    "regression": Table(
+    "regression": TableSpec(
         "Regression",
         "Units are standard deviations of the context's targets, and intervals aim at 90%. The baseline is a "
         "Gaussian with the context's mean and deviation. The scalar head has no interval of its own: it is "
         "lent a Gaussian of one width, fitted on the calibration tasks.",
         [RMSE, COVERAGE, WIDTH, ("crossing", "crossing rate", ".4f")],
     ),
-    "distribution": Table(
+    "distribution": TableSpec(
         "The whole distribution",
         "Lower is better. Every head is scored at the same levels and on the same buckets, whatever loss "
         "trained it. The quantile head gives no masses, so it has no NLL.",
         [PINBALL, ("nll", "bucket NLL", ".3f")],
         "regression",
     ),
-    "buckets": Table(
+    "buckets": TableSpec(
         "Buckets",
         "Training and testing share the borders. A target out of range counts for the end bucket.",
         [
@@ -56,7 +56,7 @@ TABLES = {
             ("out_of_range", "share out of range", ".4f"),
         ],
     ),
-    "cost": Table(
+    "cost": TableSpec(
         "Cost",
         "Times are CPU time on one thread, encoder included. They alone differ between runs of one seed.",
         [
@@ -66,7 +66,7 @@ TABLES = {
             ("predict_ms", "1,000 queries, ms", ".1f"),
         ],
     ),
-    "axes": Table(
+    "axes": TableSpec(
         "Axis audit",
         "Read weights sum to 1 over context rows, and probabilities over classes. These are different axes, "
         f"so each is checked. The error is the worst of any test query; the limit is {SUM_TOLERANCE:g}.",
@@ -77,7 +77,7 @@ TABLES = {
             ("classes_error", "error of their sum", ".0e"),
         ],
     ),
-    "duplication": Table(
+    "duplication": TableSpec(
         "Context duplication",
         "The context row nearest to a query is repeated, and the encoder is run again. The mass is the read "
         "weight on all its copies, and P the probability of its class. This describes the heads: it shows "
@@ -88,7 +88,7 @@ TABLES = {
             ("changed", f"guesses changed, ×{COPIES[-1]}", ".3f"),
         ],
     ),
-    "noise": Table(
+    "noise": TableSpec(
         "Intervals on heteroscedastic data",
         "The noise grows 16-fold from left to right, in every task. Columns are thirds of the range of x. "
         "A good interval covers 0.9 in each. It is a prediction, and cannot tell noise from ignorance.",
@@ -98,7 +98,7 @@ TABLES = {
             for third in THIRDS
         ],
     ),
-    "outlier": Table(
+    "outlier": TableSpec(
         "An outlier in the context",
         f"One context target is raised by {OUTLIER} standard deviations, which no training task had. The "
         "units are still the clean context's, so these compare with the regression table.",

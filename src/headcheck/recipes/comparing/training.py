@@ -14,7 +14,7 @@ from headcheck.support.progress import Progress
 WARM_UP = 0.1  # of the steps
 
 
-class Model(nn.Module):
+class Predictor(nn.Module):
     """An encoder of its own and a head."""
 
     def __init__(self, encoder: InContextEncoder, head: nn.Module) -> None:
@@ -42,7 +42,7 @@ class Trial:
         config = InContextConfig(features, p.d_model, p.n_heads, p.n_layers, p.d_ff, n_classes)
         return InContextEncoder(config, rng), rng
 
-    def train(self, model: Model, progress: Progress) -> Scores:
+    def train(self, model: Predictor, progress: Progress) -> Scores:
         """Train and freeze `model`, on the same batches at every call. Returns what it cost."""
         p, rng = self.protocol, copy.copy(self._training)
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from headcheck.recipes.comparing import tables
 from headcheck.support.reporting import Report
-from headcheck.support.reporting.blocks import Block, Gap, Heading, Paragraph, Span, Table, Verdict
+from headcheck.support.reporting.blocks import Block, Conclusion, Gap, Heading, Paragraph, Span, Table
 
 SHOWN = ("classification", "temperature", "regression", "distribution", "buckets", "cost")
 
@@ -22,7 +22,7 @@ class CompareReport(Report):
             headings = ["", *(heading for _, heading, _ in table.columns)]
             yield from (Gap(), Heading(table.title), Table(headings, tables.rows(self._fields, name)))
             yield Paragraph(Span(table.note, "faint"))
-        yield from (Gap(), Verdict(bool(self), tables.verdict(self._fields)))
+        yield from (Gap(), Conclusion(bool(self), tables.verdict(self._fields)))
         yield from (Paragraph(fault, 2) for fault in self["faults"])
 
     def render(self, format: str) -> str:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from headcheck.recipes.policy.fit import Request, fit
+from headcheck.recipes.policy.fit import FitRequest, fit
 from headcheck.support.errors import UsageError
 from headcheck.support.extras import need
 from headcheck.support.files import write_atomic
@@ -13,7 +13,7 @@ from headcheck.support.progress import Progress
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def fit_and_export(request: Request, out: Path, plot: Path | None, progress: Progress) -> dict[str, Any]:
+def fit_and_export(request: FitRequest, out: Path, plot: Path | None, progress: Progress) -> dict[str, Any]:
     """Write the fitted head to `out`, and return the report's fields. Bad paths are refused first."""
     if out.suffix.lower() != ".json":
         raise UsageError(f"{out}: --out needs a name that ends in .json")

@@ -25,7 +25,7 @@ FEW = 30  # held-out rows of a class, at which a recall's standard error is up t
 
 
 @dataclass(frozen=True)
-class Request:
+class FitRequest:
     """The data and the settings of one fit."""
 
     data: Path
@@ -90,7 +90,7 @@ def _flagged_class(examples: Examples, flag: str | None) -> int:
     return index
 
 
-def _examples(request: Request) -> Examples:
+def _examples(request: FitRequest) -> Examples:
     data = request.data
     if request.labels:
         return read_labels(request.labels, request.label_column)
@@ -102,12 +102,12 @@ def _examples(request: Request) -> Examples:
     return examples
 
 
-def _saved_embeddings(request: Request, count: int) -> Embeddings:
+def _saved_embeddings(request: FitRequest, count: int) -> Embeddings:
     found = read_embeddings(request.data, request.model)
     if found.model is None:
         raise UsageError(f"{request.data}: it names no model, and the head must record one: give --model")
     if (rows := len(found.rows)) != count:
-        hint = "; is the array transposed?" * (found.rows.shape[1] == count)
+        hint = "; is the array transposed?" if found.rows.shape[1] == count else ""
         raise UsageError(
             f"{request.data} has {rows} embeddings, but {request.labels} has {count} labels{hint}"
         )
@@ -125,7 +125,7 @@ def _cautions(metrics: dict[str, float], positive: NDArray[np.bool_]) -> list[st
     return notes
 
 
-def fit(request: Request, progress: Progress) -> Fitted:
+def fit(request: FitRequest, progress: Progress) -> Fitted:
     """Embed or read the examples, fit a head on one part, and measure it on the other."""
     examples = _examples(request)
     flagged = _flagged_class(examples, request.flag)

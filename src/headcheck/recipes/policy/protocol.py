@@ -7,8 +7,9 @@ import signal
 from dataclasses import dataclass
 
 from headcheck.oracles.arrays import Floats
-from headcheck.recipes.policy.scorer import MAX_OUTPUT_BYTES, Run
+from headcheck.recipes.policy.scorer import MAX_OUTPUT_BYTES, ScorerRun
 from headcheck.support.files import decode
+from headcheck.support.reporting.blocks import plural
 
 FORM = '{"probs": [0.25, 0.75], "flagged": true}'
 # As C, Go, Rust and Python print what JSON has no word for. JavaScript prints null.
@@ -37,7 +38,7 @@ def requests(embeddings: Floats) -> bytes:
     return "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in embeddings.tolist()).encode()
 
 
-def output_lines(run: Run) -> list[str]:
+def output_lines(run: ScorerRun) -> list[str]:
     """The lines that a scorer printed, without blank ones."""
     return [line for line in decode(run.stdout).split("\n") if line.strip()]
 
@@ -64,7 +65,7 @@ def _ending(status: int) -> str:
     return f"was ended by signal {-status} ({signal.strsignal(-status)})"
 
 
-def read_answers(run: Run, count: int, classes: int) -> list[Answer] | Problem:
+def read_answers(run: ScorerRun, count: int, classes: int) -> list[Answer] | Problem:
     """A run's `count` answers, or the way in which it broke the protocol."""
 
     def problem(type: str, message: str) -> Problem:
@@ -73,7 +74,7 @@ def read_answers(run: Run, count: int, classes: int) -> list[Answer] | Problem:
     if run.stopped == "flood":
         return problem("flood", f"printed more than {MAX_OUTPUT_BYTES // 2**20} MiB, and was stopped")
     lines = output_lines(run)
-    so_far = f"{len(lines)} line{'s' * (len(lines) != 1)} for {count} vector{'s' * (count != 1)}"
+    so_far = f"{plural(len(lines), 'line')} for {plural(count, 'vector')}"
     if run.stopped:
         advice = "it must exit when its input ends" if len(lines) >= count else "--timeout allows more time"
         return problem("timeout", f"ran out of time after printing {so_far}; {advice}")

@@ -23,7 +23,7 @@ Limit = Literal["timeout", "flood"]
 
 
 @dataclass(frozen=True)
-class Run:
+class ScorerRun:
     """What a scorer printed, and how it ended."""
 
     stdout: bytes
@@ -79,7 +79,7 @@ def _end(process: "subprocess.Popen[bytes]", mark: str, older: set[int]) -> None
                 victims.pop().kill()
 
 
-def run_scorer(command: Sequence[str], stdin: bytes, timeout: float) -> Run:
+def run_scorer(command: Sequence[str], stdin: bytes, timeout: float) -> ScorerRun:
     """Run a scorer on this input, within the limits on time and output.
 
     The streams are files, so neither side can block the other, whenever the scorer reads or writes.
@@ -98,7 +98,7 @@ def run_scorer(command: Sequence[str], stdin: bytes, timeout: float) -> Run:
                 start_new_session=True,
             )
         except OSError as error:
-            advice = "; give the command as separate words, without quotes" * (" " in command[0])
+            advice = "; give the command as separate words, without quotes" if " " in command[0] else ""
             raise UsageError(f"{command[0]}: cannot be run: {error.strerror}{advice}") from None
         try:
             stopped = _wait(process, (out, err), timeout)
@@ -107,4 +107,4 @@ def run_scorer(command: Sequence[str], stdin: bytes, timeout: float) -> Run:
         out.seek(0)
         err.seek(max(0, _size(err) - _STDERR_KEPT))
         said = err.read(_STDERR_KEPT).decode(errors="replace").strip()
-        return Run(out.read(MAX_OUTPUT_BYTES), said, process.returncode, stopped)
+        return ScorerRun(out.read(MAX_OUTPUT_BYTES), said, process.returncode, stopped)

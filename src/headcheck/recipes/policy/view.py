@@ -13,14 +13,15 @@ _SHOWN = 4  # entries of a vector
 
 def _vector(values: Sequence[float | None], digits: int) -> str:
     shown = ", ".join("NaN" if x is None else f"{x:.{digits}g}" for x in values[:_SHOWN])
-    return f"[{shown}{f', ... {len(values)} in all' * (len(values) > _SHOWN)}]"
+    return f"[{shown}, ... {len(values)} in all]" if len(values) > _SHOWN else f"[{shown}]"
 
 
 def _problem(problem: Report) -> Iterator[str]:
     yield f"  {problem['message']}"
     lines = problem["stderr"].splitlines()
-    # Go and Java give the error first, and Python gives it last.
-    for line in lines if len(lines) <= 7 else [*lines[:3], "...", *lines[-3:]]:
+    if len(lines) > 7:  # Go and Java give the error first, and Python gives it last
+        lines = [*lines[:3], "...", *lines[-3:]]
+    for line in lines:
         yield f"    stderr: {line[:200]}"
 
 
@@ -31,7 +32,7 @@ def _evidence(row: Report) -> Iterator[str]:
     example = row["example"]
     yield f"  embedding: {_vector(example['embedding'], 3)}"
     for key in ("expected", "actual"):
-        flag = f"{'flagged' if example[key]['flagged'] else 'not flagged'}"
+        flag = "flagged" if example[key]["flagged"] else "not flagged"
         yield f"  {key + ':':<10} {_vector(example[key]['probs'], 9)}, {flag} at {example['threshold']:g}"
 
 
@@ -41,7 +42,7 @@ def _kinds(rows: list[Report]) -> Iterator[str]:
         if row["status"] in ("passed", "failed"):
             agree = f"{row['count'] - row['failed']}/{row['count']}"
             error = "not a number" if row["max_error"] is None else f"{row['max_error']:.1e}"
-            yield f"{row['kind']:<15} {agree:>7}  {error:<13}  {'FAIL' * bool(row['failed'])}".rstrip()
+            yield f"{row['kind']:<15} {agree:>7}  {error:<13}  {'FAIL' if row['failed'] else ''}".rstrip()
         else:
             yield f"{row['kind']:<15} {'-':>7}  {row['problem']['type'] if row['problem'] else 'not run'}"
 
@@ -78,7 +79,7 @@ def fit_lines(report: Report) -> Iterator[str]:
     yield "On the held-out rows"
     majority = f"  (always the larger class: {max(report['held_out']) / sum(report['held_out']):.3f})"
     for name, value in report["metrics"].items():
-        yield f"  {name:<9} {value:.3f}{majority * (name == 'accuracy')}"
+        yield f"  {name:<9} {value:.3f}{majority if name == 'accuracy' else ''}"
     yield f"Wrote {' and '.join(filter(None, [report['head'], report['plot']]))}"
 
 

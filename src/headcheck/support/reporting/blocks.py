@@ -58,7 +58,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Conclusion:
     """PASS or FAIL, and why."""
 
     passed: bool
@@ -78,7 +78,7 @@ class Folded:
     blocks: Sequence["Block"]
 
 
-Block = Heading | Paragraph | Code | Table | Verdict | Gap | Folded
+Block = Heading | Paragraph | Code | Table | Conclusion | Gap | Folded
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from headcheck.support.reporting.blocks import (
     Block,
     Code,
+    Conclusion,
     Folded,
     Heading,
     Line,
     Paragraph,
     Table,
-    Verdict,
     spans,
 )
 from headcheck.support.reporting.markup import fenced, printable
@@ -37,7 +37,7 @@ def _draw(block: Block) -> str:
         case Table(headings, rows):
             lines = [map(_text, headings), ["---"] * len(headings), *(map(_text, row) for row in rows)]
             return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-        case Verdict(passed, text):
+        case Conclusion(passed, text):
             return f"**{'PASS' if passed else 'FAIL'}** {_text(text)}"
         case Folded(summary, blocks):
             return f"<details><summary>\n\n{_text(summary)}\n\n</summary>\n\n{render(blocks)}\n</details>"

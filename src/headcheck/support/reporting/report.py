@@ -61,9 +61,9 @@ class Report(Mapping[str, Any]):
 
     def blocks(self) -> Iterable["Block"]:
         """What a person reads, in text, Markdown and HTML."""
-        from headcheck.support.reporting.blocks import Verdict
+        from headcheck.support.reporting.blocks import Conclusion
 
-        return [Verdict(bool(self), self.title())]
+        return [Conclusion(bool(self), self.title())]
 
     def cases(self) -> Iterable["Case"]:
         """What a CI service lists, in JUnit XML."""

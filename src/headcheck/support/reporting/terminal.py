@@ -12,13 +12,13 @@ from rich.text import Text
 from headcheck.support.reporting.blocks import (
     Block,
     Code,
+    Conclusion,
     Gap,
     Heading,
     Line,
     Paragraph,
     Span,
     Table,
-    Verdict,
     spans,
 )
 from headcheck.support.reporting.markup import printable, without_commands
@@ -47,7 +47,7 @@ def _draw(console: Console, block: Block) -> None:
             for row in rows:
                 grid.add_row(*map(_text, row))
             console.print(grid)
-        case Verdict(passed, text):
+        case Conclusion(passed, text):
             word = ("PASS", "bold green") if passed else ("FAIL", "bold red")
             console.print(Text.assemble(word, "  ", _text(text)))
         case Gap():
