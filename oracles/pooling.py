@@ -1,5 +1,7 @@
 """The three pools and their gradients, by listing the positions that each row reads."""
 
+from itertools import pairwise
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -28,6 +30,13 @@ def pool(h: ArrayLike, attn_mask: ArrayLike | None, how: str) -> Floats:
             pooled[b] += states[b, t]
         pooled[b] /= len(read)
     return pooled
+
+
+def pool_packed(h: ArrayLike, offsets: ArrayLike, how: str) -> Floats:
+    """`[N, d]` to `[B, d]`, where row `b` is the tokens from `offsets[b]` up to `offsets[b + 1]`."""
+    states = floats(h)
+    rows = [pool(states[None, start:end], None, how)[0] for start, end in pairwise(np.asarray(offsets))]
+    return np.reshape(rows, (len(rows), states.shape[1]))
 
 
 def pool_grad(h: ArrayLike, attn_mask: ArrayLike | None, how: str, upstream: ArrayLike) -> Floats:

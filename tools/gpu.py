@@ -12,6 +12,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
@@ -22,7 +23,10 @@ ROOT = Path(__file__).resolve().parent.parent
 NEEDS = ("torch", "triton", "numpy", "pytest", "pytest_benchmark")
 SHARE_OF_COPY = 0.85
 STREAMING_BYTES = 2**27  # about 45 µs on an H100. Under this, a launch's few µs decide the share.
-PEERS = ("eager", "compiled")
+SMALL_ELEMENTS = 8 * 128 * 384
+BANDWIDTH = f"{SHARE_OF_COPY:.0%} of copy bandwidth on the card, from {STREAMING_BYTES >> 20} MiB"
+NEAR_EAGER = "the default and the fallback within 1.25 times eager, from 8x128x384"
+PEERS = ("eager", "compiled", "segment_reduce")
 REHEARSED = "cpu and tiny and mean and 1x8x384 and bfloat16 and pad50"
 
 
@@ -38,30 +42,48 @@ class Deadline:
             self.passed, item.session.shouldstop = True, "out of time"
 
 
+def _targets(result: dict[str, Any]) -> Iterator[tuple[str, bool]]:
+    """Whether a mean meets each target that applies to it."""
+    case, figures = result["case"], result["figures"]
+    seconds = {name: row["seconds"] for name, row in figures.items()}
+    ours = figures["trusting"]
+    if round(ours["gb_per_second"] * 1e9 * ours["seconds"]) >= STREAMING_BYTES:
+        yield BANDWIDTH, seconds["limit"] / ours["device_seconds"] >= SHARE_OF_COPY
+    if case["rows"] * case["length"] * case["width"] >= SMALL_ELEMENTS:
+        yield NEAR_EAGER, max(seconds["fast"], seconds["fallback"]) <= 1.25 * seconds["eager"]
+    for peer in PEERS:
+        if peer in seconds:
+            yield f"ahead of {peer}", seconds["trusting"] < seconds[peer]
+
+
 def report(results: list[dict[str, Any]]) -> tuple[list[str], bool]:
-    """A line for each case that the kernel ran and for each target, and whether all targets are met."""
-    lines = [f"{'case':<44}{'µs':>10}{'GB/s':>8}{'of copy':>9} " + "".join(f"{'× ' + p:>12}" for p in PEERS)]
-    bandwidth = f"{SHARE_OF_COPY:.0%} of copy bandwidth, from {STREAMING_BYTES >> 20} MiB"
-    met: dict[str, list[bool]] = {bandwidth: [], **{f"ahead of {peer} torch": [] for peer in PEERS}}
+    """A line for each mean and for each target, and whether all targets are met."""
+    columns = ("fast", "trusting", "fallback", *PEERS)
+    lines = [
+        f"{'µs from the call':<52}" + "".join(f"{name[:9]:>10}" for name in columns) + "   on card  of copy"
+    ]
+    met: dict[str, list[bool]] = {
+        name: [] for name in (BANDWIDTH, NEAR_EAGER, *(f"ahead of {p}" for p in PEERS))
+    }
     for result in results:
-        if not (ours := result["figures"].get("triton")):
+        if result["case"]["how"] != "mean":
             continue
-        mark = " "
-        if round(ours["gb_per_second"] * 1e9 * ours["seconds"]) >= STREAMING_BYTES:
-            met[bandwidth].append(ours["share_of_limit"] >= SHARE_OF_COPY)
-            mark = " " if met[bandwidth][-1] else "!"
-        case = "{direction} {rows}x{length}x{width} {dtype} pad {padding:.0%}".format(**result["case"])
-        line = f"{case:<44}{ours['seconds'] * 1e6:10.1f}{ours['gb_per_second']:8.0f}"
-        line += f"{ours['share_of_limit']:9.0%}{mark}"
-        for peer in PEERS:
-            ratio = result["figures"][peer]["seconds"] / ours["seconds"]
-            met[f"ahead of {peer} torch"].append(ratio > 1)
-            line += f"{ratio:11.2f}{' ' if ratio > 1 else '!'}"
-        lines.append(line.rstrip())
+        figures, reached = result["figures"], dict(_targets(result))
+        for target, is_met in reached.items():
+            met[target].append(is_met)
+        case = "{direction} {rows}x{length}x{width} {dtype} {layout} {padding:.0%}".format(**result["case"])
+        times = "".join(f"{figures[n]['seconds'] * 1e6:10.1f}" if n in figures else " " * 10 for n in columns)
+        on_card = figures["trusting"]["device_seconds"]
+        line = f"{case:<52}{times}{on_card * 1e6:10.1f}{figures['limit']['seconds'] / on_card:9.0%}"
+        lines.append(line if all(reached.values()) else f"{line} !")
     lines.append("")
     for target, cases in met.items():
-        verdict = "NOT MEASURED" if not cases else "met" if all(cases) else "MISSED (!)"
-        lines.append(f"{target}: {verdict}, {sum(cases)} of {len(cases)} cases meet it")
+        if cases:
+            lines.append(
+                f"{target}: {'met' if all(cases) else 'MISSED'}, {sum(cases)} of {len(cases)} cases meet it"
+            )
+        else:
+            lines.append(f"{target}: NOT MEASURED")
     return lines, all(cases and all(cases) for cases in met.values())
 
 

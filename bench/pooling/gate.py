@@ -1,30 +1,42 @@
 """The targets of the CPU pool. Each is a ratio of two times from the same rounds, so needs no baseline."""
 
+import math
+
 from .contenders import OURS, SENTENCE_TRANSFORMERS
+from .grid import SMALL
 from .measuring import CORRECT
 
 ATTEMPTS = 4
 
 
 def targets(case, figures):
-    """For each target that applies: its name, whose time ours is divided by, and the most that may give."""
-    if (case.how, case.direction) == ("mean", "backward") and case.is_large:
-        yield "near a bare write", "limit", 1.25
-    if (case.how, case.direction) == ("mean", "forward") and case.is_large:
-        yield "near a bare read", "limit", 1.25
+    """For each target that applies: its name, whose time is divided by whose, and the most that may give."""
+    streams = case.how == "mean" and case.is_large and case.layout != "transposed"
+    if streams and case.direction == "backward":
+        yield "near a bare write", "fast", "limit", 1.25
+    if streams and case.direction == "forward":
+        yield "near a bare read", "fast", "limit", 1.25
         if case.padding == 0.5 and SENTENCE_TRANSFORMERS in figures:
-            yield "15 times sentence-transformers", SENTENCE_TRANSFORMERS, 1 / 15
+            yield "15 times sentence-transformers", "fast", SENTENCE_TRANSFORMERS, 1 / 15
     if case.is_tiny and case.direction == "forward" and SENTENCE_TRANSFORMERS in figures:
-        yield "no slower on a tiny batch", SENTENCE_TRANSFORMERS, 1.0
+        yield "no slower on a tiny batch", "fast", SENTENCE_TRANSFORMERS, 1.0
+    if "eager" in figures and case.rows * case.length * case.width >= math.prod(SMALL):
+        for ours in ("fast", "fallback"):
+            yield f"{ours} near the plain expression", ours, "eager", 1.25
     if peers := [name for name, row in figures.items() if name not in OURS and row["verdict"] == CORRECT]:
-        yield "near the fastest correct peer", min(peers, key=lambda name: figures[name]["seconds"]), 1.1
+        yield (
+            "near the fastest correct peer",
+            "fast",
+            min(peers, key=lambda name: figures[name]["seconds"]),
+            1.1,
+        )
 
 
 def misses(case, figures):
     return {
         target: f"{case}: not {target}: {ratio:.3g} times the time of {other}, of {most:.3g} allowed"
-        for target, other, most in targets(case, figures)
-        if (ratio := figures["fast"]["seconds"] / figures[other]["seconds"]) > most
+        for target, ours, other, most in targets(case, figures)
+        if (ratio := figures[ours]["seconds"] / figures[other]["seconds"]) > most
     }
 
 

@@ -1,23 +1,32 @@
 """The bandwidth limit: ways to move a case's bytes and do nothing else. The fastest of them counts."""
 
 import ctypes
+import os
+import shlex
+import subprocess
+import tempfile
 from functools import cache, partial
 from pathlib import Path
 
 import torch
 
-from headcheck.impl.fast import cpu, native
-
 COPY_BYTES = 2**29  # far past any L2 cache, and long enough that the launch does not count
 
 
 @cache
-def _loops(*names):
+def _library():
     """Loops in C, which read up to twice as fast as any torch reduction, and write on huge pages."""
-    if not cpu.kernel():
-        return []
-    library = native.load(Path(__file__).with_name("limits.c"))
-    loops = [getattr(library, name) for name in names]
+    compiler = [*shlex.split(os.environ.get("CC", "cc")), "-O3", "-fopenmp", "-shared", "-fPIC"]
+    if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+        compiler.append("-mavx2")
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, "limits.so")
+        subprocess.run([*compiler, Path(__file__).with_name("limits.c"), "-o", built], check=True)
+        return ctypes.CDLL(str(built))
+
+
+def _loops(*names):
+    loops = [getattr(_library(), name) for name in names]
     for loop in loops:
         loop.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
     return loops
@@ -42,6 +51,6 @@ def limits(case, h):
     if case.direction == "backward":  # a gradient is new memory, whose pages the system must supply
         fills = [partial(_fill_new, fill, h, threads) for fill in _loops("fill")]
         return [partial(torch.zeros_like, h), *fills], case.bytes
-    words = h.view(-1).view(torch.int64)[: case.bytes // 8]
+    words = h.as_strided([h.numel()], [1]).view(torch.int64)[: case.bytes // 8]
     reads = [partial(read, h.data_ptr(), case.bytes, threads) for read in _loops("read4", "read8", "read12")]
     return [words.sum, *reads], case.bytes

@@ -15,6 +15,7 @@ CORRECT, LEAKS, WRONG = "correct", "leaks NaN", "wrong"
 
 def _call(case, pool, h, mask, upstream):
     """What is timed. For the backward pass, the forward one is already done."""
+    h, mask = case.laid_out(h, mask)
     if case.direction == "forward":
         return partial(pool, h, mask)
     h = h.detach().requires_grad_()
@@ -30,6 +31,8 @@ def _expected(case, h, mask, upstream):
             wanted = oracle.pool(states, flags.numpy(), case.how)
         else:
             wanted = oracle.pool_grad(states, flags.numpy(), case.how, incoming.cpu().double().numpy())
+            if case.layout == "packed":
+                wanted = wanted[:, flags[0].numpy() == 1]
         yield torch.from_numpy(wanted[0]).to(h.device, torch.float32)
 
 
@@ -46,6 +49,8 @@ class Trial:
         rtol, atol = 2 * torch.finfo(h.dtype).eps, 1e-5 if case.direction == "forward" else 1e-7
 
         def agrees(result):
+            if (case.layout, case.direction) == ("packed", "backward"):
+                result = result.split(mask.sum(dim=1).tolist())
             rows = zip(result, expected, strict=True)
             return all(a.shape == b.shape and torch.allclose(a.float(), b, rtol, atol) for a, b in rows)
 
@@ -71,26 +76,31 @@ class Trial:
     def measure(self):
         """The figures of each contender, and of "limit", by name."""
         bare, moved = limits(self.case, self._h)
-        times = race([*self.calls.values(), *bare], self.device, self._primers)
-        limit = min(times[len(self.calls) :]) * self.case.bytes / moved
+        calls = [*self.calls.values(), *bare]
+        times = on_device = race(calls, self.device, self._primers)
+        if self.device == "cuda":
+            on_device = race(calls, "cuda", queued=True)
+        limit = min(on_device[len(self.calls) :]) * self.case.bytes / moved
+        timed = dict(zip(self.calls, zip(times, on_device, strict=True), strict=False))
         return {
             name: {
                 "verdict": self.verdicts.get(name),
                 "seconds": seconds,
+                "device_seconds": device_seconds,
                 "tokens_per_second": self.case.tokens / seconds,
                 "gb_per_second": self.case.bytes / seconds / 1e9,
                 "share_of_limit": limit / seconds,
             }
-            for name, seconds in (dict(zip(self.calls, times, strict=False)) | {"limit": limit}).items()
+            for name, (seconds, device_seconds) in (timed | {"limit": (limit, limit)}).items()
         }
 
 
 def table(case, figures):
-    lines = [f"{case!s:<46}{'ms':>10}{'M tokens/s':>12}{'GB/s':>9}{'of limit':>10}"]
+    lines = [f"{case!s:<56}{'ms':>10}{'M tokens/s':>12}{'GB/s':>9}{'of limit':>10}"]
     for name, row in figures.items():
         speed = (
             f"{row['seconds'] * 1e3:10.4f}{row['tokens_per_second'] / 1e6:12.2f}{row['gb_per_second']:9.1f}"
         )
         note = f"  {row['verdict']}" if row["verdict"] in (LEAKS, WRONG) else ""
-        lines.append(f"  {name:<44}{speed}{row['share_of_limit']:10.0%}{note}")
+        lines.append(f"  {name:<54}{speed}{row['share_of_limit']:10.0%}{note}")
     return "\n".join(lines)

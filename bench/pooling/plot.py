@@ -7,7 +7,8 @@ from .measuring import CORRECT
 
 COLOURS = {
     "fast": "#0072b2",
-    "triton": "#000000",
+    "trusting": "#000000",
+    "segment_reduce": "#56b4e9",
     "sentence-transformers": "#d55e00",
     "embedding_bag": "#009e73",
     "bmm": "#e69f00",
@@ -19,7 +20,7 @@ COLOURS = {
 def _shown(run):
     """The large means. A run that has none shows what it has."""
     means = [(Case(**result["case"]), result["figures"]) for result in run["results"]]
-    means = [(case, figures) for case, figures in means if case.how == "mean"]
+    means = [(case, figures) for case, figures in means if (case.how, case.layout) == ("mean", "padded")]
     return [(case, figures) for case, figures in means if case.is_large] or means
 
 
@@ -42,7 +43,7 @@ def _draw_latest(axes, shown):
 
 
 def _draw_history(axes, runs):
-    for name in ("fast", "triton", "embedding_bag"):
+    for name in ("fast", "trusting", "embedding_bag"):
         shares = {
             number: [
                 f[name]["share_of_limit"]

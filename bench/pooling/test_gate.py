@@ -15,8 +15,8 @@ def run_gate(case, change=lambda pool: pool):
     found = contenders(case, "cpu")
     figures, missed = judge(Trial(case, "cpu", found | {"fast": change(found["fast"])}))
     ratios = [
-        f"{figures['fast']['seconds'] / figures[other]['seconds']:.3f} of {other} (at most {most:.3g})"
-        for _, other, most in targets(case, figures)
+        f"{figures[ours]['seconds'] / figures[other]['seconds']:.3f} of {other} (at most {most:.3g})"
+        for _, ours, other, most in targets(case, figures)
     ]
     print(f"\n{'MISSED' if missed else 'held':<7}{case}: {'; '.join(ratios)}", end=" ")
     return missed

@@ -25,10 +25,14 @@ def evict(device):
     _ballast(device).sum()
 
 
-def _on_cuda(call):
+def _on_cuda(call, queued):
+    """From call to result. If `queued`, the card is busy while Python launches: only its time counts."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     evict("cuda")
-    torch.cuda._sleep(QUEUE_CYCLES)  # the device is busy while Python launches, so only its own time counts
+    if queued:
+        torch.cuda._sleep(QUEUE_CYCLES)
+    else:
+        torch.cuda.synchronize()
     start.record()
     call()
     end.record()
@@ -49,24 +53,24 @@ def _after_evicting(call, primer):
     return _on_cpu(call)
 
 
-def _sampler(call, device, primer):
+def _sampler(call, device, primer, queued):
     """Warm a call up, and return what times it once."""
     first = _on_cpu(call)
     if device == "cuda":
-        _on_cuda(call)
-        return lambda: _on_cuda(call)
+        _on_cuda(call, queued)
+        return lambda: _on_cuda(call, queued)
     if primer:
         return lambda: _after_evicting(call, primer)
     repeats = 1 if first > 10 * SAMPLE_SECONDS else max(1, round(SAMPLE_SECONDS / _on_cpu(call, 2)))
     return lambda: _on_cpu(call, repeats)
 
 
-def race(calls, device, primers=()):
+def race(calls, device, primers=(), queued=False):
     """Seconds for each call: the lower quartile of its rounds, as noise only ever adds time.
 
     With `primers`, the same calls on other and tiny data, the CPU's caches are emptied before each sample.
     """
-    samplers = [(_sampler(call, device, primer), []) for call, primer in zip_longest(calls, primers)]
+    samplers = [(_sampler(call, device, primer, queued), []) for call, primer in zip_longest(calls, primers)]
     order = random.Random(0)
     for done in range(ROUNDS):
         for sample, seconds in order.sample(samplers, len(samplers)):

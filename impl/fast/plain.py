@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-BLOCKS = 8
+
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
 
 
 def position(real: Tensor, how: str) -> Tensor:
@@ -12,23 +14,32 @@ def position(real: Tensor, how: str) -> Tensor:
     return rising.argmax(dim=1)
 
 
-def _sum(h: Tensor, real: Tensor) -> Tensor:
-    return torch.where(real[:, :, None], h, 0).sum(dim=1, dtype=torch.promote_types(h.dtype, torch.float32))
-
-
 def pool(h: Tensor, real: Tensor, how: str) -> Tensor:
     if how != "mean":
-        return h.gather(1, position(real, how)[:, None, None].expand(-1, 1, h.shape[2]))[:, 0]
-
-    # Selecting copies, so take a few positions at a time. A compiler fuses the copy away by itself.
-    blocks = 1 if torch.compiler.is_compiling() else BLOCKS
-    total = sum(map(_sum, h.chunk(blocks, dim=1), real.chunk(blocks, dim=1)))
+        return h.gather(1, position(real, how)[:, None, None].expand(-1, 1, h.shape[2])).squeeze(1)
+    total = torch.where(real[:, :, None], h, 0).sum(dim=1, dtype=_wide(h))
     return (total / real.sum(dim=1, keepdim=True)).to(h.dtype)
 
 
 def gradient(upstream: Tensor, real: Tensor, how: str) -> Tensor:
-    """The gradient of the states, from the result's as `[B, 1, d]`. It has a gradient of its own."""
-    read = real if how == "mean" else torch.arange(real.shape[1]) == position(real, how)[:, None]
-    read = read[:, :, None]
-    count = read.sum(dim=1, keepdim=True, dtype=torch.promote_types(upstream.dtype, torch.float32))
-    return torch.where(read, (upstream / count).to(upstream.dtype), 0)
+    """The gradient of the states, from the result's. It has a gradient of its own."""
+    if how != "mean":
+        real = torch.arange(real.shape[1], device=real.device) == position(real, how)[:, None]
+    share = upstream / real.sum(dim=1, keepdim=True, dtype=_wide(upstream))
+    return torch.where(real[:, :, None], share.to(upstream.dtype)[:, None], 0)
+
+
+def pool_packed(h: Tensor, offsets: Tensor, how: str) -> Tensor:
+    if how != "mean":
+        return h.index_select(0, offsets[:-1] if how == "cls" else offsets[1:] - 1)
+    counts = offsets.diff()
+    rows = torch.repeat_interleave(counts.long(), output_size=h.shape[0])
+    total = h.new_zeros(counts.shape[0], h.shape[1], dtype=_wide(h)).index_add(0, rows, h.to(_wide(h)))
+    return (total / counts[:, None]).to(h.dtype)
+
+
+def packed_gradient(upstream: Tensor, offsets: Tensor, tokens: int) -> Tensor:
+    """The gradient of the packed states, from their means'."""
+    counts = offsets.diff()
+    share = upstream.to(_wide(upstream)) / counts[:, None]
+    return share.to(upstream.dtype).repeat_interleave(counts, dim=0, output_size=tokens)

@@ -4,6 +4,11 @@ import torch
 from torch import Tensor
 
 
+def is_differentiated_forward() -> bool:
+    """Whether forward-mode gradients may be being taken, as `torch.func.jvp` takes them."""
+    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
 def is_transformed() -> bool:
     """Whether tracing, `torch.func`, a dispatch mode or forward-mode gradients may be watching operations."""
     try:
@@ -11,7 +16,7 @@ def is_transformed() -> bool:
             torch._C._is_tracing()
             or torch._C._are_functorch_transforms_active()
             or torch._C._len_torch_dispatch_stack()
-            or torch.autograd.forward_ad._current_level >= 0
+            or is_differentiated_forward()
         )
     except (AttributeError, TypeError):
         return True

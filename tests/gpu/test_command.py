@@ -18,29 +18,46 @@ gpu = util.module_from_spec(SPEC)
 SPEC.loader.exec_module(gpu)
 
 
-def result(mib, share, eager=2.0, compiled=1.5):
-    case = {"direction": "forward", "rows": 1, "length": 2, "width": 3, "dtype": "float32", "padding": 0.5}
-    ours = {"seconds": 1e-4, "gb_per_second": mib * 2**20 / 1e-4 / 1e9, "share_of_limit": share}
-    peers = {"eager": {"seconds": eager * 1e-4}, "compiled": {"seconds": compiled * 1e-4}}
-    return {"case": case, "figures": {"triton": ours, **peers}}
+def result(mib, share, how="mean", rows=8, **times):
+    """A case of 8x128x384 that the kernel does in 100 µs, of which 50 on the card."""
+    case = {
+        "direction": "forward",
+        "rows": rows,
+        "length": 128,
+        "width": 384,
+        "dtype": "float32",
+        "padding": 0.5,
+    }
+    usual = {"fast": 1.2, "trusting": 1, "fallback": 2, "eager": 2, "compiled": 1.5, "segment_reduce": 3}
+    figures = {
+        name: {"seconds": time * 1e-4} for name, time in (usual | times | {"limit": share / 2}).items()
+    }
+    figures["trusting"] |= {"device_seconds": 5e-5, "gb_per_second": mib * 2**20 / 1e-4 / 1e9}
+    return {"case": case | {"how": how, "layout": "padded"}, "figures": figures}
 
 
 @pytest.mark.parametrize(
     ("results", "verdicts"),
     [
-        ([result(128, 0.85), result(127, 0.1), {"figures": {"gather": {}}}], ["met", "met", "met"]),
-        ([result(128, 0.849), result(512, 0.9)], ["MISSED", "met", "met"]),
-        ([result(128, 0.9), result(1, 0.1, eager=0.9)], ["met", "MISSED", "met"]),
-        ([result(128, 0.9, compiled=1.0)], ["met", "met", "MISSED"]),
-        ([result(1, 0.9)], ["NOT MEASURED", "met", "met"]),
-        ([], ["NOT MEASURED"] * 3),
+        (
+            [result(128, 0.85), result(127, 0.1), result(128, 0.1, "cls"), result(1, 1, rows=7, fast=9)],
+            ".....",
+        ),
+        ([result(128, 0.849), result(512, 0.9)], "!...."),
+        ([result(128, 0.9, fast=2.6)], ".!..."),
+        ([result(128, 0.9, fallback=2.6)], ".!..."),
+        ([result(128, 0.9), result(1, 0.1, rows=1, eager=0.9)], "..!.."),
+        ([result(128, 0.9, compiled=1.0)], "...!."),
+        ([result(1, 0.9, segment_reduce=0.5)], "?...!"),
+        ([], "?????"),
     ],
 )
 def test_a_target_is_met_only_if_every_case_meets_it(results, verdicts):
     lines, all_met = gpu.report(results)
-    assert [line.split(": ")[1].split(",")[0].removesuffix(" (!)") for line in lines[-3:]] == verdicts
-    assert all_met == (verdicts == ["met"] * 3)
-    assert sum(line.count("!") for line in lines[:-3]) == verdicts.count("MISSED")
+    signs = {"met": ".", "MISSED": "!", "NOT MEASURED": "?"}
+    assert "".join(signs[line.split(": ")[1].split(",")[0]] for line in lines[-5:]) == verdicts
+    assert all_met == (verdicts == ".....")
+    assert sum(line.count("!") for line in lines[:-5]) == verdicts.count("!")
 
 
 def test_the_deadline_stops_a_run_only_while_tests_remain():
@@ -101,5 +118,5 @@ def test_the_rehearsal_needs_only_five_packages(tmp_path):
     assert done.returncode == 0
     assert "The checks passed, without the properties" in done.stdout
     # Both cases were compared. Which side won depends on the machine's load.
-    assert re.search(r"ahead of compiled torch: .*, \d of 2 cases meet it", done.stdout)
+    assert re.search(r"ahead of compiled: .*, \d of 2 cases meet it", done.stdout)
     assert len(list((tmp_path / "history").glob("cpu-*.json"))) == 1

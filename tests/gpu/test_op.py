@@ -1,15 +1,18 @@
 """The custom op as its users call it. Nothing here needs Hypothesis."""
 
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
 
 from headcheck.impl import fast
+from headcheck.impl.fast.dispatch import DTYPES
 
-from ..impl.exact_means import check, spaced, states
-from ..impl.without_a_card import op
+from ..impl.exact_means import check, on_triton, packed, spaced, states
 from .conftest import NEEDS_A_CARD
+
+op = pytest.importorskip("headcheck.impl.fast.op")
 
 
 def ragged(batch, length, device):
@@ -24,14 +27,14 @@ def without_waiting(h, mask):
     return fast.pool(h, mask, "mean", check=False, triton=True)
 
 
-@pytest.mark.parametrize("dtype", op.DTYPES, ids=str)
-def test_several_strips_and_parts(dtype, device):
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_several_strips_and_tiles(dtype, device):
     mask = ragged(2, 140, device)
     check(states(mask, 144, dtype), mask, layout=torch.clone)
+    check(states(mask, 144, dtype), mask, partial(packed, triton=True), layout=torch.clone)
 
 
-def test_parts_of_several_tiles(device, monkeypatch):
-    monkeypatch.setattr(op, "MULTIPROCESSORS", 1)
+def test_parts_of_several_tiles(device):
     mask = (torch.arange(700, device=device) % 5 > 0).long()[None]
     check(states(mask, 3), mask)
 
@@ -86,23 +89,39 @@ def test_it_compiles_to_one_graph_for_every_shape(device, monkeypatch):
 class TestOnCuda:
     SHAPES = ((64, 512, 768), (1, 8192, 1024), (8, 1025, 2048), (70000, 3, 16), (2, 70000, 48), (33, 77, 300))
 
-    @pytest.mark.parametrize(("shape", "dtype"), list(product(SHAPES, op.DTYPES)), ids=str)
+    @pytest.mark.parametrize(("shape", "dtype"), list(product(SHAPES, DTYPES)), ids=str)
     def test_real_sizes(self, shape, dtype):
         mask = ragged(*shape[:2], "cuda")
         check(states(mask, shape[2], dtype), mask.long(), layout=torch.clone)
+        check(states(mask, shape[2], dtype), mask, packed, layout=torch.clone)
+
+    @pytest.mark.parametrize(
+        "dtype", [torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16], ids=str
+    )
+    def test_the_kernel_checks_any_mask(self, dtype, monkeypatch):
+        monkeypatch.delattr("headcheck.impl.fast.plain.pool")
+        mask = ragged(5, 2500, "cuda").to(dtype)
+        check(h := states(mask, 1100), mask, on_triton, torch.clone)
+        mask[3] = 0
+        with pytest.raises(ValueError, match="real token"):
+            on_triton(h, mask)
+        if dtype != torch.bool:
+            mask[3, 2000] = 2
+            with pytest.raises(ValueError, match="0/1"):
+                on_triton(h, mask)
 
     def test_a_gradient_of_over_two_billion_elements(self):
         if torch.cuda.mem_get_info()[0] < 12 * 2**30:
             pytest.skip("needs 12 GiB of free memory")
         h = torch.ones(1, 1, 1, dtype=torch.float16, device="cuda").expand(5, 2**17, 2**12).requires_grad_()
         mask = (torch.arange(2**17, device="cuda") % 2**7 == 1).expand(5, -1)
-        (grad,) = torch.autograd.grad(op.masked_mean(h, mask).sum(), h)
+        (grad,) = torch.autograd.grad(on_triton(h, mask).sum(), h)
         assert all(torch.equal(ends, mask.half() / 2**10) for ends in grad.aminmax(dim=2))
 
     def test_results_repeat_bit_for_bit(self):
         h, mask = torch.randn(4, 4096, 1024, device="cuda"), ragged(4, 4096, "cuda")
-        first = op.masked_mean(h, mask)
-        assert all(torch.equal(op.masked_mean(h, mask), first) for _ in range(20))
+        first = on_triton(h, mask)
+        assert all(torch.equal(on_triton(h, mask), first) for _ in range(20))
 
     def test_the_host_never_waits(self):
         h, mask = torch.randn(2, 600, 64, device="cuda", requires_grad=True), ragged(2, 600, "cuda").long()

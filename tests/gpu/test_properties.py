@@ -10,7 +10,7 @@ import torch
 from headcheck.impl import fast
 from headcheck.properties.profiles import PROFILES
 
-from ..impl.without_a_card import cut_small, op
+from ..impl.without_a_card import cut_small, gpu
 
 hypothesis = pytest.importorskip("hypothesis")
 heads = ModuleType("heads")
@@ -71,7 +71,7 @@ def test_property_with_rows_split_and_every_example(name, split):
 
 
 def test_the_properties_notice_a_wrong_kernel(monkeypatch):
-    add_up = op._add_up
-    monkeypatch.setattr(op, "_add_up", lambda h, mask, dtype: add_up(h, torch.ones_like(mask), dtype))
+    mean = gpu.mean
+    monkeypatch.setattr(gpu, "mean", lambda h, mask, *rest: mean(h, torch.ones_like(mask), *rest))
     with pytest.raises(AssertionError, match="expected"):
         BRIEF["test_pool_worked_example"]()

@@ -5,7 +5,9 @@ import re
 import pytest
 import torch
 
-from ..impl.without_a_card import compiled_for_sm_90, cut_small, op
+from ..impl.without_a_card import compiled_for_sm_90, cut_small, gpu
+
+op = pytest.importorskip("headcheck.impl.fast.op")
 
 WIDE = r"global\.(?:v4\.b32|v2\.b64)"  # 16 bytes for each thread
 
@@ -62,3 +64,12 @@ def test_a_new_length_needs_no_new_kernel(compiled):
             torch.empty(64, length, 768, dtype=torch.bfloat16), torch.empty(64, length, dtype=torch.int64)
         )
     assert len({kernel.hash for kernel in compiled}) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float16], ids=str)
+def test_the_checking_and_packed_kernels_compile(compiled, dtype):
+    h, mask = torch.empty(2, 600, 64), torch.empty(2, 600, dtype=dtype)
+    gpu.mean(h, mask, "checked", 600, h.dtype)
+    offsets = torch.tensor([0, 300, 600], dtype=torch.int32)
+    gpu.packed_gradient(gpu.packed_mean(h[0], offsets), offsets, 600)
+    assert [kernel.name for kernel in compiled] == ["add_up", "add_up", "add_up", "share_out_packed"]

@@ -2,11 +2,11 @@
 
 import math
 
+import numpy as np
 import torch
 
+from headcheck.impl import fast
 from headcheck.oracles import pooling as oracle
-
-from .without_a_card import op
 
 
 def _whole_numbers(*shape):
@@ -26,13 +26,29 @@ def spaced(values):
     return view.copy_(values)
 
 
-def check(h, mask, mean=op.masked_mean, layout=spaced):
+def addresses(tensor):
+    """Where each element lies, in the tensor's shape."""
+    offsets = np.tensordot(tensor.stride(), np.indices(tensor.shape), 1)
+    return tensor.data_ptr() + offsets * tensor.itemsize
+
+
+def on_triton(h, mask):
+    return fast.pool(h, mask, "mean", triton=True)
+
+
+def packed(h, mask, **options):
+    """The same rows, laid end to end."""
+    offsets = torch.nn.functional.pad((mask != 0).sum(dim=1).cumsum(0), (1, 0)).int()
+    return fast.pool_packed(h[mask != 0], offsets, "mean", **options)
+
+
+def check(h, mask, mean=on_triton, layout=spaced, how="mean"):
     """The mean and its gradient are the oracle's, rounded to at least float32 and then to `h`'s dtype."""
     h = h.detach().requires_grad_()
     upstream = _whole_numbers(h.shape[0], h.shape[2])
     pooled = mean(h, mask)
     (grad,) = torch.autograd.grad(pooled, h, layout(upstream.to(h)))
-    given = h.double().numpy(force=True), mask.numpy(force=True), "mean"
+    given = h.double().numpy(force=True), mask.numpy(force=True), how
     for actual, expected in (
         (pooled, oracle.pool(*given)),
         (grad, oracle.pool_grad(*given, upstream.numpy())),

@@ -18,7 +18,9 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, interpreter
 
-from headcheck.impl.fast import op  # now, so that the kernels are defined while the interpreter is off
+from headcheck.impl.fast import gpu  # now, so that the kernels are defined while the interpreter is off
+
+from .exact_means import addresses
 
 CONVERT = interpreter._convert_float
 
@@ -34,13 +36,18 @@ def convert_as_a_card_does(values, source, target, rounding):
 
 def cut_small(patch, block_t, block_d, span):
     """Give short rows the many tiles and parts that long ones have. Long rows keep their own."""
-    real = op.geometry
+    tile, mean = gpu.tile, gpu.mean
 
-    def geometry(batch, length, width, itemsize):
-        small = op.Geometry(block_t, block_d, -(-width // block_d), span)
-        return small if length <= 64 else real(batch, length, width, itemsize)
+    def small_mean(h, rows, kind, usual, dtype):
+        with pytest.MonkeyPatch.context() as inner:
+            inner.setattr(gpu, "SPAN", span if usual <= 64 else usual_span)
+            return mean(h, rows, kind, usual, dtype)
 
-    patch.setattr(op, "geometry", geometry)
+    usual_span = gpu.SPAN
+    patch.setattr(gpu, "mean", small_mean)
+    patch.setattr(
+        gpu, "tile", lambda length, size: gpu.Tile(block_t, block_d) if length <= 64 else tile(length, size)
+    )
 
 
 @contextmanager
@@ -72,12 +79,6 @@ def interpreted():
             language.restore()
 
 
-def addresses(tensor):
-    """Where each element lies, in the tensor's shape."""
-    offsets = np.tensordot(tensor.stride(), np.indices(tensor.shape), 1)
-    return tensor.data_ptr() + offsets * tensor.itemsize
-
-
 @contextmanager
 def watched():
     """The interpreter, with a list of launches: `grid`, `options`, `tensors`, addresses `read` and `written`.
@@ -94,6 +95,7 @@ def watched():
     def launch(kernel, *args, grid, warmup, **options):
         tensors = [arg for arg in args if torch.is_tensor(arg)]
         seen = SimpleNamespace(grid=grid, options=options, tensors=tensors, read=[], written=[], steps=0)
+        seen.words = [arg for arg in args if isinstance(arg, str)]
         seen.allowed = {address for tensor in tensors for address in addresses(tensor).flat}
         launches.append(seen)
         return run(kernel, *args, grid=grid, warmup=warmup, **options)

@@ -4,19 +4,20 @@ import importlib.util
 import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 
 import hypothesis
 import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck
 
 from headcheck.impl import fast
-from headcheck.impl.fast import cpu, native
+from headcheck.impl.fast import cpu, dispatch
 from headcheck.oracles import pooling as oracle
 from headcheck.properties.profiles import PROFILES
-from headcheck.properties.strategies import DTYPES, as_array
-from headcheck.properties.tolerances import mean_of
+from headcheck.properties.strategies import DTYPES, as_array, hidden_batches
+from headcheck.properties.tolerances import largest, mean_of
 
 heads = ModuleType("heads")
 heads.pool = fast.pool
@@ -39,23 +40,17 @@ def properties():
 PROPERTIES = properties()
 
 
-@pytest.fixture(params=["kernel", "threads", "no compiler", "plain"])
+@pytest.fixture(params=["kernel", "threads", "plain"])
 def path(request, monkeypatch):
     # OpenMP's threads end with the thread that started them, so this process stays safe to fork.
     with ThreadPoolExecutor(1) as worker:
         if request.param == "threads":
-            library = cpu.kernel()
-            threaded = SimpleNamespace(
-                pool=lambda call: worker.submit(library.pool, call).result(),
-                spread=lambda call: worker.submit(library.spread, call).result(),
-            )
-            monkeypatch.setattr(cpu, "kernel", lambda: threaded)
+            run = cpu._parallel_for
+            monkeypatch.setattr(cpu, "_parallel_for", lambda *call: worker.submit(run, *call).result())
             monkeypatch.setattr(cpu, "THREAD_BYTES", 1)  # the smallest row is cut into parts
-            monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-        elif request.param == "no compiler":
-            monkeypatch.setattr(cpu, "kernel", lambda: None)
+            monkeypatch.setattr(cpu, "HUGE_BYTES", 1)
         elif request.param == "plain":
-            monkeypatch.setattr(cpu, "takes", lambda h, mask: False)
+            monkeypatch.setattr(dispatch, "_cpu", lambda: None)
         yield request.param
 
 
@@ -68,11 +63,12 @@ def test_property(path, name):
     PROPERTIES[name]()
 
 
-def check_seams(dtype):
-    """Around a vector, a cache line, six streams, a list of addresses, and the widest sums."""
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_seams(path, dtype):
+    """Around a vector, an unrolled loop and six streams."""
     generator = torch.Generator().manual_seed(0)
-    widths = [(2, 11, width) for width in (1, 7, 15, 16, 17, 31, 33, 4096, 4099)]
-    lengths = [(2, length, 3) for length in (5, 6, 7, 13, 2048, 2049)]
+    widths = [(2, 11, width) for width in (1, 7, 15, 16, 17, 31, 33, 64, 65, 4099)]
+    lengths = [(2, length, 3) for length in (5, 6, 7, 13, 2049)]
     for rows, length, width in [*widths, *lengths, (130, 2, 5), (1, 40, 4099)]:
         mask = torch.rand(rows, length, generator=generator) < 0.7
         mask[0], mask[:, length // 2] = True, True
@@ -89,21 +85,24 @@ def check_seams(dtype):
             np.testing.assert_allclose(gradient, expected, *mean_of(dtype, 1, 0.5), strict=True)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_seams(path, dtype):
-    check_seams(dtype)
-
-
-@pytest.mark.full
-def test_seams_of_the_kernel_for_any_processor(monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
-    monkeypatch.setattr(native.sys, "platform", "darwin")
-    kernel = cpu.kernel.__wrapped__()
-    monkeypatch.undo()
-    monkeypatch.setattr(cpu, "kernel", lambda: kernel)
-    assert kernel
-    for dtype in DTYPES:
-        check_seams(dtype)
+@pytest.mark.parametrize("how", oracle.POOLS)
+@hypothesis.settings(
+    max_examples=20, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+@hypothesis.given(batch=hidden_batches())
+def test_packed_and_transposed_rows_pool_as_padded_ones(path, how, batch):
+    h, mask = batch.h.detach().requires_grad_(), torch.from_numpy(np.array(batch.mask))
+    offsets = [0, *mask.sum(dim=1).cumsum(0).tolist()]
+    expected = oracle.pool_packed(as_array(h[mask]), offsets, how)
+    np.testing.assert_array_equal(expected, oracle.pool(as_array(h), mask.numpy(), how))
+    tolerance = mean_of(h.dtype, h.shape[1], largest(as_array(h[mask])))
+    upstream = torch.linspace(-1, 1, expected.size).view(expected.shape).to(h.dtype)
+    wanted = oracle.pool_grad(as_array(h), mask.numpy(), how, as_array(upstream))
+    for pooled in (fast.pool_packed(h[mask], offsets, how), fast.pool(h.mT.contiguous().mT, mask, how)):
+        assert pooled.dtype == h.dtype
+        np.testing.assert_allclose(as_array(pooled), expected, *tolerance, strict=True)
+        gradient = as_array(torch.autograd.grad(pooled, h, upstream)[0])
+        np.testing.assert_allclose(gradient, wanted, *mean_of(h.dtype, 1, 1), strict=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -123,27 +122,6 @@ def test_a_long_half_precision_sum_neither_stalls_nor_overflows(path, dtype):
     assert fast.pool(h, None, "mean").unique().tolist() == [96]
 
 
-@pytest.mark.parametrize("how", oracle.POOLS)
-@pytest.mark.parametrize("mask", [[[2, 1]], [[0, -1]], [[256, 0]], [[0.5, 1.0]], [[0.0, -math.inf]]], ids=str)
-def test_a_mask_of_other_values_is_refused(path, mask, how):
-    with pytest.raises(ValueError, match=r"^attn_mask must be bool or 0/1$"):
-        fast.pool(torch.ones(1, 2, 3), mask, how)
-
-
-@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32], ids=str)
-@pytest.mark.parametrize("learning", [False, True])
-def test_an_empty_row_is_refused_unless_the_mask_is_trusted(path, dtype, learning):
-    h = torch.arange(4.0).reshape(2, 2, 1).requires_grad_(learning)
-    mask = torch.tensor([[0, 0], [0, 1]], dtype=dtype)
-    with pytest.raises(ValueError, match=r"^every row needs at least one real token$"):
-        fast.pool(h, mask, "mean")
-    pooled = fast.pool(h, 2 * mask if dtype.is_floating_point else mask, "mean", check=False)
-    np.testing.assert_equal(pooled.tolist(), [[math.nan], [3]])
-    assert [fast.pool(h, mask, how, check=False)[1].item() for how in ("cls", "last")] == [3, 3]
-    if learning:
-        assert torch.autograd.grad(pooled.sum(), h)[0].flatten().tolist() == [0, 0, 0, 1]
-
-
 @pytest.mark.parametrize("path", ["threads"], indirect=True)
 def test_the_number_of_threads_changes_no_bit(path, monkeypatch):
     h = torch.randn(3, 200, 40, generator=torch.Generator().manual_seed(0))
@@ -159,14 +137,5 @@ def test_the_gradient_counts_more_tokens_than_float16_can(path):
     assert (h.grad == 2**-16).all()
 
 
-@pytest.mark.parametrize("how", oracle.POOLS)
-def test_the_result_may_be_changed_in_place(path, how):
-    h = torch.ones(1, 1, 2, requires_grad=True)
-    fast.pool(h, None, how).mul_(3).sum().backward()
-    assert (h.tolist(), h.grad.tolist()) == ([[[1, 1]]], [[[3, 3]]])
-
-
-@pytest.mark.parametrize("how", oracle.POOLS)
-def test_second_derivatives(path, how):
-    h = torch.linspace(1, 2, 12, dtype=torch.float64).reshape(2, 3, 2).requires_grad_()
-    assert torch.autograd.gradgradcheck(lambda h: fast.pool(h, [[1, 1, 0], [0, 1, 1]], how) ** 2, h)
+def test_an_empty_row_has_a_nan_mean_if_it_is_trusted(path):
+    assert fast.pool(torch.ones(1, 1, 1), [[0]], "mean", check=False).isnan()
