@@ -17,13 +17,14 @@ import psutil
 from headcheck.engine.cache import Cache
 from headcheck.engine.model import Environment
 from headcheck.engine.orders import KILL, NEW_PARENT, RUN
-from headcheck.sandbox.processes import Reaper, kill_tree
+from headcheck.sandbox.processes import NEW_GROUP, Reaper, kill_tree
 from headcheck.support.errors import HarnessError
 from headcheck.support.trees import remove_tree
 
 _PASSED_ON = (
     *("PATH", "HOME", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME", "PYTHONUSERBASE"),
-    *("PYTHONNOUSERSITE", "SYSTEMROOT", "USERPROFILE", "APPDATA", "USERNAME", "HEADCHECK_GUARD"),
+    *("PYTHONNOUSERSITE", "HEADCHECK_GUARD", "SYSTEMROOT", "WINDIR", "COMSPEC", "PATHEXT", "TEMP"),
+    *("USERPROFILE", "APPDATA", "LOCALAPPDATA", "USERNAME", "PROCESSOR_ARCHITECTURE"),
 )
 _FIXED = {
     "PYTHONHASHSEED": "0",
@@ -234,6 +235,7 @@ class SpawnLauncher:
                 cwd=self.folder,
                 env=self._variables,
                 start_new_session=True,
+                creationflags=NEW_GROUP,
             ),
             self._reaper,
         )

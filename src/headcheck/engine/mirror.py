@@ -11,7 +11,7 @@ from headcheck.support.errors import UsageError
 from headcheck.support.files import read_bytes
 from headcheck.support.git import git_ignored, repository_of
 from headcheck.support.pytest_settings import find_settings
-from headcheck.support.trees import BUILD_OUTPUT, CACHES, is_installed, is_under, matches, walk
+from headcheck.support.trees import BUILD_OUTPUT, CACHES, is_installed, is_link, is_under, matches, walk
 
 MAX_BYTES, MAX_FILES = 512 * 2**20, 50_000
 # A data file past the first size is borrowed, and so is a folder of data that is past either of the others.
@@ -87,7 +87,7 @@ class _Survey:
             path = entry.relative_to(self._root).as_posix()
             if CACHES.fullmatch(entry.name) or matches(path, self._omit):
                 continue
-            if entry.is_symlink() and not self._leads_to_code(entry, path):
+            if is_link(entry) and not self._leads_to_code(entry, path):
                 self.links[path] = link_target(entry, self._top)
             elif self._is_borrowed(entry, path):
                 self.borrowed.append(path)

@@ -5,8 +5,10 @@ import os
 import shutil
 import signal
 import stat
+import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from headcheck.engine.workspace import Workspace
 from headcheck.sandbox.ledger import CHANGES, Action
 from headcheck.sandbox.processes import descendants
 from headcheck.support.errors import HarnessError
+from headcheck.support.trees import is_link
 
 TICK = 0.1
 MAX_EVENT_BYTES = 256 * 2**20
@@ -30,12 +33,15 @@ DISK_STEP = 2**24  # a run's files are measured each time that the disk has lost
 _LIMIT_SIGNALS = (getattr(signal, "SIGKILL", None), getattr(signal, "SIGXCPU", None))
 _CONTAINED = ": the grader's containment ends a run that passes its limits on disk, memory or CPU time"
 _BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+# Elsewhere psutil calls every process running, and one that has had next to no CPU for a second is asleep.
+STATUS_SHOWS_SLEEP = sys.platform == "linux"
+IDLE_TICKS, IDLE_SECONDS = 10, 0.05
 
 
 def _own_memory(process: psutil.Process) -> int:
     try:
         return process.memory_full_info().uss
-    except psutil.AccessDenied:
+    except (psutil.AccessDenied, OSError):
         return process.memory_info().rss
 
 
@@ -49,6 +55,7 @@ class Meter:
         self.pids: list[int] = []
         self.cpu = self._asleep = 0.0
         self._samples = 0
+        self._lately: deque[float] = deque(maxlen=IDLE_TICKS)  # the CPU time at the last samples
 
     def sample(self, pid: int) -> None:
         """Update the figures. Call it once every TICK."""
@@ -56,11 +63,14 @@ class Meter:
         with contextlib.suppress(psutil.Error):
             root = psutil.Process(pid)
             for process in (root, *descendants(root)):
-                with contextlib.suppress(psutil.Error), process.oneshot():
+                with contextlib.suppress(psutil.Error, OSError), process.oneshot():
                     cpu += sum(process.cpu_times()[:4])
                     resident[process] = process.memory_info().rss
                     threads += process.num_threads()
                     busy = busy or process.status() in _BUSY
+            if not STATUS_SHOWS_SLEEP:
+                busy = len(self._lately) < IDLE_TICKS or abs(cpu - self._lately[0]) >= IDLE_SECONDS
+                self._lately.append(cpu)
             if not busy and cpu - self.cpu < TICK / 2:
                 self._asleep += TICK
         self.cpu, self.is_busy = max(self.cpu, cpu), busy
@@ -83,7 +93,7 @@ class Meter:
 def _files_under(path: str) -> Iterator[os.stat_result]:
     with contextlib.suppress(OSError):
         yield os.lstat(path)
-    if Path(path).is_symlink():
+    if is_link(path):
         return
     for folder, _, names in os.walk(path):
         for name in names:

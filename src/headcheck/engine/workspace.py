@@ -11,7 +11,7 @@ from pathlib import Path
 from headcheck.engine.model import Tree
 from headcheck.sandbox.borrowing import borrow, entries_of, link, make_private
 from headcheck.sandbox.ledger import Ledger
-from headcheck.support.trees import remove_tree
+from headcheck.support.trees import is_link, remove_tree
 
 # Bytecode is cached by size and whole-second mtime, so each overlay gets an mtime of its own.
 _MTIME = 1_600_000_000
@@ -23,7 +23,7 @@ Stamp = tuple[int, int] | str | None  # a file's times, a link's target, or None
 
 
 def _stamp(entry: "os.DirEntry[str] | Path") -> Stamp:
-    if entry.is_symlink():
+    if entry.is_symlink() or (os.name == "nt" and is_link(entry)):
         return str(Path(entry).readlink())
     if entry.is_dir():
         return None
@@ -188,7 +188,7 @@ class Workspace:
         while pending:
             with os.scandir(folder := pending.pop()) as entries:
                 for entry in entries:
-                    if entry.is_dir(follow_symlinks=False):
+                    if entry.is_dir(follow_symlinks=False) and not is_link(entry):
                         pending.append(entry.path)
                     is_bytecode = folder.endswith("__pycache__") and entry.name.endswith(".pyc")
                     if entry.name != "__pycache__" and not is_bytecode:

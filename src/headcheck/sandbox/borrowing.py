@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
-from headcheck.support.trees import CACHES, is_installed
+from headcheck.support.trees import CACHES, is_installed, is_link
 
 CHEAP_ENTRIES, CHEAP_BYTES, CHEAP_FILE_BYTES = 1000, 2**25, 2**20
 # What is larger than this is not copied even for a run that changes it. The allowance then decides.
@@ -49,7 +49,7 @@ def link(target: str | Path, place: Path) -> None:
 
 def link_target(real: Path, mirrored: Path) -> str:
     """Where the copy of a user's link is to point, if the folder `mirrored` has a copy too."""
-    written = str(real.readlink())
+    written = str(real.readlink()).removeprefix("\\\\?\\")  # as Windows spells it
     target = Path(os.path.normpath(real.parent / written))
     if not target.is_relative_to(mirrored):
         return str(target)
@@ -65,7 +65,7 @@ def borrow(pairs: Iterable[tuple[Path, Path]], mirrored: Path) -> None:
             continue
         with contextlib.suppress(FileNotFoundError, PermissionError):
             size = real.lstat().st_size
-            if real.is_symlink():
+            if is_link(real):
                 link(link_target(real, mirrored), place)
             elif real.name == ".git":
                 _borrow_repository(real, place)

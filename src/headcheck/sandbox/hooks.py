@@ -27,6 +27,7 @@ import psutil
 from headcheck.sandbox.ledger import Action
 from headcheck.sandbox.monitor import Monitor
 from headcheck.sandbox.processes import descendants, kill_tree
+from headcheck.support.imports import after_import
 
 UNSUPERVISED = (
     "the kernel's sandbox is not available, so only Python's own calls are kept inside the workspace: "
@@ -37,6 +38,7 @@ COUNT_EVERY = 8  # starts of a process
 _TOOLS = re.compile(
     r"ldconfig|uname|nvidia-smi|(.*-)?(g?cc|[gc]\+\+|clang(\+\+)?)(-\d+)?|cl|nvcc|ninja|ptxas.*"
 )
+_REGISTRY = ("CreateKey", "DeleteKey", "DeleteValue", "SetValue", "LoadKey", "SaveKey")
 _F_GETPATH = 50  # macOS
 
 
@@ -62,7 +64,23 @@ def _path(name: Any, folder: int | None = None) -> str:
 
 def words_of(command: Any) -> list[str]:
     """The command of an audit event, which is one line or a list of words."""
-    return list(map(fsdecode, command)) if isinstance(command, list | tuple) else [fsdecode(command)]
+    if isinstance(command, list | tuple):
+        return list(map(fsdecode, command))
+    if os.name != "nt":
+        return [fsdecode(command)]
+    line = re.sub(r'(?is)^.*?cmd\.exe"? /c "(.*)"$', r"\1", fsdecode(command))  # what `shell=True` adds
+    return [word.strip('"') for word in re.findall(r'"(?:\\"|[^"])*"|\S+', line)] or [line]
+
+
+def _audit_connections(windows_events: Any) -> None:
+    """On Windows, asyncio connects with no audit event."""
+    connect = windows_events.IocpProactor.connect
+
+    def connect_audited(proactor: object, line: socket.socket, address: Any) -> Any:
+        sys.audit("socket.connect", line, address)
+        return connect(proactor, line, address)
+
+    windows_events.IocpProactor.connect = connect_audited
 
 
 class PythonGuard:
@@ -79,9 +97,14 @@ class PythonGuard:
         def create(path: Any, folder: int | None) -> bool:
             return change(Action.CREATE, _path(path, folder), creates=True)
 
+        def copy(_: Any, path: Any, *__: Any) -> bool:
+            return monitor.may_open(fsdecode(path), os.O_CREAT | os.O_TRUNC)
+
         self._checks: dict[str, Callable[..., bool]] = {
             "open": lambda path, _, flags: isinstance(path, int) or monitor.may_open(fsdecode(path), flags),
-            "shutil.copyfile": lambda _, path: monitor.may_open(fsdecode(path), os.O_CREAT | os.O_TRUNC),
+            "shutil.copyfile": copy,
+            "_winapi.CopyFile2": copy,
+            **{f"winreg.{call}": lambda *_: monitor.may(Action.CALL, "the registry") for call in _REGISTRY},
             "sqlite3.connect": self._may_open_database,
             "os.mkdir": lambda path, _, folder: create(path, folder),
             "os.symlink": lambda _, path, folder: create(path, folder),
@@ -112,6 +135,8 @@ class PythonGuard:
                 ask(event, arguments)
 
         sys.addaudithook(hook)
+        if sys.platform == "win32":
+            after_import("asyncio.windows_events", _audit_connections)
         if hasattr(os, "register_at_fork"):  # another thread may hold the lock
             os.register_at_fork(
                 after_in_child=lambda: vars(self).update(_lock=threading.RLock(), _busy=False)
@@ -152,9 +177,9 @@ class PythonGuard:
         is_ours = shutil.which(words[0]) == sys.executable and not {"-I", "-E", "-S"} & set(words)
         if (is_ours and self._guards_children) or _TOOLS.fullmatch(Path(words[0]).stem):
             return True
-        if len(words) == 1 or words[1] == "-c":
+        if os.name == "posix" and (len(words) == 1 or words[1] == "-c"):
             with contextlib.suppress(ValueError):
-                words = shlex.split(words[-1], posix=os.name == "posix") or words
+                words = shlex.split(words[-1]) or words
         named = (word.rpartition("=")[2] for word in words[1:])
         paths = (os.path.realpath(os.path.expanduser(word)) for word in named if word)  # noqa: PTH111
         outside = [path for path in paths if os.path.lexists(path) and not self._monitor.is_free(path)]

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headcheck.sandbox.borrowing import MAX_FILE_BYTES
-from headcheck.support.trees import remove_tree, walk
+from headcheck.support.trees import is_link, remove_tree, walk
 
 
 class Action(enum.StrEnum):
@@ -137,7 +137,7 @@ class Ledger:
 
 def _copy(real: Path, saved: Path) -> None:
     """Raises OSError if it is too large, or neither a file, a link nor a folder."""
-    is_folder = real.is_dir() and not real.is_symlink()
+    is_folder = real.is_dir() and not is_link(real)
     files = walk(real, bool) if is_folder else [real]
     sizes = itertools.accumulate(file.lstat().st_size for file in files)
     if any(size > MAX_FILE_BYTES for size in sizes) or not (is_folder or real.is_file() or real.is_symlink()):

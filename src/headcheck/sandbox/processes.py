@@ -17,7 +17,9 @@ import psutil
 
 from headcheck.support.trees import remove_tree
 
+NEW_GROUP: int = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)  # Windows's like of a new session
 _PR_SET_CHILD_SUBREAPER = 36
+_EXTENDED_LIMITS, _KILL_ON_JOB_CLOSE = 9, 0x2000
 _LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
 
 
@@ -52,6 +54,16 @@ def adopt_orphans(adopt: bool = True) -> None:
     ctypes.pythonapi.prctl(_PR_SET_CHILD_SUBREAPER, int(adopt), 0, 0, 0)
 
 
+def bind_descendants() -> None:
+    """On Windows, which has no group to kill, have every descendant end when this process does."""
+    if sys.platform == "win32":
+        kernel, limits = ctypes.WinDLL("kernel32"), (ctypes.c_uint32 * 36)()
+        limits[4] = _KILL_ON_JOB_CLOSE  # LimitFlags of JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+        job = kernel.CreateJobObjectW(None, None)
+        kernel.SetInformationJobObject(job, _EXTENDED_LIMITS, limits, ctypes.sizeof(limits))
+        kernel.AssignProcessToJobObject(job, ctypes.c_void_p(kernel.GetCurrentProcess()))
+
+
 def has_children() -> bool:
     """Has this process a child, running or not yet reaped?"""
     try:
@@ -79,7 +91,9 @@ class Reaper:
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="headcheck-")).resolve()
         command = [sys.executable, "-P", "-m", __name__, str(self.folder)]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True, creationflags=NEW_GROUP
+        )
 
     def toggle(self, pid: int) -> None:
         """Tell it of a run that has started, or of one that has ended."""

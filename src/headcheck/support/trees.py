@@ -15,6 +15,7 @@ BUILD_OUTPUT = frozenset({"build", "dist", "htmlcov"})
 CACHES = re.compile(r"__pycache__|\.(pytest|mypy|ruff)_cache|\.hypothesis|\.benchmarks|\.coverage(\..*)?")
 INSTALLED = re.compile(r"node_modules|site-packages|.*\.egg-info|\.(git|hg|tox|nox)")
 LITTER = re.compile(r"(?i)__MACOSX|\.DS_Store|\._.*|Thumbs\.db|desktop\.ini")
+_JUNCTION = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT
 
 
 def is_environment(folder: Path) -> bool:
@@ -46,6 +47,15 @@ def is_work(path: Path) -> bool:
     return not (is_junk(path) if path.is_dir() else LITTER.fullmatch(path.name))
 
 
+def is_link(path: "str | os.PathLike[str]") -> bool:
+    """Whether this is a symbolic link, or one of Windows's junctions, which Python takes for a folder."""
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return False
+    return stat.S_ISLNK(status.st_mode) or getattr(status, "st_reparse_tag", None) == _JUNCTION
+
+
 def is_inside(path: str, folder: str) -> bool:
     """Whether a normalised path is this folder, or lies within it. The disk is not asked."""
     return path == folder or path.startswith(folder + os.sep)
@@ -72,7 +82,7 @@ def walk(root: Path, wanted: Callable[[Path], bool] = is_work) -> Iterator[Path]
         paths = (folder / name for name in sorted(files))
         yield from (path for path in paths if path.is_file() and wanted(path))
         inner = (folder / name for name in sorted(folders, reverse=True))
-        pending += [path for path in inner if wanted(path) and not path.is_symlink()]
+        pending += [path for path in inner if wanted(path) and not is_link(path)]
 
 
 def remove_tree(path: Path) -> None:
@@ -80,14 +90,18 @@ def remove_tree(path: Path) -> None:
     try:
         shutil.rmtree(path)
     except (OSError, RecursionError):
-        if not path.is_dir() or path.is_symlink():
+        if not path.is_dir() or is_link(path):
+            if os.name == "nt" and path.exists() and not is_link(path):
+                path.chmod(stat.S_IWRITE)
             path.unlink(missing_ok=True)
             return
         path.chmod(stat.S_IRWXU)
         pending, names = [path], itertools.count()
         while pending:
             for entry in list(pending.pop().iterdir()):
-                if entry.is_dir() and not entry.is_symlink():
+                if entry.is_dir() and not is_link(entry):
                     entry.chmod(stat.S_IRWXU)
                     pending.append(entry.rename(path / f"{os.getpid()}-flat-{next(names)}"))
+                elif os.name == "nt" and not is_link(entry):  # where a read-only file cannot be deleted
+                    entry.chmod(stat.S_IWRITE)
         shutil.rmtree(path)

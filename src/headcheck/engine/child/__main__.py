@@ -6,7 +6,9 @@ from pathlib import Path
 
 from headcheck.engine.child import main, warm
 from headcheck.sandbox import hooks
+from headcheck.sandbox.processes import bind_descendants
 
+bind_descendants()
 folder = Path(sys.argv[1])
 environment = pickle.loads((folder.parent / "environment").read_bytes())
 if not environment.policies:

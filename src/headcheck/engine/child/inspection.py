@@ -17,7 +17,8 @@ from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
 _TRUSTED = ("torch", "numpy", "hypothesis", "pluggy", "headcheck")
-_RELAYS = ("_pytest", "pytest")  # like the standard library, trusted only as far as their caller is
+# Like the standard library, trusted only as far as their caller is. On Windows pytest uses colorama.
+_RELAYS = ("_pytest", "pytest", "colorama")
 _PRYING = frozenset(
     {"gc.get_objects", "gc.get_referrers", "gc.get_referents", "sys.settrace", "sys.setprofile"}
     | {"sys.monitoring.register_callback", "sys._current_frames", "sys.addaudithook"}

@@ -48,7 +48,7 @@ def run(
             complaints.write(reasons.reason(error, space.root))
             session.close(error)
         if not session.completed:  # a test called pytest.exit, or a hook or an option is broken
-            said = complaints.getvalue().replace(f"{space.root}/", "").strip()[-reasons.MAX_REASON :]
+            said = complaints.getvalue().replace(f"{space.root}{os.sep}", "").strip()[-reasons.MAX_REASON :]
             emit("abandoned", reason=" ".join(said.split()), seconds=session.interrupted_after)
     finally:
         leave(0)

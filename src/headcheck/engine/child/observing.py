@@ -54,7 +54,7 @@ SYSTEM_FOLDERS = tuple(
     for folder in (
         *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
         *(*site.getsitepackages(), site.getusersitepackages()),
-        *(Path(__file__).parents[2], "/proc", "/sys", "/dev"),
+        *(Path(__file__).parents[2], "/proc", "/sys", "/dev", r"\\."),
     )
 )
 _PRELOADED: set[str] = set()  # what the warm parent's imports read, on which every run forked from it depends

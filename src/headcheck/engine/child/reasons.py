@@ -136,7 +136,7 @@ def reason(error: BaseException, root: Path) -> str:
         message = f"{error.example.source.strip()} gave {error.got.strip()}, not {error.example.want.strip()}"
     if isinstance(error, SyntaxError) and (where := place(error.filename or "", error.lineno, root)):
         places, message = [where], error.msg
-    message = _NOISE.sub("", message.replace(f"{root}/", ""))
+    message = _NOISE.sub("", message.replace(f"{root}{os.sep}", ""))
     message = _text("; ".join(filter(None, map(str.strip, message.splitlines()))), MAX_REASON)
     where = next(filter(None, reversed(places)), None)
     said = type(error).__name__ + (f": {message}" if message else "") + (f" ({where})" if where else "")
@@ -162,8 +162,8 @@ def details(error: BaseException, solution: Area) -> dict[str, str]:
     frames = traceback.walk_tb(cause.__traceback__)
     lines = list(filter(None, (solution.place(frame.f_code.co_filename, line) for frame, line in frames)))
     if lines or not is_assertion(cause):
-        message = _NOISE.sub("", _text(cause, MAX_REASON)).replace(f"{solution.root}/", "")
-        message = re.sub(rf"{re.escape(tempfile.gettempdir())}/[^/'\"]*", "tmp", message)
+        message = _NOISE.sub("", _text(cause, MAX_REASON)).replace(f"{solution.root}{os.sep}", "")
+        message = re.sub(rf"{re.escape(tempfile.gettempdir())}[/\\][^/\\'\"]*", "tmp", message)
         found["raised"] = ": ".join(filter(None, [type(cause).__name__, " ".join(message.split())]))
     if lines:
         found["line"] = lines[-1]

@@ -31,6 +31,6 @@ class Stopwatch:
         """Seconds from some start."""
         try:
             queued = 0 if self._statistics is None else int(os.pread(self._statistics, 128, 0).split()[1])
-        except (OSError, ValueError, IndexError):
+        except (OSError, ValueError, IndexError, AttributeError):  # Windows has no pread
             queued = 0
         return self._clock() - queued / 1e9

@@ -33,13 +33,15 @@ def enter(space: Workspace, suite: Suite, subject: Subject, native: bool) -> Non
     """Do so for this process and, in a project's run, for those that its tests start."""
     os.chdir(space.start)
     tempfile.tempdir = os.environ["TMPDIR"] = str(space.temp)
+    if os.name == "nt":
+        os.environ["TEMP"] = os.environ["TMP"] = str(space.temp)
     hypothesis.configuration.set_hypothesis_home_dir(space.temp)
     roots = [space.root / path for path in suite.import_roots]
     if native:
         plugins.forget_holders_of(subject.paths)
         _redirect_subprocesses(space, subject, roots)
     else:
-        os.environ["HOME"] = str(space.temp)
+        os.environ["USERPROFILE" if os.name == "nt" else "HOME"] = str(space.temp)
         sys.dont_write_bytecode = True
     sys.path[:0] = map(str, roots)
     sys.argv[:] = ["pytest"]

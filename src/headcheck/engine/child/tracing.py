@@ -62,7 +62,7 @@ class Tracer:
                 self._traits.add(Trait.UNSTEADY)
             elif path.startswith(self._known):
                 return
-            elif arguments[2] & WRITING and "/__pycache__/" not in path:
+            elif arguments[2] & WRITING and f"{os.sep}__pycache__{os.sep}" not in path:
                 self._traits.add(Trait.UNSTEADY)  # what it writes there outlives the run
         elif event in START_A_PROCESS and self._sources and self._for_the_suite():
             self._traits.add(Trait.SPAWNS)
