@@ -62,6 +62,12 @@ def test_the_code_to_paste_is_small_and_fails_until_the_fault_is_fixed(audit):
     exec(finding["code"], {"torch": torch, "attend_by_product": attend})
 
 
+def test_an_input_that_is_wrong_in_float16_is_shrunk(audit):
+    report = audit(lambda x: x / (x.square().sum(1, True) + 1).sqrt(), shapes=ROWS, only="half-precision")
+    [finding] = report.findings
+    assert "finite and wrong" in finding["message"] and len(finding["counterexample"]["x"]) <= 2
+
+
 @pytest.mark.parametrize(
     ("function", "said"),
     [
@@ -186,6 +192,10 @@ def test_annotations_stand_in_for_the_line_and_only_the_rest_is_asked(audit):
     def centred(x: Float[torch.Tensor, "*batch d"]) -> Float[torch.Tensor, "*batch d"]:  # noqa: F722
         return x - x.mean(0)
 
+    def split(x: Float[torch.Tensor, "batch d"], d: int) -> Float[torch.Tensor, "batch d 1"]:  # noqa: F722
+        return x.reshape(-1, d, 1)
+
+    assert audit(split, only="arguments") and audit(split, shapes="d=6", only="arguments")
     with pytest.raises(UsageError, match=r"shapes: hidden=mask, pads"):
         audit(pooled)
     assert status(audit(pooled, shapes="hidden=pads, d=4, scale=2.0"), "padding") == "passed"

@@ -110,6 +110,16 @@ def _in_half(s: Function, draw: Draw, dtype: str) -> Comparison | None:
     return found
 
 
+def _smallest_alike(s: Function, test: Test, found: Comparison) -> Comparison:
+    """The smallest input on which the result is wrong in the same way: finite, or not."""
+
+    def alike(draw: Draw) -> Comparison | None:
+        one = test(draw)
+        return one if one and one.wrong and one.got.isfinite().all() == found.got.isfinite().all() else None
+
+    return s.find(alike, [found.draw], may_skip=False) or found
+
+
 @check("half-precision", on=FUNCTIONS, faults=[WRONG_IN_HALF])
 def half_precision(s: Function) -> Outcome:
     """float16 agrees with float32, at a scale of 200 too. Infinity there, or NaN at zeros, only remarks."""
@@ -129,15 +139,16 @@ def half_precision(s: Function) -> Outcome:
         return Finding(
             WRONG_IN_HALF, "It raises in float16, and not in bfloat16.", raised, fails=s.own_dtype == dtype
         )
-    usual, remark = [s.sample, s.enlarged(s.sample)], None
+    test, remark = mostly(lambda draw: _in_half(s, draw, dtype)), None
     for changes in ({}, {"scale": 200.0}, {"values": "zeros"}):
-        for draw in usual:
-            found = mostly(lambda one: _in_half(s, one, dtype))(replace(draw, **changes))
-            if found and found.wrong:
+        for draw in (s.sample, s.enlarged(s.sample)):
+            if (found := test(replace(draw, **changes))) and found.wrong:
                 is_finite = bool(found.got.isfinite().all())
+                fails = not changes or (is_finite and "scale" in changes)
+                found = _smallest_alike(s, test, found) if fails else found
                 said = "finite and wrong" if is_finite else "not finite"
                 message = f"In {dtype}, with {described(found.draw)}, the result is {said}."
-                if not changes or (is_finite and "scale" in changes):
+                if fails:
                     return Finding(WRONG_IN_HALF, message, found)
                 remark = remark or Finding(WRONG_IN_HALF, message, found, fails=False, usual=True)
     return remark or f"in {dtype}"

@@ -71,8 +71,10 @@ def annotated_line(name: str, model: Any, stated: str) -> str:
     inputs, _, outputs = stated.partition("->")
     before, *parts = re.split(r"(?:^|,)\s*(\w+)\s*=(?!=)", inputs)
     answers = {key: value.strip() for key, value in zip(parts[::2], parts[1::2], strict=True)}
-    renamed = {key: value for key, value in answers.items() if key not in [slot.name for slot in slots]}
     named = {word for hint in hints.values() for word in re.findall(r"\w+", getattr(hint, "dim_str", ""))}
+    sizes = {slot.name for slot in slots if slot.name in named and hints.get(slot.name) is int}
+    others = {slot.name for slot in slots} - sizes
+    renamed = {key: value for key, value in answers.items() if key not in others}
     if unknown := before.strip() or next((key for key in renamed if key not in named), ""):
         raise UsageError(f"shapes: {unknown} is no parameter of {name}, and no axis of its annotations")
 
@@ -89,6 +91,8 @@ def annotated_line(name: str, model: Any, stated: str) -> str:
     values = {}
     for slot in slots:
         answer = re.sub(r"(?<=<)\w+", letter, answers.get(slot.name, ""))
+        if slot.name in sizes:  # as `d_model: int` is, beside a tensor with that axis
+            answer = re.sub(r"\w+", letter, slot.name)
         values[slot] = _argument(slot, hints.get(slot.name), answer, axes)
     asked = [f"{slot.name}={value[1:]}" for slot, value in values.items() if value.startswith("?")]
     result = hints.get("return")
