@@ -106,6 +106,13 @@ def test_a_weight_that_counts_and_gets_no_gradient_warns(audit):
     assert report and [entry["fault"] for entry in report.warnings] == ["gradient-cut"]
 
 
+def test_a_layer_that_cuts_its_input_off_warns_unless_the_line_says_so(audit):
+    layer = nn.Linear(4, 4)
+    report = audit(lambda x: layer(x.detach()), shapes="float[B 4] -> [B 4]", only="gradients")
+    assert report and "no layer below" in report.warnings[0]["message"]
+    assert not audit(layer, shapes="float[B 4].detach() -> [B 4]", only="gradients").warnings
+
+
 def test_the_module_and_the_generators_are_left_as_they_were(audit):
     class Counting(nn.Module):
         def __init__(self):

@@ -178,11 +178,16 @@ def _cut(s: Function, name: str) -> Comparison | None:
     return s.shown(Comparison(abs(slope), got=0.0, expected=slope), values, [*lines, assertion])
 
 
-def _no_gradient(s: Function) -> Finding:
-    """No gradient comes back. That is right if none was asked for, or if the result is a step function."""
+def _is_asked_for(s: Function) -> bool:
+    """Whether the line leaves some argument its gradient."""
     asks = [f"{name}.requires_grad_()" for name in s.line.named(*FLOATS)]
     given = s.run(s.values(s.sample), asks, *(s.line.arguments()[name] for name in s.line.passed))
-    if not any(getattr(one, "requires_grad", False) for one in given) and WEIGHTS not in _leaves(s):
+    return any(getattr(one, "requires_grad", False) for one in given)
+
+
+def _no_gradient(s: Function) -> Finding:
+    """No gradient comes back. That is right if none was asked for, or if the result is a step function."""
+    if not _is_asked_for(s) and WEIGHTS not in _leaves(s):
         raise Inapplicable("no argument or weight takes a gradient")
     if all(output.startswith("torch.as_tensor") for output in s.outputs):
         raise Inapplicable("the result is no tensor")
@@ -213,6 +218,9 @@ def gradients(s: Function) -> Outcome:
                 message += f"and by the gradient of {name} it is {found.got:.4g}."
                 # A step function with a gradient is a straight-through estimator.
                 return Finding(WRONG_GRADIENT, message, found, fails=found.expected != 0)
+        if reached == [WEIGHTS] and _is_asked_for(s) and (found := _cut(s, s.line.named(*FLOATS)[0])):
+            message = f"No gradient reaches an argument, so no layer below this one trains. {NO_GRADIENT}"
+            return Finding(GRADIENT_CUT, message, found, fails=False)
         if WEIGHTS in _leaves(s) and (found := _cut(s, WEIGHTS)):
             return Finding(
                 GRADIENT_CUT,
