@@ -235,8 +235,8 @@ def normalize_targets(context_y: Tensor, query_y: Tensor, context_mask: Tensor |
     # Measured from one of them, equal targets have exactly their own value as mean, and no deviation.
     origin = context_y.masked_fill(~real, -math.inf).amax(dim=1, keepdim=True)
     mean = origin + average(context_y - origin)
-    std = average((context_y - mean) ** 2).sqrt()
-    std = std.masked_fill(std == 0, 1)
+    variance = average((context_y - mean) ** 2)
+    std = variance.masked_fill(variance == 0, 1).sqrt()  # the root of 0 has no gradient
     return Normalized(((context_y - mean) / std).masked_fill(~real, 0), (query_y - mean) / std, mean, std)
 
 

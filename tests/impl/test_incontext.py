@@ -1,11 +1,10 @@
 """The in-context encoder against its oracle, and what each row may read."""
 
-import math
-
 import numpy as np
 import pytest
 import torch
 
+import headcheck
 from headcheck.impl import InContextConfig, InContextEncoder, sample_classification
 from headcheck.oracles.incontext import incontext_hidden
 
@@ -40,11 +39,18 @@ def test_no_row_reads_a_query_and_the_order_of_the_context_means_nothing():
     torch.testing.assert_close((shuffled, alone), (context[:, order], query[:, 2:3]))
 
 
-@pytest.mark.parametrize(("n_classes", "filler"), [(1, -100), (None, math.nan)])
-def test_masked_rows_may_hold_anything(n_classes, filler):
-    model, y = encoder(n_classes), torch.zeros(2, 5)
-    filled = model(X.where(MASK[..., None], math.nan), y.where(MASK, filler), Q, MASK)
-    torch.testing.assert_close(filled, model(X, y, Q, MASK))
+test_masked_rows_may_hold_anything = headcheck.tests(
+    lambda: encoder(None),
+    "float[B N 2], float[B N], float[B Q 2], mask[B N] -> [B N 8], [B Q 8]",
+    padding_side="anywhere",
+    only="batch-company",
+    require=["padding", "nan-padding"],
+)
+test_masked_labels_may_be_ignored_ones = headcheck.tests(
+    lambda: encoder(1),
+    "float[B N 2], labels[B N]<1, float[B Q 2], mask[B N] -> [B N 8], [B Q 8]",
+    only="padding",
+)
 
 
 def test_a_masked_row_is_taken_as_zeros():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import headcheck
 from headcheck.impl import PCG32, tabular
 from headcheck.impl.layers import new_linear
 
@@ -97,14 +98,13 @@ def test_a_heads_layers_are_drawn_in_turn_from_one_generator():
             assert torch.equal(layer.weight, new_linear(layer.in_features, layer.out_features, rng).weight)
 
 
-def test_bar_quantiles_carry_gradients():
-    logits = torch.zeros(1, 2, requires_grad=True)
-    tabular.BarHead(1, [0, 1, 3]).quantiles(logits, [0.25]).backward()  # 0.25 over the first mass
-    assert logits.grad.tolist() == [[-0.25, 0.25]]
-
-
-def test_the_statistics_of_targets_carry_gradients():
-    y = torch.tensor([[1.0, 5.0]], requires_grad=True)
-    out = tabular.normalize_targets(y, torch.ones(1, 1))
-    slopes = [torch.autograd.grad(value, y, retain_graph=True)[0].tolist() for value in (out.mean, out.std)]
-    assert slopes == [[[0.5, 0.5]], [[-0.5, 0.5]]]
+test_bar_quantiles_carry_gradients = headcheck.tests(
+    lambda: tabular.BarHead(1, [0, 1, 3]).requires_grad_(False),
+    "model.quantiles(float[B 2], [0.25, 0.9]) -> [B 2]",
+    only="gradients",
+)
+test_the_statistics_of_targets_carry_gradients = headcheck.tests(
+    tabular.normalize_targets,
+    "float[B N], float[B Q].detach(), mask[B N] -> mean=[B 1], std=[B 1]",
+    only=["gradients", "finite-gradients"],
+)
