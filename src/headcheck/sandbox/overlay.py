@@ -30,6 +30,9 @@ _NATIVE = {
 }
 
 
+_LOOKING = threading.local()  # `at_disk` is set while every redirection is passed by, as layers may nest
+
+
 def _error(number: int, path: str) -> OSError:
     return OSError(number, os.strerror(number), path)
 
@@ -56,10 +59,18 @@ class Overlay:
             place.is_file() for place in (mark, *mark.parents) if is_inside(str(place), str(self._deleted))
         )
 
+    def may_hold(self, path: str) -> bool:
+        """A quick test, which is false of most paths: might this one have been changed or deleted?"""
+        _LOOKING.at_disk = True
+        try:
+            if self._deleted.exists() and self._is_deleted(path):
+                return True
+            return self._upper.exists() and os.path.lexists(self._within(self._upper, path))
+        finally:
+            _LOOKING.at_disk = False
+
     def for_reading(self, path: str) -> str:
         """Where the program's view of this path is. A folder that is in both layers is the real one."""
-        if not self._upper.exists() and not self._deleted.exists():
-            return path
         upper = self._within(self._upper, path)
         merged = upper.is_dir() and Path(path).is_dir()
         return str(upper) if self._is_deleted(path) or (upper.exists() and not merged) else path
@@ -148,14 +159,16 @@ class Redirector(contextlib.ExitStack):
         finally:
             self._state.busy = False
 
-    def _covered(self, path: object, named: dict[str, Any]) -> str | None:
+    def _covered(self, path: object, named: dict[str, Any], reads: bool = False) -> str | None:
         relative = any(value is not None for name, value in named.items() if name.endswith("dir_fd"))
         if relative or getattr(self._state, "busy", False) or not isinstance(path, str | bytes | os.PathLike):
             return None
-        if self._closed or os.fsdecode(path) in ("", ":memory:"):
+        if self._closed or (name := os.fsdecode(path)) in ("", ":memory:"):
+            return None
+        if reads and not self._overlay.may_hold(name):
             return None
         with self._unredirected():
-            return os.fsdecode(path) if self._overlay.covers(os.fsdecode(path)) else None
+            return name if self._overlay.covers(name) else None
 
     def _translate(
         self, owner: Any, name: str, position: int, keyword: str, writes: Callable[..., Any]
@@ -165,11 +178,13 @@ class Redirector(contextlib.ExitStack):
 
         @functools.wraps(original, updated=())
         def redirected(*arguments: Any, **named: Any) -> Any:
+            if getattr(_LOOKING, "at_disk", False):
+                return original(*arguments, **named)
             given = arguments[position] if position < len(arguments) else named.get(keyword)
-            if path := self._covered(given, named):
+            flags = writes(*arguments, **named)
+            if path := self._covered(given, named, reads=not flags & WRITING):
                 with self._unredirected():
-                    flags, overlay = writes(*arguments, **named), self._overlay
-                    keep = not flags & os.O_TRUNC
+                    keep, overlay = not flags & os.O_TRUNC, self._overlay
                     place = overlay.for_writing(path, keep) if flags & WRITING else overlay.for_reading(path)
                 if place != path and position < len(arguments):
                     arguments = (*arguments[:position], place, *arguments[position + 1 :])
@@ -215,7 +230,7 @@ class Redirector(contextlib.ExitStack):
         for owner in (builtins, io):
             self._translate(owner, "open", 0, "file", by_mode)
         self._translate(os, "open", 0, "path", lambda path, flags, *_, **__: flags)
-        for name in ("stat", "lstat", "access", "chdir", "readlink"):
+        for name in {"stat", "lstat", "statvfs", "access", "chdir", "readlink", "listxattr"} & {*vars(os)}:
             self._translate(os, name, 0, "path", lambda *_, **__: os.O_RDONLY)
         for name in ("chmod", "utime", "truncate"):
             self._translate(os, name, 0, "path", lambda *_, **__: os.O_RDWR)
