@@ -27,6 +27,8 @@ def commands(page):
 def test_commands_parse(page):
     for command in commands(page):
         words = shlex.split(command, comments=True)
+        if words[0] == "audit" and "--" in words:  # the rest is the script's
+            words = words[: words.index("--")]
         assert _parser(words).parse_args(words).run, command
 
 

@@ -8,7 +8,9 @@ import jsonschema
 import pytest
 
 import headcheck
+from headcheck.auditing import isolation
 from headcheck.auditing.catalog import declarations
+from headcheck.auditing.report import run_audit
 from headcheck.support.schema import schema
 
 sys.path.insert(0, str(Path(__file__).parent))  # for zoo, runs and the other subjects
@@ -19,6 +21,12 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "bench" / "training"))  # for
 def elsewhere(tmp_path, monkeypatch):
     """Away from this project's own pyproject.toml."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def in_this_process(monkeypatch):
+    """A process of its own takes seconds to import torch. A test of the workspace overrides this."""
+    monkeypatch.setattr(isolation, "audit_in_workspace", run_audit)
 
 
 @pytest.fixture

@@ -54,6 +54,10 @@ def refusing_padding(h, mask):
     return h[:, 0]
 
 
+def masking_too_little(m, ids, attention_mask):
+    return m.head(m.attend(ids, -3.0 * (attention_mask == 0))[:, 0])
+
+
 def rounding_in_half(h, mask):
     return zoo.mean(h, mask) + (h.dtype == torch.float16 and not mask.all())
 
@@ -148,14 +152,30 @@ WRONG_LOSSES = {
 }
 
 
+def decoding_at(position):
+    """A model whose steps of decoding take this position, given that of the longest row."""
+
+    def place(module, args, kwargs):
+        if kwargs["input_ids"].shape[1] == 1 and kwargs.get("position_ids") is not None:
+            width = int(kwargs["position_ids"].max())
+            kwargs["position_ids"] = torch.full_like(kwargs["input_ids"], position(width))
+
+    decoder = zoo.gpt("LMHeadModel")
+    decoder.register_forward_pre_hook(place, with_kwargs=True)
+    return {"model": decoder, "padding_side": "left"}
+
+
 # By fault: the check that must name it, and the subject.
 OTHERS = {
     "batch-axis": ("outputs", model(lambda: zoo.Classifier(finish=lambda z: z.mean(0, keepdim=True)))),
     "constant-output": ("outputs", model(lambda: zoo.Classifier(finish=lambda z: 0 * z))),
-    "backbone-leak": (
+    "backbone-leak": ("padding", model(lambda: net(masking_too_little))),
+    "mask-inverted": (
         "padding",
         model(lambda: net(lambda m, ids, attention_mask: m.head(m.attend(ids, attention_mask.bool())[:, 0]))),
     ),
+    "cache-changes-output": ("generation", partial(decoding_at, lambda width: 0)),
+    "padding-changes-generation": ("generation", partial(decoding_at, lambda width: width)),
     "rnn-reads-padding": ("padding", model(lambda: net(unpacked))),
     "padding-raises": ("padding", model(lambda: zoo.Classifier(pool=refusing_padding))),
     "padding-in-half": ("padding", model(lambda: zoo.Classifier(pool=rounding_in_half).half())),
@@ -205,4 +225,8 @@ PLANTED = {
         for name, one in functions.FAULTY.items()
     },
     **{f"run-{fault}": Planted(check, fault, given(make)) for fault, (check, make) in runs.FAULTY.items()},
+    **{
+        f"run-script-{slip}": Planted(check, fault, given(runs.LOOP, args=slip, workspace=False))
+        for slip, (check, fault) in runs.SLIPS.items()
+    },
 }

@@ -1,5 +1,7 @@
 """Training runs with a planted fault, whatever the installed releases get wrong themselves."""
 
+from pathlib import Path
+
 import peft
 import setups
 import torch
@@ -284,6 +286,67 @@ def spoiling(method):
     return trainer
 
 
+def with_batch_norm():
+    run = small_form()
+    run["model"].classifier = torch.nn.Sequential(torch.nn.BatchNorm1d(32), run["model"].classifier)
+    return run | {"optimizer": torch.optim.AdamW(run["model"].parameters())}
+
+
+def with_accuracy(shift=1, ignored=-100):
+    def accuracy(found):
+        guesses, labels = found.predictions.argmax(-1), found.label_ids[:, shift:]
+        return {"accuracy": float((guesses[:, : labels.shape[1]] == labels)[labels != ignored].mean())}
+
+    trainer = setups.language_model()
+    trainer.eval_dataset, trainer.compute_metrics = trainer.train_dataset, accuracy
+    return trainer
+
+
+LOOP = str(Path(__file__).with_name("loop.py"))
+# By the arguments of that script: the check that must fail or warn, and the fault that it must name.
+SLIPS = {
+    "clears-each-batch": ("windows", "batches-lost"),
+    "off-by-one": ("windows", "windows-uneven"),
+    "never-clears": ("optimizer", "gradient-not-cleared"),
+    "no-head": ("optimizer", "not-in-optimizer"),
+    "rate-of-zero": ("optimizer", "weights-not-updated"),
+    "undivided": ("accumulation", "accumulation-scale"),
+    "mean-of-batches": ("accumulation", "accumulation-weighting"),
+    "short-last-window drops-last-window": ("last-window", "last-window-dropped"),
+    "scales never-unscales": ("clipping", "clipped-while-scaled"),
+    "scales never-unscales no-clipping steps-bare": ("clipping", "stepped-while-scaled"),
+    "clips-each-batch": ("clipping", "clipping-misplaced"),
+    "clips-nothing": ("clipping", "clipping-misplaced"),
+    "decays-by-name": ("decay", "norms-decayed"),
+    "stays-in-eval": ("dropout", "dropout-off-in-training"),
+    "evaluates-with-dropout": ("dropout", "evaluates-in-training-mode"),
+    "moves-each-batch": ("schedule", "schedule-pace"),
+    "moves-first": ("schedule", "schedule-ahead"),
+    "never-moves": ("schedule", "schedule-idle"),
+    "moves-each-epoch": ("schedule", "schedule-length"),
+    "long one-epoch-long": ("schedule", "schedule-length"),
+    "counted-in-batches": ("schedule", "schedule-length"),
+    "counted-in-epochs": ("schedule", "schedule-length"),
+    "labels-padding": ("labels", "padding-labelled"),
+    "unshifted": ("targets", "labels-not-shifted"),
+    "shifts-twice": ("targets", "labels-shifted-twice"),
+    "shifts-back": ("targets", "targets-reach-logits"),
+    "sees-next": ("targets", "sees-future"),
+    "same-reference": ("real-loss", "reference-is-policy"),
+    "softmax": ("real-loss", "double-softmax"),
+    "nll-of-logits": ("real-loss", "wrong-activation"),
+    "broadcasts": ("real-loss", "loss-broadcasts"),
+    "counts-ignored": ("metrics", "metric-counts-ignored"),
+    "mean-of-means": ("metrics", "metric-depends-on-batches"),
+    "seeds-late": ("seed", "setup-not-seeded"),
+    "one-order": ("shuffling", "same-order-each-epoch"),
+    "workers-repeat": ("shuffling", "batches-repeated"),
+    "saves-part": ("round-trip", "changed-by-saving"),
+    "saves-wrapper": ("round-trip", "saved-under-wrapper"),
+    "keeps-no-copy": ("round-trip", "snapshot-moves"),
+    "loads-under-prefix": ("round-trip", "missing-weights"),
+}
+
 # By fault: the check that must name it, and the run.
 FAULTY = {
     "accumulation-scale": ("accumulation", undivided),
@@ -328,6 +391,8 @@ FAULTY = {
         ),
     ),
     "adapter-changed-by-saving": ("round-trip", adapter_without_norm),
+    "batch-norm": ("accumulation", with_batch_norm),
+    "metric-misaligned": ("metrics", lambda: with_accuracy(shift=0)),
     "accumulation-steps": ("accumulation", stepping_each_batch),
     "accumulation-logged-loss": (
         "accumulation",

@@ -57,7 +57,7 @@ def test_a_sound_model_passes_and_its_call_is_shown(call, audit):
         (unpacked, "rnn-reads-padding"),
         (lambda m, src, src_key_padding_mask: m.head(m.attend(src)[:, 0]), "mask-ignored"),
         (lambda m, x, pad_mask: m.head(m.attend(x, pad_mask).mean(1)), "padding-in-mean"),
-        (lambda m, ids, attention_mask: m.head(m.attend(ids, attention_mask.bool())[:, 0]), "backbone-leak"),
+        (lambda m, ids, attention_mask: m.head(m.attend(ids, attention_mask.bool())[:, 0]), "mask-inverted"),
         (lambda m, b: m.head(m.embed(b["text"]).sum(1) / b["length"][:, None]), "padding-in-mean"),
     ],
 )

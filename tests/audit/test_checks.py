@@ -16,12 +16,14 @@ from headcheck.auditing import catalog, check
 from headcheck.auditing.script import standalone
 from headcheck.auditing.subjects.model import Model
 from headcheck.auditing.subjects.run import Run
+from headcheck.auditing.subjects.scripts import Script
 
 ROOT = Path(__file__).parents[2]
 ONE_FOR_EACH_FAULT = {one.fault: name for name, one in reversed(PLANTED.items())}
 ONE_FOR_EACH_CHECK = {one.check: name for name, one in reversed(PLANTED.items())}
 # These fork two processes or train many times over. One fault of each check still runs by default.
 SLOW = {name for name, one in PLANTED.items() if one.check in ("ranks", "resume")}
+SLOW |= {name for name in PLANTED if name.startswith("run-script-")}  # test_scripts.py names these
 SLOW -= set(ONE_FOR_EACH_CHECK.values())
 
 
@@ -52,9 +54,7 @@ def test_a_planted_fault_is_named_and_its_script_reproduces_it(name, audit, repr
         assert all(reproduces(entry, subject) for entry in found)
 
 
-@pytest.mark.parametrize(
-    "name", cases(["rnn-reads-padding", "nan-from-mean", "margin-broadcast", "run-gradient-not-cleared"])
-)
+@pytest.mark.parametrize("name", cases(["rnn-reads-padding", "nan-from-mean", "margin-broadcast"]))
 def test_only_gives_the_result_of_the_full_audit(name, audit):
     def result(report, name):
         skipped = [entry for entry in report.skipped if entry["check"] == name]
@@ -103,8 +103,8 @@ def test_the_lists_need_no_torch():
 
 
 def test_every_check_of_a_run_can_be_cut_out_whole():
-    for one in check.checks_of(Run).values():
-        if one.on == (Run,):
+    for one in [*check.checks_of(Run).values(), *check.checks_of(Script).values()]:
+        if Model not in one.on:
             exec(text := standalone("", "", [one.function]), {"__name__": "script"})
             assert "headcheck" not in text
 

@@ -40,15 +40,20 @@ def audit(options: AuditOptions) -> "AuditReport":
     """Look for known faults in a model or a training run, and leave it exactly as it was.
 
     The report is true if the audit passed, so `assert audit(model, tokenizer)` is a test. The model, the
-    tokenizer, the loss and the data may be objects in memory. A run is a Trainer, a dict of a loop's parts,
-    or a function that builds either. `UsageError` means that the model cannot be loaded or called, or that
-    it is in doubt how to call it.
+    tokenizer, the loss and the data may be objects in memory. A run is a script's path, a Trainer, a
+    dict of a loop's parts, or a function that builds one of those two. `UsageError` means that the model
+    cannot be loaded or called, or that it is in doubt how to call it.
     """
     with using_encoding(options.encoding):
         waivers = all_waivers(options)  # refuse what can be before torch is imported
-        from headcheck.auditing.report import run_audit
+        if options.in_workspace:
+            from headcheck.auditing.isolation import audit_in_workspace
 
-        report = run_audit(options, waivers)
+            report = audit_in_workspace(options, waivers)
+        else:
+            from headcheck.auditing.report import run_audit
+
+            report = run_audit(options, waivers)
     if options.scripts:
         report.write_scripts(options.scripts)
     return report

@@ -15,8 +15,8 @@ from headcheck.support.files import read_source
 TOPICS = (
     *("functions", "function_invariances", "function_numerics", "function_gradients", "function_oracle"),
     *("basics", "padding", "pooling", "end_of_text", "causality", "encoding", "losses", "precision"),
-    *("labels", "objective", "company", "splitting", "ranks", "gradients", "repeating", "saving"),
-    "adapters",
+    *("generation", "labels", "targets", "objective", "company", "updates", "splitting", "ranks"),
+    *("gradients", "schedules", "metrics", "repeating", "saving", "adapters"),
 )
 
 # The faults of each check that has been declared in this process, which a user's own are among.

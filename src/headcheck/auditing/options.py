@@ -4,6 +4,8 @@
 
 import ast
 import fnmatch
+import re
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from pathlib import Path
@@ -24,6 +26,7 @@ DTYPES = ("float32", "bfloat16", "float16", "float64")
 SIDES = ("right", "left", "both", "anywhere")
 BATCHINGS = ("tight", "sorted")
 POOLS = ("cls", "mean", "last")
+IN_WORKSPACE = "HEADCHECK_WORKSPACE"  # in the process of an audit there, its private folder
 TABLE = "tool.headcheck.audit"
 # What the expressions of `--call` may use.
 LABELS = frozenset({"labels", "starts", "ends"})
@@ -43,7 +46,9 @@ def option(default: Any, help: str, metavar: str | None = None, **rules: Any) ->
 class AuditOptions:
     """The keywords of `headcheck.audit`, and the flags of the command."""
 
-    model: Any = option(MISSING, "a hub name, a model's or an adapter's folder, or file.py:name", runs=True)
+    model: Any = option(
+        MISSING, "a training script, a hub name, a model's or an adapter's folder, or file.py:name", runs=True
+    )
     tokenizer: Any = option(None, "a hub name, a folder or a tokenizer.json (default: the model's)", "NAME")
     _: KW_ONLY
     shapes: str | None = option(None, "a function's, as in 'float[B T 8], mask[B T] -> [B 8]'", "LINE")
@@ -75,6 +80,9 @@ class AuditOptions:
     examples: int = option(16, "inputs that each search draws", "N", range=Range(int, 1, 10_000), runs=True)
     seed: int = option(0, "the seed of every random draw", "N", range=SEEDS, runs=True)
     scripts: Any = option(None, "write a script that reproduces each finding there", "DIR", runs=True)
+    allow: Iterable[str] = option((), "a folder or HOST:PORT that your code may reach", "PLACE", runs=True)
+    args: Iterable[str] = option((), "the script's own arguments", flag=False, runs=True)
+    workspace: bool = option(True, "run the files that you name in a process apart", flag=False, runs=True)
     encoding: str | None = option(None, "that of text files that are not Unicode", flag=False, runs=True)
     progress: Progress | None = option(None, "told of each stage and step", flag=False, runs=True)
 
@@ -86,6 +94,10 @@ class AuditOptions:
                 require_choice(one.name, getattr(self, one.name), one.metadata["choices"])
             if "range" in one.metadata:
                 require_numbers({one.name: one.metadata["range"]}, vars(self))
+        self.args = tuple(shlex.split(self.args) if isinstance(self.args, str) else map(str, self.args))
+        self.allow = tuple(map(str, [self.allow] if isinstance(self.allow, str | Path) else self.allow))
+        if self.args and not self.files:
+            raise UsageError(f"{self.model!s:.80}: arguments after -- are for a script, or for file.py:name")
         self.call = _checked_calls(self.call)
         declare_from(self.model)
         self.require, self.only = known_checks(self.require, "--require"), known_checks(self.only, "--only")
@@ -96,6 +108,24 @@ class AuditOptions:
     def is_function(self) -> bool:
         """Whether the model is said to be a function of tensors."""
         return self.pooling or self.shapes is not None
+
+    @property
+    def is_script(self) -> bool:
+        """Whether a whole Python file is to be audited."""
+        return isinstance(self.model, str | Path) and str(self.model).endswith(".py")
+
+    @property
+    def files(self) -> list[Path]:
+        """The Python files of the user's that the audit will run."""
+        named = [str(one) for one in (self.model, self.loss, self.oracle) if isinstance(one, str | Path)]
+        return [Path(found[1]) for one in named if (found := re.fullmatch(r"(.+\.py)(:[\w.]+)?", one, re.S))]
+
+    @property
+    def in_workspace(self) -> bool:
+        """Whether those run in a process of their own. An object in memory cannot go there."""
+        given = (self.model, self.tokenizer, self.loss, self.oracle, self.data)
+        by_name = all(one is None or isinstance(one, str | Path) for one in given)
+        return self.workspace and by_name and bool(self.files)
 
     def wants(self, check: str) -> bool:
         """Whether `--only` leaves this check in."""

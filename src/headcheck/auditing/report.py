@@ -2,21 +2,24 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from torch import nn
 
 from headcheck import __version__
-from headcheck.auditing.check import Check, Finding, Result, Subject, checks_of, run_check
+from headcheck.auditing.check import Check, Finding, Result, Skip, Subject, checks_of, run_check
 from headcheck.auditing.comparison import Comparison, shown_input
 from headcheck.auditing.options import AuditOptions, Waiver
 from headcheck.auditing.script import script
 from headcheck.auditing.subjects.functions import Function
+from headcheck.auditing.subjects.learning import trained_model
+from headcheck.auditing.subjects.model import Model
 from headcheck.auditing.subjects.refusals import refuse_unstepped
 from headcheck.auditing.subjects.run import Run
 from headcheck.auditing.subjects.targets import opened
 from headcheck.auditing.view import STATUSES, AuditReport
+from headcheck.support.errors import UsageError
 from headcheck.support.progress import Progress
 
 LEFT_OUT = "left out by --only"
@@ -93,28 +96,37 @@ def _parameters(model: nn.Module | None) -> dict[str, int]:
     return counts | {"bytes": size, "gradient_bytes": gradients, "optimizer_bytes": 2 * gradients}
 
 
-def _asked_for(subject: Subject, ran: dict[str, Result], options: AuditOptions) -> dict[str, Result]:
+def _asked_for(
+    checks: dict[str, Check], ran: dict[str, Result], options: AuditOptions, notes: list[str]
+) -> dict[str, Result]:
     """The result to report of each check. One that ran only for another's sake gets a note of any fault."""
     results = {}
-    for name, declared in checks_of(type(subject), subject.target).items():
+    for name, declared in checks.items():
         results[name] = ran[name] if declared.first or options.wants(name) else Result(skipped=LEFT_OUT)
         faults = [finding.fault.name for finding in ran.get(name, Result()).findings if finding.fails]
         if faults and results[name].skipped:
-            subject.notes.insert(0, f"{name} ran because another check needs it, and found {faults[0]}.")
+            notes.insert(0, f"{name} ran because another check needs it, and found {faults[0]}.")
     foreign = Result(skipped="it is no check of what was audited", applies=False)
     return results | {name: foreign for name in (*options.only, *options.require) if name not in results}
 
 
-def _document(subject: Subject, ran: dict[str, Result], options: AuditOptions, waivers: list[Waiver]) -> Any:
-    """The JSON report, as `schemas/audit.json` describes it, but for its time."""
+def _document(
+    subjects: list[Subject], ran: dict[str, Result], options: AuditOptions, waivers: list[Waiver]
+) -> Any:
+    """The JSON report, as `schemas/audit.json` describes it, but for its time. A run's model follows it."""
+    subject, owners, checks = subjects[0], dict[str, Subject](), dict[str, Check]()
+    for one in subjects:
+        for name, declared in checks_of(type(one), one.target).items():
+            owners.setdefault(name, one)
+            checks.setdefault(name, declared)
     lists: dict[str, list[Any]] = {name: [] for name in (*STATUSES, "remarks", "skipped", "checks")}
-    checks, results = checks_of(type(subject), subject.target), _asked_for(subject, ran, options)
+    results = _asked_for(checks, ran, options, subject.notes)
     made = {name for name, result in results.items() if not result.skipped}
     unused = dict.fromkeys(w for w in waivers if w.check is None or w.check in made)
     for name, result in results.items():
         required, places = name in options.require, set()
         for finding in result.findings:
-            entry, place = _entry(subject, checks[name], finding), _list_for(finding, name, options)
+            entry, place = _entry(owners[name], checks[name], finding), _list_for(finding, name, options)
             if waiver := next((w for w in waivers if w.covers(name, finding.fault.name)), None):
                 entry["reason"], place = waiver.reason, "waived"
                 unused.pop(waiver, None)
@@ -147,31 +159,56 @@ def _document(subject: Subject, ran: dict[str, Result], options: AuditOptions, w
         "headcheck": __version__,
         "passed": not problems,
         "verdict": f"FAILED: {'; '.join(problems)}" if problems else "PASSED",
-        "model": {"name": subject.name, **about, **subject.describe()},
-        "padding": {"side": getattr(subject, "side", "right"), **sides},
+        "model": {"name": subject.name, **about, **subjects[-1].describe(), **subject.describe()},
+        "padding": {"side": getattr(subjects[-1], "side", "right"), **sides},
         "parameters": _parameters(subject.model),
         "data": _plain(facts.get("data")),
         **lists,
-        "unchecked": list(dict.fromkeys([*_unchecked(results, options), *subject.unchecked])),
+        "unchecked": list(
+            dict.fromkeys([*_unchecked(results, options), *(s for one in subjects for s in one.unchecked)])
+        ),
         "notes": [*subject.notes, *stale],
         "seed": options.seed,
     }
 
 
+def _make_checks(
+    subject: Subject, results: dict[str, Result], options: AuditOptions, done: Container[str] = ()
+) -> None:
+    """Add the results of the checks that are asked for, but for those `done` on another subject."""
+    progress, checks = options.progress or Progress(), checks_of(type(subject), subject.target)
+    progress.stage("Checking", len(checks))
+    for name, declared in checks.items():
+        if declared.first or (options.wants(name) and name not in done):
+            run_check(subject, name, results, options.seed)
+        progress.step()
+    subject.finish(results)
+
+
+def _with_its_model(run: Run, results: dict[str, Result], options: AuditOptions) -> list[Subject]:
+    """The run and its model, whose checks are made too."""
+    done = checks_of(type(run))
+    if run.model is None or not any(options.wants(name) for name in checks_of(Model) if name not in done):
+        return [run]
+    try:
+        model, own = trained_model(run, options)
+        _make_checks(model, own, options, done)
+    except (Skip, UsageError) as reason:
+        run.unchecked.append(f"The model's own checks, such as padding and causality: {reason}")
+        return [run]
+    results.update(own | results)
+    return [run, model]
+
+
 def run_audit(options: AuditOptions, waivers: list[Waiver]) -> AuditReport:
     """Load the subject, run the checks that are asked for, and report."""
-    started, progress = time.monotonic(), options.progress or Progress()
-    progress.stage("Loading the model")
+    started = time.monotonic()
+    (options.progress or Progress()).stage("Loading the model")
     with opened(options) as subject:
-        checks = checks_of(type(subject), subject.target)
         results: dict[str, Result] = {}
-        progress.stage("Checking", len(checks))
-        for name, declared in checks.items():
-            if declared.first or options.wants(name):
-                run_check(subject, name, results, options.seed)
-            progress.step()
-        subject.finish(results)
+        _make_checks(subject, results, options)
+        subjects = _with_its_model(subject, results, options) if isinstance(subject, Run) else [subject]
         if isinstance(subject, Run) and not options.only:
             refuse_unstepped(subject, results)
-        document = _document(subject, results, options, [w for w in waivers if w.is_for(subject.name)])
+        document = _document(subjects, results, options, [w for w in waivers if w.is_for(subject.name)])
     return AuditReport(document | {"seconds": round(time.monotonic() - started, 2)})

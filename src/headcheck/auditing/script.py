@@ -47,6 +47,21 @@ def reproduce(make):
 if __name__ == "__main__":
     reproduce(lambda: {load})
 """
+_OF_SCRIPT = """
+def load():
+    return {path!a}, *{args!a}
+
+
+def reproduce(command):
+    with files_kept():
+        run = watch_script(command[0], command[1:], {shrink})
+        model, load = run.model, run.load
+{body}
+
+
+if __name__ == "__main__":
+    reproduce(load())
+"""
 _MEASURE = """\
 got, expected = {measurement}({arguments})
 error = gap(got, expected)
@@ -86,7 +101,8 @@ def _top_level(module: str) -> dict[str, str | tuple[str, str]]:
             found[node.name] = "\n".join([*kept, *lines[node.lineno - 1 : node.end_lineno]])
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            found[ast.unparse(target)] = "\n".join(lines[node.lineno - 1 : node.end_lineno])
+            for name in target.elts if isinstance(target, ast.Tuple) else [target]:
+                found[ast.unparse(name)] = "\n".join(lines[node.lineno - 1 : node.end_lineno])
     return found
 
 
@@ -119,7 +135,7 @@ def standalone(main: str, comment: str, uses: Iterable[Any]) -> str:
     for used in uses:
         _gather(used.__module__, used.__name__, parts)
     imports = {source for source in parts.values() if source.startswith(("import ", "from "))}
-    definitions = [source for source in parts.values() if source not in imports]
+    definitions = [source for source in dict.fromkeys(parts.values()) if source not in imports]
     imports |= {"import torch", "from math import inf, nan", "from torch import nn"}
     about = [
         "This ends in an error for as long as the fault is there.",
@@ -158,7 +174,10 @@ def script(subject: Subject, declared: Check, finding: Finding) -> str:
         uses += [found.measurement, gap]
     load = f"{recipe.loader.__name__}({', '.join(f'{k}={v!a}' for k, v in recipe.arguments.items())})"
     body = textwrap.indent(body, " " * 8)
-    if isinstance(subject, Run):
+    if isinstance(subject, Run) and subject.watched:
+        main = _OF_SCRIPT.format(body=body, shrink=subject.shrink, **recipe.arguments)
+        uses += [files_kept]
+    elif isinstance(subject, Run):
         main = _OF_RUN.format(body=body, load=load, shrink=subject.shrink, make=subject.make and "make")
         uses += [preserved, files_kept, building, Run]
     else:

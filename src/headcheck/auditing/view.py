@@ -149,7 +149,13 @@ class AuditReport(Report):
         yield _labelled(list(self._overview()))
         yield Gap()
         made = [c for c in self["checks"] if c["status"] != "skipped" or c["required"]]
-        rows = [(c["check"], Span(c["status"], _STYLES[c["status"]]), c["detail"]) for c in made]
+        remarked = {entry["check"] for entry in self.get("remarks", [])}
+        rows = []
+        for name, status, detail in ((c["check"], c["status"], c["detail"]) for c in made):
+            if status == "passed" and name in remarked:
+                rows.append((name, Span("remark", "warn"), detail.removeprefix("with a remark: ")))
+            else:
+                rows.append((name, Span(status, _STYLES[status]), detail))
         yield Table(["Check", "Status", "Detail"], rows)
         if foreign := [c["check"] for c in self["skipped"] if not c["applies"] and not c["required"]]:
             yield Paragraph(Span(f"Not applicable: {', '.join(foreign)}.", "faint"))

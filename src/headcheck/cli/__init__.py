@@ -22,7 +22,7 @@ COMMANDS = {
     "diff": "compare your implementation with the reference, once you pass",
     "grade": "grade a whole class, from its download to the gradebook files",
     "bundle": "write an autograder for Gradescope, Classroom 50 or PrairieLearn",
-    "audit": "does this real model have a known fault?",
+    "audit": "does this training script, model or function have a known fault?",
     "finetune": "train a text classifier on a pretrained backbone, and predict with it",
     "compare": "train the tabular heads under one protocol, and report on them with plots",
     "policy": "fit and apply a linear head on embeddings; check a scorer in any language",
@@ -98,7 +98,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    arguments = _parser(argv).parse_args(argv)
+    # What follows `--` is an audited script's. argparse would mix it up with the options before it.
+    ours = argv[: argv.index("--")] if "audit" in argv[:1] and "--" in argv[2:] else argv
+    arguments = _parser(argv).parse_args(ours)
+    if len(ours) < len(argv):
+        arguments.args = argv[len(ours) + 1 :]
 
     from headcheck.api import HarnessError, UsageError, using_encoding
     from headcheck.cli.stderr import printing_notes

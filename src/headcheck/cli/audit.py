@@ -15,6 +15,7 @@ FORMATS = {"json": "JSON", "junit": "JUnit XML", "markdown": "Markdown", "html":
 # A report may not replace these.
 MODEL_FILES = ("*config.json", "modules.json", "tokenizer.json")
 EXAMPLE = """
+headcheck audit train.py -- --batch_size 8
 headcheck audit sentence-transformers/all-MiniLM-L6-v2
 headcheck audit runs/adapter --require checkpoint --junit audit.xml
 headcheck audit my_pooling.py:mean_pool --pooling --scripts repro

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from headcheck.support.extras import need
 from headcheck.support.files import read_text
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+CACHE_VARIABLES = r"(HF|HUGGINGFACE|TORCH|TIKTOKEN|.*TRANSFORMERS)\w*_(HOME|CACHE|CACHE_DIR)"
 _DESCRIPTIONS = ("config.json", "adapter_config.json", "modules.json")  # every model has one of these
 
 
@@ -139,3 +141,12 @@ def no_progress_bars() -> Iterator[None]:
                 switches.enable_progress_bar()  # type: ignore[no-untyped-call,unused-ignore]
     else:
         yield
+
+
+def caches() -> list[str]:
+    """The folders in which libraries keep their downloads."""
+    named = [value for key, value in os.environ.items() if re.fullmatch(CACHE_VARIABLES, key) and value]
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    folders = [*map(Path, named), home / "huggingface", home / "torch"]
+    found = [folder.expanduser().resolve() for folder in folders]
+    return [str(folder) for folder in found if not Path.cwd().is_relative_to(folder)]

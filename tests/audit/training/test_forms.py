@@ -104,7 +104,16 @@ def test_a_run_that_cannot_step_is_an_error_and_no_pass(audit):
 def test_a_correct_loop_passes(audit):
     report = audit(lambda: small_form())
     passed = {check["check"] for check in report["checks"] if check["status"] == "passed"}
-    assert report and passed == {"company", "accumulation", "last-window", "optimizer", "seed"}
+    assert report and passed >= {
+        "company",
+        "windows",
+        "accumulation",
+        "last-window",
+        "optimizer",
+        "seed",
+        "padding",
+    }
+    assert not report.warnings
 
 
 def test_a_loop_that_does_not_divide(faults):
@@ -194,7 +203,6 @@ def test_bad_input_is_refused(run, options, message):
         headcheck.audit(run, **options)
 
 
-def test_a_file_that_trains_when_it_is_run_is_stopped():
-    Path("train.py").write_text("import setups\ntrainer = setups.language_model()\ntrainer.train()\n")
-    with pytest.raises(UsageError, match=r"it calls train\(\)"):
-        headcheck.audit("train.py:trainer")
+def test_a_file_that_trains_when_it_is_run_is_stopped(audit):
+    Path("train.py").write_text("import setups\ntrainer = setups.language_model()\ntrainer.train()\n1 / 0")
+    assert audit("train.py:trainer", only="labels")

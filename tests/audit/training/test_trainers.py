@@ -21,7 +21,7 @@ def test_a_correct_run_passes_every_check_that_applies(audit):
 
     report = audit(make)
     assert report and not report["warnings"]
-    assert [entry["check"] for entry in report["skipped"]] == ["packing"]
+    assert [entry["check"] for entry in report["skipped"] if entry["applies"]] == []
 
 
 def test_the_size_of_a_wrong_scale_is_reported_against_the_noise(audit):

@@ -115,32 +115,39 @@ def peft_model(s: Model | Run) -> Any:
     return model
 
 
-def adapter_probe(s: Model | Run) -> tuple[ModelMeter, Batch]:
-    """A meter of the adapted model, and a batch with the tokens whose embeddings the adapter trains."""
-    if isinstance(s, Model):
-        meter, batch = s.meter, copy.deepcopy(s.sample)
-    else:
-        model = peft_model(s)
-        s.need_room()
-        if (inner := head_model(model)) is None:
-            raise Skip("the adapter is not on a transformers model")
-        size = min(inner.config.get_text_config().vocab_size, 1000)
-        ids = torch.randint(min(4, size - 1), size, (4, 12), generator=torch.Generator().manual_seed(0))
-        batch = {"ids": ids.tolist(), "mask": torch.ones_like(ids).tolist()}
-        decoder = ", decoder_input_ids=ids" if inner.config.is_encoder_decoder else ""
-        call = {"forward": f"model(input_ids=ids, attention_mask=mask{decoder})[0]", "output": "output"}
-        part = next(name for name, module in s.model.named_modules() if module is model)
-        meter = ModelMeter(
-            s.model, call | {"device": str(inner.device), "part": part, "shrink": s.shrink}, "float32"
-        )
-    for config in getattr(part_of(s.model, "peft", "PeftModel"), "peft_config", {}).values():
+def with_trained_tokens(model: Any, batch: Batch) -> Batch:
+    """A copy of a batch, with the tokens whose embeddings the model's adapter trains."""
+    batch = copy.deepcopy(batch)
+    for config in getattr(part_of(model, "peft", "PeftModel"), "peft_config", {}).values():
         tokens = (
             getattr(config, "trainable_token_indices", None) or getattr(config, "token_indices", None) or []
         )
         tokens = [i for some in tokens.values() for i in some] if isinstance(tokens, dict) else tokens
         for place, token in zip(range(1, len(batch["ids"][0]) - 1), tokens, strict=False):
             batch["ids"][0][place] = token
-    return meter, batch
+    return batch
+
+
+def tokens_for(model: Any) -> tuple[Call, Batch]:
+    """A call and a batch for a run's transformers model, with or without an adapter."""
+    if (inner := head_model(model)) is None:
+        raise Skip("the adapter is not on a transformers model")
+    size = min(inner.config.get_text_config().vocab_size, 1000)
+    ids = torch.randint(min(4, size - 1), size, (4, 12), generator=torch.Generator().manual_seed(0))
+    batch = with_trained_tokens(model, {"ids": ids.tolist(), "mask": torch.ones_like(ids).tolist()})
+    decoder = ", decoder_input_ids=ids" if inner.config.is_encoder_decoder else ""
+    forward = f"model(input_ids=ids, attention_mask=mask{decoder})[0]"
+    return {"forward": forward, "output": "output", "device": str(inner.device)}, batch
+
+
+def adapter_probe(s: Model | Run) -> tuple[ModelMeter, Batch]:
+    """A meter of the adapted model, and a batch for it."""
+    if isinstance(s, Model):
+        return s.meter, with_trained_tokens(s.model, s.sample)
+    call, batch = tokens_for(model := peft_model(s))
+    s.need_room()
+    part = next(name for name, module in s.model.named_modules() if module is model)
+    return ModelMeter(s.model, call | {"part": part, "shrink": s.shrink}, "float32"), batch
 
 
 def _unchanged_by(s: Model | Run, operations: dict[str, Fault]) -> list[Finding | str]:

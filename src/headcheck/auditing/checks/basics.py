@@ -54,6 +54,12 @@ CONSTANT_OUTPUT = Fault(
     "The head is all zeros or saturated, or the input never reaches it.",
     "Check that the trained weights were loaded, and that the head is given the backbone's hidden states.",
 )
+MASK_INVERTED = Fault(
+    "mask-inverted",
+    "The mask is read in the wrong sense, so it hides the text and shows the padding. A tokenizer's is 1 at "
+    "a real token, and torch's key_padding_mask is true at a pad.",
+    "Invert it on the way, as in key_padding_mask=attention_mask == 0.",
+)
 NO_PAD_ID = Fault(
     "no-pad-id", "No pad id is defined, so texts of different lengths cannot share a batch.", OWN_PAD
 )
@@ -120,18 +126,25 @@ def _shapes(s: Model) -> dict[int, list[int]]:
     return shapes
 
 
-@check("outputs", on=OtherOutput, faults=[NOT_FINITE], first=True)
+@check("outputs", on=OtherOutput, faults=[NOT_FINITE, MASK_INVERTED], first=True)
 def finite(s: Model) -> Outcome:
     """Ordinary inputs give finite outputs."""
     if found := s.search(single_rows(s), lambda batch: _finite(s, batch), [s.sample]):
         s.unfit = "the model's outputs are not finite"
+        if s.mask_is_inverted():
+            return Finding(MASK_INVERTED, "The mask hides every real token, so the output is NaN.", found)
         broken = [name for name, p in s.model.named_parameters() if not p.isfinite().all()]
         where = f" So are the weights {listed(broken)}." if broken else ""
         return Finding(NOT_FINITE, f"The output for an ordinary input is NaN or infinite.{where}", found)
     return ""
 
 
-@check("outputs", on=Model, faults=[NOT_FINITE, BATCH_AXIS, REWARD_SHAPE, CONSTANT_OUTPUT], first=True)
+@check(
+    "outputs",
+    on=Model,
+    faults=[NOT_FINITE, BATCH_AXIS, REWARD_SHAPE, CONSTANT_OUTPUT, MASK_INVERTED],
+    first=True,
+)
 def outputs(s: Model) -> Outcome:
     """Outputs are finite, have one entry for each row, and depend on the input."""
     if broken := finite(s):
@@ -158,6 +171,8 @@ def outputs(s: Model) -> Outcome:
     if s.anatomy.site and s.pools:
         return ""  # the head responds to its states, so `pooling` has to say why the input does not count
     s.unfit = "every input gives the same output"
+    if s.mask_is_inverted():
+        return Finding(MASK_INVERTED, "The mask hides every real token, so all inputs give one output.", same)
     zero = any(p.ndim > 1 and not p.any() for name, p in s.model.named_parameters() if name not in s.adapters)
     return Finding(CONSTANT_OUTPUT, "Different inputs give the same output.", same, fails=not zero)
 

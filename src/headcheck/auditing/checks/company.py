@@ -12,7 +12,7 @@ from headcheck.auditing.comparison import Comparison, gap_from_span, relative_ga
 from headcheck.auditing.standalone.calling import head_model
 from headcheck.auditing.standalone.documents import Pass, document_places, passes, real_tokens
 from headcheck.auditing.standalone.stepping import batches, collates_at_random, judged, steps
-from headcheck.auditing.subjects.run import Run
+from headcheck.auditing.subjects.run import Run, extent
 
 DOCUMENTS_ATTEND_ACROSS = Fault(
     "documents-attend-across",
@@ -147,6 +147,8 @@ def company(run: Run) -> Outcome:
     rows, example = order[:2] + order[-2:], {"short rows": order[:2], "long rows": order[-2:]}
     apart, together = passes(run, rows, 2), passes(run, rows, 4)
     if not any(call.scored.any() for call in apart):
+        if len({extent(run.rows[row]) for row in rows}) == 1:
+            raise Inapplicable("the rows have one length")
         # With no backbone to watch only the gradient is left, and a loss that couples rows changes that too.
         error = gap_from_span(steps(run, rows, 4).mean, steps(run, rows, 2).gradients)
         if not (found := judged(run, error)).wrong:

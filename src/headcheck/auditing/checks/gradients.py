@@ -1,6 +1,7 @@
 """What trains: the head, the adapters, nothing that is frozen, and all of it through the optimizer."""
 
 import contextlib
+import itertools
 import math
 import re
 import traceback
@@ -12,21 +13,17 @@ from torch import Tensor, nn
 
 from headcheck.auditing.check import Fault, Finding, Inapplicable, Outcome, Skip, check, once
 from headcheck.auditing.checks.losses import IGNORE_INDEX_COUNTED
-from headcheck.auditing.comparison import SMALLEST_SHARE, compare, magnitude, relative_gap, shown_input
+from headcheck.auditing.checks.updates import finding
+from headcheck.auditing.comparison import Comparison, shown_input
 from headcheck.auditing.standalone.calling import Batch, Call, Pair, loss_in, output_of, result_of
-from headcheck.auditing.standalone.copying import trainable_weights
 from headcheck.auditing.standalone.preserving import checksum, items_of
-from headcheck.auditing.standalone.stepping import (
-    copy_of_run,
-    judged,
-    lightning_of,
-    recording_optimizer,
-    steps,
-)
+from headcheck.auditing.standalone.stepping import lightning_of
+from headcheck.auditing.standalone.trace import Trace
 from headcheck.auditing.subjects.kinds import LANGUAGE_MODELS
 from headcheck.auditing.subjects.losses import labels_of
 from headcheck.auditing.subjects.model import Model
 from headcheck.auditing.subjects.run import Run
+from headcheck.auditing.subjects.scripts import Script, trace_of_run
 from headcheck.support.names import listed
 
 FROZEN_HEAD = Fault(
@@ -80,6 +77,12 @@ GRADIENT_NOT_CLEARED = Fault(
     "gradient-not-cleared",
     "Each step adds to the gradient of the one before.",
     "Call optimizer.zero_grad() after each step.",
+)
+WEIGHTS_NOT_UPDATED = Fault(
+    "weights-not-updated",
+    "The step is never made or comes after zero_grad(), a group's rate is 0, or the weights are in half "
+    "precision and the update is below their last place.",
+    "Call backward(), step() and zero_grad() in that order, and keep the weights that train in float32.",
 )
 STUCK = (FROZEN_ADAPTERS, GRADIENT_NOT_FINITE, ADAPTERS_WITHOUT_GRADIENT, GRADIENT_CUT)
 # These say what batch a model can be trained on.
@@ -322,68 +325,87 @@ def optimized_by_model(model: Any, call: Call, names: list[str]) -> Pair:
     return [name for name in names if id(model.get_parameter(name)) in held], names
 
 
-def optimized_by_run(run: Run) -> Pair:
-    """Of the weights that get a gradient in a real step, those that the optimizer holds, and all of them."""
-    reached: set[str] = set()
-    with copy_of_run(run, run.ragged(2), 2) as (parts, train):
-        weights, model = trainable_weights(parts), parts["model"]
-        for name, p in weights.items():
-            p.register_hook(lambda gradient, name=name: reached.add(name))
-        if run.trainer is None:
-            if not parts.get("optimizer") and not lightning_of(model):
-                raise Skip("there is no `optimizer`")
-            held = optimized(parts.get("optimizer")) or configured(model)
-            parts["optimizer"] = recording_optimizer(model, [])
-        train()
-        if run.trainer is not None:  # it makes its optimizer as it trains
-            held = optimized(parts["optimizer"])
-    names = [name for name in weights if name in reached]
-    return [name for name in names if id(weights[name]) in held], names
+def missing_from_optimizer(found: Comparison, fails: bool = True) -> Finding | str:
+    """From the weights that the optimizer holds, and all that get a gradient."""
+    learning = f"{len(found.expected)} tensors that get a gradient"
+    if not (absent := [name for name in found.expected if name not in found.got]):
+        return f"it holds all {learning}"
+    message = f"The optimizer lacks {len(absent)} of the {learning}: {listed(absent)}."
+    return Finding(NOT_IN_OPTIMIZER, message, found, {"parameters": absent}, fails)
 
 
-def all_frozen(run: Run) -> Pair:
-    """Whether every weight is frozen, which it should not be."""
-    return not any(p.requires_grad for p in run.model.parameters()), False
+@check("optimizer", on=Model, needs=BATCH_CHECKS, faults=[NOT_IN_OPTIMIZER])
+def own_optimizer(s: Model) -> Outcome:
+    """The optimizer that a module configures holds every weight that gets a gradient."""
+    if not callable(getattr(s.model, "configure_optimizers", None)):
+        raise Inapplicable("the model does not configure an optimizer")
+    names = [name for name in _trainable(s) if name not in _fates(s).no_gradient]
+    found = s.meter.exact(optimized_by_model, names=names)
+    # A module may leave its backbone out to freeze it, if wastefully.
+    needed = (n in s.adapters or n.rpartition(".")[0] in s.anatomy.head[:1] for n in {*names} - {*found.got})
+    return missing_from_optimizer(found, fails=any(needed))
 
 
-def two_equal_steps(run: Run, rows: list[int]) -> Pair:
-    """The gradients of the second and the first step on the same rows."""
-    gradients = steps(run, rows * 2, 2).gradients
-    return (gradients[1], gradients[0]) if len(gradients) == 2 else (0.0, 0.0)
+def not_updated(trace: Trace, names: dict[int, str]) -> Iterator[Finding]:
+    """The weights that get a gradient and are in an optimizer, and yet stay as they were."""
+    still, idle = trace.reached - trace.changed, set[int]()
+    for place, group in enumerate(trace.own_updates[0].optimizer.param_groups):
+        if "lr" in group and group["lr"] is not None and not any(u.rates[place] for u in trace.own_updates):
+            idle |= still & set(map(id, group["params"]))
+    half = {key for key in still if trace.weights[key].element_size() < 4 and trace.weights[key].ndim > 1}
+    reasons = {
+        "their rate is 0": idle if len(trace.own_updates) > 2 else set(),
+        "in half precision the update is lost to rounding": half if len(trace.own_updates) > 2 else set(),
+        "no step is given their gradient": set() if trace.windows else still,
+    }
+    for reason, keys in reasons.items():
+        if stuck := [name for key, name in names.items() if key in keys]:
+            message = f"These weights get gradients and never change, as {reason}: {listed(stuck)}."
+            yield finding(WEIGHTS_NOT_UPDATED, message, "half" not in reason, parameters=stuck)
+            return
 
 
 @check(
     "optimizer",
-    on=(Model, Run),
-    needs=BATCH_CHECKS,
-    faults=[NOT_IN_OPTIMIZER, NOTHING_TRAINS, GRADIENT_NOT_CLEARED],
+    on=(Run, Script),
+    faults=[NOT_IN_OPTIMIZER, NOTHING_TRAINS, GRADIENT_NOT_CLEARED, WEIGHTS_NOT_UPDATED],
 )
-def optimizer(s: Model | Run) -> Outcome:
-    """The optimizer holds every weight that gets a gradient, and each step starts afresh."""
-    if isinstance(s, Model):
-        if not callable(getattr(s.model, "configure_optimizers", None)):
-            raise Inapplicable("the model does not configure an optimizer")
-        names = [name for name in _trainable(s) if name not in _fates(s).no_gradient]
-        found = s.meter.exact(optimized_by_model, names=names)
-    else:
-        if s.model is not None and (found := compare(all_frozen, *all_frozen(s))).wrong:
-            return Finding(
-                NOTHING_TRAINS, "No weight of the model is trainable.", found, {"trainable weights": 0}
-            )
-        if s.trainer is None:
-            found = compare(two_equal_steps, *two_equal_steps(s, s.ragged(2)), rows=s.ragged(2))
-            scale = magnitude(found.expected)
-            if found.error and found.allow(judged(s).noise * scale, scale, SMALLEST_SHARE).wrong:
-                apart = f"{relative_gap(found.got, found.expected):.1%} apart"
-                message = f"Two steps on the same rows and weights get gradients that are {apart}."
-                return Finding(GRADIENT_NOT_CLEARED, message, found)
-        found = compare(optimized_by_run, *optimized_by_run(s))
-    learning = f"{len(found.expected)} tensors that get a gradient"
-    if not (absent := [name for name in found.expected if name not in found.got]):
-        return f"it holds all {learning}"
-    # A module may leave its backbone out to freeze it, if wastefully.
-    fails = isinstance(s, Run) or any(
-        n in s.adapters or n.rpartition(".")[0] in s.anatomy.head[:1] for n in absent
+def optimizer(run: Run) -> Iterator[Finding | str]:
+    """Every weight that gets a gradient is updated, and no batch reaches two updates."""
+    if run.model is not None and not any(p.requires_grad for p in run.model.parameters()):
+        yield finding(NOTHING_TRAINS, "No weight of the model is trainable.", trainable_weights=0)
+        return
+    trace = trace_of_run(run)
+    names, updates = trace.names(), trace.own_updates
+    if not updates:
+        if not any(isinstance(one, torch.optim.Optimizer) for one in trace.variables.values()):
+            raise Skip("no optimizer of torch's was seen to step")
+        yield finding(
+            WEIGHTS_NOT_UPDATED,
+            f"After {len(trace.backwards)} backward passes, the optimizer has not stepped.",
+        )
+        return
+    if not trace.reached:
+        raise Skip("no weight got a gradient")
+    if again := [b for a, b in itertools.pairwise(updates) if set(a.window) & set(b.window)]:
+        message = f"{len(again)} of {len(updates)} updates are also given the gradient of the one before."
+        yield finding(
+            GRADIENT_NOT_CLEARED, message, batches_in_each_update=[len(u.window) for u in updates[:12]]
+        )
+    if (
+        run.watched is None
+        and run.trainer is None
+        and not run.parts.get("optimizer")
+        and not lightning_of(run.model)
+    ):
+        run.result.unchecked.append("What the optimizer holds: there is no `optimizer`.")
+    held = optimized([update.optimizer for update in trace.updates])
+    # A teacher or a reference that runs in eval mode, with no no_grad, is not meant to learn.
+    apart = [one.module for one in trace.forwards if not one.training and one.module is not trace.modules[0]]
+    fixed = {id(p) for module in apart for p in module.parameters()} - set(
+        map(id, trace.modules[0].parameters())
     )
-    message = f"The optimizer lacks {len(absent)} of the {learning}: {listed(absent)}."
-    return Finding(NOT_IN_OPTIMIZER, message, found, {"parameters": absent}, fails)
+    learning = {key: name for key, name in names.items() if key in trace.reached - fixed}
+    got = [name for key, name in learning.items() if key in held or key in trace.changed]
+    yield missing_from_optimizer(Comparison(len(learning) - len(got), got=got, expected=[*learning.values()]))
+    yield from not_updated(trace, {key: name for key, name in learning.items() if key in held})

@@ -10,6 +10,7 @@ from headcheck.auditing.standalone.calling import is_a
 from headcheck.auditing.standalone.documents import Epoch, Seen, read_epoch
 from headcheck.auditing.standalone.wanted import Flags, Wanted, wanted_from
 from headcheck.auditing.subjects.run import Run
+from headcheck.auditing.subjects.scripts import Script
 
 PADDING_LABELLED = Fault(
     "padding-labelled",
@@ -179,11 +180,12 @@ def unlearned_ends(run: Run, documents: list[Seen]) -> Iterator[Complaint]:
             yield END_OF_TEXT_UNLABELLED, ids
     added = run.tokenizer.get_added_vocab().values() if run.tokenizer is not None else ()
     stops = {eos, *(token for token in added if token != run.token("bos"))}  # a chat may end with its own
-    if eos is not None and not any(stops.intersection(seen.ids[1:]) for seen in documents):
+    in_blocks = len({len(seen.ids) for seen in documents}) == 1  # of one long text, as for pretraining
+    if eos is not None and not in_blocks and not any(stops.intersection(seen.ids[1:]) for seen in documents):
         yield from ((NO_END_OF_TEXT, seen.ids) for seen in documents)
 
 
-@check("labels", on=Run, faults=LABEL_FAULTS)
+@check("labels", on=(Run, Script), faults=LABEL_FAULTS)
 def labels(run: Run) -> Outcome:
     """End-of-text is learned, masked tokens and padding are not, and no row is empty."""
     epoch = read_epoch(run)

@@ -379,7 +379,7 @@ def against_oracle(s: Model) -> Finding | str:
             f"What the loss computes: {why if found.telling else 'the outputs are too alike'}."
         )
         return "only its averaging was checked"
-    if s.kind == "causal-lm" and not seen.shift:
+    if s.kind == "causal-lm" and not seen.shift and LABELS_NOT_SHIFTED.name not in s.overruled:
         s.result.unchecked.append("That the targets are shifted: the model leaves that to its caller.")
     scaled = "" if math.isclose(found.slope, 1, rel_tol=1e-3) else f", times {found.slope:.3g}"
     offset = ", plus a term free of the labels" if found.offset else ""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headcheck.auditing.check import UPGRADE, Fault, Finding, Outcome, Skip, check
 from headcheck.auditing.checks.losses import LABELS_NOT_SHIFTED
+from headcheck.auditing.checks.targets import LABELS_SHIFTED_TWICE, REFERENCE_IS_POLICY
 from headcheck.auditing.standalone.calling import head_model, is_a
 from headcheck.auditing.standalone.copying import copy_module
 from headcheck.auditing.standalone.documents import (
@@ -29,12 +30,7 @@ LOSS_DIFFERS = Fault(
     "from other rows or another model.",
     f"Give Trainer a compute_loss_func, or turn precompute_ref_log_probs off. {UPGRADE}",
 )
-LABELS_SHIFTED_TWICE = Fault(
-    "labels-shifted-twice",
-    "The labels, or the decoder's inputs, are shifted before a loss that shifts them again.",
-    f"Give a causal model labels that equal its input ids. {UPGRADE}",
-)
-NO_ORACLE = "only next-token losses and DPO are compared here: audit the model for its own loss"
+NO_ORACLE = "only a Trainer's next-token loss and DPO have an oracle here"
 # Settings under which DPO's loss is another formula.
 DPO_VARIANTS = ("rpo_alpha", "ld_alpha", "use_weighting", "reference_free", "label_smoothing")
 # By how much further ahead the loss looks than it should: the fault, and what each position is to give.
@@ -150,9 +146,13 @@ def dpo_objective(run: Run) -> Outcome:
     return Finding(LOSS_DIFFERS, message, found, {"rows": rows})
 
 
-@check("objective", on=Run, faults=[LOSS_DIFFERS, LABELS_NOT_SHIFTED, LABELS_SHIFTED_TWICE])
+@check(
+    "objective", on=Run, needs=["real-loss"], faults=[LOSS_DIFFERS, LABELS_NOT_SHIFTED, LABELS_SHIFTED_TWICE]
+)
 def objective(run: Run) -> Outcome:
     """A Trainer's loss equals next-token prediction, or DPO's formula, in NumPy."""
+    if run.earlier["real-loss"].found(REFERENCE_IS_POLICY):
+        raise Skip("the reference is the policy")
     if is_a(run.trainer, "trl", "DPOTrainer"):
         return dpo_objective(run)
     model, rows = head_model(run.model), run.ragged(2)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import Tensor, nn
 
 from headcheck.auditing.check import Fault, Finding, Inapplicable, ModelError, Outcome, Skip, check, once
-from headcheck.auditing.checks.basics import NO_PAD_ID
+from headcheck.auditing.checks.basics import MASK_INVERTED, NO_PAD_ID
 from headcheck.auditing.comparison import HALF, Comparison, gap
 from headcheck.auditing.standalone.calling import Batch, alone, outputs
 from headcheck.auditing.standalone.measurements import together_and_alone, two_batches
@@ -19,6 +19,7 @@ from headcheck.auditing.subjects.meter import Measured
 from headcheck.auditing.subjects.model import Model, OtherOutput, in_float32
 from headcheck.auditing.subjects.vocabulary import Row, setting
 from headcheck.properties.strategies import TokenBatch, seeds, token_batches
+from headcheck.support.names import listed
 
 MASKED_MEAN = (
     "torch.where(mask[..., None].bool(), h, 0).sum(1, dtype=torch.float32) / mask.sum(1, keepdim=True)"
@@ -79,8 +80,8 @@ MASK_IGNORED = Fault(
 )
 BACKBONE_LEAK = Fault(
     "backbone-leak",
-    "The backbone gets a mask, yet padding changes the hidden states of real tokens: the mask is inverted "
-    "or too weak, or a convolution, a pooling or a normalisation runs over positions without it.",
+    "The backbone gets a mask, yet padding changes the hidden states of real tokens: the mask is too "
+    "weak, or a convolution, a pooling or a normalisation runs over positions without it.",
     "Mask every step that mixes positions. In a stock architecture, batch rows of equal length.",
 )
 POSITION_SHIFT = Fault(
@@ -129,7 +130,7 @@ HEAD_FAULTS = (
     *(ASSUMES_RIGHT_PADDING, READS_PAST_END, HEAD_READS_PADDING, NAN_FROM_PADDING, PADDING_RAISES),
 )
 LEAKS = (*HEAD_FAULTS, MASK_IGNORED, BACKBONE_LEAK, POSITION_SHIFT, RNN_READS_PADDING, PADDING_CHANGES_OUTPUT)
-PADDING_FAULTS = (*LEAKS, PADDING_IN_HALF, PROMPT_IN_POOLING, PAD_ID_MISMATCH)
+PADDING_FAULTS = (*LEAKS, MASK_INVERTED, PADDING_IN_HALF, PROMPT_IN_POOLING, PAD_ID_MISMATCH)
 COMPANY_FAULTS = (ROWS_INTERACT, PADDING_RAISES, NAN_FROM_PADDING, RNN_READS_PADDING, PADDING_CHANGES_OUTPUT)
 
 # Kernels, windows and blocks make some widths special. Each pair is the real tokens, if many, and the width.
@@ -252,6 +253,8 @@ def unpacked_rnns(model: nn.Module, run: Callable[[], object]) -> list[str]:
 def _diagnose(s: Model, found: Comparison, side: str) -> Fault:
     if found.raised:
         return PADDING_RAISES
+    if s.mask_is_inverted() or (s.anatomy.site and s.mask_is_inverted(site=True)):
+        return MASK_INVERTED
     if not found.got.isfinite().all():
         return NAN_FROM_PADDING
     if found.dtype != s.meter.dtype:
@@ -279,6 +282,8 @@ def need_padding(s: Model) -> None:
     """Skip a check unless the model can be given one row with padding."""
     if s.takes_texts:
         raise Inapplicable("it takes texts and pads them itself; batch-company covers that")
+    if s.unpadded:
+        raise Inapplicable("no batch of the run is padded")
     if s.only_tight:
         raise Inapplicable("it takes no batch that is wider than its longest row; batch-company covers that")
     if s.earlier["pad-id"].findings:
@@ -348,6 +353,10 @@ def padding_other_side(s: Model) -> Outcome:
     return _one_side(s, s.other_side)
 
 
+def _uses_batch_statistics(layer: Any) -> bool:
+    return "BatchNorm" in type(layer).__name__ and (layer.training or layer.running_mean is None)
+
+
 @check("batch-company", on=(Model, OtherOutput), needs=["pad-id", "padding"], faults=COMPANY_FAULTS)
 @in_float32
 def batch_company(s: Model) -> Outcome:
@@ -378,6 +387,8 @@ def batch_company(s: Model) -> Outcome:
                 RNN_READS_PADDING if unpacked_rnns(s.model, lambda: s.runs(batch)) else PADDING_CHANGES_OUTPUT
             )
     message = "A row's output in a batch is not its output alone."
+    if norms := [name for name, layer in s.model.named_modules() if _uses_batch_statistics(layer)]:
+        message += f" BatchNorm uses the batch's statistics in eval mode too: {listed(norms)}."
     if found.raised:
         message = "The model raises on a batch of rows that run alone."
     return Finding(fault, message, found, {"texts": batch["texts"]} if s.takes_texts else {})

@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import random
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from headcheck.auditing.check import UPGRADE, Fault, Finding, Inapplicable, Outcome, Skip, check
+from headcheck.auditing.checks.updates import finding
 from headcheck.auditing.comparison import SMALLEST_SHARE, Comparison, relative_gap
 from headcheck.auditing.standalone.containing import seed_generators
 from headcheck.auditing.standalone.copying import move_weights, trainable_weights
@@ -28,6 +30,8 @@ from headcheck.auditing.standalone.stepping import (
     training_a_copy,
 )
 from headcheck.auditing.subjects.run import Run
+from headcheck.auditing.subjects.scripts import Script, trace_of_run, watch_again
+from headcheck.support.names import listed
 
 _RESUME = f"Resume from a checkpoint at the end of an epoch, if those agree. {UPGRADE}"
 RESUME_WEIGHTS = Fault(
@@ -81,6 +85,11 @@ SAME_ORDER_EACH_EPOCH = Fault(
     "same-order-each-epoch",
     "The sampler is seeded anew in each epoch, and is not told which.",
     f"Call set_epoch on the sampler, or keep one generator for the run. {UPGRADE}",
+)
+BATCHES_REPEATED = Fault(
+    "batches-repeated",
+    "Every worker of the loader reads the whole stream, or draws from a generator with the same seed.",
+    "Give each worker its share, by torch.utils.data.get_worker_info().",
 )
 RESUME_FAULTS = {
     RESUME_WEIGHTS: "loses what {lost} of its {all} trainable tensors had learned",
@@ -188,6 +197,16 @@ def resume(run: Run) -> Iterator[Finding | str]:
     yield f"from each of {len(checkpoints)} checkpoints"
 
 
+@check("resume", on=Script)
+def resume_of_a_script(run: Script) -> Outcome:
+    """Never made: a resume of the script's own is listed as not checked."""
+    if re.search(
+        r"resume|ckpt_path|load_state\(|(optim|sched)\w*\.load_state_dict", run.watched.source, re.I
+    ):
+        raise Skip("the script has a resume of its own, which the audit cannot try")
+    raise Inapplicable("the script does not resume")
+
+
 def start_of_run(
     run: Run, ambient: int, at_constructor: int | None = None
 ) -> tuple[dict[str, Tensor], Tensor]:
@@ -220,6 +239,49 @@ def seed(run: Run) -> Outcome:
     message = f"Two runs with the same settings {what}, and their first gradients are {error:.1%} apart."
     found = Comparison(error).allow(noise, share=SMALLEST_SHARE)
     return Finding(fault, message, found, {"seed": run.setting("seed", "none"), "weights": drawn[:8]})
+
+
+@check("seed", on=Script, faults=[SETUP_NOT_SEEDED])
+def seed_of_a_script(run: Script) -> Outcome:
+    """A script that sets a seed starts from the same weights, whatever the generators held before."""
+
+    def start(seed: int) -> dict[str, int]:
+        trace = (
+            watch_again(run, seed, enough=lambda trace: bool(trace.backwards)) if seed else trace_of_run(run)
+        )
+        return {name: trace.checksums[key][0] for key, name in trace.names().items() if key in trace.weights}
+
+    if not trace_of_run(run).seeded:
+        raise Inapplicable("the script sets no seed")
+    first, second = start(0), start(1)
+    if not (drawn := [name for name in second if first.get(name, second[name]) != second[name]]):
+        return "two set-ups from different states of the generators"
+    if start(1) != second:
+        raise Skip("two set-ups from the same state of the generators differ too")
+    message = f"Two runs with the same seed start from other values of {listed(drawn)}."
+    return finding(SETUP_NOT_SEEDED, message, weights=drawn[:8])
+
+
+@check("shuffling", on=Script, faults=[SAME_ORDER_EACH_EPOCH, BATCHES_REPEATED])
+def shuffling_of_a_script(run: Script) -> Outcome:
+    """A loader that shuffles gives each epoch another order, and its workers do not repeat each other."""
+    if not (epochs := [sweep for sweep in trace_of_run(run).sweeps if sweep.trains]):
+        raise Inapplicable("the batches come from no DataLoader")
+    first, loader = epochs[0].batches, epochs[0].loader
+    if loader.num_workers > 1 and len(first) > 3 and len(set(first)) <= (len(first) + 1) // 2:
+        return finding(
+            BATCHES_REPEATED, f"Of an epoch's first {len(first)} batches, only {len(set(first))} differ."
+        )
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if not getattr(sampler, "shuffle", "Random" in type(sampler).__name__):
+        raise Inapplicable("the rows are not shuffled")
+    if len(epochs) < 2 or len(set(first)) < 4 or len(epochs[1].batches) < len(first):
+        raise Skip("two epochs of at least four batches were not seen")
+    if all(epoch.batches == first[: len(epoch.batches)] for epoch in epochs):
+        return finding(
+            SAME_ORDER_EACH_EPOCH, f"All {len(epochs)} epochs shuffle the rows into the same order."
+        )
+    return "by epoch"
 
 
 @check("shuffling", on=Run, faults=[SEED_IGNORED, SAME_ORDER_EACH_EPOCH])

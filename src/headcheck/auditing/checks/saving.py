@@ -2,23 +2,47 @@
 
 import copy
 import re
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from headcheck.auditing.check import UPGRADE, Fault, Finding, LoadCall, ModelError, Outcome, Skip, check
-from headcheck.auditing.checks.adapters import adapter_probe, changes_its_base
-from headcheck.auditing.comparison import SMALLEST_SHARE, Comparison, magnitude, relative_gap, shown_input
-from headcheck.auditing.standalone.calling import Batch, Call, Pair, all_outputs, cast, is_a
+from headcheck.auditing.checks.adapters import adapter_probe, changes_its_base, tokens_for
+from headcheck.auditing.checks.updates import finding
+from headcheck.auditing.comparison import (
+    SMALLEST_SHARE,
+    Comparison,
+    gap,
+    magnitude,
+    relative_gap,
+    shown_input,
+)
+from headcheck.auditing.standalone.calling import (
+    Batch,
+    Call,
+    Pair,
+    all_outputs,
+    cast,
+    head_model,
+    is_a,
+    part_of,
+)
 from headcheck.auditing.standalone.containing import intercepting
-from headcheck.auditing.standalone.copying import copy_module, move_weights
+from headcheck.auditing.standalone.copying import adapter_names, copy_module, move_weights
 from headcheck.auditing.standalone.loading import dtype_keyword, load_transformer
+from headcheck.auditing.standalone.preserving import checksum
+from headcheck.auditing.standalone.stepping import copy_of_run
+from headcheck.auditing.standalone.trace import Trace
+from headcheck.auditing.standalone.watching import Plan, Watcher
 from headcheck.auditing.subjects.checkpoints import Origin
 from headcheck.auditing.subjects.model import Model
 from headcheck.auditing.subjects.run import Run
+from headcheck.auditing.subjects.scripts import Script, trace_of_run
 from headcheck.support.errors import one_line
 from headcheck.support.names import listed
 
@@ -49,7 +73,16 @@ ADAPTER_CHANGED_BY_SAVING = Fault(
     "A weight that trains is not saved, or is saved under a name or with settings that loading misreads.",
     f"Name the head in modules_to_save and not in target_modules, or save the merged model. {UPGRADE}",
 )
-SAVING_FAULTS = (CHANGED_BY_SAVING, ADAPTER_WITHOUT_HEAD, ADAPTER_CHANGED_BY_SAVING)
+SAVED_UNDER_WRAPPER = Fault(
+    "saved-under-wrapper",
+    "The state_dict is that of torch.compile's or DataParallel's wrapper, so the plain model cannot load it.",
+    "Save the inner model's: model._orig_mod.state_dict(), or model.module.state_dict().",
+)
+SNAPSHOT_MOVES = Fault(
+    "snapshot-moves",
+    "state_dict() gives the weights themselves and no copy, so the best model is always the last.",
+    "Keep copy.deepcopy(model.state_dict()).",
+)
 Load = Callable[[int], Any]  # gives the model again, under a seed
 
 
@@ -191,8 +224,8 @@ def saved_and_loaded(model: Any, call: Call, batch: Batch, how: str, load: Load 
         return outputs_of_both(new, model, call, batch)
 
 
-def adapter_saved_and_loaded(model: Any, call: Call, batch: Batch, load: Load | None = None) -> Pair:
-    """The same for an adapter, moved as in training and loaded onto the base that it was made on."""
+def with_base(model: Any, call: Call, load: Load | None) -> tuple[Any, Any]:
+    """The PeftModel in a model, and the base that it was made on. With `load`, both are built again."""
     import peft
 
     bases: list[Any] = []
@@ -203,51 +236,173 @@ def adapter_saved_and_loaded(model: Any, call: Call, batch: Batch, load: Load | 
     model = model.get_submodule(call.get("part", ""))
     old = model.get_base_model()
     if bases:
-        base = bases[0]
-    elif getattr(old, "name_or_path", "") and "part" not in call:
+        return model, bases[0]
+    if getattr(old, "name_or_path", "") and "part" not in call:
         options = {"config": copy.deepcopy(old.config), dtype_keyword(): old.dtype}
-        base = type(old).from_pretrained(old.name_or_path, ignore_mismatched_sizes=True, **options)
-    elif changes_its_base(model):
+        return model, type(old).from_pretrained(old.name_or_path, ignore_mismatched_sizes=True, **options)
+    if changes_its_base(model):
         raise Skip("the adapter changed its base model when it was made: audit the function that builds it")
-    else:
-        base = copy_module(model, shrink=call.get("shrink", False))
-        base = base.unload() if hasattr(base, "unload") else base.get_base_model()
-    if "part" in call:
-        model = copy_module(model, shrink=call["shrink"]).eval()
-        base = copy_module(base, shrink=call["shrink"]) if bases else base
+    base = copy_module(model)
+    return model, base.unload() if hasattr(base, "unload") else base.get_base_model()
+
+
+def loaded_from(folder: str | Path, model: Any, base: Any = None) -> Any:
+    """What a folder holds, as a model of this one's class, or as its adapter on a base."""
+    torch.manual_seed(2)
+    if base is None:
+        return type(model).from_pretrained(folder, attn_implementation=model.config._attn_implementation)
+    name = model.active_adapter
+    return sys.modules["peft"].PeftModel.from_pretrained(
+        base, Path(folder, "" if name == "default" else name), name
+    )
+
+
+def adapter_saved_and_loaded(model: Any, call: Call, batch: Batch, load: Load | None = None) -> Pair:
+    """The same for an adapter, moved as in training and loaded onto the base that it was made on."""
+    model, base = with_base(model, call, load)
     with cast(model, None), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         move_weights(model, 0.25)
         model.save_pretrained(folder)
-        torch.manual_seed(2)
-        name = model.active_adapter
-        new = peft.PeftModel.from_pretrained(base, Path(folder, "" if name == "default" else name), name)
-        return outputs_of_both(new, model.eval(), call, batch)
+        return outputs_of_both(loaded_from(folder, model, base), model.eval(), call, batch)
 
 
-def _adapter_round_trip(s: Model | Run) -> Outcome:
+def changed_outputs(got: Tensor, expected: Tensor, how: str, is_adapter: bool) -> Finding | str:
+    """What a run's save comes to, from the outputs after loading it and before."""
+    found = Comparison(gap(got, expected), got=got, expected=expected)
+    if not found.allow(0.0, magnitude(expected), SMALLEST_SHARE).wrong:
+        return how
+    message = f"Trained, saved {how} and loaded, the outputs are {relative_gap(got, expected):.2%} off."
+    return Finding(
+        ADAPTER_CHANGED_BY_SAVING if is_adapter else CHANGED_BY_SAVING, message, found, {"saved": how}
+    )
+
+
+def unsaved(model: Any, trace: Trace) -> Finding | str | None:
+    """Look in all that was saved for each weight that training changed: by its values, or else its name."""
+    saves = [
+        s for s in trace.saves if any(s.weights.get(k, v[0]) != v[0] for k, v in trace.checksums.items())
+    ]
+    keys = {re.sub(r"\.(default|modules_to_save)", "", key) for save in saves for key in save.tensors}
+    values = {value for save in saves for value in save.tensors.values()}
+    kept, stale, missing = list[str](), list[str](), list[str]()
+    for name, p in model.named_parameters():
+        first, *later = trace.checksums.get(id(p), [0])
+        if not saves or saves[-1].weights.get(id(p), first) == first:
+            continue
+        plain = re.sub(r"\.(default|modules_to_save|base_layer)", "", name)
+        is_named = any(
+            f".{key}".endswith(f".{plain}") or (plain.endswith(f".{key}") and "." in key) for key in keys
+        )
+        if values & ({*later, *(save.weights.get(id(p)) for save in saves)} - {first}):
+            kept.append(name)
+        elif is_named:
+            (stale if first in values else kept).append(name)
+        else:
+            missing.append(name)
+    if stale:
+        return finding(
+            CHANGED_BY_SAVING,
+            f"What is saved has these weights as they were before training: {listed(stale)}.",
+        )
+    frozen = {checksum(p): name for name, p in model.named_parameters() if not p.requires_grad}
+    whole_base = bool(frozen) and values >= frozen.keys()  # or else the adapters may have been merged into it
+    missing = [name for name in missing if kept or whole_base or name not in adapter_names(model)]
+    if missing and (kept or whole_base):
+        return finding(
+            CHANGED_BY_SAVING, f"These weights train, and are in nothing that is saved: {listed(missing)}."
+        )
+    return "every weight that trains is saved" if kept else None
+
+
+def saved_by_trainer(run: Run) -> Finding | str | None:
+    """A copy's weights are moved as by training, and saved by the trainer's own `save_model`."""
+    adapted = part_of(run.model, "peft", "PeftModel")
+    with copy_of_run(run, run.ragged(2), 2) as (parts, _), tempfile.TemporaryDirectory() as folder:
+        model, base = parts["model"], None
+        if adapted is run.model:
+            model, base = with_base(run.model, {"part": ""}, run.make and run.load)
+            model, base = (copy_module(one, shrink=run.shrink) for one in (model, base))
+            parts.update(model=model, model_wrapped=model)
+        with Watcher(Plan()) as watcher:
+            watcher.follow(model.parameters())
+            move_weights(model, 0.25)
+            parts["itself"].save_model(folder)
+        if base is None and model is not head_model(model):
+            return unsaved(model, watcher.trace)
+        outputs = outputs_of_both(loaded_from(folder, model, base), model.eval(), *tokens_for(model))
+    return changed_outputs(*outputs, "by save_model", base is not None)
+
+
+def saved_by_script(folder: Path, model: Any) -> Finding | str | None:
+    """The folder that a script's `save_pretrained` wrote, if it holds the whole of this model."""
+    is_adapter, inner = (folder / "adapter_config.json").exists(), head_model(model)
+    if is_adapter and is_a(model, "peft", "PeftModel"):
+        new = loaded_from(folder, model, with_base(model, {}, None)[1])
+    elif not is_adapter and inner in (model, getattr(model, "get_base_model", bool)()):
+        new = loaded_from(folder, inner)
+    else:
+        return None
+    outputs = outputs_of_both(new, model.eval(), *tokens_for(model))
+    return changed_outputs(*outputs, "by the script", is_adapter)
+
+
+@check(
+    "round-trip",
+    on=(Run, Script),
+    faults=[
+        CHANGED_BY_SAVING,
+        ADAPTER_CHANGED_BY_SAVING,
+        SAVED_UNDER_WRAPPER,
+        SNAPSHOT_MOVES,
+        MISSING_WEIGHTS,
+    ],
+)
+def own_save(run: Run) -> Iterator[Finding | str]:
+    """What the run's own save writes loads to the same outputs, and what it loads arrives."""
+    outcomes = [saved_by_trainer(run)] if run.trainer is not None else []
+    if run.watched or run.trainer is None:
+        trace = trace_of_run(run)
+        model, folder = trace.modules[0], run.watched and run.watched.folder
+        converts = model is head_model(model) and any(s.folder for s in trace.saves)
+        outcomes.append(
+            (folder and saved_by_script(folder, model)) or (None if converts else unsaved(model, trace))
+        )
+        for use in trace.moved_snapshots[:1]:
+            outcomes.append(
+                finding(SNAPSHOT_MOVES, f"A state_dict that was {use}, and has changed with the model.")
+            )
+        for name, key in trace.misnamed[:1]:
+            message = f"load_state_dict leaves {name} as it was, since the checkpoint calls it {key}."
+            outcomes.append(finding(MISSING_WEIGHTS, message))
+        source = run.watched.source if run.watched else ""
+        keys = {key for save in trace.saves for key in save.tensors}
+        for prefix in ("_orig_mod.", "module."):
+            if any(prefix + name in keys for name, _ in model.named_parameters()) and not re.search(
+                f"[\"']{prefix[:-1]}", source
+            ):
+                message = f"The saved keys begin with {prefix!r}, which the model's own do not."
+                outcomes.append(finding(SAVED_UNDER_WRAPPER, message, "load_state_dict" not in source))
+    if not any(outcomes):
+        raise Skip("the run was not seen to save its trained weights")
+    yield from filter(None, outcomes)
+
+
+def _adapter_round_trip(s: Model) -> Outcome:
     meter, batch = adapter_probe(s)
-    load: Load | None = None
-    if isinstance(s, Run) and s.make:
-        load = s.load
-    elif isinstance(s, Model) and changes_its_base(s.model):
-        load = s.loaded.load or s.loaded.build
+    load = (s.loaded.load or s.loaded.build) if changes_its_base(s.model) else None
     found = meter.exact(adapter_saved_and_loaded, batch=batch, load=load)
     if not found.allow(0.0, magnitude(found.expected), SMALLEST_SHARE).wrong:
         return "as an adapter"
     off = f"{relative_gap(found.got, found.expected):.2%} off"
     message = f"Trained, saved and loaded onto its base, the adapter's outputs are {off}."
-    if isinstance(s, Run):
-        return Finding(ADAPTER_CHANGED_BY_SAVING, message, found)
     if loose := [name for name in s.anatomy.head if not re.search("modules_to_save|lora|pooler", name)]:
         return Finding(ADAPTER_WITHOUT_HEAD, f"{message} It does not save {listed(loose)}.", found)
     return Finding(CHANGED_BY_SAVING, message, found)
 
 
-@check("round-trip", on=(Model, Run), needs=["checkpoint"], faults=SAVING_FAULTS)
-def round_trip(s: Model | Run) -> Outcome:
+@check("round-trip", on=Model, needs=["checkpoint"], faults=[CHANGED_BY_SAVING, ADAPTER_WITHOUT_HEAD])
+def round_trip(s: Model) -> Outcome:
     """Saving and loading changes no output. An adapter's weights are first moved, as by training."""
-    if isinstance(s, Run):
-        return _adapter_round_trip(s)
     if s.is_function:
         raise Skip("a function is not saved: audit its module")
     if s.loaded.origin is Origin.ADAPTER and s.earlier["checkpoint"].found(ADAPTER_WITHOUT_HEAD):

@@ -1,5 +1,8 @@
 """Splitting a step, over batches or over recomputed layers, leaves its gradient as it is."""
 
+import itertools
+import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,10 +11,22 @@ import torch
 from torch import Tensor
 
 from headcheck.auditing.check import UPGRADE, Fault, Finding, Inapplicable, Outcome, Skip, check
+from headcheck.auditing.checks.gradients import GRADIENT_NOT_CLEARED
+from headcheck.auditing.checks.updates import (
+    BATCHES_LOST,
+    CLIPPED_WHILE_SCALED,
+    STEPPED_WHILE_SCALED,
+    WINDOWS_UNEVEN,
+    finding,
+    updating,
+)
 from headcheck.auditing.comparison import gap_from_span, relative_gap
 from headcheck.auditing.standalone.calling import Pair, head_model
+from headcheck.auditing.standalone.copying import batch_norms
 from headcheck.auditing.standalone.stepping import Steps, judged, steps
+from headcheck.auditing.standalone.trace import Backward
 from headcheck.auditing.subjects.run import Run
+from headcheck.auditing.subjects.scripts import Script, trace_of_run
 
 ONE_DENOMINATOR = (
     "Sum the loss over the items of each batch and divide by the items of the whole step: give Trainer a "
@@ -48,9 +63,14 @@ ACCUMULATION_WEIGHTING = Fault(
 )
 ACCUMULATION_COUPLED_LOSS = Fault(
     "accumulation-coupled-loss",
-    "The loss is not a mean over rows or tokens: it has in-batch negatives, batch statistics, or terms with "
-    "different denominators. Or padding changes a row, which the company check shows.",
+    "The loss is not a mean over rows or tokens: it has in-batch negatives, groups that mix rows, or terms "
+    "with different denominators. Or padding changes a row, which the company check shows.",
     "Treat the batch size as part of the objective. For in-batch negatives, use a cached loss.",
+)
+BATCH_NORM = Fault(
+    "batch-norm",
+    "BatchNorm normalises each batch by its own statistics, so a window is not one large batch.",
+    "Use LayerNorm or GroupNorm, or treat the batch size as part of the model.",
 )
 LAST_WINDOW_SCALE = Fault(
     "last-window-scale",
@@ -89,7 +109,7 @@ def compare_split(
     """
     tolerance, example = judged(run).tolerance, {"rows": rows, "rows per batch": batch}
 
-    def finding(fault: Fault, error: float, message: str) -> Finding:
+    def differs(fault: Fault, error: float, message: str) -> Finding:
         fails = fault is not ACCUMULATION_COUPLED_LOSS
         return Finding(fault, f"{how}, {message}", judged(run, error), example, fails)
 
@@ -97,7 +117,7 @@ def compare_split(
         message = (
             f"these rows make {count} optimizer steps, where the whole batch makes {len(whole.gradients)}."
         )
-        yield finding(ACCUMULATION_STEPS, 1.0, message)
+        yield differs(ACCUMULATION_STEPS, 1.0, message)
         return
     losses, logged = "", 0.0
     if split.loss and whole.loss:
@@ -107,7 +127,7 @@ def compare_split(
     got, expected = split.mean, whole.mean
     if relative_gap(got, expected) <= tolerance:
         if logged > 100 * tolerance:
-            yield finding(ACCUMULATION_LOGGED_LOSS, logged, f"the gradient is right.{losses}")
+            yield differs(ACCUMULATION_LOGGED_LOSS, logged, f"the gradient is right.{losses}")
         return
     scale = multiple_of(got, expected)
     if relative_gap(got, scale * expected) > tolerance:
@@ -118,26 +138,36 @@ def compare_split(
         if turned > tolerance and abs(scale - 1) < 0.1 and not run.generates:
             error = relative_gap(copied, unit)
             message = f"copies of one batch give a gradient that is {error:.2%} off that batch's own."
-            yield finding(ACCUMULATION_TERM_SCALE, error, message)
+            yield differs(ACCUMULATION_TERM_SCALE, error, message)
             return
         scale = scale if abs(scale - 1) > max(100 * tolerance, 4 * turned) else 1.0
     if scale != 1:
         message = f"the gradient is {scale:.3g} times the whole batch's.{losses}"
-        yield finding(ACCUMULATION_SCALE, abs(scale - 1), message)
+        yield differs(ACCUMULATION_SCALE, abs(scale - 1), message)
     if scale and (rest := relative_gap(got, scale * expected)) > tolerance:
         if gap_from_span(expected, steps(run, rows, batch).gradients) <= rest / 20:
             message = f"the rows weigh otherwise than in one batch: the gradient is {rest:.1%} off."
-            yield finding(ACCUMULATION_WEIGHTING, rest, message)
+            yield differs(ACCUMULATION_WEIGHTING, rest, message)
         else:
             message = (
                 f"the gradient is {rest:.1%} off the whole batch's, which is no weighted sum of its parts."
             )
-            yield finding(ACCUMULATION_COUPLED_LOSS, rest, message)
+            yield differs(ACCUMULATION_COUPLED_LOSS, rest, message)
 
 
-@check("accumulation", on=Run, faults=ACCUMULATION_FAULTS)
+def need_whole_windows(run: Run) -> None:
+    """Skip a check whose measurement an earlier fault would only misname. It must need these two."""
+    named = [one.fault for name in ("windows", "optimizer") for one in run.earlier[name].findings]
+    if faults := [
+        fault.name for fault in named if fault in (BATCHES_LOST, WINDOWS_UNEVEN, GRADIENT_NOT_CLEARED)
+    ]:
+        raise Skip(f"the windows are at fault ({faults[0]})")
+
+
+@check("accumulation", on=Run, needs=["windows", "optimizer"], faults=[*ACCUMULATION_FAULTS, BATCH_NORM])
 def accumulation(run: Run) -> Iterator[Finding | str]:
-    """An accumulated step equals the big batch's. It only warns if the run does not accumulate."""
+    """An accumulated step equals the big batch's. It only remarks if the run does not accumulate."""
+    need_whole_windows(run)
     batch, window, _ = run.shape()
     used, window = window > 1, max(window, 2)
     count = max(window, (run.setting("steps_per_generation") or 1) * window // run.accumulation)
@@ -147,18 +177,126 @@ def accumulation(run: Run) -> Iterator[Finding | str]:
         return steps(run, rows[-batch:] * count, batch, window).mean, steps(run, rows[-batch:], batch).mean
 
     split, whole = steps(run, rows, batch, window), steps(run, rows, batch * window)
+    if not used and len(split.gradients) == window * len(whole.gradients):
+        raise Inapplicable("the loop does not accumulate")
     how = f"With {window} accumulation steps" + ("" if used else ", which this run does not use")
-    for finding in compare_split(run, how, rows, batch, split, whole, copies):
-        if used:
-            yield finding
-        elif finding.fails:
-            yield replace(finding, fails=False)
+    is_own = not type(run.trainer).__module__.startswith(("transformers.", "trl.", "sentence_transformers."))
+    for found in compare_split(run, how, rows, batch, split, whole, copies):
+        yield found if used else replace(found, fails=False, usual=found.fails or not is_own)
+    if used and batch > 1 and (norms := batch_norms(run.model)):
+        got, expected = (
+            steps(run, rows, a, b, batch_norm=True).mean for a, b in ((batch, window), (batch * window, 1))
+        )
+        if (apart := judged(run, relative_gap(got, expected))).wrong:
+            message = f"{how}, BatchNorm puts the gradient {apart.error:.1%} off the whole batch's."
+            yield Finding(BATCH_NORM, message, apart, {"layers": list(norms)}, fails=False)
     yield f"{window} batches of {batch} against one of {batch * window}"
 
 
-@check("last-window", on=Run, faults=[LAST_WINDOW_SCALE, LAST_WINDOW_DROPPED])
+def shares_of(window: list[Backward]) -> list[float]:
+    """What the mean loss of each batch is multiplied by, on its way to the step."""
+    if not all(one.terms for one in window) or window[-1].factor is None:
+        raise Skip("the loss is not made of torch's loss functions, so its scale cannot be read")
+    return [one.terms[0].share * window[-1].factor for one in window]
+
+
+def windows_of_a_script(run: Run) -> tuple[int, list[list[Backward]]]:
+    """The size of a whole window, and the windows, each with one backward pass for each batch."""
+    need_whole_windows(run)
+    trace = updating(run)
+    if run.earlier["clipping"].found(CLIPPED_WHILE_SCALED, STEPPED_WHILE_SCALED):
+        raise Skip("the gradient is not unscaled")
+    if len({one.optimizer for one in trace.updates[:2]}) > 1 or any(
+        not any(f.opens_batch for f in one.forwards) and one.inputs & before.inputs
+        for before, one in itertools.pairwise(trace.windows[0])
+    ):
+        raise Skip("a batch has several backward passes")
+    return trace.window, trace.windows
+
+
+@check(
+    "accumulation",
+    on=Script,
+    needs=["windows", "optimizer", "clipping"],
+    faults=[ACCUMULATION_STEPS, ACCUMULATION_SCALE, ACCUMULATION_WEIGHTING],
+)
+def shares_of_a_window(run: Script) -> Iterator[Finding | str]:
+    """The batches of a window share one mean, over all of their rows or tokens."""
+    size, windows = windows_of_a_script(run)
+    variables = trace_of_run(run).variables.items()
+    asked = {
+        value for name, value in variables if re.search("accum|grad_acc", name, re.I) and type(value) is int
+    }
+    if size == 1 and max(asked, default=1) <= 1:
+        raise Inapplicable("the loop does not accumulate")
+    whole = [window for window in windows if len(window) == size]
+    shares = shares_of(whole[0])
+    total, shown = sum(shares), [float(f"{share:.4g}") for share in shares[:8]]
+    if size == 1 and any(math.isclose(total * count, 1, rel_tol=1e-3) for count in asked - {1}):
+        message = f"The loss is divided by {1 / total:.3g}, and the optimizer steps after every batch."
+        yield finding(ACCUMULATION_STEPS, message, shares=shown)
+    elif size > 1 and any(math.isclose(total, wrong, rel_tol=1e-3) for wrong in (size, 1 / size)):
+        message = f"With {size} accumulation steps, the gradient is {total:.3g} times the whole batch's."
+        yield finding(ACCUMULATION_SCALE, message, shares=shown)
+    elif not math.isclose(total, 1, rel_tol=1e-2):
+        run.result.unchecked.append(
+            f"The scale of the loss, which is {total:.3g} times a mean over its window."
+        )
+    for window in whole:
+        terms = [one.terms[0] for one in window if one.terms and one.terms[0].items]
+        weights = [term.share / term.items for term in terms]
+        if (
+            any(term.ignored for term in terms)
+            and max(weights, default=0) > 1.01 * min(weights, default=0) > 0
+        ):
+            message = f"In one window, a token weighs {max(weights) / min(weights):.3g} times another."
+            yield finding(ACCUMULATION_WEIGHTING, message, tokens_in_each_batch=[t.items for t in terms[:8]])
+            break
+    yield f"the shares of {size} batches add up to {total:.3g}"
+
+
+@check(
+    "last-window",
+    on=Script,
+    needs=["windows", "optimizer", "clipping"],
+    faults=[LAST_WINDOW_SCALE, LAST_WINDOW_DROPPED],
+)
+def last_window_of_a_script(run: Script) -> Outcome:
+    """An epoch's short last window makes a step. One that is divided by the full number only warns."""
+    size, windows = windows_of_a_script(run)
+    if size == 1:
+        raise Inapplicable("the loop does not accumulate")
+    trace = trace_of_run(run)
+    used = {one for update in trace.updates for one in update.window}
+    lost = [
+        one for one in trace.backwards if one not in used and one.telling and one.sweep and one.sweep.ended
+    ]
+    # A loop may count its batches across epochs. Its windows are then even, and only the run's last is short.
+    dropped = [one for one in lost if not set(trace.backwards[trace.backwards.index(one) :]).isdisjoint(used)]
+    if len({one.sweep for one in trace.backwards}) == 1 and not trace.stopped:
+        dropped = lost
+    if dropped or max(map(len, windows)) > size:
+        what = "make no step" if dropped else "join the next epoch's first window"
+        sizes = [len(window) for window in windows[:12]]
+        message = f"The batches after an epoch's last whole window {what}."
+        return finding(
+            LAST_WINDOW_DROPPED, message, not run.watched.plan.epochs, batches_in_each_update=sizes
+        )
+    if not (short := next((window for window in windows if len(window) < size), None)):
+        raise Inapplicable("no epoch was seen to have a short last window")
+    ratio = sum(shares_of(short)) / sum(shares_of(windows[0]))
+    if math.isclose(ratio, len(short) / size, rel_tol=1e-3) and not math.isclose(shares_of(short)[0], 1):
+        message = (
+            f"An epoch's last window holds {len(short)} of {size} batches, and counts {ratio:.3g} times."
+        )
+        return finding(LAST_WINDOW_SCALE, message, fails=False)
+    return f"{len(short)} of {size} batches"
+
+
+@check("last-window", on=Run, needs=["windows", "optimizer"], faults=[LAST_WINDOW_SCALE, LAST_WINDOW_DROPPED])
 def last_window(run: Run) -> Outcome:
     """So does an epoch's short last window, if the run has one."""
+    need_whole_windows(run)
     batch, window, tail = run.shape()
     if not tail or run.setting("steps_per_generation"):
         raise Inapplicable("the run's epochs have no short last window")

@@ -8,6 +8,7 @@ import inspect
 import io
 import os
 import random
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -16,8 +17,9 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from headcheck.auditing.standalone.preserving import preserved
+from headcheck.auditing.standalone.preserving import TRACKER_PACKAGES, preserved
 from headcheck.support.imports import after_import
 
 NO_TRACKERS = {
@@ -27,7 +29,21 @@ NO_TRACKERS = {
     "SWANLAB_MODE": "disabled",
     "TOKENIZERS_PARALLELISM": "false",
 }
-TRAINS = "it calls train(): put that call under `if __name__ == '__main__':`"
+DISABLED = {"mode": "disabled"}
+UPLOADS = r"(create|upload|preupload|delete|update|move|merge|duplicate|super_squash|permanently)_\w+"
+TRACKING = r"(log|init|set|start|end|finish|track|save)(_\w+)?|login|watch|autolog|Experiment|Run|Task|Live"
+
+
+class Stop(BaseException):
+    """Ends the user's code, past any `except Exception`."""
+
+
+class Trains(RuntimeError):
+    """A Trainer was to train, where it is only to be built."""
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__("it calls train(): return the trainer, or audit the whole script")
+        self.trainer = trainer
 
 
 def seed_generators(seed: int) -> None:
@@ -107,13 +123,72 @@ def quiet_trainers() -> Iterator[None]:
         arguments.update(args=copy.copy(settings), callbacks=None)
         vars(arguments["args"]).update(output_dir=folder, report_to=[], push_to_hub=False)
 
+    def refuse(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        raise Trains(trainer)
+
     def patch(module: Any) -> None:
         stack.enter_context(intercepting(module.Trainer, quieten))
-        stack.enter_context(mock.patch.object(module.Trainer, "train", side_effect=RuntimeError(TRAINS)))
+        stack.enter_context(mock.patch.object(module.Trainer, "train", refuse))
         stack.enter_context(hub_switches(HF_HUB_DISABLE_TELEMETRY=True))
 
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(mock.patch.dict(os.environ, NO_TRACKERS))
         stack.callback(after_import("transformers.trainer", patch))
+        yield
+
+
+@contextlib.contextmanager
+def nothing_sent() -> Iterator[None]:
+    """Trackers hear nothing, and uploads to the hub seem to succeed."""
+
+    def mute(owner: Any, pattern: str) -> None:
+        for name in [
+            name for name, value in vars(owner).items() if re.fullmatch(pattern, name) and callable(value)
+        ]:
+            silent = functools.wraps(vars(owner)[name], updated=())(lambda *a, **k: mock.MagicMock())
+            stack.enter_context(mock.patch.object(owner, name, silent))
+
+    def mute_tracker(module: Any) -> None:
+        if module.__name__ == "wandb" and hasattr(module, "sdk"):  # its own way keeps wandb.config
+            start = module.init
+            stack.enter_context(mock.patch.object(module, "init", lambda *a, **k: start(*a, **k | DISABLED)))
+            mute(module, "login")
+        else:
+            mute(module, TRACKING)
+
+    def mute_hub(module: Any) -> None:
+        mute(module, UPLOADS)
+        mute(module.HfApi, UPLOADS)
+
+    def mute_trainer(module: Any) -> None:
+        def look(arguments: dict[str, Any]) -> None:
+            if settings := arguments.get("args"):
+                settings.report_to, settings.push_to_hub = [], False
+
+        stack.enter_context(intercepting(module.Trainer, look))
+        mute(module.Trainer, "push_to_hub")
+
+    actions: dict[str, Callable[[Any], Any]] = {
+        **dict.fromkeys([name for name in TRACKER_PACKAGES if "tensorboard" not in name], mute_tracker),
+        "huggingface_hub.hf_api": mute_hub,
+        "transformers.utils.hub": lambda module: mute(module.PushToHubMixin, "push_to_hub"),
+        "transformers.trainer": mute_trainer,
+    }
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, NO_TRACKERS))
+        for name, action in actions.items():
+            stack.callback(after_import(name, action))
+        yield
+
+
+@contextlib.contextmanager
+def until_it_trains() -> Iterator[None]:
+    """End a file's top level, with no error, at its first optimizer step or `Trainer.train()`."""
+
+    def stop(optimizer: Any, *rest: Any) -> None:
+        optimizer.zero_grad()
+        raise Stop
+
+    with contextlib.suppress(Stop, Trains), register_optimizer_step_pre_hook(stop):
         yield

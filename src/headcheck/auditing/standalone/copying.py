@@ -68,6 +68,15 @@ def switch_off_dropout(model: nn.Module) -> None:
                     vars(holder)[key] = 0.0
 
 
+def batch_norms(model: nn.Module) -> dict[str, nn.Module]:
+    """The BatchNorm layers, by name."""
+    return {
+        name: part
+        for name, part in model.named_modules()
+        if isinstance(part, nn.modules.batchnorm._BatchNorm)
+    }
+
+
 def move_weights(model: nn.Module, size: float = 0.1) -> None:
     """Move the trainable weights as some training would: new adapters are zero, and DPO starts at ln 2."""
     generator = torch.Generator().manual_seed(1)

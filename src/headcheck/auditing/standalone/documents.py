@@ -13,6 +13,7 @@ from headcheck.auditing.check import Inapplicable, Skip
 from headcheck.auditing.standalone.calling import head_model, is_a
 from headcheck.auditing.standalone.stepping import batches, collates_at_random, steps
 from headcheck.auditing.subjects.run import RAW_ROWS, Run
+from headcheck.auditing.subjects.scripts import trace_of_run
 
 
 class Pass(NamedTuple):
@@ -167,11 +168,47 @@ def epoch_of_steps(run: Run, rows: list[int]) -> Epoch:
     return epoch
 
 
+def pad_among(batches_of_ids: list[Tensor]) -> int | None:
+    """The id that pads these batches on the right: it comes only in runs of several lengths at rows' ends."""
+    rows = [row for ids in batches_of_ids for row in ids.tolist()]
+    for pad in {row[-1] for row in rows if row[-2:-1] == row[-1:]}:
+        ends: list[list[int]] = [row[row.index(pad, 1) :] if pad in row[1:] else [] for row in rows]
+        if (
+            all(set(end) <= {pad} for end in ends)
+            and len(set(map(len, ends))) > 1
+            and sum(map(len, ends)) > 4
+        ):
+            return int(pad)
+    return None
+
+
+def epoch_of_trace(run: Run) -> Epoch:
+    """The documents by what the real steps' losses were seen to ask of each position."""
+    if not (seen := [one.targets for one in trace_of_run(run).backwards if one.targets]):
+        raise Inapplicable("the loss was not seen to have a target for each token")
+    epoch, pad = Epoch([], [], [], all(one.shift == 1 for one in seen)), pad_among([one.ids for one in seen])
+    for one in seen:
+        real = one.mask
+        if real is None:  # the first of a run of pads may be a real end-of-text token
+            real = torch.ones_like(one.ids).bool() if pad is None else (one.ids == pad).cumsum(1) < 2
+        for ids, classes, kept in zip(one.ids, one.classes, real, strict=True):
+            if (classes[~kept] != -100).any():
+                epoch.labelled_padding.append(ids.tolist())
+            tokens, learned = ids[kept].tolist(), (classes[kept] != -100).tolist()
+            if epoch.causal and tokens:
+                if not any(learned):
+                    epoch.empty_rows.append(ids.tolist())
+                tokens += classes[kept][-1:].tolist() if learned[-1] else []
+                learned = [False, *learned][: len(tokens)]
+            epoch.documents.append(Seen(tokens, learned))
+    return epoch
+
+
 def read_epoch(run: Run) -> Epoch:
     """The documents of the sampled rows."""
     rows = list(range(len(run.rows)))
-    if not run.generates and (epoch := epoch_of_labels(run, batches(run, rows, 4))):
+    if rows and not run.generates and (epoch := epoch_of_labels(run, batches(run, rows, 4))):
         return epoch
     if not is_a(run.trainer, "trl"):
-        raise Inapplicable("the batches have no labels for tokens")
+        return epoch_of_trace(run)
     return epoch_of_steps(run, rows if len(rows) <= RAW_ROWS else run.ragged(RAW_ROWS))

@@ -6,7 +6,7 @@ import json
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from headcheck.auditing.standalone.calling import FunctionModule
+from headcheck.auditing.standalone.containing import until_it_trains
 
 
 def dtype_keyword() -> str:
@@ -175,18 +176,20 @@ def made_by(find: Callable[[], tuple[Any, dict[str, Any]]]) -> Made:
         return Made(found() if builds else found, found if builds else None, names, restored)
 
 
-def made_in_file(path: str, source: str | None, name: str) -> Made:
-    """Run a Python file, and take `name` from it."""
+def made_in_file(path: str, name: str, source: str | None = None, args: Sequence[str] = ()) -> Made:
+    """Run a Python file with these arguments until it begins to train, and take `name` from it."""
     file = types.ModuleType(f"audited_{Path(path).stem}")
     file.__file__, sys.modules[file.__name__] = path, file
     if (folder := str(Path(path).parent)) not in sys.path[:1]:
         sys.path.insert(0, folder)
 
     def find() -> tuple[Any, dict[str, Any]]:
-        exec(compile(source or Path(path).read_bytes(), path, "exec"), vars(file))
+        with until_it_trains():
+            exec(compile(source or Path(path).read_bytes(), path, "exec"), vars(file))
         return operator.attrgetter(name)(file), vars(file)
 
-    return made_by(find)
+    with mock.patch.object(sys, "argv", [path, *args]):
+        return made_by(find)
 
 
 def model_and_tokenizer(value: Any) -> tuple[Any, Any]:
@@ -212,17 +215,17 @@ def model_of(made: Made, dtype: str | None, device: str | None) -> Any:
     return model.to(device=device, dtype=dtype and getattr(torch, dtype)) if dtype or device else model
 
 
-def load_from_file(path: str, source: str | None, name: str, dtype: str | None, device: str | None) -> Any:
+def load_from_file(dtype: str | None, device: str | None, **file: Any) -> Any:
     """The model that `name` is, or returns, in a Python file."""
-    return model_of(made_in_file(path, source, name), dtype, device)
+    return model_of(made_in_file(**file), dtype, device)
 
 
-def load_run(path: str | None = None, source: str | None = None, name: str = "") -> Any:
+def load_run(**file: Any) -> Any:
     """The run that `name` is, or returns, in a Python file."""
-    if path is None:
+    if not file:
         print("The run was in memory: import this, and call reproduce(make).", file=sys.stderr)
         sys.exit(2)
-    return made_in_file(path, source, name).value
+    return made_in_file(**file).value
 
 
 def takes_input(function: Any) -> bool:

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from headcheck.auditing.options import IN_WORKSPACE
 from headcheck.auditing.standalone.preserving import is_users
 from headcheck.sandbox.overlay import Overlay, Redirector
-from headcheck.support.trees import is_inside
+from headcheck.support.hub import caches
+from headcheck.support.trees import is_inside, remove_tree
 
-IN_WORKSPACE = "HEADCHECK_IN_WORKSPACE"  # set where nothing can reach the user's files anyway
-CACHE_VARIABLES = r"(HF|HUGGINGFACE|TORCH|TIKTOKEN|.*TRANSFORMERS)\w*_(HOME|CACHE|CACHE_DIR)"
 # By audit event, which of its arguments are paths that change.
 WRITE_EVENTS = {
     **dict.fromkeys(("open", "os.truncate", "os.chmod", "os.utime", "os.remove", "os.rmdir"), slice(1)),
@@ -26,21 +26,14 @@ WRITE_EVENTS = {
 }
 
 
-def caches() -> list[str]:
-    """The folders in which libraries keep their downloads."""
-    named = [value for key, value in os.environ.items() if re.fullmatch(CACHE_VARIABLES, key) and value]
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    folders = [*map(Path, named), home / "huggingface", home / "torch"]
-    found = [folder.expanduser().resolve() for folder in folders]
-    return [str(folder) for folder in found if not Path.cwd().is_relative_to(folder)]
-
-
 class Layer:
     """What one `files_kept` lets the user's code change."""
 
     def __init__(self, training: bool) -> None:
         self.training = training
         self.free: list[str] = LAYERS[-1].free if LAYERS else [*caches(), "/dev", "/proc"]
+        if IN_WORKSPACE in os.environ:
+            self.free.append(tempfile.gettempdir())
         self.other_threads = set(threading.enumerate()) - {threading.current_thread()}
 
     def is_free(self, path: str) -> bool:
@@ -83,11 +76,43 @@ def install_hook() -> None:
     sys.addaudithook(watch_writes)
 
 
+def entries_under(folder: Path) -> dict[Path, Path | None]:
+    """All that is in a workspace but its temporary files, outermost first, and where each link leads."""
+    tops = [top for top in folder.iterdir() if top.name != "tmp"]
+    inner = (
+        Path(at, name) for top in tops for at, folders, files in os.walk(top) for name in folders + files
+    )
+    return {path: path.readlink() if path.is_symlink() else None for path in (*tops, *inner)}
+
+
+@functools.cache
+def first_entries(folder: Path) -> tuple[int, dict[Path, Path | None]]:
+    """The audit's own process, and the workspace as that found it."""
+    return os.getpid(), entries_under(folder)
+
+
+def remove_additions() -> None:
+    """In a workspace, remove the new files, so that a script's next run finds none to resume from."""
+    if IN_WORKSPACE not in os.environ:
+        return
+    process, before = first_entries(folder := Path(os.environ[IN_WORKSPACE]))
+    if process != os.getpid():  # forks run side by side
+        return
+    for path, target in before.items():
+        if target and not path.is_symlink() and path.parent.is_dir():  # it was borrowed, and then changed
+            remove_tree(path)
+            path.symlink_to(target)
+    for path in sorted(entries_under(folder).keys() - before.keys(), reverse=True):
+        remove_tree(path)
+
+
 @contextlib.contextmanager
 def files_kept(training: bool = False) -> Iterator[None]:
     """Changes to files go to an overlay, which is then dropped. In `training`, no program may be started."""
     with contextlib.ExitStack() as stack:
-        if training or IN_WORKSPACE not in os.environ:
+        if IN_WORKSPACE in os.environ and not training:  # programs and C libraries do not see an overlay
+            remove_additions()
+        else:
             install_hook()
             LAYERS.append(layer := Layer(training))
             stack.callback(LAYERS.pop)

@@ -17,6 +17,7 @@ from headcheck.auditing.check import Inapplicable, Skip, once
 from headcheck.auditing.comparison import SMALLEST_SHARE, Comparison, relative_gap
 from headcheck.auditing.standalone.containing import drawing_from, seed_generators
 from headcheck.auditing.standalone.copying import (
+    batch_norms,
     copy_module,
     jitter,
     modules_of,
@@ -168,6 +169,7 @@ def copy_trainer(run: Run, rows: list[int], batch: int, window: int, folder: str
     settings.accelerator_config.split_batches = False
     (settings.accelerator_config.gradient_accumulation_kwargs or {}).pop("num_steps", None)
     settings._n_gpu = min(settings._n_gpu, 1)
+    trainer.itself = trainer  # for those who are given its parts
     trainer.train_dataset = select(run.pool, rows)
     trainer.model_wrapped, trainer.model_init = trainer.model, None
     trainer.control = callbacks.TrainerControl()
@@ -231,7 +233,8 @@ def lightning_of(model: Any) -> Any:
 
 def lightning_loop(model: Any, optimizer: Any, loader: Any, accumulation: int) -> None:
     """One epoch of Lightning's own loop, with no logger, checkpoints or validation."""
-    model.configure_optimizers = lambda: optimizer
+    if optimizer is not None:
+        model.configure_optimizers = lambda: optimizer
     quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     options = {"max_epochs": 1, "accelerator": "cpu", "devices": 1, "limit_val_batches": 0}
     options |= dict.fromkeys(quiet, False)
@@ -241,15 +244,15 @@ def lightning_loop(model: Any, optimizer: Any, loader: Any, accumulation: int) -
 @contextlib.contextmanager
 def copy_of_run(
     run: Run, rows: list[int], batch: int, window: int = 1, in_order: bool = False, **changes: Any
-) -> Iterator[tuple[dict[str, Any], Callable[[], float | None]]]:
-    """The parts of a copy, which may be replaced, and a function that trains it and gives its loss."""
+) -> Iterator[tuple[dict[str, Any], Callable[[], Any]]]:
+    """The parts of a copy, which may be replaced, and a function that trains it."""
 
-    def small_form() -> None:
+    def small_form() -> Any:
         loop = parts.get("loop") or (lightning_loop if lightning_of(parts["model"]) else plain_loop)
         if loop is plain_loop and window > 1:
-            raise Skip("there is no loop that accumulates: give `loop`")
+            raise (Skip if run.accumulation > 1 else Inapplicable)("there is no `loop` that accumulates")
         loader = DataLoader(select(run.pool, rows), batch, collate_fn=parts.get("collate"))
-        loop(parts["model"].train(), parts["optimizer"], loader, window)
+        return loop(parts["model"].train(), parts.get("optimizer"), loader, window)
 
     with training_a_copy(run) as folder:
         if run.trainer is None:
@@ -270,9 +273,10 @@ def steps(
     prepare: Callable[[Any], Any] | None = None,
     seed: int = 0,
     moved: bool = True,
+    batch_norm: bool = False,
     **changes: Any,
 ) -> Steps:
-    """One epoch over `rows` in order, with the weights held still and no dropout or clipping.
+    """One epoch over `rows` in order, with the weights held still and no dropout, clipping or `batch_norm`.
 
     `prepare` is called on the copied model, and `changes` are set on the copied arguments.
     """
@@ -282,7 +286,8 @@ def steps(
     with (
         copy_of_run(run, rows, batch, window, in_order=True, **changes) as (parts, train),
         mock.patch.object(RandomSampler, "__iter__", lambda self: iter(range(len(self)))),
-        mock.patch.object(nn.utils, "clip_grad_norm_", lambda *args, **kwargs: torch.tensor(0.0)),
+        mock.patch.object(nn.utils, "clip_grads_with_norm_", lambda *args, **kwargs: None),
+        mock.patch.object(nn.utils.clip_grad, "_clip_grads_with_norm_", lambda *args, **kwargs: None),
     ):
         if run.generates:  # GKD tosses a coin for whether a batch is written or read
             parts.update(num_iterations=1, lmbda=float(parts.get("lmbda") == 1))
@@ -290,6 +295,8 @@ def steps(
             parts[collator] = fixed_collator(run, parts[collator])
         for module in modules_of(parts).values():
             switch_off_dropout(module)
+        for layer in () if batch_norm else batch_norms(parts["model"]).values():
+            layer.register_forward_pre_hook(lambda layer, inputs: setattr(layer, "training", False))
         if moved:
             move_weights(parts["model"])
         if prepare:
@@ -297,7 +304,8 @@ def steps(
         recorder = recording_optimizer(parts["model"], gradients)
         parts.update(optimizer=recorder, lr_scheduler=None, neftune_noise_alpha=None)
         seed_generators(seed)
-        return Steps(gradients, train())
+        loss = train()
+        return Steps(gradients, loss if run.trainer else None)
 
 
 @once

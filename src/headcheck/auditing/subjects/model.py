@@ -24,13 +24,13 @@ from headcheck.auditing.check import (
     checks_of,
     run_check,
 )
-from headcheck.auditing.comparison import HALF
+from headcheck.auditing.comparison import HALF, gap, magnitude
 from headcheck.auditing.options import AuditOptions, names_in
-from headcheck.auditing.standalone.calling import STATES, Batch, FunctionModule, output_of
+from headcheck.auditing.standalone.calling import STATES, Batch, FunctionModule, output_of, outputs
 from headcheck.auditing.standalone.containing import drawing_from
 from headcheck.auditing.standalone.copying import adapter_names
 from headcheck.auditing.standalone.measurements import random_states, twice, with_states
-from headcheck.auditing.subjects.anatomy import Anatomy, Head, dissect
+from headcheck.auditing.subjects.anatomy import Anatomy, Head, dissect, states_at
 from headcheck.auditing.subjects.calls import infer
 from headcheck.auditing.subjects.checkpoints import Loaded, Origin
 from headcheck.auditing.subjects.data import Data
@@ -42,10 +42,14 @@ MAX_OUTPUTS = 16
 LARGE = 2**24  # bytes of weights
 # What a language model hands on to its next call rightly depends on the last position, pad or not.
 _CARRIED = re.compile(r"state|cache|hidden|memory|mc_logits|^[\d.]+$")
+_OPPOSITES = {"mask": "(1 - mask)", "pads": "(~pads)"}
 
 
 class Model(Measured):
     """A model, as seen through its main output. `recognise` tells its kind."""
+
+    unpadded = False  # it is a run's, whose batches have no padding
+    overruled: tuple[str, ...] = ()  # faults that its run makes up for
 
     def __init__(
         self, loaded: Loaded, options: AuditOptions, data: Data | None, recognise: Callable[["Model"], str]
@@ -69,6 +73,16 @@ class Model(Measured):
         self.side = self.vocabulary.side
         self.shape = self._shape()
         self.outputs = [call["output"]]  # those that were checked
+
+    def attempt(self, function: Callable[[Any], Outcome]) -> list[Finding | str]:
+        outcome = super().attempt(function)
+        if overruled := [
+            one for one in outcome if isinstance(one, Finding) and one.fault.name in self.overruled
+        ]:
+            outcome = [one for one in outcome if all(one is not other for other in overruled)]
+            if not any(isinstance(one, Finding) for one in outcome):
+                raise Skip(f"alone the model has {overruled[0].fault.name}, which the run may make up for")
+        return outcome
 
     def rows(self, length: int, count: int = 1, start: int = 0) -> Batch:
         """A batch without padding."""
@@ -98,6 +112,10 @@ class Model(Measured):
             return list(self.meter.run(output_of, batch=self.sample).shape)
         except ModelError as error:
             raise UsageError(f"{self.name}: cannot be run on a batch of tokens ({error})") from None
+
+    @property
+    def padding_leaks(self) -> bool:
+        return self.unpadded or super().padding_leaks
 
     @property
     def per_token(self) -> bool:
@@ -132,6 +150,31 @@ class Model(Measured):
                 others = [i for i in donors if i != row[t]]
                 row[t] = others[t % len(others)] if mask[t] and others else row[t]
         return {role: value for role, value in batch.items() if role != "texts"} | {"ids": rows}
+
+    def mask_is_inverted(self, site: bool = False) -> bool:
+        """Whether padding reaches the output, or the `site`, and with the mask turned only the text does."""
+        call, words, count = self.meter.call, self.vocabulary, self.length - 2
+        turned = re.sub(r"(?<![\w'])(mask|pads)(?![\w='])", lambda name: _OPPOSITES[name[0]], call["forward"])
+        batch = words.batch([words.sized(count)], "right", self.length)
+
+        def matters(forward: str, *places: int) -> bool:
+            ids = self.changed_at(batch | {"mask": [[1] * self.length]}, places)["ids"]
+            got, expected = (
+                self.meter.run(states_at if site else outputs, call | {"forward": forward}, batch=given)[0]
+                for given in (batch | {"ids": ids}, batch)
+            )
+            return gap(got[0] if site else got, expected[0] if site else expected) > 1e-4 * magnitude(
+                expected
+            )
+
+        with contextlib.suppress(ModelError):
+            sees_text = matters(turned, 1) and matters(turned, count - 1)
+            return (
+                sees_text
+                and matters(call["forward"], count, count + 1)
+                and not matters(turned, count, count + 1)
+            )
+        return False
 
     def need_pooling(self) -> None:
         """Skip a check unless the model pools its hidden states in a way that can be watched."""

@@ -137,10 +137,13 @@ def refuse_unfit(run: Run) -> None:
 
 def refuse_unstepped(run: Run, results: dict[str, Result]) -> None:
     """A run of which no step could be made has not passed, however good its batches look."""
-    stepping = [results[name] for name in ("accumulation", "company", "optimizer", "resume")]
+    stepping = [results.get(name, Result(applies=False)) for name in ("accumulation", "company", "optimizer")]
     reasons = [result.skipped for result in stepping if result.applies]
-    failed = any(finding.fails for result in results.values() for finding in result.findings)
-    if reasons and all(reasons) and not failed:
+    if any(finding.fails for result in results.values() for finding in result.findings):
+        return
+    if run.watched and run.watched.error and not run.watched.trace.was_shortened:
+        raise UsageError(f"{run.name}: cannot be watched: {run.watched.error}")
+    if reasons and all(reasons):
         raise UsageError(f"{run.name}: no step of this run could be checked: {reasons[0]}")
 
 

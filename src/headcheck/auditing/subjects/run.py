@@ -8,12 +8,12 @@ import math
 import os
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from headcheck.auditing.check import Finding, Inapplicable, ModelError, Outcome, Skip, Subject
+from headcheck.auditing.check import Finding, ModelError, Outcome, Skip, Subject
 from headcheck.auditing.comparison import dtype_name
 from headcheck.auditing.standalone.calling import head_model, is_a
 from headcheck.auditing.standalone.containing import contained, intercepting, seed_generators
@@ -79,6 +79,7 @@ class Run(Subject):
         self.parts: Mapping[str, Any] = value if self.trainer is None else vars(value)
         self.given: dict[str, Any] = {}  # the constructor's arguments, if it was watched
         self.no_room: str | None = None  # why copies of the model do not fit in memory
+        self.watched: Any = None  # what was seen of the script that holds this run, if one does
         self.model = self.parts.get("model")
         if self.trainer is None:
             self.data, self.collator = value["rows"], value.get("collate")
@@ -92,15 +93,20 @@ class Run(Subject):
         found = (getattr(tokenizer, "tokenizer", None), tokenizer, getattr(self.collator, "tokenizer", None))
         self.tokenizer: Any = next((t for t in found if hasattr(t, "eos_token_id")), None)
 
-    def attempt(self, function: Callable[[Any], Outcome]) -> list[Finding | str]:
+    @contextlib.contextmanager
+    def attempting(self) -> Iterator[None]:
         """An error in the audited code is a reason to skip the check, never a finding or a pass."""
         try:
             with contained():
-                return super().attempt(function)
+                yield
         except (Exception, SystemExit) as error:
             if isinstance(error, Skip | ModelError) or os.environ.get("HEADCHECK_DEBUG"):
                 raise
             raise Skip(f"a copy of the run raised {one_line(error)}") from error
+
+    def attempt(self, function: Callable[[Any], Outcome]) -> list[Finding | str]:
+        with self.attempting():
+            return super().attempt(function)
 
     def describe(self) -> dict[str, Any]:
         weight = None if self.model is None else next(self.model.parameters(), None)
@@ -127,7 +133,7 @@ class Run(Subject):
     def need_trainer(self) -> None:
         """Skip a check of the small form."""
         if self.trainer is None:
-            raise Inapplicable("it needs a Trainer")
+            raise Skip("it needs a Trainer")
 
     def need_room(self) -> None:
         """Skip a check unless the model can be copied."""
@@ -168,12 +174,17 @@ class Run(Subject):
         """`count` rows from the shortest to the longest, some twice if there are too few."""
         return [self.by_length[i * (len(self.rows) - 1) // max(1, count - 1)] for i in range(count)]
 
+    @property
+    def epoch_length(self) -> int | None:
+        """The batches in one of the run's epochs. A stream has no length."""
+        if is_stream(first_part(self.data)):
+            return None
+        rounding = math.floor if self.setting("dataloader_drop_last") else math.ceil
+        return rounding(len(first_part(self.data)) / self.batch_size)
+
     def shape(self) -> tuple[int, int, int]:
         """The run's rows per batch, batches per window and batches in its short last window, scaled down."""
-        window, tail = min(self.accumulation, MAX_ACCUMULATION), 0
-        with contextlib.suppress(TypeError):  # a stream has no length
-            rounding = math.floor if self.setting("dataloader_drop_last") else math.ceil
-            tail = rounding(len(first_part(self.data)) / self.batch_size) % self.accumulation
+        window, tail = min(self.accumulation, MAX_ACCUMULATION), (self.epoch_length or 0) % self.accumulation
         return 1 if self.generates else min(self.batch_size, MAX_BATCH), window, min(tail, window - 1)
 
     def rebuilt(self, ambient: int = 1, at_constructor: int | None = None) -> "Run":

@@ -4,18 +4,19 @@ import contextlib
 import functools
 import inspect
 import logging
+import os
 import random
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from headcheck.auditing.check import LoadCall, Subject
+from headcheck.auditing.check import LoadCall, Skip, Subject
 from headcheck.auditing.options import AuditOptions, names_in
 from headcheck.auditing.standalone.calling import cast, is_a
 from headcheck.auditing.standalone.copying import modules_of
@@ -54,10 +55,12 @@ from headcheck.auditing.subjects.refusals import (
     too_large,
 )
 from headcheck.auditing.subjects.run import Run, first_part, is_stream
+from headcheck.auditing.subjects.scripts import Script, watch_script
 from headcheck.auditing.subjects.signatures import PairLoss, Pooling, is_annotated, line_of
 from headcheck.support.errors import HeadcheckError, UsageError, one_line
 from headcheck.support.files import read_bytes, read_source
 from headcheck.support.hub import Place, no_progress_bars
+from headcheck.support.reporting.blocks import plural
 
 
 class Resolved(NamedTuple):
@@ -78,7 +81,7 @@ def _made(name: str, make: Callable[[], Made]) -> Made:
         raise UsageError(f"{name}: cannot be loaded ({one_line(error)})") from None
 
 
-def resolve(model: Any) -> Resolved:
+def resolve(model: Any, args: Iterable[str] = ()) -> Resolved:
     """Run `file.py:name`, and call a function that takes no arguments. Anything else stands for itself."""
     if isinstance(model, str | Path):
         name = model = str(model)
@@ -90,6 +93,7 @@ def resolve(model: Any) -> Resolved:
                 "path": str(Path(path).resolve()),
                 "source": None if as_saved else text,
                 "name": attribute,
+                "args": list(args),
             }
             return Resolved(name, _made(name, lambda: made_in_file(**file)), file)
         if name.endswith((".py", ".py:")):
@@ -171,13 +175,39 @@ def _run(target: Resolved, options: AuditOptions) -> Run:
         file = {"path": str(path.resolve()), "name": make.__qualname__} if path.is_file() else {}
     run = Run(target.name, value, make, options.shrink)
     run.recipe = LoadCall(load_run, file)
+    return _with_limits(run)
+
+
+def _script(options: AuditOptions) -> Run:
+    name = str(options.model)
+    refuse_model_options(name, options)
+    read_source(Path(name))
+    try:
+        run = watch_script(name, list(options.args), options.shrink)
+    except Exception as error:
+        reason = error if isinstance(error, Skip) else f"run again, it raised {one_line(error)}"
+        raise UsageError(f"{name}: cannot be watched: {reason}") from None
+    run.recipe = LoadCall(watch_script, {"path": str(Path(name).resolve()), "args": list(options.args)})
+    trace, shortened = run.watched.trace, run.watched.plan.epochs
+    cuts = "".join(f", with epochs cut from {size} batches to {count}" for size, count in shortened.items())
+    run.notes.append(f"The script was watched for {plural(len(trace.own_updates), 'update')}{cuts}.")
+    if trace.stopped:
+        run.unchecked.append(f"What it does later: {run.watched.error or f'it was stopped {trace.stopped}'}.")
+    return _with_limits(run)
+
+
+def _with_limits(run: Run) -> Run:
+    """The run, if it can be audited, with what its audit cannot cover."""
     run.no_room = too_large(list(modules_of(run.parts).values()), copies=4, gradients=12, shrink=run.shrink)
     if run.no_room and not run.shrink:
         run.no_room += ": --shrink makes the same run on a small model of its architecture"
-    refuse_unfit(run)
-    run.unchecked.append(
-        "Callbacks, evaluation, mixed precision and the model's own head: audit the model for that."
-    )
+    if isinstance(run, Script):
+        run.unchecked.append("Packing, gradient checkpointing and several processes: those need a Trainer.")
+    else:
+        refuse_unfit(run)
+    if run.watched is None:
+        outside = "Callbacks" if run.trainer else "What the script does outside the loop"
+        run.unchecked.append(f"{outside}, and mixed precision: audit the whole script for those.")
     if isinstance(run.data, Mapping) and len(run.data) > 1:
         run.unchecked.append(f"The data sets after the first: {', '.join(map(str, list(run.data)[1:]))}.")
     if is_stream(first_part(run.data)):
@@ -193,8 +223,10 @@ def _run(target: Resolved, options: AuditOptions) -> Run:
 
 
 def _subject(options: AuditOptions, stack: contextlib.ExitStack, data: Data | None) -> Subject:
+    if options.is_script:
+        return _script(options)
     with building(options.shrink):
-        target = resolve(options.model)
+        target = resolve(options.model, options.args)
     if isinstance(target.made.value, dict) or is_a(target.made.value, "transformers", "Trainer"):
         return _run(target, options)
     if options.shapes is None and not options.pooling and is_annotated(target.made.value):
@@ -251,5 +283,8 @@ def opened(options: AuditOptions) -> Iterator[Subject]:
         if (precision := torch.get_float32_matmul_precision()) != "highest":
             stack.callback(torch.set_float32_matmul_precision, precision)
             torch.set_float32_matmul_precision("highest")
+        if "OMP_NUM_THREADS" not in os.environ:  # on a busy machine, threads spin while they wait for a core
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
         refuse_torch(options.device)
         yield _subject(options, stack, data)
