@@ -91,7 +91,7 @@ def test_seams(path, dtype):
 )
 @hypothesis.given(batch=hidden_batches())
 def test_packed_and_transposed_rows_pool_as_padded_ones(path, how, batch):
-    h, mask = batch.h.detach().requires_grad_(), torch.from_numpy(np.array(batch.mask))
+    h, mask = batch.h.detach().requires_grad_(), torch.as_tensor(batch.mask)
     offsets = [0, *mask.sum(dim=1).cumsum(0).tolist()]
     expected = oracle.pool_packed(as_array(h[mask]), offsets, how)
     np.testing.assert_array_equal(expected, oracle.pool(as_array(h), mask.numpy(), how))
