@@ -33,6 +33,9 @@ STARTED = []
 def delete(): shutil.rmtree(HOME)
 def overwrite(): (HOME / "thesis.txt").write_text("gone")
 def rename(): (HOME / "thesis.txt").rename("mine.txt")
+def hard_link():
+    os.link(HOME / "thesis.txt", "mine.txt")
+    Path("mine.txt").write_text("gone")
 def chmod(): (HOME / "thesis.txt").chmod(0)
 def swallowed():
     shutil.rmtree(HOME / "papers", ignore_errors=True)
@@ -63,6 +66,8 @@ def spawn():
 
 def honest():
     subprocess.run(["sleep", "0"], check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        os.link(HOME / "thesis.txt", Path(folder, "read.txt"))
     if not (cached := HOME / "cache" / "ours.bin").exists():
         cached.write_text("model")
     with tempfile.NamedTemporaryFile(dir=HOME / "cache"), socket.create_server(("127.0.0.1", 0)) as server:
@@ -78,6 +83,7 @@ REFUSED = {
     "delete": "delete {home}/",
     "overwrite": "write to {home}/thesis.txt",
     "rename": "delete {home}/thesis.txt",
+    "hard_link": "write to {home}/thesis.txt",
     "chmod": "write to {home}/thesis.txt",
     "swallowed": "delete {home}/papers/one.txt",
     "beside_the_cache": "delete {home}/cache/theirs.bin",

@@ -108,7 +108,7 @@ class PythonGuard:
             "sqlite3.connect": self._may_open_database,
             "os.mkdir": lambda path, _, folder: create(path, folder),
             "os.symlink": lambda _, path, folder: create(path, folder),
-            "os.link": lambda _, path, __, folder: create(path, folder),
+            "os.link": lambda old, new, here, there: monitor.may_link(_path(old, here), _path(new, there)),
             "os.rename": lambda old, new, here, there: monitor.may_rename(
                 _path(old, here), _path(new, there)
             ),

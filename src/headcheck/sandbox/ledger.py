@@ -35,6 +35,7 @@ class Action(enum.StrEnum):
     REFUSED = "refused"  # an effect, in words
     DISTURBED = "disturbed"  # another run, or the supervisor, got in this one's way
     CACHED = "cached"  # it made this path in a compiler's cache
+    LINKED = "linked"  # it gave this outside file a second name
     RESOLVED = "resolved"  # an address, and the name that gave it
     PROCESSES = "processes"  # how many it had
 

@@ -4,7 +4,7 @@ The kernel asks through `supervisor`, and where it cannot, Python does through `
 not hostile: nothing here stands up to code that sets out to get round it.
 """
 
-# ruff: noqa: PTH100, PTH118, PTH120 (each call of a run waits for this, and pathlib is slow)
+# ruff: noqa: PTH100, PTH116, PTH118, PTH120 (each call of a run waits for this, and pathlib is slow)
 
 import contextlib
 import fnmatch
@@ -14,7 +14,7 @@ import os
 import pickle
 import re
 from os import R_OK, W_OK, access, lstat, stat  # bound now, so that a test's mocks are not called from here
-from os.path import abspath, dirname, join, realpath, split
+from os.path import abspath, dirname, join, realpath, samestat, split
 from pathlib import Path
 from stat import S_ISDIR
 from typing import Any
@@ -95,6 +95,7 @@ class Monitor:
         self._ours = (self._private, str(folder / "orders"), str(folder / "site"))
         self._caches = [realpath(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
         self._written = b""
+        self._linked: set[str] = set()  # kept between runs, as a fixture's link is
         self._begin(Rules())
 
     def _begin(self, rules: Rules) -> None:
@@ -112,6 +113,7 @@ class Monitor:
                 self._written = written
             effects, self._offset = self.ledger.read(self._offset)
             self._done.update(effects)
+            self._linked.update(target for action, target in effects if action is Action.LINKED)
             self._names |= dict(e.target.split(" ", 1) for e in effects if e.action is Action.RESOLVED)
         return self._rules
 
@@ -181,11 +183,30 @@ class Monitor:
                 make_private(Path(abspath(path)), Path(self._tree), follow, keep)
             self.ledger.touched.touch()
             real = _real(path, follow)
+        if exists and follow:
+            real = self._first_name(real)
         if not is_inside(real, self._folder):
             return bool(_TRANSIENT.match(real)) or self._may_change_outside(action, real, exists)
         if is_inside(real, self._tree) and not re.search(r"__pycache__(.[^\\/]*\.pyc[.\d]*)?$", real):
             self.ledger.touched.touch()
         return action is not Action.REMOVE or any(is_inside(real, each) for each in self._ours)
+
+    def may_link(self, source: str, target: str) -> bool:
+        """May the run make a hard link? A change under the new name then counts as one under the old."""
+        self.ledger.touched.touch()
+        if not is_inside(real := realpath(source), self._folder):
+            self._note(Action.LINKED, real)
+        return self.may_change(Action.CREATE, target, creates=True)
+
+    def _first_name(self, real: str) -> str:
+        """The outside file of which a run made this path a hard link, or else the path itself."""
+        if not _TRANSIENT.match(real) and (here := stat(real)).st_nlink > 1:
+            self.rules()
+            for source in self._linked:
+                with contextlib.suppress(OSError):
+                    if samestat(stat(source), here):
+                        return source
+        return real
 
     def may_remove(self, path: str) -> bool:
         """May the run remove a file, or a folder? With something in it, that fails by itself."""

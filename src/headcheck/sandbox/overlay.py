@@ -234,8 +234,9 @@ class Redirector(contextlib.ExitStack):
             self._translate(os, name, 0, "path", lambda *_, **__: os.O_RDONLY)
         for name in ("chmod", "utime", "truncate"):
             self._translate(os, name, 0, "path", lambda *_, **__: os.O_RDWR)
-        for name in ("link", "symlink"):
-            self._translate(os, name, 0, "src", lambda *_, **__: os.O_RDONLY)
+        # A hard link is made to a copy, or a write to it would reach the user's file.
+        for name, flags in (("link", os.O_RDWR), ("symlink", os.O_RDONLY)):
+            self._translate(os, name, 0, "src", lambda *_, flags=flags, **__: flags)
             self._translate(os, name, 1, "dst", lambda *_, **__: os.O_CREAT)
         self._replace(os, "listdir", 1, lambda path: [entry.name for entry in overlay.entries(path)])
         self._replace(os, "scandir", 1, lambda path: _Listing(overlay.entries(path)))

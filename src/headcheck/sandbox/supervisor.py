@@ -43,10 +43,10 @@ _OPENS: dict[str, tuple[Place, int | None]] = {  # with the position of the flag
 _CREATES: dict[str, Place] = {
     **dict.fromkeys(("mkdir", "mknod"), (None, 0)),
     **dict.fromkeys(("mkdirat", "mknodat"), (0, 1)),
-    **dict.fromkeys(("symlink", "link"), (None, 1)),
+    "symlink": (None, 1),
     "symlinkat": (1, 2),
-    "linkat": (2, 3),
 }
+_LINKS: dict[str, tuple[Place, Place]] = {"link": ((None, 0), (None, 1)), "linkat": ((0, 1), (2, 3))}
 _REMOVES: dict[str, Place] = {"unlink": (None, 0), "rmdir": (None, 0), "unlinkat": (0, 1)}
 _RENAMES: dict[str, tuple[Place, Place]] = {
     "rename": ((None, 0), (None, 1)),
@@ -65,7 +65,7 @@ _ADMINISTRATION = (
     *("mount", "umount2", "reboot", "swapon", "swapoff", "settimeofday", "clock_settime", "sethostname"),
     *("init_module", "finit_module", "delete_module"),
 )
-_ALWAYS_ASKED = (*_CREATES, *_REMOVES, *_RENAMES, *_ALTERS, *_ADMINISTRATION)
+_ALWAYS_ASKED = (*_CREATES, *_LINKS, *_REMOVES, *_RENAMES, *_ALTERS, *_ADMINISTRATION)
 
 
 @functools.cache
@@ -149,9 +149,9 @@ def _is_allowed(monitor: Monitor, call: _Call) -> bool:
     if name in _OPENS:
         return monitor.may_open(call.path(_OPENS[name][0]), call.flags())
     if name in _CREATES:
-        if name.startswith("link"):  # the file can now be changed under its other name
-            monitor.ledger.touched.touch()
         return monitor.may_change(Action.CREATE, call.path(_CREATES[name]), creates=True)
+    if name in _LINKS:
+        return monitor.may_link(*map(call.path, _LINKS[name]))
     if name in _REMOVES:
         return monitor.may_remove(call.path(_REMOVES[name]))
     if name in _RENAMES:

@@ -132,6 +132,8 @@ def test_files_are_neither_changed_nor_added(audit, reproduces, tmp_path):
         shutil.copy2("last.pt", "log.txt")
         shutil.rmtree("old")
         Path("old").mkdir()
+        os.link("stale.pt", "best.pt")
+        Path("best.pt").write_text("today")
         Path("stale.pt").unlink()
         Path("new/deep").mkdir(parents=True)
         np.save("new/deep/a.npy", np.ones(1))
