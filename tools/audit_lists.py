@@ -7,15 +7,15 @@ from pathlib import Path
 from headcheck.auditing.catalog import check_names, declarations
 
 ROOT = Path(__file__).parents[1]
-PAGES = ("docs/guides/audit.md", "docs/guides/training.md")
-TABLE = re.compile(r"(<!-- tools/audit_lists.py: (\w+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
+PAGES = ("docs/guides/audit.md", "docs/guides/functions.md", "docs/guides/training.md")
+TABLE = re.compile(r"(<!-- tools/audit_lists.py: (\w+)(?: - (\w+))? -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 
 def table(marker: re.Match[str]) -> str:
-    """The checks of the subject that a marker names. A long list of faults is given once."""
+    """The checks of a marker's subject, less those of its second. A long list of faults is given once."""
     rows, listed = ["| Check | Holds when | Faults |", "|---|---|---|"], {}
     for one in declarations():
-        if marker[2] in one.on:
+        if marker[2] in one.on and marker[3] not in one.on:
             like = [name for name, faults in listed.items() if len(faults) > 4 and faults <= set(one.faults)][
                 :1
             ]

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 import textwrap
 from pathlib import Path
 
@@ -255,6 +256,14 @@ def test_each_check_is_one_item(pytester):
     assert by_item["test_f[causality]"] == by_item["test_f[oracle]"] == "skipped"
     assert by_item["test_f[padding]"] == by_item["test_f[padding-values]"] == "failed"
     assert "unpadded = attend_by_product(x[:, :1], mask[:, :1])" in found["test_f[padding]"].longreprtext
+
+
+def test_the_guides_examples_pass(pytester, own_checks):
+    guide = (Path(__file__).parents[2] / "docs/guides/functions.md").read_text("utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", guide.partition("## Your reference")[0], re.DOTALL)
+    found = outcomes(pytester, "\n".join(blocks))
+    assert found["test_attend_is_odd[odd]"].passed and found["test_attend[padding]"].passed
+    assert not any(report.failed for report in found.values())
 
 
 def test_a_recorded_reference_is_an_oracle(pytester):

@@ -161,7 +161,7 @@ def padding(s: Function) -> Outcome:
 
 @check("padding-other-side", on=Pooling, needs=["padding"], faults=FUNCTION_LEAKS)
 def padding_other_side(s: Function) -> Outcome:
-    """The same on the other side, and with gaps. It only remarks."""
+    """Padding on the other side, and gaps, change nothing either. It only remarks."""
     finding = _on_sides(s, (s.other_side,))
     note_side(s, s.other_side, finding.comparison if finding else None)
     if finding:
