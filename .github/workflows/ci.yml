@@ -23,3 +23,22 @@ jobs:
           go-version: stable
           cache-dependency-path: examples/go-scorer/go.mod
       - run: .ci/run
+
+  systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { os: windows-latest, python: "3.12" }
+          - { os: macos-latest, python: "3.12" }
+          - { os: ubuntu-latest, python: "3.14" }
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+          cache: pip
+      - run: python tools/run.py pytest -m full tests/systems
+      - run: python tools/run.py headcheck check --assignment heads
