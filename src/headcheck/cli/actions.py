@@ -28,7 +28,10 @@ def add_actions(
 
 def add_column_flags(parser: argparse.ArgumentParser, labels: bool = True) -> None:
     """Add --text-column, and --label-column too if the table has labels."""
-    for column, usual in [("text", "text, sentence"), ("label", "label, labels")][: 1 + labels]:
+    columns = {"text": "text, sentence"}
+    if labels:
+        columns["label"] = "label, labels"
+    for column, usual in columns.items():
         text = f"the heading or key of the {column}s (default: {usual} or the like)"
         parser.add_argument(f"--{column}-column", metavar="NAME", help=text)
 

@@ -109,7 +109,8 @@ def _score(arguments: argparse.Namespace, progress: api.Progress) -> int:
 
 
 def _conform(arguments: argparse.Namespace, progress: api.Progress) -> int:
-    arguments.command = arguments.command[arguments.command[0] == "--" :]
+    if arguments.command[0] == "--":
+        del arguments.command[0]
     api.check_outputs([arguments.head, *map(Path, arguments.command)], json=arguments.json)
     return finish(api.policy_conform(**keywords(arguments), progress=progress), arguments)
 

@@ -105,7 +105,7 @@ class ScoreReport(reporting.Report):
     def _table(self) -> list[list[Any]]:
         table: list[list[Any]] = [["row", f"p({self['classes'][-1]})", "flagged", "text"]]
         table += [[i, row["probs"][-1], row["flagged"], row["text"]] for i, row in enumerate(self["rows"], 1)]
-        return [row[: 3 + (self["rows"][0]["text"] is not None)] for row in table]
+        return [row[:-1] for row in table] if self["rows"][0]["text"] is None else table
 
     def blocks(self) -> list[Block]:
         headings, *rows = ([str(cell) for cell in row] for row in self._table())
