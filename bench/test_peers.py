@@ -111,6 +111,13 @@ PROJECTS = {
     "accelerate": Project(
         Package("accelerate", "1.16.0", "src"), "src/accelerate/utils/offload.py", ("tests/test_offload.py",)
     ),
+    "schedule": Project(
+        Package("schedule", "1.2.2", "schedule"), "schedule/__init__.py", ("test_schedule.py",)
+    ),
+    "toolz": Project(
+        Package("toolz", "1.0.0", "toolz"), "toolz/dicttoolz.py", ("toolz/tests/test_dicttoolz.py",)
+    ),
+    "julius": Project(Package("julius", "0.2.8", "julius"), "julius/lowpass.py", ("tests/test_lowpass.py",)),
 }
 inflection = PROJECTS["inflection"].lay_out
 

@@ -29,6 +29,12 @@ def agrees_with_pytest(lab, project):
     return report
 
 
+def quick_kills_are_exact(lab, report):
+    """`--quick` may miss a kill, but makes none of its own."""
+    exact, quick = verdicts(report), verdicts(lab.gate(*QUICK, "--no-cache", "--quick"))
+    same({id: exact[id] and killed for id, killed in quick.items()}, quick, "--quick has a false kill")
+
+
 def cache_changes_nothing(lab, edited):
     """After an edit to the project that was last run, a cached run equals the fresh one that is returned."""
     lab.edit(edited)

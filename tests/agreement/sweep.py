@@ -6,7 +6,13 @@ import pytest
 from hypothesis import given, seed, settings
 
 from .projects import SLOW, histories
-from .properties import agrees_with_pytest, cache_changes_nothing, division_changes_nothing, matches_pytest
+from .properties import (
+    agrees_with_pytest,
+    cache_changes_nothing,
+    division_changes_nothing,
+    matches_pytest,
+    quick_kills_are_exact,
+)
 
 PROJECTS = 2000
 
@@ -35,7 +41,9 @@ HISTORIES = draw_histories()
 def test_a_project_and_an_edit(lab, scheduler, number):
     project, edited = HISTORIES[number]
     print(project, edited, sep="\n")  # shown if it fails
-    agrees_with_pytest(lab, project)
+    first = agrees_with_pytest(lab, project)
+    if number % 3 == 0:
+        quick_kills_are_exact(lab, first)
     matches_pytest(lab, report := cache_changes_nothing(lab, edited))
     way = {0: "jobs", 1: "shards", 2: scheduler}.get(number % 15)
     if way and not (way == scheduler and edited.variables()):  # a worker has its own variables

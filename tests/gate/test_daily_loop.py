@@ -1,10 +1,13 @@
 """Several suites, --quick, --matrix, the estimate, the time budget, an interrupt, and a monorepo."""
 
+import sys
+
 import pytest
 
 from headcheck import api
-from headcheck.engine import executors
+from headcheck.engine import executors, runner
 from headcheck.engine.executors import open_executor
+from headcheck.engine.hunt import Hunter
 from headcheck.gate.judging.timing import duration
 
 
@@ -22,6 +25,58 @@ def test_a_quick_survivor_is_marked_and_never_reused_by_a_full_run(calc):
     calc.edit("test_times.py", "== 6", "> 0")
     assert calc.mutants("--quick", "--no-explain")["return a / b"]["quick"] and "--quick" in calc.out
     assert not calc.mutants("--no-explain")["return a / b"]["quick"]
+
+
+SUMS = "def add(a, b, c=0):\n    return a + b + c + 0 + 0 + 0 + 0\n"
+ADDS = "def test_add():\n    assert calc.add(2, 3) == 5\n"
+needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="only a fork runs a batch")
+
+
+@needs_fork
+def test_quick_kills_share_a_process_and_are_never_reused_by_a_full_run(calc):
+    calc.write({"calc.py": SUMS, "test_add.py": "import calc\n" + ADDS, "test_times.py": ""})
+    quick = calc.report("--quick", "--no-explain")
+    kills = [entry for entry in quick["mutants"] if entry["killed_by"]]
+    assert len(kills) >= 6 and all(entry["quick"] for entry in kills)
+    assert f"--quick gave {len(quick['mutants']) - len(kills)} survivors" in calc.out
+    assert calc.report("--quick", "--no-explain")["reused"] == len(quick["mutants"])
+    exact = calc.report("--no-explain")
+    assert exact["reused"] == 0 and exact["score"] == quick["score"]
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "import functools\nadd = functools.cache(lambda: calc.add(2, 3))\ndef test(): assert add() == 5",
+        "runs = []\ndef test():\n    runs.append(calc.add(2, 3))\n    assert runs == [5]",
+        "@pytest.fixture(scope='session')\ndef total(): return calc.add(2, 3)\n"
+        "def test(total): assert total == 5",
+        "import numpy\nnumpy.random.seed(0)\ndef test():\n"
+        "    b = 3 * (numpy.random.rand() > 0.6)\n    assert calc.add(2, b) == 2 + b",
+    ],
+    ids=["memo", "once", "fixture", "seeded"],
+)
+def test_what_one_mutant_leaves_behind_changes_no_quick_verdict(calc, test):
+    calc.write({"calc.py": SUMS, "test_add.py": "import calc, pytest\n" + test, "test_times.py": ""})
+    assert calc.statuses("--quick", "--no-explain", "--no-cache") == calc.statuses("--no-explain")
+
+
+def test_under_a_time_budget_the_functions_take_turns(calc, warm_executor, monkeypatch):
+    calc.write({"calc.py": "def add(a, b):\n    return a + b + 0\ndef times(a, b):\n    return a * b * 1\n"})
+    order, hunt = [], Hunter.hunt
+    monkeypatch.setattr(warm_executor, "slots", 1)
+    monkeypatch.setattr(Hunter, "hunt", lambda self, mutant: order.append(mutant.id) or hunt(self, mutant))
+    assert len(calc.report("--time-budget", "1h", "--no-explain")["mutants"]) == len(order) == 6
+    assert [mutant.partition(":")[0] for mutant in order] == ["calc.add", "calc.times"] * 3
+
+
+@needs_fork
+def test_an_import_that_forces_the_slow_path_is_named_with_its_cure(calc, monkeypatch):
+    notes = []
+    monkeypatch.setattr(runner, "note_once", notes.append)
+    monkeypatch.setattr(runner, "SLOW_IMPORT_SECONDS", 0)
+    calc.write({"conftest.py": "held = open(__file__)"}).report("--no-explain")
+    assert any("that import leaves a file or socket open" in note for note in notes)
 
 
 def test_a_spent_time_budget_gives_a_partial_report_that_does_not_pass(calc, monkeypatch):

@@ -4,6 +4,7 @@ import pytest
 
 from headcheck.engine.caching.journal import Journal
 from headcheck.engine.hunt import Hunter
+from headcheck.gate.judging import verdicts
 
 QUICK = "--no-explain"
 
@@ -35,6 +36,23 @@ def test_only_what_a_change_could_affect_is_redone(calc, hunted):
     assert calc.command() == 0 and hunted() == {"calc.times"}
     calc.edit("test_add.py", "== 5", "!= 0")
     assert calc.statuses(QUICK)["return a - b"] == "survived" and hunted() == {"calc.add"}
+
+
+@pytest.mark.parametrize(
+    ("conftest", "name", "is_collected"),
+    [
+        ("", "NOTES.md", False),
+        ("", "test_notes.txt", True),
+        ("def pytest_collect_file(): pass", "NOTES.md", True),
+    ],
+)
+def test_a_new_file_has_the_suite_surveyed_again_only_if_pytest_may_collect_it(
+    calc, monkeypatch, conftest, name, is_collected
+):
+    first = calc.write({"conftest.py": conftest}).statuses(QUICK)
+    surveys, validate = [], verdicts.validate
+    monkeypatch.setattr(verdicts, "validate", lambda *a, **k: surveys.append(1) or validate(*a, **k))
+    assert calc.write({name: "Prose."}).statuses(QUICK) == first and bool(surveys) == is_collected
 
 
 def test_a_kill_falls_with_code_that_only_the_mutant_ran(calc):

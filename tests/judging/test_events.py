@@ -133,6 +133,16 @@ def test_an_outcome_has_its_deadline_and_its_draws():
     assert (timed.timed, timed.draws, plain.timed, plain.draws) == (True, {"7"}, False, frozenset())
 
 
+def test_a_batch_s_outcomes_are_divided_and_a_redraw_does_not_hide_a_later_crash():
+    events = [{"event": "swap"}, begin("a"), outcome("a", "failed"), {"event": "redraw"}, {"event": "swap"}]
+    record = closed(*events, begin("b"))
+    assert record.swaps == [0, 1] and [found.id for found in record.outcomes] == ["a", "b"]
+
+
+def test_a_parent_says_what_keeps_it_from_waiting():
+    assert fed({"event": "obstacle", "reason": 1}).record == Record(obstacle="1")
+
+
 def test_only_the_test_that_is_running_can_be_stuck():
     stuck = {"event": "stuck"}
     found = [fed(*events).is_stuck for events in ([], [begin("a"), stuck], [begin("a"), stuck, begin("b")])]

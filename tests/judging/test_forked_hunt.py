@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from headcheck.engine import runner as runners
 from headcheck.engine.forks import Forks
 from headcheck.engine.hunt import Hunter
 from headcheck.engine.model import Environment, Fork, Guard, Outcome, Plan, Record, Settings, Trait
@@ -168,7 +169,7 @@ def test_lines_may_move_only_where_no_test_reads_the_source(project):
         assert w.hunter().hunt(dataclasses.replace(mutant, edits=(edit,))).killed and w.forked() == {forked}
 
 
-@pytest.mark.parametrize(("elsewhere", "searched"), [(0, 8), (289, 31), (300, 100)])
+@pytest.mark.parametrize(("elsewhere", "searched"), [(0, 9), (289, 33), (300, 100)])
 def test_a_search_that_is_most_of_the_suite_gives_way_to_the_whole_suite(project, elsewhere, searched):
     tests = {f"w{at}": taking(1 / 64, weak) for at in range(99)} | {"last": taking(1 / 64, adds)}
     w = project(tests | {"other": taking(elsewhere / 64)})
@@ -180,9 +181,9 @@ def test_a_search_that_is_most_of_the_suite_gives_way_to_the_whole_suite(project
 @pytest.mark.parametrize(
     ("forks", "before", "options", "searched"),
     [
-        (True, 100, {"learn": True}, 4),
+        (True, 100, {"learn": True}, 1),
         (False, 100, {"learn": True}, 10),
-        (False, 0, {"learn": True}, 4),
+        (False, 0, {"learn": True}, 1),
         (True, 0, {}, 10),
         (True, 0, {"learn": True, "quick": True}, 10),
     ],
@@ -201,7 +202,55 @@ def test_a_dropped_test_adds_nothing_to_the_time_of_the_whole_suite(project):
     w = project({f"w{at}": taking(0.1, weak) for at in range(10)} | {"slow": taking(19)})
     hunter = w.hunter(learn=True)
     hunter.validation.drop("t.py::slow", FLAKY)
-    assert hunter.hunt(w.mutant("add")).status == "survived" and len(w.jobs[0].plan.select) == 4
+    assert hunter.hunt(w.mutant("add")).status == "survived" and len(w.jobs[0].plan.select) == 1
+
+
+@pytest.mark.parametrize(
+    ("seconds", "searched"),
+    [
+        ([1, 1, 1, 1], "*"),
+        ([1, 1, 1, 1, 1], "w0"),
+        ([0, 1, 1, 1, 1, 1], "w0"),
+        ([4, 0.2, 1, 0.2, 0.2], "w1 w3"),
+        ([0.03, 0], "w0 w1"),
+        ([0.25, 0.25, 2.25], "w0"),
+    ],
+)
+def test_a_survivor_runs_only_its_quick_tests_twice(project, seconds, searched):
+    w = project({f"w{at}": taking(each, weak) for at, each in enumerate(seconds)})
+    assert w.hunt("add", learn=True).status == "survived"
+    assert w.log == [(VAR, tests) for tests in dict.fromkeys([searched, "*"])]
+
+
+def test_a_test_that_has_its_control_is_tried_before_one_that_has_none(project):
+    w = project({"sums": adds, "both": lambda m, run: (adds(m, run), 1 / (m.negate(1) == -1))})
+    verdicts = w.hunter(learn=True).hunt_all([w.mutant("negate"), w.mutant("add")])
+    assert [verdict.killed_by for verdict in verdicts] == ["t.py::both"] * 2
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "seconds", "said"),
+    [
+        ("starts a thread", 0.6, "because that import starts a thread. Move"),
+        (None, 0.6, "some mutants have to import"),
+        ("starts a thread", 0.5, None),
+    ],
+)
+def test_a_slow_import_that_cannot_be_shared_is_named(project, monkeypatch, obstacle, seconds, said):
+    w, notes = project({}), []
+    monkeypatch.setattr(runners, "note_once", notes.append)
+    w.run = lambda job: (
+        Record(declined=True, obstacle=obstacle) if job.plan.fork else Record(import_seconds=seconds)
+    )
+    plan = Plan(select=("a",), fork=Fork(frozenset()))
+    w.runner.run({}, plan)
+    w.runner.run(w.variant("add"), Plan())
+    dataclasses.replace(w.runner, environment=Environment()).run(w.variant("add"), plan)
+    assert notes == []
+    w.runner.run(w.variant("add"), plan)
+    w.runner.run(w.variant("add"), Plan(select=("a",)))
+    assert [said in notes[0], notes[1][:4]] == [True, "some"] if said else notes == []
+    assert all("`preload`" in note for note in notes)
 
 
 def test_quick_gives_a_survivor_the_tests_that_reach_it_or_that_probes_cannot_follow(project):

@@ -30,7 +30,7 @@ _RUNNING = {
     "baseline": ("FILE", "known survivors: fail only on others"),
     "update_baseline": (None, "write this run's survivors to the baseline"),
     "allow_import_errors": (None, "go on without the test files that cannot be imported"),
-    "quick": (None, "give a survivor only the tests that reach it, not the whole suite"),
+    "quick": (None, "let mutants share a process, and give a survivor only the tests that reach it"),
     "time_budget": ("TIME", "stop after 90 (seconds) or 10m, with a partial report that does not pass"),
     "no_explain": (None, "do not compare the survivors' calls with the original's"),
     "write_tests": ("DIR", "write a proven test for each survivor; runs your code on new inputs, contained"),

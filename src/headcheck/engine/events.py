@@ -60,7 +60,9 @@ class Transcript:
             case "begin":
                 self.running = str(event["id"])
                 self.steps += 1
-                self.is_stuck = False
+                self.is_stuck = self._is_redrawing = False
+            case "swap":
+                record.swaps.append(len(record.outcomes))
             case "stuck":
                 self.is_stuck = True
             case "timed":
@@ -99,6 +101,8 @@ class Transcript:
                 kind = DisallowedImport if event.get("disallowed_import") else str
                 if not record.violation or (kind is str and isinstance(record.violation, DisallowedImport)):
                     record.violation = kind(event["reason"])
+            case "obstacle":
+                record.obstacle = str(event["reason"])
             case "no-space":
                 record.out_of_space = True
             case "declined" if self.running is None:

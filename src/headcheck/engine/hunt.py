@@ -7,7 +7,6 @@ after the whole suite has passed on it, so that selection changes no verdict.
 
 import dataclasses
 import functools
-import itertools
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -25,9 +24,11 @@ from headcheck.sandbox.monitor import MAX_REFUSALS
 from headcheck.support.errors import HarnessError
 
 VerdictStatus = Literal["killed", "timeout", "survived", "uncovered", "error"]
-# When the tests that reach a mutant take this share of the whole-suite run that a survivor needs anyway,
-# the search ends after the likeliest, which may take the second share.
-MOST_OF_THE_SUITE, SEARCH_SHARE = 0.25, 0.08
+# A survivor runs the tests of a search twice. So these are shares of the run that it needs anyway: the search
+# has all of the tests if they fit the first, and otherwise those that fit the second, and the likeliest.
+ALL_SHARE, SOME_SHARE, LIKELIEST_SHARE = 0.25, 0.08, 0.2
+RUN_SECONDS = 0.03  # about what a further run costs, which any search may spend to save one
+BATCH_SIZE = 25
 NEARBY_TESTS = 8  # how many killers of its neighbours are tried on a mutant that they were not seen to reach
 MAX_LUCKY_KILLS = 3
 MAX_REFUSED_TESTS = 8  # after so many have failed by a refusal, the rest of the suite is not tried
@@ -45,7 +46,7 @@ class Verdict:
     crash: bool = False  # the killer raised or died, rather than failing a check
     reason: str = ""
     reached_by: tuple[str, ...] = ()
-    quick: bool = False  # a survivor that got only the tests that reach it
+    quick: bool = False  # a survivor that got only the tests that reach it, or a kill in a batch
     limit: Limit | None = None  # the one that stopped its killer
     by_chance: bool = False  # its killer draws unseeded random numbers, and passes on some
     refused: tuple[str, ...] = ()  # what a survivor tried outside the workspace
@@ -60,7 +61,8 @@ class Hunter:
 
     `hints` maps a mutant's id to the test to try first. With `learn`, the killers of its neighbours come
     next, which is quicker but lets timing choose among killers. A survivor gets only the tests that reach it
-    if `quick` is set, or if `spared` accepts its id and its reach is certain. `strict` repeats every kill.
+    if `quick` is set, or if `spared` accepts its id and its reach is certain. With `quick`, mutants are first
+    tried in batches that share a process. `strict` repeats every kill.
     """
 
     def __init__(
@@ -75,8 +77,9 @@ class Hunter:
         quick: bool = False,
     ) -> None:
         self.runner, self.validation = runner, validation
-        self._hints, self._learn, self._spared, self._quick = hints or {}, learn, spared, quick
+        self._hints, self._learn, self._spared, self.quick = hints or {}, learn, spared, quick
         self._kills: defaultdict[object, Counter[str]] = defaultdict(Counter)
+        self._batched: dict[str, Failure] = {}  # by mutant, until it is hunted
         self._import_error_kills = import_error_kills
         self._prover = Prover(runner, validation, strict)
         self._forks = functools.cache(functools.partial(Forks, validation))  # by what is excluded
@@ -98,10 +101,13 @@ class Hunter:
         verdicts: dict[str, Verdict] = {}
         terms: dict[str, tuple[int, bool]] = {}  # how often each kill was repeated, and if forks were trusted
 
-        def judge(mutant: Mutant) -> None:
-            terms[mutant.id] = prover.rounds, prover.trusts_forks
-            verdicts[mutant.id] = self.hunt(mutant)
-            done(verdicts[mutant.id])
+        def judge(batch: list[Mutant]) -> None:
+            if len(batch) > 1:
+                self._try_together(batch)
+            for mutant in batch:
+                terms[mutant.id] = prover.rounds, prover.trusts_forks
+                verdicts[mutant.id] = self.hunt(mutant)
+                done(verdicts[mutant.id])
 
         def in_doubt(mutant: Mutant) -> bool:
             killer, (rounds, forks) = verdicts[mutant.id].killed_by, terms[mutant.id]
@@ -112,7 +118,8 @@ class Hunter:
 
         pending = prover.shuffler.sample(mutants, len(mutants)) if prover.untrusted else list(mutants)
         for _ in range(self._max_retries + 2):
-            thread_map(judge, pending, threads)
+            size = min(BATCH_SIZE, len(pending) // threads + 1) if self.quick else 1
+            thread_map(judge, [pending[at : at + size] for at in range(0, len(pending), size)], threads)
             prover.recheck_forks(threads)
             excluded = self.validation.excluded
             if not (pending := [mutant for mutant in mutants if in_doubt(mutant)]):
@@ -139,7 +146,7 @@ class Hunter:
         in_calls = site.in_functions and site.probes.isdisjoint(validation.import_reach)
         # A change to a signature or a decorator can break the import of a function that no test calls.
         seen = site.certain or bool(reached)
-        quick = self._quick and in_calls and seen and not self._reached_by_skipped(site)
+        quick = self.quick and in_calls and seen and not self._reached_by_skipped(site)
         whole = whole and not quick and not (site.certain and self._spared(mutant.id))
 
         variant = self.runner.variant(mutant)
@@ -147,7 +154,7 @@ class Hunter:
         find_killer = functools.partial(self._find_killer, variant, site, tests, at_import, whole)
         try:
             try:
-                killer = find_killer()
+                killer = self._prove_batched(mutant, site) or find_killer()
             except ForkError:  # forks are no longer trusted, so this cannot happen twice
                 killer = find_killer()
         except UnimportableError as error:
@@ -173,11 +180,31 @@ class Hunter:
                 failed &= {outcome.id for outcome in record.outcomes if outcome.bad and not record.refused}
         return failed
 
+    def _try_together(self, mutants: list[Mutant]) -> None:
+        """Run the likeliest tests of each mutant, all in one process, and keep the failures for `hunt`."""
+        tests, members = self.validation.tests, {}
+        for mutant in mutants:
+            site, variant = self.runner.probes.site(mutant), self.runner.variant(mutant)
+            if self._fork(variant, site):
+                reached = self._likeliest_first(mutant, site)
+                plain = [t for t in reached if not (tests[t].traits or t in self._prover.unrepeatable)]
+                if chosen := self._worth_searching(plain, sum(tests[test].seconds for test in reached)):
+                    members[mutant.id] = variant, tuple(chosen)
+        self._batched |= self._prover.failures_in_one_run(members)
+
+    def _prove_batched(self, mutant: Mutant, site: Site) -> Failure | None:
+        """The kill that a batch has found, if its test passes alone on the reference and leans on none."""
+        failure, variant = self._batched.pop(mutant.id, None), self.runner.variant(mutant)
+        if failure is None or not (fork := self._fork(variant, site)):
+            return None
+        killer = self._prover.prove(variant, Plan(select=(failure.id,), fork=fork), failure, repeat=False)
+        return None if killer is None or killer.leans else killer
+
     def _killed(self, alive: Verdict, site: Site, failure: Failure) -> Verdict:
         killer = failure.outcome
         if self._learn:
             with self._lock:
-                for place in (site.probes, site.names):
+                for place in (site.probes, site.names, None):
                     self._kills[place][killer.id] += 1
         status: VerdictStatus = "timeout" if killer.status == "timeout" else "killed"
         crash = status == "killed" and not killer.assertion
@@ -189,6 +216,7 @@ class Hunter:
             crash,
             reason,
             alive.reached_by,
+            quick=failure.batched,
             limit=killer.limit,
             by_chance=killer.by_chance,
         )
@@ -204,9 +232,10 @@ class Hunter:
         return sorted(tests, key=lambda test: test != hint)
 
     def _by_kills(self, site: Site, tests: list[str]) -> list[str]:
+        """A test that has killed anywhere comes before one that has not, since it has its control."""
         with self._lock:
-            here, nearby = self._kills[site.probes], self._kills[site.names]
-            return sorted(tests, key=lambda test: (-here.get(test, 0), -nearby.get(test, 0)))
+            here, nearby, anywhere = self._kills[site.probes], self._kills[site.names], self._kills[None]
+            return sorted(tests, key=lambda test: (-here[test], -nearby[test], test not in anywhere))
 
     def _killers_nearby(self, site: Site, tried: list[str]) -> list[str]:
         with self._lock:
@@ -230,7 +259,9 @@ class Hunter:
         self, variant: Variant, site: Site, tests: list[str], at_import: bool, whole: bool
     ) -> Failure | None:
         fork = self._fork(variant, site)
-        tests = self._worth_searching(tests, site if fork else None) if whole and self._learn else tests
+        if whole and self._learn:
+            suite = self._forks(self.validation.excluded).seconds_from(site if fork else None)
+            tests = self._worth_searching(tests, suite)
         # A fresh run collects only the files that it needs, so the likeliest file goes alone.
         home = [test for test in tests if fork or file_of(test) == file_of(tests[0])]
         away = [test for test in tests if not fork and file_of(test) != file_of(tests[0])]
@@ -241,13 +272,17 @@ class Hunter:
             return self._whole_suite(variant, site) if whole else None
         return self._whole_suite(variant, site, proposed=killer) if killer.leans else killer
 
-    def _worth_searching(self, tests: list[str], site: Site | None) -> list[str]:
-        """All of the tests, or only the first few if the rest would be most of the whole suite's time."""
-        suite = self._forks(self.validation.excluded).seconds_from(site)
-        elapsed = list(itertools.accumulate(self.validation.tests[test].seconds for test in tests))
-        if not tests or elapsed[-1] <= MOST_OF_THE_SUITE * suite:
+    def _worth_searching(self, tests: list[str], following: float) -> list[str]:
+        """The tests to try before a run of `following` seconds, which has them all again."""
+        times = [self.validation.tests[test].seconds for test in tests]
+        if sum(times) <= ALL_SHARE * following:
             return tests
-        return tests[: max(NEARBY_TESTS // 2, sum(seconds <= SEARCH_SHARE * suite for seconds in elapsed))]
+        chosen, left = [], RUN_SECONDS + SOME_SHARE * following
+        for test, seconds in zip(tests, times, strict=True):
+            if seconds <= left or (test == tests[0] and seconds <= LIKELIEST_SHARE * following):
+                chosen.append(test)
+                left -= seconds
+        return chosen
 
     def _search(self, variant: Variant, tests: list[str], fork: Fork | None) -> Failure | None:
         """Run the tests in this order, and prove the first failure that also happens alone.

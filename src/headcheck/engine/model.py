@@ -310,6 +310,8 @@ class Plan:
     collect_only: bool = False  # name the tests, and run none
     fork: Fork | None = None  # where the run may begin. Its record then says `forked`
     attachments: bool = False  # keep what the code sends through `child.attachments.attach`
+    # In a forked run, each swap in turn gets its tests until one fails. The reference then gets those.
+    batch: tuple[tuple[Swap | None, tuple[str, ...]], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -373,7 +375,9 @@ class Record:
     attachments: list[tuple[str, str]] = field(default_factory=list)
     secrets: Secrets | None = field(default=None, compare=False)  # which the attachments may hold
     forked: bool = False  # it began at its plan's fork, with the whole suite collected
+    swaps: list[int] = field(default_factory=list)  # in a batch, where each variant's outcomes begin
     declined: bool = False  # it could not begin there, and nothing was run
+    obstacle: str | None = None  # what the import does that rules out a fork after it
     out_of_space: bool = False  # a failure may be the disk's fault
     refused: tuple[str, ...] = ()  # what it tried outside its workspace, as in "delete /home/a/notes.txt"
     disturbed: bool = False  # a failure may be the fault of another run, or of the supervisor

@@ -37,7 +37,7 @@ class Slot:
         self.space = Workspace(launcher.folder / f"{number:04}")
         self._terms: object = None  # the suite, subject and settings that the parents are for
         self._parents: OrderedDict[Plan, _Parent] = OrderedDict()  # by the plan that each has begun
-        self._declined: set[Plan] = set()
+        self._declined: dict[Plan, str | None] = {}  # with the obstacle, where it is known
         self._imports_afresh = os.environ.get("HEADCHECK_START_METHOD") == "fresh"
         self._allowance, self._caps = Allowance(), Usage()  # of the job that is running
 
@@ -66,14 +66,15 @@ class Slot:
                 if (record := self._fork_from(plan, job, orders)) and not record.declined:
                     return record
         if job.plan.fork is not None:
-            return Record(declined=True)
+            imports = (why for plan, why in self._declined.items() if plan.fork and not plan.fork.prefix)
+            return Record(declined=True, obstacle=next(imports, None))
         watch = self._lay_out(job, orders)
         return self._follow(watch, self._launcher.start(self._number), job)
 
     def close(self) -> None:
         for plan in list(self._parents):
             self._release(plan)
-        self._declined = set()
+        self._declined = {}
 
     def _starting_points(self, job: Job, orders: Orders, worker: _Parent) -> list[Plan]:
         """The parents to try, latest first. Those that do not exist yet are made."""
@@ -119,13 +120,16 @@ class Slot:
         job = dataclasses.replace(job, plan=plan, compiled=compiled, overlay={}, swap=None, unchanged=True)
         watch = self._lay_out(job, Orders.of(job), ancestor)
         channel, process = ancestor.channel.new_parent()
+        obstacle = None
         try:
-            self._follow(watch, process, job, parent=True)
+            obstacle = self._follow(watch, process, job, parent=True).obstacle
             if process.is_ready and self.space.is_intact(job.suite) and self.space.is_temp_small():
                 self._parents[plan] = _Parent(channel, self.space.save_temp())
+            elif process.is_ready:
+                obstacle = "writes files"
         finally:
             if plan not in self._parents:
-                self._declined.add(plan)
+                self._declined[plan] = obstacle
                 channel.close()
         while len(self._parents) > MAX_PARENTS:
             self._release(next(iter(self._parents)))
@@ -143,7 +147,7 @@ class Slot:
             record = self._follow(watch, parent.channel.run(), job)
         except ParentLostError:
             self._release(plan)
-            self._declined.add(plan)
+            self._declined[plan] = None
             return None
         record.forked = plan.fork is not None
         return record

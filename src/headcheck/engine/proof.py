@@ -6,9 +6,10 @@ A control is the same plan, started the same way, on the reference.
 import dataclasses
 import random
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from headcheck.engine.model import SESSION, Outcome, Plan, Record, Trait
+from headcheck.engine.model import SESSION, Fork, Outcome, Plan, Record, Trait
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner, Variant
 from headcheck.engine.validity import FLAKY, GRACE_SECONDS, SLOWDOWN, Validation
@@ -34,6 +35,7 @@ class Failure:
     forked: bool
     refused: bool  # the run was refused something, so its failure proves nothing
     leans: bool = False  # the test ran alone, and in the suite's order it would have begun otherwise
+    batched: bool = False  # other mutants had run in its process
 
     @property
     def id(self) -> str:
@@ -51,6 +53,7 @@ class Prover:
         self.rounds = STRICT_ROUNDS if strict else 1
         self.limits = validation.limits(runner.limits)
         self.trusts_forks = True
+        self.unrepeatable: set[str] = set()  # tests that have failed a batch's control
         self._controls: dict[Plan, Record] = {}  # the first control of each plan
         self._aged: set[Plan] = set()  # forked plans whose control is older than a kill that rests on it
         self._refused: dict[frozenset[tuple[str, str]], tuple[str, ...]] = {}  # by variant
@@ -81,6 +84,24 @@ class Prover:
             return dataclasses.replace(failure, outcome=hang)
         return failure
 
+    def failures_in_one_run(self, batch: Mapping[str, tuple[Variant, tuple[str, ...]]]) -> dict[str, Failure]:
+        """Run tests on each of some named mutants, in one process, and give the plain failures.
+
+        Each test that failed then runs there on the reference. Unless all of those pass, nothing counts.
+        """
+        plan = Plan(fork=Fork(self._validation.excluded), redraw=True)
+        limits = dataclasses.replace(self.limits, patience=0.0)
+        if not (records := self._runner.run_batch(list(batch.values()), plan, limits)):
+            return {}
+        if spoiled := {outcome.id for outcome in records.pop().outcomes if outcome.status != "passed"}:
+            self.unrepeatable |= spoiled
+            return {}
+        return {
+            name: Failure(outcome, forked=True, refused=False, batched=True)
+            for name, record in zip(batch, records, strict=True)
+            if (outcome := record.failure) and not (outcome.timed or outcome.by_chance)
+        }
+
     def prove(self, variant: Variant, plan: Plan, failure: Failure, repeat: bool) -> Failure | None:
         """The failure, if this plan fails so on the variant and passes on the reference, every time.
 
@@ -99,7 +120,7 @@ class Prover:
         certain = not repeat  # this very plan has been seen to fail
         for step in steps:
             if step is REFERENCE:
-                control = self._control(plan, fresh=is_strict)
+                control = self._control(plan, fresh=is_strict, may_age=not failure.batched)
                 if control is None:
                     return None
                 if timed_out and self._extend(control, failure.id):
@@ -176,15 +197,15 @@ class Prover:
             raise self._distrust_forks()
         return record
 
-    def _control(self, plan: Plan, fresh: bool) -> Record | None:
-        """The plan's record on the reference, or None if it fails there."""
+    def _control(self, plan: Plan, fresh: bool, may_age: bool = False) -> Record | None:
+        """The plan's record on the reference, or None if it fails there. If it `may_age`, it is rechecked."""
         record = self._controls.get(plan)
         if record is None or (fresh and record.failure is None):
             known, record = record, self._on_reference(plan)
             if known is None and record.failure is None and (flaky := self._deferred_failure(plan)):
                 self._doubt(flaky.id)
                 return None
-        elif plan.fork and record.failure is None:
+        elif may_age and plan.fork and record.failure is None:
             with self._lock:
                 self._aged.add(plan)
         first = self._controls.setdefault(plan, record)  # another thread may have been quicker

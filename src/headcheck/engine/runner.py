@@ -26,6 +26,7 @@ from headcheck.engine.model import (
     Settings,
     Subject,
     Suite,
+    Swap,
 )
 from headcheck.engine.reach import Probes
 from headcheck.engine.swaps import Swaps
@@ -38,6 +39,15 @@ REFERENCE: Variant = {}
 HANGS_AT_FULL_TIME = 2
 RESTART_SECONDS = 0.25  # what a sweep is charged for each test that fails
 MAX_SECOND_TRIES = 3  # of a run whose result may not be its own doing
+SLOW_IMPORT_SECONDS = 0.5
+_ALWAYS_IMPORTED = (
+    "each mutant has to import the project and its tests anew, which is slow, because that import {}. "
+    "Move that into a function or a fixture, or name the slow libraries in the setting `preload`"
+)
+_SOMETIMES_IMPORTED = (
+    "some mutants have to import the project anew, which is slow. "
+    "Name the libraries that take the time in the setting `preload`"
+)
 
 
 @functools.lru_cache(maxsize=4)
@@ -127,7 +137,7 @@ class Runner:
         self, variant: Variant, plan: Plan, limits: Limits, alone: bool = False, teach: bool = False
     ) -> Record:
         """With `teach`, the same machine first carries out the plan on the reference."""
-        fresh, control = dataclasses.replace(plan, fork=None), None
+        fresh, control, obstacle = dataclasses.replace(plan, fork=None), None, None
         if teach and variant:
             control = self._job(
                 REFERENCE, Plan(plan.select, plan.exclude), self.limits, self.code_of(REFERENCE)
@@ -136,8 +146,30 @@ class Runner:
             record = self.executor.run(dataclasses.replace(job, alone=alone, control=control))
             if not record.declined:
                 return record
+            obstacle = record.obstacle
         job = self._job(variant, fresh, limits, self.code_of(variant, plan.probes))
-        return self.executor.run(dataclasses.replace(job, alone=alone, control=control))
+        record = self.executor.run(dataclasses.replace(job, alone=alone, control=control))
+        if variant and plan.select and self.can_fork and record.import_seconds > SLOW_IMPORT_SECONDS:
+            note_once(_ALWAYS_IMPORTED.format(obstacle) if obstacle else _SOMETIMES_IMPORTED)
+        return record
+
+    def run_batch(
+        self, batch: Sequence[tuple[Variant, tuple[str, ...]]], plan: Plan, limits: Limits
+    ) -> list[Record]:
+        """A record for each variant and its tests, and last that of their control: see `Plan.batch`.
+
+        There are none if the process could not be forked, was refused something, or did not finish.
+        """
+        steps = tuple((self._swap(variant, plan), tests) for variant, tests in batch)
+        select = tuple(dict.fromkeys(test for swap, tests in steps if swap for test in tests))
+        plan = dataclasses.replace(plan, select=select, batch=steps)
+        if not (select and (job := self._forked_job(REFERENCE, plan, limits))):
+            return []
+        record = self.executor.run(dataclasses.replace(job, unchanged=False))
+        if not record.finished or record.refused or record.disturbed or record.capped:
+            return []
+        spans = itertools.pairwise([*record.swaps, None])
+        return [dataclasses.replace(record, outcomes=record.outcomes[start:end]) for start, end in spans]
 
     @property
     def can_fork(self) -> bool:
@@ -147,14 +179,19 @@ class Runner:
 
     def _forked_job(self, variant: Variant, plan: Plan, limits: Limits) -> Job | None:
         special = plan.explain or plan.shrink or plan.probes == "statements"
-        if special or not self.can_fork or len(variant) > 1:
+        if special or not self.can_fork:
             return None
-        swaps = [self._swaps.of(module, source, bool(plan.probes)) for module, source in variant.items()]
-        if None in swaps:
+        swap = self._swap(variant, plan)
+        if variant and swap is None:
             return None
         reference = self._probed_reference if plan.probes else self._plain_reference
-        job = self._job(variant, plan, limits, reference)
-        return dataclasses.replace(job, swap=next(iter(swaps), None))
+        return dataclasses.replace(self._job(variant, plan, limits, reference), swap=swap)
+
+    def _swap(self, variant: Variant, plan: Plan) -> Swap | None:
+        if len(variant) != 1:
+            return None
+        ((module, source),) = variant.items()
+        return self._swaps.of(module, source, bool(plan.probes))
 
     @cached_property
     def _swaps(self) -> Swaps:

@@ -209,10 +209,10 @@ class Watch:
                 if code is None:
                     process.kill()
                     process.wait(TICK if self._stop.is_set() else WALL_GRACE)  # closing does the rest
-            if parent:
-                return transcript.record
             if breach is None:
                 transcript.feed(lines.read(MAX_EVENT_BYTES))
+            if parent:
+                return transcript.record
         transcript.record.out_of_space |= code == NO_SPACE_EXIT
         seconds = self._meter.seconds - self._step_start if self._step == transcript.steps else 0.0
         return transcript.close(breach or self._ending(code or 0), seconds)

@@ -18,6 +18,7 @@ class Kind(enum.StrEnum):
     VARIABLE = "variable"  # of the environment; "" is all of them
     PRELOAD_VARIABLE = "preload-variable"  # one that the warm parent's imports read
     INSTALLED = "installed"  # a package or module in site-packages, which may be edited there
+    NAMES = "names"  # a pattern for the files, other than code, that pytest would collect
     UNSEEN = "unseen"  # a process, a connection or a database driver, whose reads cannot be followed
     # Added by the judge
     FUNCTION = "function"  # one of `reach.units`

@@ -6,6 +6,7 @@ import operator
 import sys
 import threading
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -79,13 +80,30 @@ class ObservedRunner(Runner):
         return cls(**same, by_function=by_function)
 
     def run(self, variant: Variant, plan: Plan, limits: Limits | None = None) -> Record:
+        plan = self._observing(plan)
+        record = super().run(variant, plan, limits)
+        self._add_to_log(variant, plan, record)
+        return record
+
+    def run_batch(
+        self, batch: Sequence[tuple[Variant, tuple[str, ...]]], plan: Plan, limits: Limits
+    ) -> list[Record]:
+        plan = self._observing(plan)
+        records = super().run_batch(batch, plan, limits)
+        for (variant, tests), record in zip(batch, records, strict=False):
+            if record.failure:
+                self._add_to_log(variant, dataclasses.replace(plan, select=tests), record)
+        return records
+
+    def _observing(self, plan: Plan) -> Plan:
         probes = plan.probes or ("functions" if self.by_function and not plan.unprobed else None)
-        record = super().run(variant, dataclasses.replace(plan, probes=probes, observe=True), limits)
+        return dataclasses.replace(plan, probes=probes, observe=True)
+
+    def _add_to_log(self, variant: Variant, plan: Plan, record: Record) -> None:
         tests = {outcome.id.partition("[")[0] for outcome in record.outcomes}
         found = {*record.dependencies, *map(Kind.TEST.of, tests)}
-        if probes == "functions":
+        if plan.probes == "functions":
             reach = record.import_reach.union(*(outcome.reach for outcome in record.outcomes))
             found.update(Kind.FUNCTION.of(self.probes.units.get(number, "")) for number in reach)
         by_test = plan.select is not None and all(is_test(o.id) for o in record.outcomes if o.bad)
         self.log.add(variant, plan, Evidence(frozenset(found), by_test, record.finished))
-        return record

@@ -6,6 +6,7 @@ import importlib.util
 import json
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from headcheck.engine.cache import Cache, digest, installed, own_digest
@@ -13,7 +14,7 @@ from headcheck.engine.caching import places
 from headcheck.engine.caching.dependencies import Kind, whole_files, without
 from headcheck.engine.caching.journal import Journal
 from headcheck.engine.caching.observed import Evidence, ObservedRunner
-from headcheck.engine.caching.stamps import Stamps
+from headcheck.engine.caching.stamps import IMPORTABLE, Stamps
 from headcheck.engine.caching.verdicts import StoredVerdicts, Terms
 from headcheck.engine.compiling import parse, quiet_compile
 from headcheck.engine.hunt import Hunter, Verdict
@@ -155,11 +156,16 @@ class Reuse:
 
     @cached_property
     def _validation_key(self) -> str:
-        """pytest searches the whole tree for tests, so the name of every file counts."""
+        """pytest searches the whole tree, so all code counts. The survey says which other files do."""
         suite = self.runner.suite
-        code = sorted((path, data if path.endswith(".py") else b"") for path, data in suite.files.items())
+        code = sorted((path, data) for path, data in suite.files.items() if path.endswith(IMPORTABLE))
+        may_hold_code = [
+            path
+            for path in suite.borrowed
+            if path.endswith(IMPORTABLE) or Path(suite.origin or "", path).is_dir()
+        ]
         return digest(
-            "validation", self._setting, suite.targets, code, suite.borrowed, self.runner.subject.modules
+            "validation", self._setting, suite.targets, code, may_hold_code, self.runner.subject.modules
         )
 
     def _store_validation(self) -> None:
@@ -195,7 +201,7 @@ class Reuse:
         by_id = {mutant.id: mutant for mutant in mutants}
         found: dict[str, Verdict] = {}
         for mutant in mutants:
-            if stored and not afresh and (verdict := stored.get(mutant, terms)):
+            if stored and not afresh and (verdict := stored.get(mutant, terms, hunter.quick)):
                 found[mutant.id] = verdict
                 self.reused.add(mutant.id)
                 done(verdict)

@@ -1,6 +1,7 @@
 """What each dependency is now, as a value that changes whenever it does."""
 
 import ast
+import fnmatch
 import functools
 import hashlib
 import os
@@ -22,6 +23,7 @@ from headcheck.engine.runner import Runner
 from headcheck.support.trees import is_installed
 
 MAX_HASHED_BYTES = 2**24  # a larger file outside the tree is known by its size and its times
+IMPORTABLE = (".py", ".pyc", ".so", ".pyd")
 _SET_BY_THE_SHELL = ("_", "OLDPWD", "SHLVL")
 _OF_A_PATH = (Kind.CONTENT, Kind.EXISTENCE, Kind.IMPORT, Kind.NATIVE)
 
@@ -127,6 +129,9 @@ class Stamps:
                 return True
             case Kind.MODULE:
                 return self._modules.get(name)
+            case Kind.NAMES:
+                paths = (*self._paths, *self._on_the_disk)
+                return [path for path in paths if fnmatch.fnmatch(path.rpartition("/")[2], name)]
             case Kind.TREE:
                 return self._suite.digest
             case Kind.NATIVE if not name:
@@ -173,7 +178,7 @@ class Stamps:
     def _modules(self) -> dict[str, list[str]]:
         """The files and folders that might be imported under each last name."""
         found = defaultdict(list)
-        for path in (*self._folders, *(p for p in self._paths if p.endswith((".py", ".pyc", ".so", ".pyd")))):
+        for path in (*self._folders, *(p for p in self._paths if p.endswith(IMPORTABLE))):
             found[path.rpartition("/")[2].partition(".")[0]].append(path)
         return dict(found)
 

@@ -43,7 +43,7 @@ class StoredVerdicts:
         self._of_every_test = frozenset(
             d for d in validated.dependencies if split(d)[0] in _BEAR_ON_EVERY_TEST
         )
-        self._of_the_suite = without(whole_files(validated.dependencies), Kind.UNSEEN)
+        self._of_the_suite = without(whole_files(validated.dependencies), Kind.UNSEEN, Kind.NAMES)
         self._suite_keys: dict[int, str | None] = {}  # by how many tests had been dropped
         runner.log.understood = self._of_every_test
 
@@ -52,8 +52,8 @@ class StoredVerdicts:
         stored = (value for mutant in mutants for value in reversed(self._journal.values(mutant.id)))
         return {value["id"]: value["killed_by"] for value in stored if value["killed_by"]}
 
-    def get(self, mutant: Mutant, terms: Terms) -> Verdict | None:
-        """The mutant's verdict, if one still stands."""
+    def get(self, mutant: Mutant, terms: Terms, quick: bool) -> Verdict | None:
+        """The mutant's verdict, if one still stands. Only a `quick` run takes a quick one."""
         validation, files = self._validation, self._runner.suite.files
         for killer in dict.fromkeys(value["killed_by"] for value in self._journal.values(mutant.id)):
             counts = killer in validation.tests and not is_within(killer, validation.dropped)
@@ -62,6 +62,7 @@ class StoredVerdicts:
                 stored = self._get(mutant.id, mutant, self._terms(mutant, killer, terms), by_test)
                 if (
                     stored
+                    and (quick or not stored["quick"])
                     and (reason := places.relocate(stored["reason"], stored["places"], files)) is not None
                 ):
                     verdict = Verdict(

@@ -49,17 +49,20 @@ class Forkable:
         if event in _REACHES_OUT or (event in _CHANGES_A_PATH and self._writes_outside(event, arguments)):
             self._reached_out = self._reached_out or self._for_the_project()
 
-    def check(self, channel: int, mid_suite: bool) -> bool:
-        """Would each child of a fork now behave as this process would, if it went on?"""
+    def obstacle(self, channel: int, mid_suite: bool) -> str | None:
+        """What this process has done that would make the children of a fork behave otherwise than itself."""
         held = {(fd, target) for fd, target in _open_files() - self._files if fd != channel}
-        return (
-            not self._reached_out
-            and all(target.startswith((*_HARMLESS_FILES, self._events)) for _, target in held)
-            and len(list(Path("/proc/self/task").iterdir())) == 1  # CUDA has threads too
-            and not has_children()
-            and _shared_memory() <= self._memory
-            and not (mid_suite and psutil.Process().memory_full_info().uss > MAX_OWN_MEMORY)
-        )
+        if self._reached_out or has_children():
+            return "starts a program, makes a connection or writes outside the project"
+        if len(list(Path("/proc/self/task").iterdir())) > 1:
+            return "starts a thread or CUDA"
+        if not all(target.startswith((*_HARMLESS_FILES, self._events)) for _, target in held):
+            return "leaves a file or socket open"
+        if not _shared_memory() <= self._memory:
+            return "maps shared memory"
+        if mid_suite and psutil.Process().memory_full_info().uss > MAX_OWN_MEMORY:
+            return "holds much memory"
+        return None
 
     def _writes_outside(self, event: str, arguments: tuple[Any, ...]) -> bool:
         if isinstance(arguments[0], int) or (event == "open" and not arguments[2] & WRITING):

@@ -85,6 +85,7 @@ class ImportedParent:
         self._compiled = orders.compiled  # what the Binder serves in place of the files
         self._forkable = Forkable(space.folder)
         self._code = LiveCode({name: space.root / path for name, path in orders.subject.paths.items()})
+        session.swapped = self._code.swapped
         self._observing = True
         sys.addaudithook(self._observe)
 
@@ -97,7 +98,9 @@ class ImportedParent:
         """Serve, if all so far has been `clean`. Returns in each child: true if it is to be a parent too."""
         assert self._channel is not None
         self._observing = False
-        if not (clean and self._forkable.check(self._channel, mid_suite) and self._code.index()):
+        if obstacle := self._forkable.obstacle(self._channel, mid_suite):
+            self._emit("obstacle", reason=obstacle)
+        if obstacle or not (clean and self._code.index()):
             _decline()
         directory = os.getcwd()  # noqa: PTH109 (a test may have left it)
         generator = random.getstate()  # which a fork seeds anew

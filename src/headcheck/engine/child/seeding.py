@@ -8,13 +8,19 @@ import random
 import sys
 import traceback
 import zlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from headcheck.engine.child import hypothesis_internals
 from headcheck.support.imports import after_import
 
-_GLOBAL = ("random", "numpy.random", "torch")  # the modules that have a global generator
+# The modules that have a global generator, with their functions that get and set its state.
+_GLOBAL = {
+    "random": ("getstate", "setstate"),
+    "numpy.random": ("get_state", "set_state"),
+    "torch": ("get_rng_state", "set_rng_state"),
+}
 
 
 def state_of(generator: Any) -> int | None:
@@ -126,6 +132,19 @@ class Generators:
                 self._modules["torch"] = torch
         for generator in self._modules.keys() - self._theirs:
             self._seed_one(generator)
+
+    def save(self) -> Callable[[], None]:
+        """A function that puts every seed and generator back as it is now."""
+        number, theirs = self._number, set(self._theirs)
+        states = {name: getattr(module, _GLOBAL[name][0])() for name, module in self._modules.items()}
+
+        def restore() -> None:
+            self._number, self._theirs = number, set(theirs)
+            hypothesis_internals.reseed(self._seed)
+            for name, state in states.items():
+                getattr(self._modules[name], _GLOBAL[name][1])(state)
+
+        return restore
 
     def mark(self) -> None:
         """Start looking out for draws."""

@@ -10,13 +10,14 @@ from typing import Any
 
 import pytest
 
+from headcheck.engine.caching.dependencies import Kind
 from headcheck.engine.child import compared, hypothesis_internals, reasons
 from headcheck.engine.child.draws import Drawn, Draws, SharedState
 from headcheck.engine.child.emitting import Emit
 from headcheck.engine.child.seeding import Generators
 from headcheck.engine.child.stopwatch import Stopwatch
 from headcheck.engine.child.tracing import Tracer
-from headcheck.engine.model import SESSION, SESSION_END, SOLUTION, Plan, is_within
+from headcheck.engine.model import SESSION, SESSION_END, SOLUTION, Plan, Swap, is_within
 from headcheck.engine.workspace import Workspace
 
 __all__ = ["Emit", "Session"]
@@ -33,7 +34,7 @@ class Session:
         self, plan: Plan, space: Workspace, emit: Emit, generators: Generators, tracer: Tracer, native: bool
     ) -> None:
         self._plan, self._root, self._emit, self._native = plan, space.root, emit, native
-        self._tracer = tracer
+        self._tracer, self._generators = tracer, generators
         self._wanted = {part.partition("[")[0] for test in plan.select or () for part in test.split("::")[1:]}
         self._clock = Stopwatch()
         self._draws = Draws(
@@ -46,6 +47,7 @@ class Session:
         self._ids: dict[pytest.Item, str] = {}
         self._cases: Counter[str] = Counter()  # how many each function has had
         self._reach_before: set[int] = set()  # the probes passed before this run's first test
+        self._collectable: list[str] = []  # see Kind.NAMES
         self._awaiting_end = False
         self._operands: tuple[object, object] | None = None  # of the last `assert a == b` that failed
         self._row: int | None = None  # while a test is being called, how many subtests it has had
@@ -57,6 +59,7 @@ class Session:
         self.after_test: Callable[[], None] = lambda: None
         # Set in a process that is to be a parent: see ImportedParent.wait.
         self.wait_as_parent: Callable[[bool, bool], bool] | None = None
+        self.swapped: Callable[[Swap | None], contextlib.AbstractContextManager[bool]]
 
     def take_over(self, plan: Plan) -> None:
         """Go on with another plan, in a process that has just been forked."""
@@ -119,7 +122,9 @@ class Session:
 
     def _finish(self) -> None:
         self.completed = True
-        self._emit("done", dependencies=self._tracer.dependencies(), reach=self._tracer.reach())
+        self._emit(
+            "done", dependencies=self._tracer.dependencies() + self._collectable, reach=self._tracer.reach()
+        )
         if not self._native:  # only a project's teardown may have anything to undo outside its folder
             os._exit(0)
 
@@ -190,6 +195,10 @@ class Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        for name in ("lfplugin", "nfplugin"):  # they write their lists for a next run, and there is none
+            session.config.pluginmanager.set_blocked(name)
+        if self._plan.observe and self._plan.trace:
+            self._collectable = list(map(Kind.NAMES.of, _collectable(session.config)))
         self._draws.after_collection()
         for step in self.after_collection:
             step()
@@ -210,7 +219,9 @@ class Session:
         self._emit("collected", ids=ids, names=names, reach=sorted(self._reach_before), seconds=seconds)
 
         clean = not (self._load_failed or plan.collect_only)
-        if clean or not (plan.stop or plan.collect_only):
+        if plan.batch:
+            self._run_batch(dict(zip(ids, items, strict=True)))
+        elif clean or not (plan.stop or plan.collect_only):
             clean = self._run_all(items, done, len(items)) and clean
         # A hook may yet fail the session, as it would under plain pytest.
         whole = plan.select is None and SESSION_END not in plan.exclude
@@ -249,6 +260,25 @@ class Session:
             if self._plan.stop and not clean:
                 break
         return clean
+
+    def _run_batch(self, items: dict[str, pytest.Item]) -> None:
+        """Carry out `Plan.batch`. Each test has fixtures and random numbers as if it ran alone."""
+        restore = self._generators.save()
+        killers: dict[str, int] = {}  # with the last swap that each failed on
+
+        def fails(test: str) -> bool:
+            restore()
+            return test in items and not self._run(items[test], None, is_first=True)
+
+        for number, (swap, tests) in enumerate(self._plan.batch, 1):
+            self._emit("swap")
+            with self.swapped(swap) as is_swapped:
+                likeliest = sorted(tests, key=lambda test: -killers.get(test, 0))
+                if is_swapped and (killer := next(filter(fails, likeliest), None)):
+                    killers[killer] = number
+        self._emit("swap")
+        for test in killers:
+            fails(test)
 
     def _run(self, item: pytest.Item, following: pytest.Item | None, is_first: bool) -> bool:
         """Run one test and report it. False if it failed."""
@@ -360,6 +390,16 @@ class Session:
     def _refuse_a_skip_by_the_solution(self, error: BaseException) -> None:
         if reasons.passes_through(error, self.solution):  # only a test may skip itself
             self._result |= self._failure(error)
+
+
+def _collectable(config: pytest.Config) -> list[str]:
+    """Patterns for the names of the files, other than code, whose presence changes what is collected."""
+    hooks = (config.hook.pytest_collect_file, config.hook.pytest_collect_directory)
+    collectors = (each.function.__module__ for hook in hooks for each in hook.get_hookimpls())
+    globs = config.getoption("doctestglob", None) or ["test*.txt"]
+    if any("/" in glob for glob in globs) or not all(name.startswith("_pytest.") for name in collectors):
+        return ["*"]
+    return [*globs, "pyvenv.cfg"]
 
 
 def _skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:

@@ -4,6 +4,7 @@ The judge asks for this only if the changed statement has not run yet. Whatever 
 the old code is checked here, and the swap is then declined.
 """
 
+import contextlib
 import gc
 import importlib.util
 import linecache
@@ -116,6 +117,19 @@ class LiveCode:
             and self._set_defaults(old, swap.defaults)
             for old in originals
         )
+
+    @contextlib.contextmanager
+    def swapped(self, swap: Swap | None) -> Iterator[bool]:
+        """Swap for a while, if that can be done. The file stays as it is, so its module must be imported."""
+        if swap is None or not self.is_imported(swap.module):
+            yield False
+            return
+        originals = self._defined[self._files[swap.module], swap.line, marshal.loads(swap.code).co_name]
+        functions = [f for old in originals for code in _all_within(old) for f in self._functions[id(code)]]
+        before: list[Any] = [(f, f.__code__, f.__defaults__, f.__kwdefaults__) for f in functions]
+        yield self.swap(swap)
+        for function, *parts in before:
+            function.__code__, function.__defaults__, function.__kwdefaults__ = parts
 
     def _replace(self, old: CodeType, new: CodeType | None) -> bool:
         """Swap one function, and the closures that it has made. `new` is None if it has no counterpart."""

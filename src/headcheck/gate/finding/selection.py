@@ -1,6 +1,8 @@
 """Choose among the planned mutants, as far as that needs no test run."""
 
 import difflib
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -22,6 +24,7 @@ class Selection:
     shard: tuple[int, int] | None = None
     quick: bool = False  # a survivor gets only the tests that reach it
     spared: frozenset[str] = frozenset()  # ids that get only the tests that reach them
+    spread: bool = False  # the run may be cut short, so the functions take turns
 
     @classmethod
     def of(cls, request: Request, config: Config) -> Self:
@@ -32,6 +35,7 @@ class Selection:
             request.since,
             request.shard,
             request.quick,
+            spread=request.time_budget is not None,
         )
 
 
@@ -58,6 +62,14 @@ def select(planned: Sequence[Planned], selection: Selection) -> list[Planned]:
         and (not only or not only.isdisjoint(_names(mutant)))
         and (not shard or shard_of(mutant.id, shard[1]) == shard[0])
     ]
+
+
+def in_turns(planned: Sequence[Planned]) -> list[Planned]:
+    """The first mutant of each function, then the second of each, and so on."""
+    functions = defaultdict(list)
+    for mutant in planned:
+        functions[mutant.module, mutant.candidate.function].append(mutant)
+    return [mutant for turn in itertools.zip_longest(*functions.values()) for mutant in turn if mutant]
 
 
 def renumbered(listed: Mapping[str, str], planned: Sequence[Planned]) -> dict[str, str]:

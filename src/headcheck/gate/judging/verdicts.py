@@ -14,7 +14,7 @@ from headcheck.engine.runner import Runner
 from headcheck.engine.validation import Validation, validate
 from headcheck.gate.explaining.explain import Explanation, explain
 from headcheck.gate.finding.plan import Planned
-from headcheck.gate.finding.selection import Selection
+from headcheck.gate.finding.selection import Selection, in_turns
 from headcheck.gate.project.target import Target
 from headcheck.support.progress import Progress
 
@@ -43,6 +43,7 @@ class Verdicts:
 
     def hunt(self, planned: Sequence[Planned], selection: Selection) -> None:
         """Put each mutant's verdict in `found`."""
+        planned = in_turns(planned) if selection.spread else planned
         reuse, mutants = self._reuse, [mutant.mutant for mutant in planned]
         hunter = Hunter(
             reuse.runner,

@@ -76,7 +76,7 @@ class Entry(TypedDict):
     kind: Kind | None
     evidence: str
     written: NotRequired[Written]
-    quick: NotRequired[bool]  # a survivor that got only the tests that reach it
+    quick: NotRequired[bool]  # a survivor that got only the tests that reach it, or a kill in a batch
     refused: NotRequired[list[str]]  # what a survivor tried outside the workspace
     limit: NotRequired[str | None]  # the one that stopped its killer: time, memory, disk or processes
     by_chance: NotRequired[bool]  # its killer passes on other random numbers
@@ -286,7 +286,7 @@ def _sentences(entry: Entry, tests: int) -> list[str]:
     elif entry["status"] in ("survived", "uncovered") and not refused:
         passes = "The tests that reach it pass" if entry.get("quick") else "The whole suite passes with it"
         lines.append("No test reaches it" if entry["status"] == "uncovered" else passes)
-    if entry.get("quick"):
+    if entry.get("quick") and not is_killed(entry):
         lines.append("--quick: the rest of the suite was not run on it")
     if names := entry.get("skipped_tests"):
         lines.append(f"Skipped, and would likely have covered it: {listed(names, tests)}")

@@ -124,7 +124,7 @@ def notes(report: GateDocument) -> list[str]:
         served = f"{len(tests):,} of {plural(len(written), 'survivor')}"
         wrote = f"Wrote {plural(len(set(tests)), 'test')} for {served}"
         found.append(f"{wrote}: {files}" if files else wrote)
-    if quick := sum(entry.get("quick", False) for entry in report["mutants"]):
+    if quick := sum(entry.get("quick", False) for entry in report["mutants"] if not is_killed(entry)):
         found.append(f"--quick gave {plural(quick, 'survivor')} only the tests that reach them")
     if unrun := skipped(report):
         reasons = Counter((test["reason"] or "")[:200].replace("\n", " ") for test in unrun)
