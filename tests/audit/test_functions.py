@@ -176,6 +176,8 @@ def test_a_bad_line_gets_an_error_that_points_into_it(line, marked, said):
         ({"shapes": "float[B T 4] -> [B 4]"}, "raises on every input"),
         ({"shapes": POOL.replace("->", "-> pooled=")}, "the outputs are not those of the line"),
         ({"shapes": POOL.replace("4]", "99999 99999]")}, "too large"),
+        ({"shapes": (2, 3)}, "must be a line"),
+        ({"model": nn.LazyLinear(3), "shapes": ROWS}, "call it once first"),
         ({"shapes": POOL, "causal": "S"}, "no axis of the line"),
         ({"shapes": POOL, "oracle": lambda x: x}, "cannot be called as the function is"),
         ({"shapes": POOL, "oracle": lambda x, mask: x}, "the oracle"),
@@ -184,7 +186,7 @@ def test_a_bad_line_gets_an_error_that_points_into_it(line, marked, said):
 )
 def test_what_cannot_be_checked_is_refused(options, said):
     with pytest.raises(UsageError, match=said):
-        headcheck.audit(mean, **options)
+        headcheck.audit(**{"model": mean} | options)
 
 
 def test_annotations_stand_in_for_the_line_and_only_the_rest_is_asked(audit):

@@ -98,6 +98,8 @@ class AuditOptions:
         self.allow = tuple(map(str, [self.allow] if isinstance(self.allow, str | Path) else self.allow))
         if self.args and not self.files:
             raise UsageError(f"{self.model!s:.80}: arguments after -- are for a script, or for file.py:name")
+        if not isinstance(self.shapes, str | None):
+            raise UsageError(f"shapes must be a line such as 'float[B 8] -> [B]', not {self.shapes!r:.80}")
         self.call = _checked_calls(self.call)
         declare_from(self.model)
         self.require, self.only = known_checks(self.require, "--require"), known_checks(self.only, "--only")

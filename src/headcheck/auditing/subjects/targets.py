@@ -155,6 +155,8 @@ def _load(target: Resolved, options: AuditOptions, classes: int | None = None) -
             refuse_object(target.name, loaded.model)
     if any(p.is_meta for p in loaded.model.parameters()):
         raise UsageError(f"{loaded.name}: some weights are on the meta device: load the whole model first")
+    if any(map(torch.nn.parameter.is_lazy, loaded.model.parameters())):
+        raise UsageError(f"{loaded.name}: some weights are lazy: call it once first")
     if tokenizer is not None:
         loaded.tokenizer = tokenizer
     elif loaded.tokenizer is None and not options.is_function and loaded.origin is not Origin.ADAPTER:
