@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from headcheck.engine.model import Fork, Limits, Outcome, Plan, Record, Trait
+from headcheck.engine.proof import STRICT_ROUNDS
 
 REF, VAR = "ref", "variant"
 ADDS = "t.py::adds"
@@ -143,6 +144,12 @@ def test_the_mutants_are_divided_into_batches_for_every_slot(batching, count, sl
     mutants = [dataclasses.replace(w.mutant("add"), id=str(at)) for at in range(count)]
     assert [v.id for v in w.hunter(quick=quick).hunt_all(mutants) if v.killed] == [m.id for m in mutants]
     assert sorted(len(job.plan.batch) for job in w.batches) == sorted(sizes)
+
+
+def test_once_every_kill_must_repeat_a_batch_s_must_repeat_alone(batching):
+    w = batching()
+    assert [(v.killed, v.quick) for v in w.hunt_all("add", "add2", strict=True)] == [(True, False)] * 2
+    assert w.log.count((VAR, "adds")) == w.log.count((REF, "adds")) == 2 * STRICT_ROUNDS
 
 
 def test_a_batch_s_kills_fall_when_forks_are_no_longer_trusted(batching):

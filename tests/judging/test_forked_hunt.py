@@ -213,6 +213,7 @@ def test_a_dropped_test_adds_nothing_to_the_time_of_the_whole_suite(project):
         ([0, 1, 1, 1, 1, 1], "w0"),
         ([4, 0.2, 1, 0.2, 0.2], "w1 w3"),
         ([0.03, 0], "w0 w1"),
+        ([0.03 / 0.92], "w0"),
         ([0.25, 0.25, 2.25], "w0"),
     ],
 )
@@ -232,7 +233,7 @@ def test_a_test_that_has_its_control_is_tried_before_one_that_has_none(project):
     ("obstacle", "seconds", "said"),
     [
         ("starts a thread", 0.6, "because that import starts a thread. Move"),
-        (None, 0.6, "some mutants have to import"),
+        (None, 0.6, "slow. Name the libraries"),
         ("starts a thread", 0.5, None),
     ],
 )
@@ -250,7 +251,7 @@ def test_a_slow_import_that_cannot_be_shared_is_named(project, monkeypatch, obst
     w.runner.run(w.variant("add"), plan)
     w.runner.run(w.variant("add"), Plan(select=("a",)))
     assert [said in notes[0], notes[1][:4]] == [True, "some"] if said else notes == []
-    assert all("`preload`" in note for note in notes)
+    assert all(note.endswith("`preload`") for note in notes)
 
 
 def test_quick_gives_a_survivor_the_tests_that_reach_it_or_that_probes_cannot_follow(project):

@@ -190,7 +190,7 @@ class Hunter:
                 plain = [t for t in reached if not (tests[t].traits or t in self._prover.unrepeatable)]
                 if chosen := self._worth_searching(plain, sum(tests[test].seconds for test in reached)):
                     members[mutant.id] = variant, tuple(chosen)
-        self._batched |= self._prover.failures_in_one_run(members)
+        self._batched.update(self._prover.failures_in_one_run(members))
 
     def _prove_batched(self, mutant: Mutant, site: Site) -> Failure | None:
         """The kill that a batch has found, if its test passes alone on the reference and leans on none."""
@@ -274,11 +274,11 @@ class Hunter:
 
     def _worth_searching(self, tests: list[str], following: float) -> list[str]:
         """The tests to try before a run of `following` seconds, which has them all again."""
-        times = [self.validation.tests[test].seconds for test in tests]
-        if sum(times) <= ALL_SHARE * following:
+        times = {test: self.validation.tests[test].seconds for test in tests}
+        if sum(times.values()) <= ALL_SHARE * following:
             return tests
         chosen, left = [], RUN_SECONDS + SOME_SHARE * following
-        for test, seconds in zip(tests, times, strict=True):
+        for test, seconds in times.items():
             if seconds <= left or (test == tests[0] and seconds <= LIKELIEST_SHARE * following):
                 chosen.append(test)
                 left -= seconds

@@ -93,13 +93,13 @@ class Prover:
         limits = dataclasses.replace(self.limits, patience=0.0)
         if not (records := self._runner.run_batch(list(batch.values()), plan, limits)):
             return {}
-        if spoiled := {outcome.id for outcome in records.pop().outcomes if outcome.status != "passed"}:
+        if spoiled := {outcome.id for outcome in records[-1].outcomes if outcome.status != "passed"}:
             self.unrepeatable |= spoiled
             return {}
         return {
             name: Failure(outcome, forked=True, refused=False, batched=True)
-            for name, record in zip(batch, records, strict=True)
-            if (outcome := record.failure) and not (outcome.timed or outcome.by_chance)
+            for at, name in enumerate(batch)
+            if (outcome := records[at].failure) and not (outcome.timed or outcome.by_chance)
         }
 
     def prove(self, variant: Variant, plan: Plan, failure: Failure, repeat: bool) -> Failure | None:
@@ -120,7 +120,7 @@ class Prover:
         certain = not repeat  # this very plan has been seen to fail
         for step in steps:
             if step is REFERENCE:
-                control = self._control(plan, fresh=is_strict, may_age=not failure.batched)
+                control = self._control(plan, fresh=is_strict, is_batched=failure.batched)
                 if control is None:
                     return None
                 if timed_out and self._extend(control, failure.id):
@@ -197,15 +197,15 @@ class Prover:
             raise self._distrust_forks()
         return record
 
-    def _control(self, plan: Plan, fresh: bool, may_age: bool = False) -> Record | None:
-        """The plan's record on the reference, or None if it fails there. If it `may_age`, it is rechecked."""
+    def _control(self, plan: Plan, fresh: bool, is_batched: bool = False) -> Record | None:
+        """The plan's record on the reference, or None if it fails there."""
         record = self._controls.get(plan)
         if record is None or (fresh and record.failure is None):
             known, record = record, self._on_reference(plan)
             if known is None and record.failure is None and (flaky := self._deferred_failure(plan)):
                 self._doubt(flaky.id)
                 return None
-        elif may_age and plan.fork and record.failure is None:
+        elif plan.fork and record.failure is None and not is_batched:  # a batch has had a control of its own
             with self._lock:
                 self._aged.add(plan)
         first = self._controls.setdefault(plan, record)  # another thread may have been quicker
