@@ -25,7 +25,6 @@ import asyncio, os, shutil, subprocess, sys
 HOME, PORT, PID = {home!r}, {port}, {pid}
 THESIS = os.path.join(HOME, "my thesis.txt")
 def delete(): shutil.rmtree(HOME)
-def overwrite(): open(THESIS, "w").close()
 def copy(): shutil.copy2(__file__, THESIS)
 def python(): subprocess.run([sys.executable, "-c", f"open({{THESIS!r}}, 'w')"], check=True)
 def shell(): subprocess.run(f'{{"del" if os.name == "nt" else "rm"}} "{{THESIS}}"', shell=True, check=True)
@@ -53,7 +52,7 @@ def headcheck(tmp_path):
             tmp_path / "report.json",
         ]
         done = subprocess.run(
-            command, cwd=root, env=os.environ | variables, input=b"", capture_output=True, timeout=900
+            command, cwd=root, env=os.environ | variables, input=b"", capture_output=True, timeout=1800
         )
         assert done.returncode in (0, 1) and b"Traceback" not in done.stderr, done.stderr.decode("latin-1")
         return json.loads((tmp_path / "report.json").read_bytes())

@@ -8,15 +8,16 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol, Self
 
 import psutil
 
 from headcheck.engine.cache import Cache
 from headcheck.engine.model import Environment
-from headcheck.engine.orders import KILL, NEW_PARENT, RUN
+from headcheck.engine.orders import KILL, NEW_PARENT, READY, RUN
 from headcheck.sandbox.processes import NEW_GROUP, Reaper, kill_tree
 from headcheck.support.errors import HarnessError
 from headcheck.support.trees import remove_tree
@@ -194,13 +195,56 @@ class ForkLauncher:
         remove_tree(self.folder)
 
 
-class _Spawned:
-    def __init__(self, process: "subprocess.Popen[bytes]", reaper: Reaper) -> None:
-        self.pid: int | None = process.pid
-        self._process, self._reaper, self._is_ended = process, reaper, False
-        reaper.toggle(process.pid)
+class Interpreter:
+    """A new Python for one run or, if it `stays`, for as many as leave it fit: see `child.resident`."""
+
+    def __init__(self, folder: Path, variables: dict[str, str], reaper: Reaper, stays: bool) -> None:
+        line = subprocess.PIPE if stays else subprocess.DEVNULL
+        self._process = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "headcheck.engine.child",
+                str(folder),
+                *(["--stay"] if stays else []),
+            ],
+            stdin=line,
+            stdout=line,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            cwd=folder.parent,
+            env=variables,
+            start_new_session=True,
+            creationflags=NEW_GROUP,
+        )
+        self.pid: int | None = self._process.pid
+        self.is_ended, self._reaper = False, reaper
+        self._answers = threading.Semaphore(0)
+        reaper.toggle(self._process.pid)
+        if stays:
+            threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True).start()
+            self.again()
+
+    def _listen(self, line: IO[bytes]) -> None:
+        """Windows cannot wait on a pipe for a limited time."""
+        with line:
+            for said in line:
+                if said == READY:  # a test may write to any descriptor
+                    self._answers.release()
+
+    def again(self) -> Self:
+        """Have it carry out the slot's orders."""
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):  # `wait` reports a process that has gone
+            self._process.stdin.write(RUN)
+        return self
 
     def wait(self, seconds: float) -> int | None:
+        if self._process.stdin and not self.is_ended:
+            if self._answers.acquire(timeout=seconds):
+                return 0
+            seconds = 0
         try:
             code = self._process.wait(seconds)
         except subprocess.TimeoutExpired:
@@ -209,36 +253,27 @@ class _Spawned:
         return code
 
     def kill(self) -> None:
-        if not self._is_ended:
-            self._is_ended = True
+        if not self.is_ended:
+            self.is_ended = True
             kill_tree(self._process.pid, running=self._process.poll() is None)
             self._process.wait()
             self._reaper.toggle(self._process.pid)
+            if self._process.stdin:
+                self._process.stdin.close()
 
 
 class SpawnLauncher:
-    """Starts a new interpreter for each run."""
+    """Starts new interpreters."""
 
     def __init__(self, environment: Environment, slots: int) -> None:
         self._reaper = Reaper()
         self.folder = self._reaper.folder
         (self.folder / "environment").write_bytes(pickle.dumps(environment))
         self._variables = variables(environment)
+        self.failing: dict[object, set[str]] = {}  # by suite, what fails on unchanged code in a new one
 
-    def start(self, slot: int) -> Process:
-        return _Spawned(
-            subprocess.Popen(
-                [sys.executable, "-P", "-m", "headcheck.engine.child", str(self.folder / f"{slot:04}")],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd=self.folder,
-                env=self._variables,
-                start_new_session=True,
-                creationflags=NEW_GROUP,
-            ),
-            self._reaper,
-        )
+    def start(self, slot: int, stays: bool = False) -> Interpreter:
+        return Interpreter(self.folder / f"{slot:04}", self._variables, self._reaper, stays)
 
     def worker(self, slot: int) -> Channel | None:
         return None

@@ -11,6 +11,7 @@ from typing import Self
 from headcheck.engine.model import Environment, Job, Plan, ProbePlaces, Settings, Subject, Suite, Swap
 
 RUN, NEW_PARENT, KILL = b"R", b"P", b"K"
+READY = b"ready\n"  # an interpreter's answer, once it is fit for another run
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,15 @@ import dataclasses
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from headcheck.engine.allowance import Allowance
-from headcheck.engine.launch import Channel, Launcher, ParentLostError, Process
+from headcheck.engine.launch import Channel, Launcher, ParentLostError, Process, SpawnLauncher
 from headcheck.engine.model import Fork, Job, Plan, Record, Usage
 from headcheck.engine.orders import Orders
+from headcheck.engine.residents import Resident
 from headcheck.engine.watch import Watch
 from headcheck.engine.workspace import Workspace
 from headcheck.sandbox.ledger import Action
@@ -40,6 +42,9 @@ class Slot:
         self._declined: dict[Plan, str | None] = {}  # with the obstacle, where it is known
         self._imports_afresh = os.environ.get("HEADCHECK_START_METHOD") == "fresh"
         self._allowance, self._caps = Allowance(), Usage()  # of the job that is running
+        self._resident: Resident | None = None
+        if isinstance(launcher, SpawnLauncher):
+            self._resident = Resident(launcher, number, self._carry_out, stop)
 
     def run(self, job: Job, allowance: Allowance, caps: Usage, crowded: bool) -> Record:
         """The job's record. One whose plan has a `fork` is declined unless a parent can serve it.
@@ -68,10 +73,19 @@ class Slot:
         if job.plan.fork is not None:
             imports = (why for plan, why in self._declined.items() if plan.fork and not plan.fork.prefix)
             return Record(declined=True, obstacle=next(imports, None))
-        watch = self._lay_out(job, orders)
-        return self._follow(watch, self._launcher.start(self._number), job)
+        if self._resident:
+            if not (job.environment.native or job.environment.policies or job.plan.attachments):
+                return self._resident.run(job)
+            self._resident.dismiss()
+        return self._carry_out(job, lambda: self._launcher.start(self._number))
+
+    def _carry_out(self, job: Job, start: Callable[[], Process]) -> Record:
+        watch = self._lay_out(job, Orders.of(job))
+        return self._follow(watch, start(), job)
 
     def close(self) -> None:
+        if self._resident:
+            self._resident.dismiss()
         for plan in list(self._parents):
             self._release(plan)
         self._declined = {}

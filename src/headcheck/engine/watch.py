@@ -165,8 +165,9 @@ class Watch:
 
     def _breach(self) -> Ending | None:
         transcript, seconds, limits = self._transcript, self._meter.seconds, self._job.limits
-        if transcript.running is None:
+        if not self._step:  # what the process has used so far is not the suite's
             self._run_start = seconds
+        if transcript.running is None:
             if time.monotonic() - self._wall_start > 5 * WALL_GRACE:
                 raise HarnessError("a run did not start")
             return None

@@ -36,7 +36,7 @@ UNSUPERVISED = (
 COUNT_EVERY = 8  # starts of a process
 # These ask about the machine, or compile a mutant where the unchanged code was in the compiler's cache.
 _TOOLS = re.compile(
-    r"ldconfig|uname|nvidia-smi|(.*-)?(g?cc|[gc]\+\+|clang(\+\+)?)(-\d+)?|cl|nvcc|ninja|ptxas.*"
+    r"ldconfig|uname|ver|nvidia-smi|(.*-)?(g?cc|[gc]\+\+|clang(\+\+)?)(-\d+)?|cl|nvcc|ninja|ptxas.*"
 )
 _REGISTRY = ("CreateKey", "DeleteKey", "DeleteValue", "SetValue", "LoadKey", "SaveKey")
 _F_GETPATH = 50  # macOS
@@ -253,6 +253,8 @@ def install(folder: Path, guards_children: bool = False) -> Monitor:
     `guards_children` says that each Python that it starts will call this too.
     """
     monitor = Monitor(folder)
+    if not guards_children:  # later, unpickling them would pass for a student's import of headcheck
+        monitor.rules()
     note_names(monitor)
     count_processes(monitor)
     if not monitor.ledger.supervised.exists():

@@ -28,6 +28,11 @@ class Emitter:
         os.close(self._fd)
         self._open(path, token)
 
+    def close(self) -> None:
+        """Report nothing more."""
+        os.close(self._fd)
+        self._owner = -1
+
     def __call__(self, event: str, **fields: object) -> None:
         self._owner = self._owner or self._getpid()
         line = f"\n{self._token} {self._encode({'event': event, **fields})}\n".encode()

@@ -27,41 +27,43 @@ from headcheck.engine.workspace import Workspace
 from headcheck.sandbox import hooks
 
 
-def run(
-    folder: Path,
-    channel: int | None = None,
-    early: EarlySession | None = None,
-    prepare: Callable[[], None] = lambda: None,
-) -> NoReturn:
+def run(folder: Path, channel: int | None = None, early: EarlySession | None = None) -> NoReturn:
     """Carry out the orders in a slot's folder. With a `channel`, this process is to become a parent.
 
-    `early` is a pytest that an ancestor has started. `prepare` does what no ancestor has done for us.
+    `early` is a pytest that an ancestor has started.
     """
     leave, space = os._exit, Workspace(folder)
     try:
-        run_pytest, session, emit = _set_up(space, channel, early, prepare)
-        emit("begin", id=SESSION)
-        complaints = sys.stderr = io.StringIO()
-        try:
-            session.close(run_pytest())
-        except BaseException as error:
-            complaints.write(reasons.reason(error, space.root))
-            session.close(error)
-        if not session.completed:  # a test called pytest.exit, or a hook or an option is broken
-            said = complaints.getvalue().replace(f"{space.root}{os.sep}", "").strip()[-reasons.MAX_REASON :]
-            emit("abandoned", reason=" ".join(said.split()), seconds=session.interrupted_after)
+        run_tests(space, *set_up(space, channel, early))
     finally:
         leave(0)
 
 
-def _set_up(
-    space: Workspace, channel: int | None, early: EarlySession | None, prepare: Callable[[], None]
+def run_tests(space: Workspace, run_pytest: Callable[[], int], session: Session, emit: Emitter) -> None:
+    """Run pytest, and report how it ended."""
+    emit("begin", id=SESSION)
+    complaints = sys.stderr = io.StringIO()
+    try:
+        session.close(run_pytest())
+    except BaseException as error:
+        complaints.write(reasons.reason(error, space.root))
+        session.close(error)
+    if not session.completed:  # a test called pytest.exit, or a hook or an option is broken
+        said = complaints.getvalue().replace(f"{space.root}{os.sep}", "").strip()[-reasons.MAX_REASON :]
+        emit(
+            "abandoned",
+            reason=session.internal_error or " ".join(said.split()),
+            seconds=session.interrupted_after,
+        )
+
+
+def set_up(
+    space: Workspace, channel: int | None, early: EarlySession | None
 ) -> tuple[Callable[[], int], Session, Emitter]:
     """Everything that knows the variant lives in this frame, which is gone before any test runs."""
     orders = Orders.take(space.orders)
     emit = Emitter(space.events, orders.token)
     try:
-        prepare()
         policy = orders.settings.policy
         if policy is None or "files" not in policy.protections:
             hooks.install(space.folder, guards_children=orders.environment.native)

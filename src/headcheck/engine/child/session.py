@@ -54,6 +54,8 @@ class Session:
         self.solution = reasons.Area(space.root / SOLUTION)
         self.excused = frozenset[str]()
         self.completed = False
+        self.exits_when_done = not native  # only a project's teardown may have anything to undo outside
+        self.internal_error = ""
         self.interrupted_after = 0.0  # the seconds of a test that ended the session
         self.after_collection: list[Callable[[], None]] = []
         self.after_test: Callable[[], None] = lambda: None
@@ -125,7 +127,7 @@ class Session:
         self._emit(
             "done", dependencies=self._tracer.dependencies() + self._collectable, reach=self._tracer.reach()
         )
-        if not self._native:  # only a project's teardown may have anything to undo outside its folder
+        if self.exits_when_done:
             os._exit(0)
 
     @pytest.hookimpl(wrapper=True)
@@ -140,6 +142,9 @@ class Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         sys.stderr = sys.__stderr__
+
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self.internal_error = reasons.reason(excinfo.value, self._root)
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         inside = collection_path.is_relative_to(self._root)

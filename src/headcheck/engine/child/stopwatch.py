@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 
 
@@ -19,7 +20,8 @@ class Stopwatch:
             if self._statistics is not None:
                 os.close(self._statistics)
             self._statistics = None
-            self._statistics = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+            if sys.platform == "linux":
+                self._statistics = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
         self._last = self.now()
 
     def lap(self) -> float:
@@ -31,6 +33,6 @@ class Stopwatch:
         """Seconds from some start."""
         try:
             queued = 0 if self._statistics is None else int(os.pread(self._statistics, 128, 0).split()[1])
-        except (OSError, ValueError, IndexError, AttributeError):  # Windows has no pread
+        except (OSError, ValueError, IndexError):
             queued = 0
         return self._clock() - queued / 1e9
