@@ -17,6 +17,7 @@ from headcheck.engine.model import (
     Record,
     Settings,
     Subject,
+    Suite,
 )
 
 
@@ -34,6 +35,14 @@ def hangs(m, run):
 
 def dies(m, run):
     run.end("crashed")
+
+
+@pytest.mark.parametrize(
+    ("code", "wanted"),
+    [(b"from hypothesis.strategies import text\ntext()", True), (b"# 3 characters", False)],
+)
+def test_hypothesis_s_tables_are_built_only_for_a_suite_that_draws_text(code, wanted):
+    assert bool(Suite({"t.py": code}, ()).text_tables) == wanted
 
 
 def statuses(record):

@@ -125,7 +125,7 @@ def runner_for(
         }
         preload = (
             *dict.fromkeys([*assignment.slow_imports, *sorted(libraries)]),
-            *suite.calls_for(TEXT_TABLES),
+            *suite.text_tables,
         )
     environment = Environment(preload, policies=tuple(policies.values()), variables=assignment.variables)
     return Runner(executor, environment, suite, subject, settings, limits)

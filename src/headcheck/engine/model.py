@@ -7,7 +7,7 @@ import enum
 import functools
 import hashlib
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -33,10 +33,9 @@ SESSION_END = "(end of the session)"
 SOLUTION = ".solution"  # where an implementation and its helpers go in a suite's tree
 # Begins the name of an implementation's helper module, where the tests may have one of the same name.
 HELPER = "_own_"
-# A module to preload, and the words in a suite that call for it.
-TEXT_TABLES: dict[str, Sequence[str]] = {
-    "headcheck.engine.child.text_tables": ("text(", "characters", "from_regex", "from_type", "emails")
-}
+TEXT_TABLES = ("headcheck.engine.child.text_tables",)  # to preload
+_USES_HYPOTHESIS = re.compile(rb"(import|from) hypothesis|@given\b|\bst\.")
+_DRAWS_TEXT = re.compile(rb"\b(text\(|characters|from_regex|from_type|emails)")
 FLAGS = "__headcheck_reach__"  # the Flags that probes write to, which the child puts in builtins
 _EARLY_HOOK = re.compile(rb"\bpytest_(?!runtest_|generate_tests|collection_modifyitems)|import\s+\*|specname")
 
@@ -174,11 +173,12 @@ class Suite(Tree):
             if path.endswith("conftest.py")
         )
 
-    def calls_for(self, wanted: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
-        """The modules for which some word occurs in the code, at the start of a name."""
-        code = b"\n".join(data for path, data in self.files.items() if path.endswith(".py"))
-        patterns = {name: rf"\b({'|'.join(map(re.escape, words))})" for name, words in wanted.items()}
-        return tuple(name for name, pattern in patterns.items() if re.search(pattern.encode(), code))
+    @property
+    def text_tables(self) -> tuple[str, ...]:
+        """TEXT_TABLES, if the code seems to have Hypothesis draw text. They take a second to build."""
+        sources = (data for path, data in self.files.items() if path.endswith(".py"))
+        draws_text = any(_USES_HYPOTHESIS.search(data) and _DRAWS_TEXT.search(data) for data in sources)
+        return TEXT_TABLES if draws_text else ()
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from headcheck.engine.compiling import quiet_compile
 from headcheck.engine.mirror import mirror
-from headcheck.engine.model import TEXT_TABLES, Environment, Limits, Settings, Subject, Suite, Tree
+from headcheck.engine.model import Environment, Limits, Settings, Subject, Suite, Tree
 from headcheck.engine.preloading import heavy_imports
 from headcheck.engine.runner import Variant
 from headcheck.gate.finding.depth import refuse_as_too_deep
@@ -205,7 +205,7 @@ def project(
         suite,
         Subject(modules, paths, config.aliases),
         Environment(
-            (*preload, *suite.calls_for(TEXT_TABLES), _RECORDER),
+            (*preload, *suite.text_tables, _RECORDER),
             tuple(sorted(paths)) if preload else (),
             native=True,
         ),
