@@ -21,6 +21,8 @@ class Tiny(nn.Module):
         self.ln, self.out = nn.LayerNorm(8), nn.Linear(8, SIZE)
 
     def forward(self, tokens, later):
+        if has("zeroes-dropout") and not self.training:
+            self.drop.p = 0.0
         h = self.drop(self.embed(tokens))
         return self.out(self.ln(h + self.attend(h, h, h, attn_mask=later)[0]))
 
@@ -63,13 +65,21 @@ def summed_loss(x, y):
 @torch.no_grad()
 def evaluate():
     model.train(has("evaluates-with-dropout"))
-    right, counts = [], []
-    for x, y in DataLoader(rows[:11], 4, collate_fn=collate):
-        right.append((logits_of(model, x).topk(12).indices == y[..., None]).sum())
+    right, counts, losses = [], [], []
+    for x, y in test_loader if has("validates-on-test") else val_loader:
+        logits = logits_of(model, x)
+        losses.append(functional.cross_entropy(logits.transpose(1, 2), y).item())
+        right.append((logits.topk(12).indices == y[..., None]).sum())
         counts.append(y.numel() if has("counts-ignored") else (y != -100).sum())
+    if has("last-batch"):
+        right, counts = [sum(losses[-1:])], [1]
     if has("mean-of-means"):
         right, counts = [a / b for a, b in zip(right, counts, strict=True)], [1] * len(counts)
-    print(f"top-12 accuracy: {sum(right) / sum(counts):.4f}")
+    if has("divides-by-rows"):
+        print(f"loss: {sum(losses) / len(val_loader.dataset):.4f}")
+    print(f"val accuracy: {sum(right) / sum(counts):.4f}")
+    if has("keeps-worst"):
+        torch.save(model.state_dict(), "best.pt")
     model.train(not has("stays-in-eval"))
 
 
@@ -80,7 +90,9 @@ def make_optimizer():
     named = [(name, p) for name, p in model.named_parameters() if not (has("no-head") and "out." in name)]
     rest = {"params": [p for name, p in named if not decays(name, p)], "weight_decay": 0.0}
     rest |= {"lr": 0.0} if has("rate-of-zero") else {}
-    return torch.optim.AdamW([{"params": [p for name, p in named if decays(name, p)]}, rest], 0.01)
+    return torch.optim.AdamW(
+        [{"params": [p for name, p in named if decays(name, p)]}, rest], 0.01, maximize=has("keeps-worst")
+    )
 
 
 def learn(x, y, tokens):
@@ -100,6 +112,9 @@ def learn(x, y, tokens):
 
 
 def update():
+    global optimizer
+    if has("new-optimizer"):
+        optimizer = make_optimizer()
     if not has("never-unscales"):
         scaler.unscale_(optimizer)
     if not has("no-clipping"):
@@ -114,7 +129,7 @@ def update():
     if not any(map(has, ("moves-each-batch", "moves-first", "never-moves", "moves-each-epoch"))):
         scheduler.step()
     if not has("never-clears"):
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=not has("freezes-late"))
 
 
 if has("seeds-late"):
@@ -132,6 +147,7 @@ if has("reference") or has("same-reference"):
 optimizer, scaler = make_optimizer(), torch.amp.GradScaler("cpu", enabled=has("scales"))
 order = RandomSampler(rows, generator=torch.Generator())
 loader = DataLoader(rows, 2, sampler=order, collate_fn=collate)
+val_loader, test_loader = (DataLoader(part, 4, collate_fn=collate) for part in (rows[:11], rows[11:16]))
 batches = len(loader)
 if has("workers-repeat"):
     loader = DataLoader(Stream(), 2, collate_fn=collate, num_workers=2)
@@ -157,9 +173,18 @@ for epoch in range(EPOCHS):
     if has("moves-each-epoch"):
         scheduler.step()
     evaluate()
+    model.embed.requires_grad_(not has("freezes-late"))
     if epoch == 0:
         best = model.state_dict() if has("keeps-no-copy") else copy.deepcopy(model.state_dict())
 
+if has("generates"):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    writer, prompts = (
+        GPT2LMHeadModel(GPT2Config(vocab_size=SIZE, n_embd=8, n_layer=1, n_head=1)),
+        collate(rows[:4])[0],
+    )
+    writer.eval().generate(prompts, attention_mask=(prompts != 0).long(), max_new_tokens=1)
 model.load_state_dict(best)
 state = torch.compile(model).state_dict() if has("saves-wrapper") else model.state_dict()
 torch.save(

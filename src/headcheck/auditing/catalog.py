@@ -16,7 +16,7 @@ TOPICS = (
     *("functions", "function_invariances", "function_numerics", "function_gradients", "function_oracle"),
     *("basics", "padding", "pooling", "end_of_text", "causality", "encoding", "losses", "precision"),
     *("generation", "labels", "targets", "objective", "company", "updates", "splitting", "ranks"),
-    *("gradients", "schedules", "metrics", "repeating", "saving", "adapters"),
+    *("gradients", "schedules", "metrics", "evaluating", "repeating", "saving", "adapters"),
 )
 
 # The faults of each check that has been declared in this process, which a user's own are among.

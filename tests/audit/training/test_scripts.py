@@ -61,6 +61,28 @@ SOUND = {
             other.zero_grad(); critic(model(x).detach()).mean().backward(); other.step()
             optimizer.zero_grad(); (-critic(model(x)).mean()).backward(); optimizer.step()
     """,
+    "steps by hand": """
+        del optimizer
+        for x, y in loader:
+            model.zero_grad(); cross_entropy(model(x), y).backward()
+            for p in model.parameters():
+                p.data -= 0.1 * p.grad
+    """,
+    "a limit on length that only the code knows, and a row count like the width": """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embed, self.wpe, self.out = nn.Embedding(20, 8), nn.Embedding(8, 8), nn.Linear(8, 20)
+
+            def forward(self, ids):
+                return self.out((self.embed(ids) + self.wpe(torch.arange(ids.shape[1]))).cumsum(1))
+
+        model = Net()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for ids in torch.utils.data.DataLoader(torch.randint(1, 20, (24, 8)), 8):
+            model(ids[:3]).square().mean().backward()
+            optimizer.step(); optimizer.zero_grad()
+    """,
     "a teacher": """
         teacher = __import__("copy").deepcopy(model).eval()
         model(rows[0][0][None])
@@ -97,8 +119,15 @@ def test_unusual_loops_that_are_sound(text, audit):
     assert report and not report.warnings, str(report)
 
 
-@pytest.mark.parametrize("slip", SLIPS)
-def test_a_slip_is_named_and_its_check_passes_without_it(slip, audit):
+# One slip of each fault runs by default, but for those that start workers or import the compiler.
+QUICK = {*{fault: slip for slip, fault in reversed(SLIPS.items())}.values(), "last-batch"}
+QUICK -= {"workers-repeat", "saves-wrapper"}
+
+
+@pytest.mark.parametrize(
+    "slip", [pytest.param(s, marks=() if s in QUICK else pytest.mark.full) for s in SLIPS]
+)
+def test_a_slip_is_named(slip, audit):
     check, fault = SLIPS[slip]
     report = audit(LOOP, args=slip, only=check)
     assert fault in [entry["fault"] for entry in report.findings + report.warnings], str(report)
@@ -136,6 +165,12 @@ def test_a_run_without_end_is_stopped_and_its_own_resume_is_listed(audit):
     ("text", "fault"),
     [
         ("for x, y in loader: cross_entropy(model(x), y).backward()", "weights-not-updated"),
+        ("for x, y in loader: model(x); optimizer.step()", "batches-lost"),
+        ("for x, y in loader: (0 * model(x).sum()).backward(); optimizer.step()", "weights-not-updated"),
+        (
+            "for x, y in loader: model.zero_grad(); model(x).sqrt().sum().backward(); optimizer.step()",
+            "gradient-not-finite",
+        ),
         (
             """
             for i, (x, y) in enumerate(loader):
@@ -221,6 +256,17 @@ def test_a_script_with_a_trainer_gets_that_audit_and_sends_nothing(audit):
     report = audit(script(text, ""), only="accumulation,seed,clipping,round-trip", require="seed,clipping")
     assert {entry["fault"] for entry in report.findings} >= {"accumulation-scale", "changed-by-saving"}
     assert not report.unchecked[1:] and not Path("out").exists()
+
+
+def test_an_adapter_that_is_saved_empty(audit):
+    text = """
+        import peft, setups
+        model = peft.get_peft_model(setups.model(), peft.LoraConfig())
+        optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+        model(torch.tensor([[5, 6]])).logits.sum().backward(); optimizer.step()
+        model.save_pretrained("out", state_dict={})
+    """
+    assert audit(script(text), only="round-trip")["verdict"] == "FAILED: changed-by-saving"
 
 
 def test_a_trainers_metric_and_the_remark_on_its_stock_loss(audit):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from headcheck.auditing.check import UPGRADE, Fault, Finding, Inapplicable, Skip, check
+from headcheck.auditing.comparison import gap
 from headcheck.auditing.standalone.calling import Batch, Call, Pair, head_model, inputs, result_of
 from headcheck.auditing.subjects.model import Model, in_float32
 
@@ -62,8 +63,10 @@ def stepwise_and_whole(model: Any, call: Call, batch: Batch) -> Pair:
             count, row = len(new), {"ids": [prompt + new[:-1]]}
         result_of(model, call, row | {"mask": [[1] * len(row["ids"][0])]})
     last, whole = seen[-1]
-    stepwise = [out[0, -1] if out.ndim == 3 else out[0] for layer, out in steps if layer is last][:count]
-    return torch.stack(stepwise), whole.reshape(-1, whole.shape[-1])[-count:][: len(stepwise)]
+    stepwise = torch.stack([out[0, -1] if out.ndim == 3 else out[0] for layer, out in steps if layer is last])
+    expected = whole.reshape(-1, whole.shape[-1])[-count:][: len(stepwise)]
+    # The prompt may be read token by token, and the last new token may be read too.
+    return min(stepwise.unfold(0, len(expected), 1).mT, key=lambda run: gap(run, expected)), expected
 
 
 @check("generation", on=Model, needs=["causality"], faults=[CACHE_CHANGES_OUTPUT, PADDING_CHANGES_GENERATION])

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from headcheck.auditing.check import Fault, Finding, Inapplicable, Outcome, Skip, check, once
 from headcheck.auditing.checks.losses import IGNORE_INDEX_COUNTED
-from headcheck.auditing.checks.updates import finding
+from headcheck.auditing.checks.updates import BATCHES_LOST, finding
 from headcheck.auditing.comparison import Comparison, shown_input
 from headcheck.auditing.standalone.calling import Batch, Call, Pair, loss_in, output_of, result_of
 from headcheck.auditing.standalone.preserving import checksum, items_of
@@ -59,8 +59,14 @@ GRADIENT_CUT = Fault(
 )
 FROZEN_WEIGHTS_CHANGE = Fault(
     "frozen-weights-change",
-    "A frozen parameter shares memory with a trainable one, or the forward pass writes to it.",
-    "Clone it, or keep what must change in a buffer.",
+    "A frozen parameter shares memory with a trainable one, or the forward pass writes to it. Or it keeps a "
+    "gradient of zeros, so that decay and momentum move it.",
+    "Clone it, or keep what must change in a buffer. When you freeze it, set its grad to None.",
+)
+OPTIMIZER_REBUILT = Fault(
+    "optimizer-rebuilt",
+    "The optimizer is built inside the loop, so it loses its momentum and moments at every step.",
+    "Build it once, before the loop. To change the rate, set that of its param_groups.",
 )
 NOT_IN_OPTIMIZER = Fault(
     "not-in-optimizer",
@@ -80,8 +86,8 @@ GRADIENT_NOT_CLEARED = Fault(
 )
 WEIGHTS_NOT_UPDATED = Fault(
     "weights-not-updated",
-    "The step is never made or comes after zero_grad(), a group's rate is 0, or the weights are in half "
-    "precision and the update is below their last place.",
+    "The step is never made or comes after zero_grad(), a rate or a factor of the loss is 0, or the weights "
+    "are in half precision and the update is below their last place.",
     "Call backward(), step() and zero_grad() in that order, and keep the weights that train in float32.",
 )
 STUCK = (FROZEN_ADAPTERS, GRADIENT_NOT_FINITE, ADAPTERS_WITHOUT_GRADIENT, GRADIENT_CUT)
@@ -368,10 +374,19 @@ def not_updated(trace: Trace, names: dict[int, str]) -> Iterator[Finding]:
 @check(
     "optimizer",
     on=(Run, Script),
-    faults=[NOT_IN_OPTIMIZER, NOTHING_TRAINS, GRADIENT_NOT_CLEARED, WEIGHTS_NOT_UPDATED],
+    faults=[
+        NOT_IN_OPTIMIZER,
+        NOTHING_TRAINS,
+        GRADIENT_NOT_CLEARED,
+        WEIGHTS_NOT_UPDATED,
+        BATCHES_LOST,
+        FROZEN_WEIGHTS_CHANGE,
+        OPTIMIZER_REBUILT,
+        GRADIENT_NOT_FINITE,
+    ],
 )
 def optimizer(run: Run) -> Iterator[Finding | str]:
-    """Every weight that gets a gradient is updated, and no batch reaches two updates."""
+    """Every weight that gets a gradient is updated, no frozen one is, and no batch reaches two updates."""
     if run.model is not None and not any(p.requires_grad for p in run.model.parameters()):
         yield finding(NOTHING_TRAINS, "No weight of the model is trainable.", trainable_weights=0)
         return
@@ -385,8 +400,25 @@ def optimizer(run: Run) -> Iterator[Finding | str]:
             f"After {len(trace.backwards)} backward passes, the optimizer has not stepped.",
         )
         return
+    if not trace.backwards and not trace.changed:
+        yield finding(
+            BATCHES_LOST, f"The optimizer makes {len(updates)} steps, and there is no backward pass."
+        )
+        return
+    if not trace.reached and isinstance(run, Script) and len(updates) > 2:
+        yield finding(WEIGHTS_NOT_UPDATED, f"In {len(updates)} updates, every gradient is zero.")
+        return
     if not trace.reached:
         raise Skip("no weight got a gradient")
+    if lost := [
+        name for key, name in names.items() if key in trace.changed and trace.weights[key].isnan().any()
+    ]:
+        yield finding(GRADIENT_NOT_FINITE, f"The updates turn these weights into NaN: {listed(lost)}.")
+    if frozen := [name for key, name in names.items() if key in trace.frozen]:
+        message = f"The optimizer changes frozen weights, as they still hold a gradient: {listed(frozen)}."
+        yield finding(FROZEN_WEIGHTS_CHANGE, message, parameters=frozen)
+    if len({one.optimizer for one in updates}) == len(updates) > 2 and updates[0].optimizer.state:
+        yield finding(OPTIMIZER_REBUILT, f"Each of {len(updates)} updates is made by a new optimizer.")
     if again := [b for a, b in itertools.pairwise(updates) if set(a.window) & set(b.window)]:
         message = f"{len(again)} of {len(updates)} updates are also given the gradient of the one before."
         yield finding(

@@ -66,9 +66,14 @@ def widened(batch: Any) -> Any:
     return list(map(widen, batch)) if isinstance(batch, list | tuple) else batch
 
 
-def changed_loader(loader: Any, regroup: bool, widen: bool) -> Any:
-    """The same rows in the same order. Regrouped, all batches but one have two rows at most."""
+def changed_loader(loader: Any, regroup: bool, widen: bool, repeat: tuple[int, int] | None) -> Any:
+    """The same rows in the same order. Regrouped, all batches but one have two rows at most.
+
+    `repeat` names the batch that stands for all but the last, and the one that stands for that.
+    """
     groups = list(itertools.islice(loader.batch_sampler, 32))
+    if repeat:
+        groups = [groups[repeat[0]]] * (len(groups) - 1) + [groups[repeat[1]]]
     if regroup:
         rows, size = [row for group in groups for row in group], 1 if len(groups[0]) < 4 else 2
         groups = [rows[i * size :][:size] for i in range(len(groups) - 1)] + [
@@ -104,11 +109,12 @@ def of_loop(run: Run) -> tuple[Callable[..., Metrics], bool]:
     def is_past(again: Trace) -> bool:
         return len(again.sweeps) > place and bool(again.sweeps[place].printed)
 
-    def evaluate(regroup: bool = False, widen: bool = False) -> Metrics:
-        change = {place: lambda loader: changed_loader(loader, regroup, widen)}
+    def evaluate(regroup: bool = False, widen: bool = False, repeat: Any = None) -> Metrics:
+        change = {place: lambda loader: changed_loader(loader, regroup, widen, repeat)}
         return printed_metrics(watch_again(run, evaluations=change, enough=is_past).sweeps[place].printed)
 
-    return evaluate, len(sweep.shapes) == 1
+    by_row = all(len(one.shape) < 3 for one in trace.forwards if one.sweep is sweep)
+    return evaluate, len({shapes[0][0][:1] if by_row else shapes for shapes in sweep.shapes if shapes}) == 1
 
 
 def answering(causal_shift: int | None = None) -> Any:
@@ -162,6 +168,15 @@ def differing(got: Metrics, expected: Metrics) -> list[str]:
     return [name for name in expected if name in got and not is_close(expected[name], got[name])]
 
 
+def of_last_batch(evaluate: Callable[..., Metrics], plain: Metrics, names: list[str]) -> list[str]:
+    """Those of the metrics that follow the last batch, whatever the others are."""
+    for repeat in ((-1, -1), (0, -1)):
+        moved = differing(evaluate(repeat=repeat), plain) if names else []
+        names = [name for name in names if name not in moved]
+    moved = differing(evaluate(repeat=(0, 0)), plain) if names else []
+    return [name for name in names if name in moved]
+
+
 @check(
     "metrics",
     on=(Run, Script),
@@ -195,7 +210,12 @@ def metrics(run: Run) -> Iterator[Finding | str]:
         wide, split = evaluate(widen=True), evaluate(regroup=True)
         if counting := differing(wide, plain):
             yield differences(wide, METRIC_COUNTS_IGNORED, "With three more columns of padding", counting)
-        if names := [name for name in differing(split, plain) if name not in counting]:
+        names = [name for name in differing(split, plain) if name not in counting]
+        if run.trainer is None and (last := of_last_batch(evaluate, plain, names)):
+            yield differences(
+                split, METRIC_DEPENDS_ON_BATCHES, "Only the last batch counts. With another", last
+            )
+        elif names:
             scores = [name for name in names if not re.search(LOSSES, name, re.I)]
             found = differences(
                 split, METRIC_DEPENDS_ON_BATCHES, "With the rows in other batches", scores or names

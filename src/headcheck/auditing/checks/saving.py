@@ -304,6 +304,8 @@ def unsaved(model: Any, trace: Trace) -> Finding | str | None:
             CHANGED_BY_SAVING,
             f"What is saved has these weights as they were before training: {listed(stale)}.",
         )
+    if missing and not values and any(save.folder for save in saves):
+        return finding(CHANGED_BY_SAVING, "What save_pretrained writes holds no weights.")
     frozen = {checksum(p): name for name, p in model.named_parameters() if not p.requires_grad}
     whole_base = bool(frozen) and values >= frozen.keys()  # or else the adapters may have been merged into it
     missing = [name for name in missing if kept or whole_base or name not in adapter_names(model)]
@@ -364,8 +366,9 @@ def own_save(run: Run) -> Iterator[Finding | str]:
         trace = trace_of_run(run)
         model, folder = trace.modules[0], run.watched and run.watched.folder
         converts = model is head_model(model) and any(s.folder for s in trace.saves)
+        lost = None if converts else unsaved(model, trace)
         outcomes.append(
-            (folder and saved_by_script(folder, model)) or (None if converts else unsaved(model, trace))
+            lost if isinstance(lost, Finding) else (folder and saved_by_script(folder, model)) or lost
         )
         for use in trace.moved_snapshots[:1]:
             outcomes.append(

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import inspect
 import itertools
 import math
 import re
@@ -10,7 +11,8 @@ from typing import Any
 
 from headcheck.auditing.check import Fault, Inapplicable, Outcome, check
 from headcheck.auditing.checks.updates import finding, updating
-from headcheck.auditing.standalone.trace import Trace
+from headcheck.auditing.standalone.preserving import is_users
+from headcheck.auditing.standalone.trace import Trace, numbers_in
 from headcheck.auditing.subjects.run import Run
 from headcheck.auditing.subjects.scripts import Script
 
@@ -26,8 +28,8 @@ SCHEDULE_LENGTH = Fault(
 )
 SCHEDULE_IDLE = Fault(
     "schedule-idle",
-    "scheduler.step() is never called, or the scheduler was built on an optimizer that has been replaced.",
-    "Build the scheduler on the optimizer that trains, and step it after that optimizer.",
+    "scheduler.step() is never called, or the scheduler or its optimizer has been replaced.",
+    "Build the scheduler once, on the optimizer that trains, and step it after that optimizer.",
 )
 SCHEDULE_AHEAD = Fault(
     "schedule-ahead",
@@ -36,18 +38,56 @@ SCHEDULE_AHEAD = Fault(
 )
 
 
+def planned_rates(trace: Trace, moves: int) -> list[float]:
+    """The rate of the first scheduler to move: at its start, and after each of so many moves."""
+    schedule, rates = copy.deepcopy(trace.schedule), list[float]()
+    with contextlib.suppress(Exception):  # OneCycleLR raises past its end
+        while schedule is not None and len(rates) <= moves:
+            rates.append(float(schedule.optimizer.param_groups[0]["lr"]))
+            schedule.step()
+    return rates
+
+
 def horizon(trace: Trace, most: int) -> float:
     """After how many moves the rate has fallen to a thousandth of its peak; infinite if not within `most`."""
-    schedule, peak = copy.deepcopy(trace.schedule), 0.0
-    if schedule is None or re.search("restart|cyclic", f"{type(schedule)}{vars(schedule)}", re.I):
+    if re.search("restart|cyclic", f"{type(trace.schedule)}{getattr(trace.schedule, '__dict__', '')}", re.I):
         return math.inf
-    with contextlib.suppress(Exception):  # OneCycleLR raises past its end
-        for move in range(most + 1):
-            peak = max(peak, rate := float(schedule.optimizer.param_groups[0]["lr"]))
-            if rate < 1e-3 * peak:
-                return move
-            schedule.step()
-    return math.inf
+    rates = planned_rates(trace, most)
+    peaks = itertools.accumulate(rates, max)
+    return next((move for move, peak in enumerate(peaks) if rates[move] < 1e-3 * peak), math.inf)
+
+
+def own_schedules(trace: Trace) -> dict[str, Any]:
+    """By name, the script's objects that hold its optimizer, and have code of their own to set a rate."""
+    found, optimizer = {}, trace.updates[0].optimizer
+    for name, value in trace.variables.items():
+        code = [one.__code__ for one in vars(type(value)).values() if inspect.isfunction(one)]
+        sets_rate = any("lr" in one.co_consts and "param_groups" in one.co_names for one in code)
+        is_wrapper = sets_rate and name != "self" and callable(getattr(value, "step", None))
+        if is_wrapper and any(part is optimizer for part in getattr(value, "__dict__", {}).values()):
+            found[name] = value
+    return found
+
+
+def why_idle(trace: Trace) -> str:
+    """Why a rate that stays the same was meant to move, if it was."""
+    moves, groups = sum(trace.moves.values()), [update.optimizer.param_groups for update in trace.updates]
+    for name, value in own_schedules(trace).items():
+        if numbers_in(value) == trace.counters.get(name) and is_users(
+            type(value).__module__.partition(".")[0]
+        ):
+            return f"`{name}` holds the optimizer and a rule for its rate, and is never stepped"
+    if trace.moves and not moves:
+        return "the scheduler never moves"
+    moving = [one for one in trace.moves if trace.moves[one]]
+    if moving and not any(one.optimizer.param_groups is held for one in moving for held in groups):
+        return "the scheduler moves the rate of another optimizer"
+    if len(moving) < 2 or len(trace.own_updates) < len(trace.updates):
+        return ""
+    whole, first = (set(planned_rates(trace, count - 1)) for count in (moves, trace.moves[moving[0]]))
+    if len(whole) > len(first) == 1:
+        return "the scheduler is built anew before it has changed the rate, and starts over"
+    return ""
 
 
 @check("schedule", on=(Run, Script), faults=[SCHEDULE_PACE, SCHEDULE_LENGTH, SCHEDULE_IDLE, SCHEDULE_AHEAD])
@@ -57,10 +97,16 @@ def schedule(run: Run) -> Outcome:
     updates, moves = trace.own_updates, max(trace.moves.values(), default=0)
     rates = [max(update.rates) for update in updates]
     shown: dict[str, Any] = {"rates": [float(f"{rate:.3g}") for rate in rates[:16]]}
-    if not trace.moves and len(set(rates)) == 1:
-        raise Inapplicable("the rate is constant")
     finished = run.watched is not None and not trace.stopped
     epochs = len({update.sweep for update in updates})
+    if len(set(rates)) == 1 and run.watched and (finished or epochs > 2) and (why := why_idle(trace)):
+        return finding(SCHEDULE_IDLE, f"In {len(updates)} updates the rate stays the same: {why}.", **shown)
+    if not trace.moves and len(set(rates)) == 1:
+        raise Inapplicable("the rate is constant")
+    if getattr(trace.schedule, "gamma", None) == 0:
+        return finding(
+            SCHEDULE_LENGTH, "With gamma=0, the schedule's first decay ends all learning.", **shown
+        )
     gaps = collections.Counter(after.moves - one.moves for one, after in itertools.pairwise(updates))
     pace = max(gaps, key=gaps.__getitem__, default=1)
     end = horizon(trace, 2 * max(moves, len(trace.backwards)))
@@ -71,17 +117,6 @@ def schedule(run: Run) -> Outcome:
     if pace > 1 and not ends_at(moves):
         message = f"The schedule moves {pace} times for each update, so the rates are not the big batch's."
         return finding(SCHEDULE_PACE, message, **shown)
-    held = [update.optimizer.param_groups for update in trace.updates]
-    own = any(one.optimizer.param_groups is groups for one in trace.moves for groups in held)
-    if (
-        run.watched
-        and trace.moves
-        and len(set(rates)) == 1
-        and not (own and moves)
-        and (finished or epochs > 2)
-    ):
-        what = "moves the rate of another optimizer" if moves else "never moves"
-        return finding(SCHEDULE_IDLE, f"In {len(updates)} updates, the scheduler {what}.", **shown)
     if (zeros := sum(rate <= 1e-9 * max(rates) for rate in rates[1:-1])) > 1:
         return finding(SCHEDULE_LENGTH, f"{zeros} of {len(rates)} updates have a rate of zero.", **shown)
     if pace and len(updates) > 2 * max(epochs, 1) and end <= moves / 2:

@@ -86,7 +86,11 @@ def formula_fault(term: Term) -> tuple[Fault, str] | None:
 def has_no_reference(trace: Trace) -> bool:
     """Whether every step makes one call twice with the same result, and has a loss of ln 2 or 0."""
     for one in trace.backwards:
-        calls = collections.Counter((forward.inputs, forward.output) for forward in one.forwards)
+        # If nothing learns, a true copy stays equal too. Only one with the same weights is then at fault.
+        calls = collections.Counter(
+            (forward.inputs, forward.output, bool(trace.reached) or id(next(forward.module.parameters())))
+            for forward in one.forwards
+        )
         divisor = round(math.log(2) / one.loss, 3) if one.loss else 0
         if max(calls.values(), default=0) < 2 or divisor % 1:
             return False

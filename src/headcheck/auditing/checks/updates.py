@@ -60,7 +60,9 @@ EVALUATES_IN_TRAINING_MODE = Fault(
 def updating(run: Run) -> Trace:
     """The trace of a run that made an update."""
     if not (trace := trace_of_run(run)).windows:
-        raise Skip("no update was seen that had a gradient")
+        raise Skip(
+            "no update had a gradient" if trace.updates else "no optimizer of torch's was seen to step"
+        )
     return trace
 
 

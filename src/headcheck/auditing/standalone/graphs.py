@@ -132,6 +132,7 @@ def targets_of(loss: Tensor, scores: list[Tensor], embedded: list[tuple[Tensor, 
         found.is_first = out is lookups[0][1]
         found.also_shifted = any(other.shift == 1 for other, _ in matches[:-1])
         with contextlib.suppress(RuntimeError):  # frozen embeddings, or reentrant checkpointing
-            found.leaks = sees_target(found, logits, out)
+            same = [out for other, out in matches if torch.equal(other.ids, found.ids)]
+            found.leaks = any(sees_target(found, logits, out) for out in same)
         return found
     return None

@@ -1,15 +1,20 @@
 """What is seen of a training run while it is watched."""
 
 import collections
+import contextlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import torch
 from torch import Tensor, nn
 
 from headcheck.auditing.standalone.graphs import Targets, Term
+
+Setting = tuple[nn.Module, str, Any]  # a layer, the name of a plain attribute, and its value
 
 
 def tensors_of(value: Any) -> list[Tensor]:
@@ -21,6 +26,17 @@ def tensors_of(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
+def numbers_in(value: Any) -> dict[str, Any]:
+    """An object's attributes that are plain numbers or flags."""
+    held = getattr(value, "__dict__", {})
+    return {name: number for name, number in held.items() if isinstance(number, int | float)}
+
+
+def weights_of(optimizer: Any) -> list[Tensor]:
+    """Those of all its groups."""
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
 @dataclass(eq=False)
 class Sweep:
     """One iteration over a DataLoader."""
@@ -29,6 +45,8 @@ class Sweep:
     size: int | None  # the batches that it would have, unshortened
     batches: list[int] = field(default_factory=list)  # a checksum of each
     shapes: set[Any] = field(default_factory=set)
+    losses: list[float] = field(default_factory=list)  # the means that torch's loss functions gave
+    saved: list[str] = field(default_factory=list)  # the names of files saved before a loader's next batch
     trains: bool = False
     evaluates: bool = False
     ended: bool = False
@@ -52,8 +70,21 @@ class Forward:
     has_graph: bool
     generating: bool
     continues_padding: bool = False  # it generates from a prompt that ends in padding
+    altered: list[Setting] = field(default_factory=list)  # by this call, with the values from before it
     learns: bool = False  # a gradient came back through it
     arguments: tuple[Any, dict[str, Any]] | None = None  # of the first few
+
+    def replayed(self, settings: Iterable[Setting] = ()) -> Tensor:
+        """The first output of this call, made again with these settings and the same dropout."""
+        assert self.arguments is not None
+        with contextlib.ExitStack() as stack, torch.no_grad(), torch.random.fork_rng([]):
+            for layer in self.module.modules():
+                stack.enter_context(mock.patch.dict(vars(layer), training="Norm" not in type(layer).__name__))
+            for layer, name, value in settings:
+                vars(layer)[name] = value
+            torch.manual_seed(0)
+            output = self.module(*self.arguments[0], **self.arguments[1])
+        return tensors_of(getattr(output, "__dict__", None) or output)[0]
 
 
 @dataclass(eq=False)
@@ -108,6 +139,7 @@ class Trace:
     clips: list[str] = field(default_factory=list)  # for each, what was amiss with its moment, or ""
     moves: collections.Counter[Any] = field(default_factory=collections.Counter)  # by scheduler
     schedule: Any = None  # a copy of the first scheduler to move, as it was before
+    frozen: set[int] = field(default_factory=set)  # the ids of weights that an update changed while frozen
     weights: dict[int, nn.Parameter] = field(default_factory=dict)  # by id, as are the next two
     reached: set[int] = field(default_factory=set)  # by a gradient
     checksums: dict[int, list[int]] = field(default_factory=dict)  # at first, and after each update
@@ -115,6 +147,7 @@ class Trace:
     moved_snapshots: list[str] = field(default_factory=list)  # uses of a state_dict that moved with the model
     misnamed: list[tuple[str, str]] = field(default_factory=list)  # a weight that a load missed, and its key
     variables: dict[str, Any] = field(default_factory=dict)  # the user's, at the first backward pass
+    counters: dict[str, Any] = field(default_factory=dict)  # the numbers that each of those then held
     was_shortened: bool = False  # a loader gave fewer batches than it has
     seeded: bool = False  # the code set torch's seed
     stopped: str = ""  # why it did not run to its end
@@ -122,8 +155,15 @@ class Trace:
     @property
     def own_updates(self) -> list[Update]:
         """The updates of the first optimizer to step, and of any that took its place."""
-        firsts = [tensors_of([g["params"] for g in one.optimizer.param_groups])[0] for one in self.updates]
-        return [update for update, first in zip(self.updates, firsts, strict=True) if first is firsts[0]]
+        held = {one.optimizer: {id(p) for p in weights_of(one.optimizer)} for one in self.updates}
+        last = {update.optimizer: place for place, update in enumerate(self.updates)}
+        own = self.updates[:1]
+        for place, update in enumerate(self.updates[1:], 1):
+            before = own[-1].optimizer
+            takes_over = last[before] < place and held[before] & held[update.optimizer]
+            if update.optimizer is before or takes_over:
+                own.append(update)
+        return own
 
     @property
     def windows(self) -> list[list[Backward]]:

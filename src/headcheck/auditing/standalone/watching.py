@@ -30,10 +30,23 @@ from torch.utils.data import DataLoader
 from headcheck.auditing.standalone.containing import Stop
 from headcheck.auditing.standalone.graphs import targets_of, terms_of
 from headcheck.auditing.standalone.preserving import checksum, is_plain_leaf, is_users
-from headcheck.auditing.standalone.trace import Backward, Forward, Save, Sweep, Trace, Update, tensors_of
+from headcheck.auditing.standalone.trace import (
+    Backward,
+    Forward,
+    Save,
+    Sweep,
+    Trace,
+    Update,
+    numbers_in,
+    tensors_of,
+    weights_of,
+)
 from headcheck.support.imports import after_import
 
 WRAPPERS = ("OptimizedModule", "DataParallel", "DistributedDataParallel", "_FabricModule")
+LOSS_FUNCTIONS = (
+    "cross_entropy nll_loss mse_loss l1_loss binary_cross_entropy binary_cross_entropy_with_logits"
+)
 READ_BATCHES = 16  # whose targets are read
 MAX_EVALUATION = 32  # batches
 MAX_BACKWARDS, MAX_FORWARDS = 1024, 20_000  # since the last update
@@ -86,11 +99,17 @@ def random_layers(module: nn.Module) -> Iterator[tuple[str, nn.Module, bool]]:
             yield name, layer, not module.training
 
 
+def settings_of(module: nn.Module) -> dict[tuple[nn.Module, str], Any]:
+    """The rates and flags of its layers, but for their modes."""
+    found = {(layer, name): value for layer in module.modules() for name, value in numbers_in(layer).items()}
+    return {key: value for key, value in found.items() if type(value) is not int and key[1] != "training"}
+
+
 def variables_of(frame: Any) -> dict[str, Any]:
     """What the user's code calls by name on the stack, its settings' fields, and any library's modules."""
     found: dict[str, Any] = {}
     while frame and (package := str(frame.f_globals.get("__name__")).partition(".")[0]) != "runpy":
-        if is_users(package):
+        if is_users(package) and frame.f_globals is not globals():
             found = frame.f_globals | frame.f_locals | found
         elif isinstance(owner := frame.f_locals.get("self"), nn.Module):
             found.setdefault(type(owner).__name__, owner)
@@ -135,6 +154,8 @@ class Watcher(contextlib.ExitStack):
         self.embedded = collections.deque[tuple[Tensor, Tensor]](maxlen=12)
         self.pending: dict[int, list[Backward]] = collections.defaultdict(list)  # in each weight's gradient
         self.norms: dict[int, float] = {}  # of the gradients, after the last backward pass
+        self.settings: dict[nn.Module, dict[Any, Any]] = {}  # as each module's last call began
+        self.frozen: dict[int, int] = {}  # the checksums of frozen weights that the step has a gradient for
         self.heard: list[tuple[Sweep, int]] = []  # sweeps that have ended, and where the output then stood
         self.snapshots: dict[int, tuple[Tensor, int, int]] = {}  # a state_dict's tensor, checksum and time
 
@@ -172,6 +193,8 @@ class Watcher(contextlib.ExitStack):
         for kind in subclasses(LRScheduler) - subclasses(ReduceLROnPlateau):
             if "step" in vars(kind):
                 self.wrap(kind, "step", self.moving)
+        for name in LOSS_FUNCTIONS.split():
+            self.wrap(nn.functional, name, self.scoring)
         self.wrap(DataLoader, "__len__", self.length)
         self.wrap(DataLoader, "__iter__", self.iterating)
         self.wrap(nn.Module, "state_dict", self.snapshot)
@@ -238,8 +261,12 @@ class Watcher(contextlib.ExitStack):
         return "backward" not in self.inside and type(module).__name__ not in WRAPPERS
 
     def before_forward(self, module: nn.Module, args: Any) -> None:
-        if self.is_seen(module):
-            self.depth += 1
+        if not self.is_seen(module):
+            return
+        self.depth += 1
+        # `generate` may have set a flag before its first call.
+        if self.depth == 1 and not (module in self.settings and is_within("generate")):
+            self.settings[module] = settings_of(module)
 
     def after_forward(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         if not self.is_seen(module):
@@ -278,6 +305,10 @@ class Watcher(contextlib.ExitStack):
             seen.continues_padding = (
                 "encoder_outputs" not in kwargs and "use_cache" in kwargs and not mask[:, -1].all()
             )
+        for (layer, name), now in settings_of(module).items():
+            was = self.settings[module].get((layer, name), getattr(type(layer), name, now))
+            if was != now:
+                seen.altered.append((layer, name, was))
         self.follow(module.parameters())
         for result in [result for result in results if result.grad_fn]:
             result.register_hook(lambda gradient: setattr(seen, "learns", True))  # type: ignore[no-untyped-call]
@@ -290,6 +321,17 @@ class Watcher(contextlib.ExitStack):
         self.recent.append(seen)
         if len(self.recent) > MAX_FORWARDS:
             raise Stop(f"after {MAX_FORWARDS:,} forward passes with no backward pass")
+
+    def scoring(self, plain: Any, *args: Any, **kwargs: Any) -> Any:
+        loss = plain(*args, **kwargs)
+        if (
+            self.sweep
+            and not self.sweep.trains
+            and kwargs.get("reduction", "mean") == "mean"
+            and not loss.ndim
+        ):
+            self.sweep.losses.append(float(loss.detach()))
+        return loss
 
     def scaling(self, plain: Any, scaler: Any, outputs: Any) -> Any:
         scaled = plain(scaler, outputs)
@@ -317,10 +359,15 @@ class Watcher(contextlib.ExitStack):
         if len(trace.backwards) - since >= MAX_BACKWARDS:
             raise Stop(f"after {MAX_BACKWARDS:,} backward passes with no update")
 
+    def note_variables(self) -> None:
+        if not self.trace.variables:
+            self.trace.variables = variables_of(sys._getframe())
+            self.trace.counters = {name: numbers_in(value) for name, value in self.trace.variables.items()}
+
     def backward(self, plain: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
         self.stop_if_due()
         trace, loss, targets = self.trace, tensors_of(tensors)[0], None
-        trace.variables = trace.variables or variables_of(sys._getframe(2))
+        self.note_variables()
         with contextlib.suppress(RuntimeError):  # a graph that can be walked only once
             targets = targets_of(loss.sum(), list(self.scores)[::-1], list(self.embedded))
         value = float(loss.detach().sum()) / self.scale
@@ -368,11 +415,13 @@ class Watcher(contextlib.ExitStack):
         return plain(weights, *args, **kwargs)
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        weights = [p for group in optimizer.param_groups for p in group["params"]]
+        weights = weights_of(optimizer)
         closure: Any = kwargs.get("closure") or next(iter(args[1:]), None)
         self.follow(weights)
 
         def note() -> None:
+            self.note_variables()
+            self.frozen = {id(p): checksum(p) for p in weights if not p.requires_grad and p.grad is not None}
             window, even = self.reading(weights)
             if window and window[-1].factor and torch.is_tensor(scale := getattr(optimizer, "grad_scale", 0)):
                 window[-1].factor /= float(scale)  # a fused optimizer unscales for itself
@@ -389,6 +438,8 @@ class Watcher(contextlib.ExitStack):
 
         if "step" in self.inside or not weights:  # one optimizer within another
             return None
+        if len(self.trace.updates) >= self.plan.updates and not self.trace.backwards:
+            raise Stop(f"after {len(self.trace.updates)} steps with no backward pass")
         self.inside.add("step")
         if callable(closure):
             return args[:1], kwargs | {"closure": closure_and_note}
@@ -398,7 +449,9 @@ class Watcher(contextlib.ExitStack):
     def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self.inside.discard("step")
         for key, p in self.trace.weights.items():
-            self.trace.checksums[key].append(checksum(p))
+            self.trace.checksums[key].append(now := checksum(p))
+            if self.frozen.get(key, now) != now:
+                self.trace.frozen.add(key)
 
     def moving(self, plain: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         is_new = scheduler.last_epoch == -1 or getattr(scheduler, "_step_count", 1) == 0
@@ -435,6 +488,8 @@ class Watcher(contextlib.ExitStack):
         weights = {key: checksum(p) for key, p in self.trace.weights.items()}
         folder = Path(file).absolute().parent if is_within("save_pretrained") else None
         self.trace.saves.append(Save(sums, weights, folder))
+        if self.sweep and self.sweep.ended:
+            self.sweep.saved.append(Path(folder or str(getattr(file, "name", file))).name)
 
     def saving(self, plain: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         plain(obj, f, *args, **kwargs)

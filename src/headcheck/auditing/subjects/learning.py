@@ -31,6 +31,7 @@ _BY_ROLE = {
 # By the values at a real token and at a pad.
 _MASKS = {"1, 0": "mask", "True, False": "mask.bool()", "False, True": "pads", "0, 1": "pads.long()"}
 _EARLIER = "torch.ones(ids.shape[1], ids.shape[1]).to(ids).tril() > 0"
+_POSITIONS = "(mask.cumsum(1) - 1).clamp(min=0)"
 _OF_PADDING = ("pad-id", "pad-eos", "nan-padding")
 
 
@@ -51,10 +52,30 @@ class _Step:
         self.given = next(filter(_is_ids, tensors_of([self.kwargs.get("input_ids"), self.args, self.kwargs])))
         width = self.given.shape[1]
         batch_size = getattr(forward.sweep and forward.sweep.loader, "batch_size", None)
-        self.turned = turned or (len(self.given) != width and width in (batch_size, *forward.shape[:1]))
+        looks_turned = len(self.given) != width and width in (batch_size, *forward.shape[:1])
+        self.turned = turned or (looks_turned and not self._rows_come_first())
         self.ids = self.given.T if self.turned else self.given
         masks = (self._real(t) for t in tensors_of([self.args, self.kwargs]) if t is not self.given)
         self.real = next((real for real in masks if real is not None and not real.all()), None)
+
+    def _rows_come_first(self) -> bool:
+        """Whether other ids at the first index leave the outputs at all others as they are."""
+        outputs, first = [], self.given[0].clone()
+        try:
+            outputs.append(self.forward.replayed())
+            self.given[0] = self.given[-1]
+            outputs.append(self.forward.replayed())
+        finally:
+            self.given[0] = first
+        return outputs[0].shape[:1] == self.given.shape[:1] and torch.equal(outputs[0][1:], outputs[1][1:])
+
+    @property
+    def counts_positions(self) -> bool:
+        """Whether the step gives positions that leave the padding out."""
+        positions, real = self.kwargs.get("position_ids"), self.real
+        if real is None or positions is None or positions.shape != real.shape:
+            return False
+        return torch.equal(positions[real], (real.cumsum(1) - 1)[real])
 
     def _real(self, tensor: Tensor) -> Tensor | None:
         """The real positions, if this is a mask of padding in either sense: the pads all have one id."""
@@ -71,6 +92,8 @@ class _Step:
             return f"ids{turn}"
         if role in _BY_ROLE:
             return _BY_ROLE[role] + (turn if tensor.ndim == 2 else "")
+        if tensor is self.kwargs.get("position_ids") and self.counts_positions:
+            return _POSITIONS
         is_square = tensor.shape == (self.ids.shape[1],) * 2
         if is_square and torch.equal(tensor == tensor[0, 0], torch.ones_like(tensor).tril() != 0):
             return _where(_EARLIER, tensor[0, 0], tensor[0, -1])
@@ -116,17 +139,20 @@ class _Step:
         return f"model({', '.join(parts)})"
 
 
-def _steps(trace: Trace) -> list[_Step]:
+def _steps(run: Run, trace: Trace) -> list[_Step]:
     """The calls that trained on token ids, those with a mask of padding first."""
     turned = any(one.targets and one.targets.turned for one in trace.backwards)
     calls = [one for one in trace.forwards if one.learns and any(map(_is_ids, tensors_of(one.arguments)))]
-    return sorted((_Step(one, turned) for one in calls), key=lambda step: step.real is None)
+    with run.attempting():
+        steps = [_Step(one, turned) for one in calls]
+    return sorted(steps, key=lambda step: step.real is None)
 
 
 def _calls(run: Run, steps: list[_Step], predicts_tokens: bool) -> list[list[str]]:
     """What to state as `--call`, the likeliest first. An empty one leaves it to the library's convention."""
     own = [step for step in steps if type(step.forward.module) is type(run.model)]
-    if is_stock(run.model) or is_a(run.model, "transformers", "PreTrainedModel") or not own:
+    has_convention = is_stock(run.model) or is_a(run.model, "transformers", "PreTrainedModel")
+    if not own or (has_convention and not own[0].counts_positions):
         return [[]]
     call = own[0].expression()
     if "labels" not in call:
@@ -146,7 +172,7 @@ def trained_model(run: Run, options: AuditOptions) -> tuple[Model, dict[str, Res
     run.need_room()
     with run.attempting():
         trace = trace_of_run(run)
-    if not (steps := _steps(trace)):
+    if not (steps := _steps(run, trace)):
         raise Skip("it was not seen to be given token ids")
     shifted = any(one.targets and one.targets.shift == 1 and one.targets.is_first for one in trace.backwards)
     real, side = steps[0].real, None
@@ -168,6 +194,8 @@ def trained_model(run: Run, options: AuditOptions) -> tuple[Model, dict[str, Res
             problem = re.sub(" (State the call|Say which with).*", "", problem)
     else:
         raise Skip(problem)
+    if not model.vocabulary.states_length:  # a wider batch than the run's may be past a limit of the model's
+        model.vocabulary.max_length = max(model.length, *(step.ids.shape[1] for step in steps))
     model.unpadded = real is None and pad_among([step.ids for step in steps]) is None
     reasons = dict.fromkeys(("fresh-head", "preference"), "it needs --data, in an audit of the model")
     if not getattr(run.model, "name_or_path", ""):

@@ -143,7 +143,8 @@ def refuse_unstepped(run: Run, results: dict[str, Result]) -> None:
         return
     if run.watched and run.watched.error and not run.watched.trace.was_shortened:
         raise UsageError(f"{run.name}: cannot be watched: {run.watched.error}")
-    if reasons and all(reasons):
+    steps_by_hand = run.watched and run.watched.trace.reached and not run.watched.trace.updates
+    if reasons and all(reasons) and not steps_by_hand:
         raise UsageError(f"{run.name}: no step of this run could be checked: {reasons[0]}")
 
 

@@ -135,7 +135,7 @@ def run_script(path: str, args: Sequence[str], shrink: bool, plan: Plan, seed: i
             stack.enter_context(small_checkpoints())
         seed_generators(seed := seed + 20_240_229)  # no seed that a script would choose
         try:
-            runpy.run_path(path, run_name="__main__")
+            runpy.run_path(str(Path(path).absolute()), run_name="__main__")
         except Stop as stop:
             watched.trace.stopped = str(stop)
         except (Exception, SystemExit) as error:
@@ -169,7 +169,7 @@ def trainer_of_script(path: str, args: Sequence[str]) -> Any:
     with as_program(path, args), mock.patch.object(Trainer, "__init__", noting):
         try:
             with contextlib.suppress(SystemExit):
-                runpy.run_path(path, run_name="__main__")
+                runpy.run_path(str(Path(path).absolute()), run_name="__main__")
         except Trains as trains:
             return trains.trainer
     return built[-1]
@@ -231,7 +231,7 @@ def watch_copy(run: Run, plan: Plan, evaluates: bool = False) -> Trace:
 @once
 def trace_of_run(run: Run) -> Trace:
     """What is seen of the script, or else of a copy of the run."""
-    if run.watched and run.watched.trace.backwards:
+    if run.watched and (run.trainer is None or run.watched.trace.backwards):
         trace: Trace = run.watched.trace
         return trace
     if run.trainer is not None and run.trainer.eval_dataset is not None and not run.generates:

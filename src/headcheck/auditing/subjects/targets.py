@@ -192,7 +192,8 @@ def _script(options: AuditOptions) -> Run:
     run.recipe = LoadCall(watch_script, {"path": str(Path(name).resolve()), "args": list(options.args)})
     trace, shortened = run.watched.trace, run.watched.plan.epochs
     cuts = "".join(f", with epochs cut from {size} batches to {count}" for size, count in shortened.items())
-    run.notes.append(f"The script was watched for {plural(len(trace.own_updates), 'update')}{cuts}.")
+    seen = plural(len(trace.own_updates), "update") if trace.updates else plural(len(trace.backwards), "step")
+    run.notes.append(f"The script was watched for {seen}{cuts}.")
     if trace.stopped:
         run.unchecked.append(f"What it does later: {run.watched.error or f'it was stopped {trace.stopped}'}.")
     return _with_limits(run)

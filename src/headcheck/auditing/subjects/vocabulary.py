@@ -67,7 +67,8 @@ class Vocabulary:
         self.model_pad_id = setting(model, "pad_token_id")
         self.own_pad_id, self.eos_id = self.model_pad_id, setting(model, "eos_token_id")
         self.side, self.gives_mask, self.lacks_pad = "right", True, False
-        limits = [setting(model, *_LENGTHS)]
+        own = (vars(model).get(name) for name in _LENGTHS)
+        limits = [setting(model, *_LENGTHS) or next((n for n in own if isinstance(n, int)), None)]
         for table in _tables(model, positions=True):  # RoBERTa's positions start after its pad id
             limits.append(table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1))
         if tokenizer is not None:
@@ -76,6 +77,7 @@ class Vocabulary:
             named = (vars(m).get(name) for m in model.modules() for name in _PAD_IDS)
             self.own_pad_id = next((i for i in named if isinstance(i, int)), None)
         self.side = side or self.side
+        self.states_length = any(n and n < 10**6 for n in limits)
         self.max_length = min(min((n for n in limits if n and n < 10**6), default=512), MAX_LENGTH)
         usable = [i for i in (self.own_pad_id, self.model_pad_id, self.eos_id, 0) if i is not None]
         self.pad_id = next(i for i in usable if i < (self.size or i + 1))
