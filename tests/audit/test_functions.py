@@ -107,6 +107,14 @@ def test_a_weight_that_counts_and_gets_no_gradient_warns(audit):
     assert report and [entry["fault"] for entry in report.warnings] == ["gradient-cut"]
 
 
+def test_a_gradient_that_is_always_zero_fails_where_there_is_a_graph(audit):
+    report = audit(lambda x: (4 * x).round() / 4, shapes="float[B 4] -> [B 4]")
+    assert [entry["fault"] for entry in report.findings] == ["gradient-cut"]
+    assert audit(lambda x: (4 * x).round() / 4, shapes="float[B 4].detach() -> [B 4]")
+    assert audit(lambda x: (x > 0).float(), shapes="float[B 4] -> [B 4]")
+    assert audit(lambda x: (x - 5).relu(), shapes="float[B 4] -> [B 4]")
+
+
 def test_a_layer_that_cuts_its_input_off_warns_unless_the_line_says_so(audit):
     layer = nn.Linear(4, 4)
     report = audit(lambda x: layer(x.detach()), shapes="float[B 4] -> [B 4]", only="gradients")

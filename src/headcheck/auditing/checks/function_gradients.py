@@ -186,7 +186,7 @@ def _is_asked_for(s: Function) -> bool:
 
 
 def _no_gradient(s: Function) -> Finding:
-    """No gradient comes back. That is right if none was asked for, or if the result is a step function."""
+    """No gradient comes back. That is right if none was asked for, or for a step function with no graph."""
     if not _is_asked_for(s) and WEIGHTS not in _leaves(s):
         raise Inapplicable("no argument or weight takes a gradient")
     if all(output.startswith("torch.as_tensor") for output in s.outputs):
@@ -196,6 +196,11 @@ def _no_gradient(s: Function) -> Finding:
             return Finding(
                 GRADIENT_CUT, f"No gradient reaches {' or '.join(_leaves(s))}. {NO_GRADIENT}", found
             )
+    if _has_graph(s, s.sample) and not any(_reached(s, draw) for draw in [*s.draws, *scaled(s, SATURATED)]):
+        lines = [*_forward(s, s.sample), _backward(" + ".join(_leaves(s).values()))]
+        lines.append("assert any(g.any() for g in gradients)")
+        found = s.shown(Comparison(math.inf, draw=s.sample), s.values(s.sample), lines)
+        return Finding(GRADIENT_CUT, f"Every gradient is zero, as after round or sign. {NO_GRADIENT}", found)
     raise Inapplicable("the result does not change smoothly with any argument or weight")
 
 
