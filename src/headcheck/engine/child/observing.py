@@ -275,12 +275,12 @@ class Observer:
                 self._found.add(Kind.CONTENT.of(name))
 
     def _stat(self, path: object, answer: object) -> None:
-        if (
-            (name := self._name(path))
-            and name not in self._above
-            and (through := self._asked_through()) is not None
-        ):
-            is_file = isinstance(answer, os.stat_result) and stat.S_ISREG(answer.st_mode)
+        if not (name := self._name(path)) or name in self._above:
+            return
+        is_file = isinstance(answer, os.stat_result) and stat.S_ISREG(answer.st_mode)
+        if not is_file and Kind.EXISTENCE.of(name) in self._found:  # `realpath` asks of one folder very often
+            return
+        if (through := self._asked_through()) is not None:
             kind = Kind.CONTENT if is_file and _ASK_FOR_EXISTENCE.isdisjoint(through) else Kind.EXISTENCE
             self._found.add(kind.of(name))
 
