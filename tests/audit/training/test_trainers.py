@@ -106,3 +106,13 @@ def test_an_adapter_that_trains_tokens_merges_without_a_finding(audit, tied):
     report = audit(trainer, only=["merge", "round-trip"])
     assert report["findings"] == []
     assert not {"merge", "round-trip"} & {entry["check"] for entry in report["skipped"]}
+
+
+def test_a_callback_by_which_a_library_clears_gradients_is_kept(faults):
+    trainer, uncleared = setups.sentence_softmax(), []
+    found = faults(trainer, "optimizer")
+    trainer.loss.register_forward_pre_hook(
+        lambda loss, _: uncleared.append(loss.classifier.weight.grad is not None)
+    )
+    trainer.train()
+    assert bool(found) == any(uncleared)

@@ -25,7 +25,7 @@ from headcheck.auditing.standalone.copying import (
     rebound,
     switch_off_dropout,
 )
-from headcheck.auditing.standalone.preserving import preserved
+from headcheck.auditing.standalone.preserving import is_users, preserved
 from headcheck.auditing.standalone.redirecting import files_kept
 from headcheck.auditing.standalone.standins import (
     completions_per_prompt,
@@ -143,8 +143,18 @@ def copy_parts(run: Run, parts: Mapping[str, Any], memo: dict[int, Any], weights
     return copies
 
 
+def own_callbacks(trainer: Any) -> list[Any]:
+    """The stateless callbacks that a library defines beside its trainer. They are part of its step."""
+    homes = {
+        kind.__module__ for kind in type(trainer).__mro__ if not is_users(kind.__module__.partition(".")[0])
+    }
+    return [
+        one for one in trainer.callback_handler.callbacks if type(one).__module__ in homes and not vars(one)
+    ]
+
+
 def copy_trainer(run: Run, rows: list[int], batch: int, window: int, folder: str, **changes: Any) -> Any:
-    """A trainer like the user's, with no callbacks and no mixed precision.
+    """A trainer like the user's, with none of the user's callbacks and no mixed precision.
 
     It takes `batch` of the rows at a time, and steps after `window` batches. `changes` are set on its
     arguments. With `weights=False` it shares the user's model, and is only for making batches.
@@ -175,7 +185,9 @@ def copy_trainer(run: Run, rows: list[int], batch: int, window: int, folder: str
     trainer.control = callbacks.TrainerControl()
     trainer.state = callbacks.TrainerState(stateful_callbacks=[trainer.control])
     handler: Any = callbacks.CallbackHandler
-    trainer.callback_handler = handler([callbacks.DefaultFlowCallback], trainer.model, None, None, None)
+    trainer.callback_handler = handler(
+        [callbacks.DefaultFlowCallback, *own_callbacks(run.trainer)], trainer.model, None, None, None
+    )
     trainer._train_batch_size = settings.train_batch_size
     trainer.create_accelerator_and_postprocess()
     trainer.accelerator.native_amp, trainer.accelerator.scaler = False, None
