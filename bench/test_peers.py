@@ -117,7 +117,9 @@ PROJECTS = {
     "toolz": Project(
         Package("toolz", "1.0.0", "toolz"), "toolz/dicttoolz.py", ("toolz/tests/test_dicttoolz.py",)
     ),
-    "julius": Project(Package("julius", "0.2.8", "julius"), "julius/lowpass.py", ("tests/test_lowpass.py",)),
+    "pytorch-warmup": Project(
+        Package("pytorch-warmup", "0.2.0", "pytorch_warmup"), "pytorch_warmup/base.py", ("test",)
+    ),
 }
 inflection = PROJECTS["inflection"].lay_out
 
