@@ -64,12 +64,17 @@ def mean(h: Tensor, rows: Tensor, kind: str, usual: int, dtype: torch.dtype) -> 
     return (out, counts) if last else mean(out, counts, "counts", parts, dtype)
 
 
-def pool(h: Tensor, mask: Tensor, how: str, check: bool) -> tuple[Tensor, Tensor]:
+def masked_mean(h: Tensor, mask: Tensor, check: bool) -> tuple[Tensor, Tensor]:
     """The means, and the counts that `gradient` needs. The kernel checks the mask as it reads it."""
     out, counts = mean(h, mask, "checked" if check else "trusted", h.shape[1], h.dtype)
     if check and (fewest := min(counts.tolist())) < 1:
         raise ValueError(masks.NOT_BINARY if fewest else masks.EMPTY_ROW)
     return out, counts
+
+
+def pool(h: Tensor, mask: Tensor, how: str, check: bool) -> tuple[Tensor, Tensor]:
+    """As `cpu.pool`, but only a mean comes here."""
+    return masked_mean(h, mask, check)
 
 
 def packed_mean(h: Tensor, offsets: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ def _refuse_forward_mode() -> None:
 @torch.library.custom_op("headcheck::masked_mean", mutates_args=())
 def forward(h: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     _refuse_forward_mode()
-    return gpu.mean(h, mask, "trusted", h.shape[1], h.dtype)
+    return gpu.masked_mean(h, mask, check=False)
 
 
 @torch.library.custom_op("headcheck::masked_mean_backward", mutates_args=())
