@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SAMPLE = ROOT / "tests" / "released" / "data" / "project"
 OLDEST_TESTS = [
     *(f"tests/{name}" for name in ("audit", "finetuning", "gate", "grading", "harness", "policy")),
-    *(f"tests/{name}" for name in ("released", "support", "test_distributed.py")),
+    *(f"tests/{name}" for name in ("fast", "released", "support", "test_distributed.py")),
 ]
 
 

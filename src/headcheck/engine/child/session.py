@@ -399,7 +399,8 @@ class Session:
 
 def _collectable(config: pytest.Config) -> list[str]:
     """Patterns for the names of the files, other than code, whose presence changes what is collected."""
-    hooks = (config.hook.pytest_collect_file, config.hook.pytest_collect_directory)
+    relay = config.pluginmanager.hook  # under pytest 8, `config.hook` hides the implementations
+    hooks = (relay.pytest_collect_file, relay.pytest_collect_directory)
     collectors = (each.function.__module__ for hook in hooks for each in hook.get_hookimpls())
     globs = config.getoption("doctestglob", None) or ["test*.txt"]
     if any("/" in glob for glob in globs) or not all(name.startswith("_pytest.") for name in collectors):
