@@ -20,7 +20,7 @@ from headcheck.course.assignment import load_assignment
 from headcheck.course.options import Options, runner_for
 from headcheck.engine import distributed as ours
 from headcheck.engine.cache import package_folder
-from headcheck.engine.model import Environment, Guard, Job, Limits, Plan, Settings, Subject, Suite
+from headcheck.engine.model import CodeUnderTest, Environment, Guard, Job, Limits, Plan, Settings, Suite
 from headcheck.engine.runner import REFERENCE
 from headcheck.support.errors import HarnessError, UsageError
 
@@ -122,7 +122,9 @@ def test_a_workers_own_copy_of_the_answers_is_hidden():
     hidden = ("/caller/headcheck.impl/heads.py", "/class")
     policy = sandbox.Policy(hidden=hidden)
     settings = Settings(guard=Guard(".", (), hidden), policy=policy)
-    job = Job(Environment(policies=(policy,)), Suite({}, ()), Subject({}), settings, Plan(), Limits(), {}, {})
+    job = Job(
+        Environment(policies=(policy,)), Suite({}, ()), CodeUnderTest({}), settings, Plan(), Limits(), {}, {}
+    )
     job = ours._localised(job, tuple(f"/caller/{name}" for name in ours._PACKAGES))
     expected = (*hidden, str((package_folder("headcheck.impl") / "heads.py").resolve()))
     assert job.settings.policy.hidden == job.settings.guard.hidden == expected

@@ -25,7 +25,7 @@ from headcheck.properties.profiles import PROFILES
 from headcheck.support.errors import UsageError
 
 if TYPE_CHECKING:
-    from headcheck.engine.model import Subject
+    from headcheck.engine.model import CodeUnderTest
 
 MIN_DEFINED = 3  # of an assignment's names, by a file that is taken for a solution to it
 _IMPORT_MACHINERY = ("importlib", "_pytest", "pluggy")
@@ -68,7 +68,7 @@ class _Source(importlib.abc.SourceLoader):
 class _Modules:
     """An implementation of several modules, served as in a run of headcheck's own."""
 
-    def __init__(self, label: str, sources: Mapping[str, str], subject: Subject) -> None:
+    def __init__(self, label: str, sources: Mapping[str, str], subject: CodeUnderTest) -> None:
         from headcheck.engine.child.binding import Binder
         from headcheck.engine.compiling import marshalled
 

@@ -7,13 +7,13 @@ import pytest
 
 from headcheck.engine.caching.journal import VERSIONS, Journal
 from headcheck.engine.caching.stamps import Stamps
-from headcheck.engine.model import Environment, Limits, Settings, Subject, Suite
+from headcheck.engine.model import CodeUnderTest, Environment, Limits, Settings, Suite
 from headcheck.engine.runner import Runner
 
 
 def stamps(files=None, remote=False):
     suite, executor = Suite(files or {}, ()), SimpleNamespace(remote=remote)
-    return Stamps(Runner(executor, Environment(native=True), suite, Subject({}), Settings(), Limits()))
+    return Stamps(Runner(executor, Environment(native=True), suite, CodeUnderTest({}), Settings(), Limits()))
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from headcheck.course.check import check_folder
 from headcheck.course.options import Options
 from headcheck.engine.cache import Cache
 from headcheck.engine.local import LocalExecutor
-from headcheck.engine.model import Environment, Limits, Plan, Settings, Subject, Suite
+from headcheck.engine.model import CodeUnderTest, Environment, Limits, Plan, Settings, Suite
 from headcheck.engine.runner import REFERENCE, Runner
 
 INTERVALS = Path(__file__).parents[2] / "examples" / "intervals"
@@ -41,7 +41,7 @@ def warm():
 def dependencies(executor, body):
     test = f"import os, pathlib\ndef test_it(tmp_path):\n{textwrap.indent(textwrap.dedent(body), '    ')}"
     files = {"test_it.py": test.encode(), "data/a.txt": b"1", "data/b.txt": b"2", "helper.py": b""}
-    runner = Runner(executor, Environment(), Suite(files, (".",)), Subject({}), Settings(), Limits())
+    runner = Runner(executor, Environment(), Suite(files, (".",)), CodeUnderTest({}), Settings(), Limits())
     record = runner.run(REFERENCE, Plan(observe=True, probes="statements", explain=True))
     assert [(outcome.status, outcome.reason) for outcome in record.outcomes] == [("passed", "")]
     return set(record.dependencies)

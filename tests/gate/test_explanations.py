@@ -7,7 +7,7 @@ import pytest
 
 from headcheck.gate.explaining.calls import RecordedCall
 from headcheck.gate.explaining.differences import differences
-from headcheck.gate.explaining.explain import Recording, compare
+from headcheck.gate.explaining.explain import RecordedCalls, compare
 from headcheck.gate.explaining.observations import MAX_NUMBERS, Observation
 
 
@@ -18,7 +18,7 @@ def leaves(value):
 def calls(*results, complete=True, **fields):
     usual = {"shown": "f(1)", "given": {"a": "x"}} | fields
     sent = [RecordedCall(**usual, result=leaves(result)).to_json() for result in results]
-    return Recording({"test": [RecordedCall.from_json(text) for text in sent]}, complete)
+    return RecordedCalls({"test": [RecordedCall.from_json(text) for text in sent]}, complete)
 
 
 def kind(original, mutant, again=None):

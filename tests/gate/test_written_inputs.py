@@ -19,12 +19,12 @@ from headcheck.gate.writing.naming import circumstances, distinct_names, identif
 from headcheck.gate.writing.ranges import Ranges
 from headcheck.gate.writing.scenario import Scenario
 from headcheck.gate.writing.shrinking import shrink
-from headcheck.gate.writing.values import Fixed, Script
+from headcheck.gate.writing.values import Fixed, WrittenScript
 from headcheck.gate.writing.variations import Variations, arrays_in
 
 
 def again(value):
-    script = Script()
+    script = WrittenScript()
     source, namespace = ValueEncoder({}, ()).encode(value).source(script), {}
     exec("\n".join([*in_order(script.imports), *script.lines]), namespace)
     return eval(source, namespace)

@@ -20,6 +20,7 @@ from headcheck.engine.cache import Cache
 from headcheck.engine.hunt import Hunter
 from headcheck.engine.model import (
     FLAGS,
+    CodeUnderTest,
     Edit,
     Environment,
     Flags,
@@ -28,7 +29,6 @@ from headcheck.engine.model import (
     Outcome,
     Record,
     Settings,
-    Subject,
     Suite,
     is_within,
 )
@@ -113,7 +113,7 @@ class World:
         files = tuple(dict.fromkeys(name.partition("::")[0] for name in self.tests if name[0] != "("))
         self.suite = Suite(dict.fromkeys(files, text), files, independent=independent)
         settings = Settings(guard=Guard(".", (), ()) if wary else None)
-        subject = Subject({"m": SOURCE}, entry="m")
+        subject = CodeUnderTest({"m": SOURCE}, entry="m")
         self.runner = Runner(self, Environment(), self.suite, subject, settings, Limits(**limits))
         self.jobs, self.log, self.calls = [], [], Counter()
 
@@ -241,7 +241,7 @@ def project(world):
 
         def __init__(self, tests, declines=lambda job: False):
             super().__init__(tests)
-            subject = Subject(self.runner.subject.modules, {"m": "m.py"})
+            subject = CodeUnderTest(self.runner.subject.modules, {"m": "m.py"})
             self.runner = dataclasses.replace(
                 self.runner, subject=subject, environment=Environment(native=True)
             )

@@ -8,6 +8,7 @@ import pytest
 
 from headcheck.engine.model import (
     FLAGS,
+    CodeUnderTest,
     Environment,
     Fork,
     Guard,
@@ -16,7 +17,6 @@ from headcheck.engine.model import (
     Plan,
     Record,
     Settings,
-    Subject,
     Suite,
 )
 
@@ -124,7 +124,7 @@ def test_student_tests_are_given_code_without_line_numbers(world, folder, opaque
 def test_a_projects_mutant_replaces_its_file(world, native):
     w = world({"a": passes})
     w.run = lambda job: Record(attachments=[job])
-    subject = Subject({"m": "A = 1", "n": "B = 1"}, {"m": "src/m.py"})
+    subject = CodeUnderTest({"m": "A = 1", "n": "B = 1"}, {"m": "src/m.py"})
     runner = dataclasses.replace(w.runner, subject=subject, environment=Environment(native=native))
     [job] = runner.run({"m": "A = 2", "n": "B = 2"}, Plan()).attachments
     assert list(job.compiled) == ["n"] and job.overlay["src/m.py"] == b"A = 2"
@@ -135,7 +135,7 @@ def test_a_projects_mutant_replaces_its_file(world, native):
 def test_a_file_that_variants_replace_gets_no_bytecode(world):
     w = world({"a": passes, "m.py::b": passes})
     w.run = lambda job: Record(attachments=[job])
-    runner = dataclasses.replace(w.runner, subject=Subject({"m": "A = 1"}, {"m": "m.py"}))
+    runner = dataclasses.replace(w.runner, subject=CodeUnderTest({"m": "A = 1"}, {"m": "m.py"}))
     [job] = runner.run({}, Plan()).attachments
     assert [path.partition(".cpython")[0] for path in job.overlay] == ["./__pycache__/t"]
 
@@ -180,7 +180,7 @@ def job_of(world):
     """The job that a project of two modules gets for a plan that asks to be forked."""
     w = world({})
     w.run = lambda job: Record(attachments=[job])
-    subject = Subject(dict.fromkeys("mn", "\ndef f():\n    return 1\n"), {"m": "m.py", "n": "n.py"})
+    subject = CodeUnderTest(dict.fromkeys("mn", "\ndef f():\n    return 1\n"), {"m": "m.py", "n": "n.py"})
 
     def job_of(changed, probes=None, native=True):
         runner = dataclasses.replace(w.runner, subject=subject, environment=Environment(native=native))

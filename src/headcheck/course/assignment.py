@@ -27,7 +27,7 @@ from headcheck.course.screening import sentences
 from headcheck.course.snapshot import is_test_file, model_suite, top_level_names
 from headcheck.course.stubs import stub_files
 from headcheck.engine.cache import digest
-from headcheck.engine.model import Limits, Subject, Suite
+from headcheck.engine.model import CodeUnderTest, Limits, Suite
 from headcheck.engine.preloading import heavy_imports
 from headcheck.support.errors import UsageError
 from headcheck.support.files import read_bytes
@@ -114,10 +114,10 @@ class Assignment:
         return {bound_name(path, (self.module, *self.siblings)): text for path, text in files.items()}
 
     @cached_property
-    def subject(self) -> Subject:
+    def subject(self) -> CodeUnderTest:
         """The reference, as the engine takes it."""
         packages = self.bound({path: "" for path in self.files if path.endswith("/__init__.py")})
-        return Subject(
+        return CodeUnderTest(
             self.bound(self.files), blocks=self.blocks, entry=self.module, packages=tuple(packages)
         )
 

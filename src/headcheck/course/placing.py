@@ -8,12 +8,12 @@ from headcheck.course.assignment import Assignment
 from headcheck.course.modules import defined_names, entry_path, module_name, top_of
 from headcheck.course.snapshot import alias_source, is_part_of_package, is_test_file, top_level_names
 from headcheck.engine.compiling import parse
-from headcheck.engine.model import HELPER, SOLUTION, Subject, Suite
+from headcheck.engine.model import HELPER, SOLUTION, CodeUnderTest, Suite
 
 
 def with_solution(
     assignment: Assignment, suite: Suite, solution: Mapping[str, bytes]
-) -> tuple[Suite, Subject]:
+) -> tuple[Suite, CodeUnderTest]:
     """The suite's tree with an implementation in it, and that implementation as the code under test.
 
     A helper that has the name of one of the suite's modules runs under another, and each side gets its own.
@@ -32,13 +32,13 @@ def with_solution(
     forwarders = assignment.forwarders({module_name(path): None for path in files})
     return (
         dataclasses.replace(suite, files=tree, import_roots=(*suite.import_roots, SOLUTION)),
-        Subject(forwarders, paths, blocks=assignment.blocks, entry=assignment.module),
+        CodeUnderTest(forwarders, paths, blocks=assignment.blocks, entry=assignment.module),
     )
 
 
 def in_repository(
     assignment: Assignment, suite: Suite, solution: Mapping[str, bytes] | None, concealed: bool
-) -> tuple[Suite, Subject]:
+) -> tuple[Suite, CodeUnderTest]:
     """A repository's tree with one version of the student's files, and that as the code under test.
 
     Without a `solution` it is the reference, which is `concealed` from a student's tests by having no files.
@@ -48,7 +48,7 @@ def in_repository(
     if solution is not None:
         student_files = tuple(path for path in solution if not is_test_file(path.rpartition("/")[2]))
         tree = dataclasses.replace(suite, files={**suite.files, **solution})
-        return tree, Subject(
+        return tree, CodeUnderTest(
             {}, student_files=student_files or layout.student_files, uninstalled=tuple(subject.modules)
         )
     if concealed:  # its data stays. A module beside the tests may need those before pytest has found them
@@ -58,7 +58,7 @@ def in_repository(
             roots += (layout.tests,)
         return dataclasses.replace(suite, files={**suite.files, **data}, import_roots=roots), subject
     paths = {module_name(file): assignment.on_disk(file) for file in assignment.files}
-    return dataclasses.replace(suite, files={**suite.files, **assignment.work()}), Subject(
+    return dataclasses.replace(suite, files={**suite.files, **assignment.work()}), CodeUnderTest(
         subject.modules, paths
     )
 

@@ -182,7 +182,7 @@ class Suite(Tree):
 
 
 @dataclass(frozen=True)
-class Subject:
+class CodeUnderTest:
     """The code under test. A variant is `modules` with some of the sources replaced."""
 
     modules: Mapping[str, str]  # the reference: module name to source
@@ -320,7 +320,7 @@ class Job:
 
     environment: Environment
     suite: Suite
-    subject: Subject
+    subject: CodeUnderTest
     settings: Settings
     plan: Plan
     limits: Limits

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from headcheck.engine.model import Environment, Job, Plan, ProbePlaces, Settings, Subject, Suite, Swap
+from headcheck.engine.model import CodeUnderTest, Environment, Job, Plan, ProbePlaces, Settings, Suite, Swap
 
 RUN, NEW_PARENT, KILL = b"R", b"P", b"K"
 READY = b"ready\n"  # an interpreter's answer, once it is fit for another run
@@ -21,7 +21,7 @@ class Orders:
     token: str  # begins each line that the run reports
     environment: Environment
     suite: Suite
-    subject: Subject
+    subject: CodeUnderTest
     settings: Settings
     plan: Plan
     compiled: dict[str, bytes]

@@ -13,6 +13,7 @@ from typing import TypeAlias
 from headcheck.engine.compiling import bytecode_files, marshalled
 from headcheck.engine.model import (
     SESSION,
+    CodeUnderTest,
     Environment,
     Executor,
     Job,
@@ -24,7 +25,6 @@ from headcheck.engine.model import (
     Record,
     Role,
     Settings,
-    Subject,
     Suite,
     Swap,
 )
@@ -62,7 +62,7 @@ class Runner:
     executor: Executor
     environment: Environment
     suite: Suite
-    subject: Subject
+    subject: CodeUnderTest
     settings: Settings
     limits: Limits
 

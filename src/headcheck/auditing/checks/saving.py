@@ -38,7 +38,7 @@ from headcheck.auditing.standalone.loading import dtype_keyword, load_transforme
 from headcheck.auditing.standalone.preserving import checksum
 from headcheck.auditing.standalone.stepping import copy_of_run
 from headcheck.auditing.standalone.trace import Trace
-from headcheck.auditing.standalone.watching import Plan, Watcher
+from headcheck.auditing.standalone.watching import Watcher, WatchPlan
 from headcheck.auditing.subjects.checkpoints import Origin
 from headcheck.auditing.subjects.model import Model
 from headcheck.auditing.subjects.run import Run
@@ -325,7 +325,7 @@ def saved_by_trainer(run: Run) -> Finding | str | None:
             model, base = with_base(run.model, {"part": ""}, run.make and run.load)
             model, base = (copy_module(one, shrink=run.shrink) for one in (model, base))
             parts.update(model=model, model_wrapped=model)
-        with Watcher(Plan()) as watcher:
+        with Watcher(WatchPlan()) as watcher:
             watcher.follow(model.parameters())
             move_weights(model, 0.25)
             parts["itself"].save_model(folder)

@@ -61,7 +61,7 @@ class Printed(io.TextIOWrapper):
 
 
 @dataclasses.dataclass
-class Plan:
+class WatchPlan:
     """How far a run goes, and what is changed in it."""
 
     updates: int = sys.maxsize
@@ -141,7 +141,7 @@ def subclasses(kind: type) -> set[type]:
 class Watcher(contextlib.ExitStack):
     """Fills `trace` while it is open. What is printed or logged meanwhile goes to `output`."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: WatchPlan) -> None:
         super().__init__()
         self.plan, self.trace = plan, Trace()
         self.written = io.BytesIO()

@@ -33,7 +33,7 @@ from headcheck.auditing.standalone.redirecting import files_kept, remove_additio
 from headcheck.auditing.standalone.shrinking import building, small_checkpoints
 from headcheck.auditing.standalone.stepping import copy_of_run
 from headcheck.auditing.standalone.trace import Trace
-from headcheck.auditing.standalone.watching import Plan, Watcher
+from headcheck.auditing.standalone.watching import Watcher, WatchPlan
 from headcheck.auditing.subjects.run import Run, first_part, sample
 from headcheck.support.errors import one_line
 from headcheck.support.imports import after_import
@@ -47,7 +47,7 @@ class Watched:
     """One run of a script."""
 
     trace: Trace
-    plan: Plan
+    plan: WatchPlan
     again: Callable[..., Any]  # runs it under another plan, and perhaps another seed
     source: str
     builds_trainer: bool = False
@@ -118,7 +118,7 @@ def kept_folder(trace: Trace) -> Path | None:
     return None
 
 
-def run_script(path: str, args: Sequence[str], shrink: bool, plan: Plan, seed: int = 0) -> Watched:
+def run_script(path: str, args: Sequence[str], shrink: bool, plan: WatchPlan, seed: int = 0) -> Watched:
     """Run a script once, from seeded generators."""
     again = functools.partial(run_script, path, args, shrink)
     with files_kept(), as_program(path, args), contextlib.ExitStack() as stack:
@@ -177,10 +177,10 @@ def trainer_of_script(path: str, args: Sequence[str]) -> Any:
 
 def watch_script(path: str, args: Sequence[str], shrink: bool) -> Run:
     """The run in a script. Once two updates have shown that its epochs are long, it starts over."""
-    plan = Plan(MAX_UPDATES, enough=lambda trace: len(trace.updates) == 2 and bool(short_epochs(trace)))
+    plan = WatchPlan(MAX_UPDATES, enough=lambda trace: len(trace.updates) == 2 and bool(short_epochs(trace)))
     watched = run_script(path, args, shrink, plan)
     if plan.enough(watched.trace) and not watched.error:
-        shorter = run_script(path, args, shrink, Plan(MAX_UPDATES, short_epochs(watched.trace)))
+        shorter = run_script(path, args, shrink, WatchPlan(MAX_UPDATES, short_epochs(watched.trace)))
         watched = shorter if len(shorter.trace.updates) >= 2 else watched
     trace = watched.trace
     if watched.error and not trace.updates:
@@ -209,7 +209,7 @@ def model_in_run(shrink: bool, **file: Any) -> Any:
             return Run("run", load_run(**file), None, shrink).model
 
 
-def watch_copy(run: Run, plan: Plan, evaluates: bool = False) -> Trace:
+def watch_copy(run: Run, plan: WatchPlan, evaluates: bool = False) -> Trace:
     """Watch a copy of a loop or a Trainer for a few updates, with its own optimizer, dropout and clipping."""
     batch, window, _ = run.shape()
     count = 3 * window if run.trainer else max(3 * window, 16 // window * window)
@@ -236,14 +236,14 @@ def trace_of_run(run: Run) -> Trace:
         return trace
     if run.trainer is not None and run.trainer.eval_dataset is not None and not run.generates:
         with contextlib.suppress(Exception):  # the metrics check says why it cannot evaluate
-            return watch_copy(run, Plan(), evaluates=True)
-    return watch_copy(run, Plan())
+            return watch_copy(run, WatchPlan(), evaluates=True)
+    return watch_copy(run, WatchPlan())
 
 
 def watch_again(run: Run, seed: int = 0, **changes: Any) -> Trace:
     """Watch a script or a loop once more, with these changes to the plan."""
     if run.watched is None:
-        return watch_copy(run, Plan(**changes))
+        return watch_copy(run, WatchPlan(**changes))
     watched: Watched = run.watched.again(replace(run.watched.plan, **changes), seed)
     if watched.error and watched.error != run.watched.error:
         raise Skip(f"when the script was run again, {watched.error}")

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from headcheck.engine.model import HELPER, SOLUTION, Subject
+from headcheck.engine.model import HELPER, SOLUTION, CodeUnderTest
 
 
 def _relocate(code: CodeType, filename: str) -> CodeType:
@@ -55,7 +55,7 @@ def _redirect_helpers(helpers: set[str], in_memory: set[str], solution: Path) ->
 class Binder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """The import hook that serves the subject's modules, from compiled code or from the suite's tree."""
 
-    def __init__(self, subject: Subject, compiled: dict[str, bytes], root: Path) -> None:
+    def __init__(self, subject: CodeUnderTest, compiled: dict[str, bytes], root: Path) -> None:
         self._subject, self._compiled, self._root = subject, compiled, root
         self.names = (*compiled, *subject.paths)
         self._packages = {*subject.packages, *(name.rpartition(".")[0] for name in compiled)}

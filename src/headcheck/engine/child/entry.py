@@ -14,7 +14,7 @@ from headcheck.engine.child.inspection import forbid_inspection
 from headcheck.engine.child.reasons import Area
 from headcheck.engine.child.session import Emit, Session
 from headcheck.engine.events import ENTRY
-from headcheck.engine.model import HELPER, Guard, Role, Subject
+from headcheck.engine.model import HELPER, CodeUnderTest, Guard, Role
 
 
 def conceal(
@@ -60,7 +60,7 @@ def _facade(module: ModuleType, public: tuple[str, ...], namespaces: frozenset[i
     return facade
 
 
-def _import_all(subject: Subject) -> dict[str, ModuleType]:
+def _import_all(subject: CodeUnderTest) -> dict[str, ModuleType]:
     """Import the entry and every module that has no file, so that no code is left for a test to find.
 
     A module that needs a missing library is left out, as it would be if no test imported it.
@@ -82,7 +82,9 @@ def _import_all(subject: Subject) -> dict[str, ModuleType]:
     return {name: sys.modules[name] for name in names if name in sys.modules}
 
 
-def import_entry(subject: Subject, guard: Guard | None, session: Session, root: Path, emit: Emit) -> None:
+def import_entry(
+    subject: CodeUnderTest, guard: Guard | None, session: Session, root: Path, emit: Emit
+) -> None:
     """Import the modules under test, and keep student code on either side of them to its rules."""
     if subject.uninstalled:
         sys.meta_path.insert(0, imports.OnlyInTree(subject.uninstalled, root))

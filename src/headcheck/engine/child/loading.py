@@ -18,7 +18,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from headcheck.engine.child.binding import Binder
-from headcheck.engine.model import FLAGS, ProbePlaces, Subject
+from headcheck.engine.model import FLAGS, CodeUnderTest, ProbePlaces
 from headcheck.engine.reach import instrument
 from headcheck.engine.workspace import Workspace
 from headcheck.support.trees import is_inside
@@ -32,7 +32,7 @@ class ProjectBinder(Binder):
 
     def __init__(
         self,
-        subject: Subject,
+        subject: CodeUnderTest,
         compiled: dict[str, bytes],
         space: Workspace,
         origin: str | None,

@@ -44,7 +44,7 @@ _MODES = (
 )
 
 
-class Snapshot:
+class InterpreterState:
     """The state of an interpreter that has run no test."""
 
     def __init__(self) -> None:
@@ -156,7 +156,7 @@ def serve(folder: Path) -> None:
     asked, answer = os.dup(0), os.dup(1)
     for stream in (0, 1):
         os.dup2(2, stream)
-    hooks, snapshot, before = _Hooks(), Snapshot(), _holdings()
+    hooks, snapshot, before = _Hooks(), InterpreterState(), _holdings()
     for _ in range(MAX_RUNS):
         if not os.read(asked, 1):
             return

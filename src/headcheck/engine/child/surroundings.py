@@ -14,7 +14,7 @@ from typing import Any
 import hypothesis.configuration
 
 from headcheck.engine.child import plugins, subprocesses
-from headcheck.engine.model import Subject, Suite
+from headcheck.engine.model import CodeUnderTest, Suite
 from headcheck.engine.workspace import Workspace
 from headcheck.sandbox.hooks import words_of
 from headcheck.support.trees import remove_tree
@@ -29,7 +29,7 @@ _redirections: list[subprocesses.Redirection] = []  # one, in a project's run
 _installed: set[str] = set()  # the project's packages that this Python would find without the copy
 
 
-def enter(space: Workspace, suite: Suite, subject: Subject, native: bool) -> None:
+def enter(space: Workspace, suite: Suite, subject: CodeUnderTest, native: bool) -> None:
     """Do so for this process and, in a project's run, for those that its tests start."""
     os.chdir(space.start)
     tempfile.tempdir = os.environ["TMPDIR"] = str(space.temp)
@@ -49,7 +49,7 @@ def enter(space: Workspace, suite: Suite, subject: Subject, native: bool) -> Non
     sys.modules["__main__"].__spec__ = importlib.machinery.ModuleSpec("pytest.__main__", None)
 
 
-def _redirect_subprocesses(space: Workspace, subject: Subject, roots: list[Path]) -> None:
+def _redirect_subprocesses(space: Workspace, subject: CodeUnderTest, roots: list[Path]) -> None:
     def is_on_the_path(name: str, file: Path) -> bool:
         module = file.parent if file.name == "__init__.py" else file.with_suffix("")
         return any(root.joinpath(*name.split(".")) == module for root in roots)

@@ -12,7 +12,7 @@ from typing import Any
 from headcheck.engine.child.observing import START_A_PROCESS, SYSTEM_FOLDERS, Observer
 from headcheck.engine.child.surroundings import may_bypass
 from headcheck.engine.child.swapping import is_finding_doctests
-from headcheck.engine.model import FLAGS, Flags, Plan, Subject, Trait
+from headcheck.engine.model import FLAGS, CodeUnderTest, Flags, Plan, Trait
 from headcheck.engine.workspace import Workspace
 from headcheck.sandbox.monitor import WRITING
 
@@ -39,7 +39,7 @@ def _has_workers() -> bool:
 class Tracer:
     """Collects what a plan asks for: passed probes (`probes`), traits (`trace`), dependencies (`observe`)."""
 
-    def __init__(self, plan: Plan, subject: Subject, space: Workspace) -> None:
+    def __init__(self, plan: Plan, subject: CodeUnderTest, space: Workspace) -> None:
         self._flags = Flags()
         self._traits: set[str] = set()
         self._sources = {str(space.root / path) for path in subject.paths.values()}

@@ -46,7 +46,7 @@ class Explanation(NamedTuple):
 
 
 @dataclass
-class Recording:
+class RecordedCalls:
     """The calls of one run, in order, by the name of their test. Outside any test that is empty."""
 
     calls: dict[str, list[RecordedCall]] = field(default_factory=dict)
@@ -112,7 +112,7 @@ def _obstacle(function: Function | None) -> str | None:
 
 
 def compare(
-    original: Recording, mutant: Recording, again: Callable[[], Recording], default: str = ""
+    original: RecordedCalls, mutant: RecordedCalls, again: Callable[[], RecordedCalls], default: str = ""
 ) -> Explanation:
     """A difference counts if the original's second run, `again`, repeats that call and those before it.
 
@@ -177,10 +177,10 @@ class _Explainer:
 
     def _record(
         self, mutant: Planned, edited: bool, plan: Plan, calls: list[int], seconds: float | None
-    ) -> Recording:
+    ) -> RecordedCalls:
         variant = {mutant.module: _with_recorder(mutant, edited, (calls, seconds))}
         record = self._runner.run(variant, plan, self._limits)
-        found = Recording(seconds=sum(outcome.seconds for outcome in record.outcomes))
+        found = RecordedCalls(seconds=sum(outcome.seconds for outcome in record.outcomes))
         self.spent.append(found.seconds)
         found.complete = record.finished and all(text for _, text in record.attachments)
         found.tests = tuple(
@@ -212,7 +212,7 @@ class _Explainer:
         again = functools.cache(lambda: self._record(first, False, plan, quota, None))
         found = []
         for mutant in mutants:
-            changed = self._record(mutant, True, plan, quota, None) if quota else Recording()
+            changed = self._record(mutant, True, plan, quota, None) if quota else RecordedCalls()
             explanation = compare(original, changed, again, _changed_default(mutant))
             found.append(explanation._replace(evidence=original.hide(explanation.evidence)))
         return found

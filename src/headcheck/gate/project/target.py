@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from headcheck.engine.compiling import quiet_compile
 from headcheck.engine.mirror import mirror
-from headcheck.engine.model import Environment, Limits, Settings, Subject, Suite, Tree
+from headcheck.engine.model import CodeUnderTest, Environment, Limits, Settings, Suite, Tree
 from headcheck.engine.preloading import heavy_imports
 from headcheck.engine.runner import Variant
 from headcheck.gate.finding.depth import refuse_as_too_deep
@@ -36,7 +36,7 @@ class Target:
     root: Path
     config: Config
     suite: Suite
-    subject: Subject
+    subject: CodeUnderTest
     environment: Environment
     mutated: Mapping[str, str]  # each module that gets mutants, with the path that reports give it
     settings: Settings = field(default_factory=Settings)
@@ -203,7 +203,7 @@ def project(
         root,
         config,
         suite,
-        Subject(modules, paths, config.aliases),
+        CodeUnderTest(modules, paths, config.aliases),
         Environment(
             (*preload, *suite.text_tables, _RECORDER),
             tuple(sorted(paths)) if preload else (),

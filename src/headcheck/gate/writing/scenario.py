@@ -10,8 +10,8 @@ from headcheck.gate.writing.values import (
     CallArguments,
     Fixed,
     Instance,
-    Script,
     Value,
+    WrittenScript,
     put,
     walk,
 )
@@ -62,7 +62,7 @@ class Scenario(Branch):
         assert isinstance(changed, Scenario)
         return changed
 
-    def source(self, script: Script, name: str = "value") -> str:
+    def source(self, script: WrittenScript, name: str = "value") -> str:
         target, arguments = self.parts
         assert isinstance(arguments, CallArguments)
         fixed = [n.constructor if isinstance(n, Instance) else n for _, n in walk(self)]
@@ -84,9 +84,9 @@ class Scenario(Branch):
         return self.consume.format(call)
 
     @cached_property
-    def written(self) -> tuple[Script, str]:
+    def written(self) -> tuple[WrittenScript, str]:
         """What comes before the call, and the call. The script is shared: do not change it."""
-        script = Script()
+        script = WrittenScript()
         return script, self.source(script)
 
     @cached_property

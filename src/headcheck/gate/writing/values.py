@@ -20,7 +20,7 @@ _TAKEN = frozenset(
 
 
 @dataclass
-class Script:
+class WrittenScript:
     """The imports and statements that an expression needs before it."""
 
     imports: set[str] = field(default_factory=set)
@@ -54,7 +54,7 @@ class Value:
 
     parts: ClassVar[tuple["Value", ...]] = ()
 
-    def source(self, script: Script, name: str = "value") -> str:
+    def source(self, script: WrittenScript, name: str = "value") -> str:
         """An expression for it. `name` is for a variable, should it need one."""
         raise NotImplementedError
 
@@ -66,7 +66,7 @@ class Fixed(Value):
     code: str
     imports: tuple[str, ...] = ()
 
-    def source(self, script: Script, name: str = "value") -> str:
+    def source(self, script: WrittenScript, name: str = "value") -> str:
         script.imports.update(self.imports)
         return self.code
 
@@ -86,7 +86,7 @@ class Number(Value):
 
     value: float
 
-    def source(self, script: Script, name: str = "value") -> str:
+    def source(self, script: WrittenScript, name: str = "value") -> str:
         return number_source(self.value)
 
 
@@ -146,7 +146,7 @@ class Array(Value):
             given.append("requires_grad=True")
         return f"{self.library}.{maker}({', '.join(given)}){reshape}"
 
-    def source(self, script: Script, name: str = "value") -> str:
+    def source(self, script: WrittenScript, name: str = "value") -> str:
         script.imports.add("import torch" if self.library == "torch" else "import numpy as np")
         if not self.serial:
             return self._expression(self.requires_grad)
@@ -172,7 +172,7 @@ class Collection(Branch):
     kind: Literal["list", "tuple", "set", "dict"]
     keys: tuple[Value, ...] = ()
 
-    def source(self, script: Script, name: str = "value") -> str:
+    def source(self, script: WrittenScript, name: str = "value") -> str:
         items = [part.source(script, name.removesuffix("s")) for part in self.parts]
         if self.kind == "dict":
             items = [f"{key.source(script)}: {item}" for key, item in zip(self.keys, items, strict=True)]
@@ -186,7 +186,7 @@ class Template(Branch):
     text: str
     imports: tuple[str, ...] = ()
 
-    def source(self, script: Script, name: str = "value") -> str:
+    def source(self, script: WrittenScript, name: str = "value") -> str:
         script.imports.update(self.imports)
         return self.text.format(*(part.source(script, name) for part in self.parts))
 
@@ -211,7 +211,7 @@ class CallArguments(Branch):
     parameters: tuple[Parameter, ...] = ()
     entered: bool = False  # the call gives a context manager, to be entered and left
 
-    def sources(self, script: Script) -> list[str]:
+    def sources(self, script: WrittenScript) -> list[str]:
         """Arrays, objects and long values get a variable, named for their parameter."""
         found, by_position = [], True
         needed = max((n for n, p in enumerate(self.parameters) if p.passing == "position"), default=-1)
@@ -232,7 +232,7 @@ class CallArguments(Branch):
                 found.append(f"{parameter.name}={text}" if plain else f"**{{{parameter.name!r}: {text}}}")
         return found
 
-    def source(self, script: Script, name: str = "value") -> str:
+    def source(self, script: WrittenScript, name: str = "value") -> str:
         return ", ".join(self.sources(script))
 
 
@@ -244,7 +244,7 @@ class Step(Template):
     times: int = 1
     essential: bool = False  # without it, a value would rest on a random draw or on weights that stand still
 
-    def source(self, script: Script, name: str = "value") -> str:
+    def source(self, script: WrittenScript, name: str = "value") -> str:
         if (subject := script.variable_of(self.subject)) is None:  # it has been shrunk away
             return ""
         script.imports.update(self.imports)
@@ -276,7 +276,7 @@ class Instance(Branch):
         kept = (s for n, s in enumerate(self.steps) if n not in steps or (s.essential and not essential_too))
         return self.holding([self.parts[0], *kept])
 
-    def source(self, script: Script, name: str = "value") -> str:
+    def source(self, script: WrittenScript, name: str = "value") -> str:
         if variable := script.variable_of(self.serial):
             return variable
         made = f"{self.constructor.source(script)}({self.parts[0].source(script)})"
@@ -295,7 +295,7 @@ class Definition(Branch):
     name: str  # empty for a lambda
     uses: tuple[str, ...] = ()  # one name for each part
 
-    def source(self, script: Script, name: str = "value") -> str:
+    def source(self, script: WrittenScript, name: str = "value") -> str:
         if self.name in script.reserved:
             return self.name
         script.reserved.update(filter(None, [self.name]))
@@ -322,7 +322,7 @@ class TemporaryPath(Value):
     files: tuple[tuple[str, bytes], ...]  # by path from the folder
     as_text: bool
 
-    def source(self, script: Script, name: str = "value") -> str:
+    def source(self, script: WrittenScript, name: str = "value") -> str:
         script.uses_tmp_path = True
         for file, data in self.files:
             folder = file.rpartition("/")[0]
