@@ -116,3 +116,9 @@ def test_a_callback_by_which_a_library_clears_gradients_is_kept(faults):
     )
     trainer.train()
     assert bool(found) == any(uncleared)
+
+
+def test_a_table_of_positions_that_is_given_the_ids_is_no_lookup_of_them(audit):
+    import hunt
+
+    assert audit(hunt.RUNS["seq2seq_bart"], only="windows")

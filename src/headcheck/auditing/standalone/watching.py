@@ -273,7 +273,11 @@ class Watcher(contextlib.ExitStack):
             return
         self.depth -= 1
         if len(self.trace.backwards) < READ_BATCHES and torch.is_grad_enabled() and torch.is_tensor(output):
-            if isinstance(module, nn.Embedding) and args:
+            # BART's table of positions is given the ids, and gives one row for all.
+            if (
+                isinstance(module, nn.Embedding)
+                and getattr(args and args[0], "shape", 0) == output.shape[:-1]
+            ):
                 self.embedded.append((args[0], output))
             elif isinstance(module, nn.Linear) and output.requires_grad:
                 self.scores.append(output)
