@@ -185,6 +185,20 @@ def _is_asked_for(s: Function) -> bool:
     return any(getattr(one, "requires_grad", False) for one in given)
 
 
+def _rounded(s: Function) -> Comparison | None:
+    """Whether the result has a graph and grows or falls with its arguments, yet no input gives a gradient."""
+    larger = replace(s.sample, scale=SATURATED)
+    if not (_has_graph(s, s.sample) and _has_graph(s, larger)):
+        return None
+    [usual], [large] = (s.run(s.values(draw), _forward(s, draw), "total") for draw in (s.sample, larger))
+    slope = float((large - usual).detach()) / (SATURATED - 1)
+    if not slope or any(_reached(s, draw) for draw in [*s.draws, larger]):
+        return None
+    lines = [*_forward(s, s.sample), _backward(" + ".join(_leaves(s).values()))]
+    found = Comparison(abs(slope), got=0.0, expected=slope)
+    return s.shown(found, s.values(s.sample), [*lines, "assert any(g.any() for g in gradients)"])
+
+
 def _no_gradient(s: Function) -> Finding:
     """No gradient comes back. That is right if none was asked for, or for a step function with no graph."""
     if not _is_asked_for(s) and WEIGHTS not in _leaves(s):
@@ -196,10 +210,7 @@ def _no_gradient(s: Function) -> Finding:
             return Finding(
                 GRADIENT_CUT, f"No gradient reaches {' or '.join(_leaves(s))}. {NO_GRADIENT}", found
             )
-    if _has_graph(s, s.sample) and not any(_reached(s, draw) for draw in [*s.draws, *scaled(s, SATURATED)]):
-        lines = [*_forward(s, s.sample), _backward(" + ".join(_leaves(s).values()))]
-        lines.append("assert any(g.any() for g in gradients)")
-        found = s.shown(Comparison(math.inf, draw=s.sample), s.values(s.sample), lines)
+    if found := _rounded(s):
         return Finding(GRADIENT_CUT, f"Every gradient is zero, as after round or sign. {NO_GRADIENT}", found)
     raise Inapplicable("the result does not change smoothly with any argument or weight")
 
