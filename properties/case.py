@@ -218,7 +218,9 @@ class Case:
 
     def _compare(self, source: str, wanted: Any, written: Text, tolerance: Tolerance) -> None:
         def check() -> str:
-            bounds = f"rtol={tolerance.rtol:.6g}, atol={tolerance.atol:.6g}, strict=True"
+            bounds = f"rtol={tolerance.rtol:.6g}, atol={tolerance.atol:.6g}"
+            if np.lib.NumpyVersion(np.__version__) >= "2.0.0":
+                bounds += ", strict=True"
             call = f"np.testing.assert_allclose(actual, expected, {bounds})"
             return f"expected = {written()}\nactual = as_array({source})\n{call}"
 

@@ -86,7 +86,7 @@ def oldest(environment: Environment) -> None:
     extras = [lines for name, lines in project["optional-dependencies"].items() if name not in ("dev", "gpu")]
     bounds = (line for lines in (project["dependencies"], *extras) for line in lines)
     pins = {re.sub(r">=([\w.]+)[^;]*", r"==\1", line) for line in bounds if not line.startswith("torch")}
-    tools = ["check-jsonschema", "pytest-xdist", "scikit-learn", "tox"]
+    tools = ["check-jsonschema", "jaxtyping", "pytest-xdist", "scikit-learn", "tox", "trl"]
     environment.borrow_torch()
     environment.run("pip", "install", "--quiet", "--editable", environment.source, *sorted(pins), *tools)
     environment.run("headcheck", "check")

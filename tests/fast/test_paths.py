@@ -23,6 +23,11 @@ heads = ModuleType("heads")
 heads.pool = fast.pool
 
 
+def assert_close(actual, expected, rtol, atol):
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol, atol)
+
+
 def properties():
     """A private copy, whose `heads` is ours."""
     spec = importlib.util.find_spec("headcheck.properties.heads.test_pooling")
@@ -78,11 +83,11 @@ def test_seams(path, dtype):
         for how in oracle.POOLS:
             expected = oracle.pool(as_array(h), mask.numpy(), how)
             actual = fast.pool(h.requires_grad_(), mask.long().T.contiguous().T, how)
-            np.testing.assert_allclose(as_array(actual), expected, *mean_of(dtype, length, 2), strict=True)
+            assert_close(as_array(actual), expected, *mean_of(dtype, length, 2))
             upstream = torch.rand(width, rows, generator=generator).to(dtype).T
             expected = oracle.pool_grad(as_array(h), mask.numpy(), how, as_array(upstream))
             gradient = as_array(torch.autograd.grad(actual, h, upstream)[0])
-            np.testing.assert_allclose(gradient, expected, *mean_of(dtype, 1, 0.5), strict=True)
+            assert_close(gradient, expected, *mean_of(dtype, 1, 0.5))
 
 
 @pytest.mark.parametrize("how", oracle.POOLS)
@@ -100,9 +105,9 @@ def test_packed_and_transposed_rows_pool_as_padded_ones(path, how, batch):
     wanted = oracle.pool_grad(as_array(h), mask.numpy(), how, as_array(upstream))
     for pooled in (fast.pool_packed(h[mask], offsets, how), fast.pool(h.mT.contiguous().mT, mask, how)):
         assert pooled.dtype == h.dtype
-        np.testing.assert_allclose(as_array(pooled), expected, *tolerance, strict=True)
+        assert_close(as_array(pooled), expected, *tolerance)
         gradient = as_array(torch.autograd.grad(pooled, h, upstream)[0])
-        np.testing.assert_allclose(gradient, wanted, *mean_of(h.dtype, 1, 1), strict=True)
+        assert_close(gradient, wanted, *mean_of(h.dtype, 1, 1))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

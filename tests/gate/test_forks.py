@@ -42,6 +42,7 @@ def test_the_import_is_not_repeated_for_each_mutant(calc, logged):
     assert len(logged) <= 4  # the survey, its repeat, and one for each slot
 
 
+@pytest.mark.skipif(pytest.version_tuple < (8, 4), reason="an older -p does not look in pythonpath")
 def test_a_question_to_git_while_pytest_starts_costs_no_fork(calc, logged):
     ask = "import os\ndef pytest_configure(): os.system('git describe --dirty --always')"
     calc.write({"../site/asks.py": ask}).commit()

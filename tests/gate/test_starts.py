@@ -17,7 +17,7 @@ def test_pytest_is_configured_once_for_many_runs(calc, tmp_path):
                 def note(pytestconfig):
                     reporter = pytestconfig.pluginmanager.get_plugin("terminalreporter")
                     with open({str(log)!r}, "a") as file:
-                        print(reporter._session_start, file=file)
+                        print(getattr(reporter, "_session_start", 0) or reporter._sessionstarttime, file=file)
             """,
         }
     )

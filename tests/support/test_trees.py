@@ -36,12 +36,13 @@ def test_links_to_folders_are_not_followed(tmp_path):
 
 
 @pytest.mark.parametrize("first", range(len(INI_FILES)))
-def test_settings_come_from_the_file_that_pytest_takes(tmp_path, first):
+def test_settings_come_from_the_file_that_pytest_takes(tmp_path, first, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     sections = {"pyproject.toml": "tool.pytest.ini_options", "setup.cfg": "tool:pytest"}
     for name in INI_FILES[first:]:
         value = f'["{name}"]' if name.endswith(".toml") else name
         (tmp_path / name).write_text(f"[{sections.get(name, 'pytest')}]\ntestpaths = {value}\n")
-    config = pytest.Config.fromdictargs({}, [str(tmp_path), "--noconftest", "--disable-plugin-autoload"])
+    config = pytest.Config.fromdictargs({}, [str(tmp_path), "--noconftest"])
     try:
         assert (
             find_settings([tmp_path]).words("testpaths") == config.getini("testpaths") == [INI_FILES[first]]
