@@ -37,6 +37,11 @@ def test_a_propertys_sentence_is_its_docstring_on_one_line():
     assert sentences({"t.py": code}) == {("t.py", "test_a"): "One two.", ("t.py", "test_b"): ""}
 
 
+def test_a_line_of_shapes_is_a_property_with_no_sentence():
+    code = b"test_a = headcheck.tests(f)\ntest_b = tests(f)\ntest_c = other(f)\nhelper = tests(f)\n"
+    assert sentences({"t.py": code}) == {("t.py", "test_a"): "", ("t.py", "test_b"): ""}
+
+
 CLOCKS = ["import os, time as t", "import datetime", "from time import time_ns", "from datetime import date"]
 CLOCKS += ["os.getpid()", "from os import getpid", "def f():\n    import time"]
 NO_CLOCKS = ["time = 3  # import time", "h.time", "from os import path", "import os"]
