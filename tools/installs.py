@@ -87,6 +87,7 @@ def oldest(environment: Environment) -> None:
     bounds = (line for lines in (project["dependencies"], *extras) for line in lines)
     pins = {re.sub(r">=([\w.]+)[^;]*", r"==\1", line) for line in bounds if not line.startswith("torch")}
     tools = ["check-jsonschema", "jaxtyping", "pytest-xdist", "scikit-learn", "tox", "trl"]
+    tools.append("pyarrow<21")  # for trl: the newest cannot be imported with NumPy 1
     environment.borrow_torch()
     environment.run("pip", "install", "--quiet", "--editable", environment.source, *sorted(pins), *tools)
     environment.run("headcheck", "check")

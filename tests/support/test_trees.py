@@ -37,6 +37,8 @@ def test_links_to_folders_are_not_followed(tmp_path):
 
 @pytest.mark.parametrize("first", range(len(INI_FILES)))
 def test_settings_come_from_the_file_that_pytest_takes(tmp_path, first, monkeypatch):
+    if INI_FILES[first].endswith("pytest.toml") and pytest.version_tuple < (9,):
+        pytest.skip("pytest reads this file from version 9")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     sections = {"pyproject.toml": "tool.pytest.ini_options", "setup.cfg": "tool:pytest"}
     for name in INI_FILES[first:]:
