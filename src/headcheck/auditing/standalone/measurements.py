@@ -125,27 +125,3 @@ def output_and_logits(model: Any, call: Call, batch: Batch) -> tuple[Tensor, Ten
     if len(outs) == 1:
         return outs[0], logits[0]
     return torch.stack(outs, 2).flatten(2), torch.stack(logits, 2).flatten(2)
-
-
-def pooled(model: Any, call: Call, h: Any, mask: Any, dtype: str) -> Tensor:
-    """The function's result for copies of `h` `[B, T, d]` and `mask` `[B, T]`, as float64 `[B, -1]`."""
-    states = torch.as_tensor(h, dtype=torch.float64).to(call["device"], getattr(torch, dtype)).clone()
-    real = torch.as_tensor(mask).to(call["device"], getattr(torch, call["mask_dtype"])).clone()
-    out: Tensor = next(iter(tensors_in(model(states, real)).values()))
-    return out.cpu().double().reshape(len(states), -1)
-
-
-def pooled_and_alone(model: Any, call: Call, h: Any, mask: Any, dtype: str) -> Pair:
-    """The rows pooled as a batch, and each by itself without its padding."""
-    states, real = torch.tensor(h, dtype=torch.float64), torch.tensor(mask).bool()
-    rows = [pooled(model, call, r[m][None], m[m][None], dtype) for r, m in zip(states, real, strict=True)]
-    return pooled(model, call, h, mask, dtype).detach(), torch.cat(rows).detach()
-
-
-def pair_loss(model: Any, call: Call, pairs: dict[str, list[float]]) -> Tensor:
-    """The loss for lists by role, such as "chosen" and "rejected"; the mean, if each pair has one."""
-    given = {role: torch.tensor(values, device=call["device"]) for role, values in pairs.items()}
-    result = eval(call["loss"], {"model": model, "torch": torch, **given})
-    result = result["loss"] if isinstance(result, dict) else result
-    loss: Tensor = result[0] if isinstance(result, tuple) else result
-    return loss.detach().cpu().double().mean()
