@@ -33,16 +33,21 @@ LARGE = 100.0  # a scale at which exp overflows in float32, and not in float64
 GROSS = 0.05  # an error that rounding to half precision does not explain
 
 
+def _usual(s: Function) -> list[Draw]:
+    """The sample, and the same with all sizes equal."""
+    return [s.sample, s.sample.resized(**dict.fromkeys(s.sample.sizes, 4))]
+
+
 def special(s: Function) -> list[Draw]:
     """Zeros, ties, a label that occurs once and the like. Draws alone would miss them on some seeds."""
-    usual = [s.sample, s.sample.resized(**dict.fromkeys(s.sample.sizes, 4))]
+    usual = _usual(s)
     found = [replace(draw, values=values) for values in VALUES for draw in usual if s.line.named(*FLOATS)]
     return found + [replace(draw, labels=how) for how in LABELS for draw in usual if s.line.named(*INTEGERS)]
 
 
 def scaled(s: Function, *scales: float) -> list[Draw]:
     """Draws without padding at other scales. At a large one, some have no small value."""
-    usual = [unpadded(s.sample), unpadded(s.sample.resized(**dict.fromkeys(s.sample.sizes, 4)))]
+    usual = [unpadded(draw) for draw in _usual(s)]
     found = [replace(draw, scale=scale) for scale in scales for draw in usual]
     return found + [replace(draw, values="values beyond 1") for draw in found if draw.scale >= 10]
 
