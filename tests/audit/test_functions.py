@@ -294,15 +294,23 @@ def test_a_recorded_reference_is_an_oracle(pytester):
     assert Path("f.safetensors").read_bytes() == weights
 
 
-def test_a_student_gets_a_counterexample_from_the_reference_and_no_points_for_zeros(pytester):
-    reference = (
-        "def scaled(x):\n    return 2 * x\n\ndef centred(x):\n    return x - x.mean(1, keepdim=True)\n"
-    )
-    line = "test_{0} = headcheck.tests(rows.{0}, 'float[B D] -> [B D]', oracle='{0}.safetensors')\n"
-    suite = "import headcheck, rows\n" + line.format("scaled") + line.format("centred")
-    pytester.makepyfile(rows=reference, test_rows=suite, student=reference.replace("2 *", "0 *"))
+def test_a_line_is_one_property_so_that_zeros_earn_no_points(pytester):
+    reference = "def scaled(x):\n    return 2 * x\n\ndef flipped(x):\n    return -1 * x\n"
+    reference += "def centred(x):\n    return x - x.mean(1, keepdim=True)\n"
+    oracles = {
+        "scaled": "'scaled.safetensors'",
+        "flipped": "lambda x: -x",
+        "centred": "lambda x: x - x.mean(1, keepdims=True)",
+    }
+    line = "test_{0} = headcheck.tests(rows.{0}, 'float[B D] -> [B D]', oracle={1})\n"
+    suite = "import headcheck, rows\n" + "".join(line.format(*pair) for pair in oracles.items())
+    student = reference.replace("2 *", "0 *").replace("-1 *", "0 *")
+    pytester.makepyfile(rows=reference, test_rows=suite, student=student)
     Path("assignment.toml").write_text('module = "rows"\nreference = "rows.py"\nproperties = "test_rows.py"')
-    pytester.inline_run("-p", "no:benchmark", "--headcheck-record").assertoutcome(passed=2)
+    pytester.inline_run("-p", "no:benchmark", "--headcheck-record", "-k", "scaled").assertoutcome(passed=1)
     report = headcheck.api.verify("student.py", assignment="assignment.toml")
-    assert report.score == 0.5
+    found = {each["name"]: each["status"] for each in report.properties}
+    assert found == {"test_scaled": "failed", "test_flipped": "failed", "test_centred": "passed"}
+    assert report.score == 1 / 3
     assert "result = scaled(x)" in str(report) and "expected: 0.26" in str(report)
+    assert "result = flipped(x)" in str(report)

@@ -63,7 +63,7 @@ def tests(function: Any, shapes: str | None = None, **options: Any) -> Callable[
     """The audit of a function or a module as pytest items, one for each check: `test_f = tests(f, shapes)`.
 
     The options are those of `audit`. An oracle such as "attend.safetensors" is a file beside the test's, with
-    what the reference gave under `pytest --headcheck-record`. Then all the checks are one item.
+    what the reference gave under `pytest --headcheck-record`. Then, and in an assignment, they are one item.
     """
     from headcheck.auditing.items import items
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from headcheck.auditing.subjects.functions import Function, read_line
 from headcheck.auditing.subjects.signatures import Pooling, line_of
 from headcheck.auditing.subjects.targets import opened
 from headcheck.support.errors import UsageError
+from headcheck.support.pytest_settings import GRADED
 
 
 class CheckFailed(AssertionError):
@@ -80,26 +82,27 @@ def _one_for_each(options: AuditOptions, checks: list[str], waivers: list[Waiver
     return test
 
 
-def _against_recording(
-    options: AuditOptions, checks: list[str], waivers: list[Waiver]
+def _one_for_all(
+    options: AuditOptions, checks: list[str], waivers: list[Waiver], recorded: bool
 ) -> Callable[..., None]:
     """One test of all the checks. If each earned points, a function that returns zeros would get most."""
+    plain = dataclasses.replace(options, oracle=None) if recorded else options
 
     def test(request: pytest.FixtureRequest) -> None:
         __tracebackhide__ = True
-        path, results = request.path.parent / options.oracle, dict[str, Result]()
-        without_oracle = dataclasses.replace(options, oracle=None)
-        if request.config.getoption("headcheck_record", False):
-            with _subject(without_oracle) as subject:
+        results: dict[str, Result] = {}
+        if recorded and request.config.getoption("headcheck_record", False):
+            with _subject(plain) as subject:
                 recording = record(subject)
-            recording.write(path)
-        with _subject(without_oracle) as subject:
-            subject.oracle = Recording.read(path)
-            for check in (*checks, "oracle"):
+            recording.write(request.path.parent / options.oracle)
+        with _subject(plain) as subject:
+            if recorded:
+                subject.oracle = Recording.read(request.path.parent / options.oracle)
+            for check in checks:
                 run_check(subject, check, results, options.seed)
-        for check in (*checks, "oracle"):
+        for check in checks:
             _judge(subject, results, check, waivers)
-        if reason := results["oracle"].skipped:
+        if options.oracle is not None and "oracle" in checks and (reason := results["oracle"].skipped):
             raise AssertionError(f"it could not be compared with the reference: {reason}")
 
     return test
@@ -114,5 +117,7 @@ def items(options: AuditOptions, waivers: list[Waiver]) -> Callable[..., None]:
     declared = checks_of(Pooling if options.shapes is None else Function, options.model)
     checks = [name for name, one in declared.items() if one.first or options.wants(name)]
     if isinstance(options.oracle, str | Path) and Path(options.oracle).suffix == ".safetensors":
-        return _against_recording(options, checks, waivers)
+        return _one_for_all(options, [*checks, "oracle"], waivers, recorded=True)
+    if GRADED in os.environ:
+        return _one_for_all(options, checks, waivers, recorded=False)
     return _one_for_each(options, checks, waivers)

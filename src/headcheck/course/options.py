@@ -26,6 +26,7 @@ from headcheck.engine.preloading import HEAVY, heavy_imports
 from headcheck.engine.runner import Runner
 from headcheck.properties.profiles import PROFILES
 from headcheck.support.progress import Progress
+from headcheck.support.pytest_settings import GRADED
 
 if TYPE_CHECKING:
     from headcheck.sandbox import Policy
@@ -127,5 +128,6 @@ def runner_for(
             *dict.fromkeys([*assignment.slow_imports, *sorted(libraries)]),
             *suite.text_tables,
         )
-    environment = Environment(preload, policies=tuple(policies.values()), variables=assignment.variables)
+    variables = (*assignment.variables, (GRADED, "1"))
+    environment = Environment(preload, policies=tuple(policies.values()), variables=variables)
     return Runner(executor, environment, suite, subject, settings, limits)

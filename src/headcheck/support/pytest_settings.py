@@ -13,6 +13,7 @@ from typing import Any
 
 from headcheck.support.files import read_text
 
+GRADED = "HEADCHECK_GRADED"  # a variable that is set in every run of an assignment
 # In the order in which pytest looks for them.
 INI_FILES = (
     "pytest.toml",
