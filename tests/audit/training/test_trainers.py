@@ -122,3 +122,9 @@ def test_a_table_of_positions_that_is_given_the_ids_is_no_lookup_of_them(audit):
     import hunt
 
     assert audit(hunt.RUNS["seq2seq_bart"], only="windows")
+
+
+def test_a_mixture_of_experts_that_gives_its_routers_loss_is_saved_and_generates(audit):
+    config = {"num_key_value_heads": 2, "num_local_experts": 2, "output_router_logits": True}
+    trainer = setups.language_model("MixtralForCausalLM", config=config)
+    assert (report := audit(trainer, only="round-trip", require="round-trip,generation")), str(report)

@@ -136,7 +136,8 @@ def tokens_for(model: Any) -> tuple[Call, Batch]:
     ids = torch.randint(min(4, size - 1), size, (4, 12), generator=torch.Generator().manual_seed(0))
     batch = with_trained_tokens(model, {"ids": ids.tolist(), "mask": torch.ones_like(ids).tolist()})
     decoder = ", decoder_input_ids=ids" if inner.config.is_encoder_decoder else ""
-    forward = f"model(input_ids=ids, attention_mask=mask{decoder})[0]"
+    # A mixture of experts may give its routers' loss first.
+    forward = f"next(t for t in model(input_ids=ids, attention_mask=mask{decoder})[:] if t.ndim)"
     return {"forward": forward, "output": "output", "device": str(inner.device)}, batch
 
 

@@ -36,6 +36,8 @@ def generated(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
     if hasattr(model, "generation_config"):
         counts = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "max_length": None}
         plain = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
+        if getattr(getattr(model, "config", None), "output_router_logits", False):  # it is only for training
+            plain["output_router_logits"] = False
         found = model.generate(input_ids=ids, attention_mask=mask, **counts, **plain)
         return torch.as_tensor(getattr(found, "sequences", found))
     name = mask_name(model.generate)
