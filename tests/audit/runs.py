@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import peft
 import setups
 import torch
@@ -172,10 +173,12 @@ RAW_CHANGES = {
 
 def changing_raw_text(change):
     def changed(row):
-        return dict(zip(("input_ids", "labels"), change(row["input_ids"], row["labels"]), strict=True))
+        ids = row["input_ids"]  # TRL 0.29 leaves the labels to its collator
+        labels = row.get("labels") or np.where(row["completion_mask"], ids, -100).tolist()
+        return dict(zip(("input_ids", "labels"), change(ids, labels), strict=True))
 
     trainer = setups.trl_trainer("SFT", "completion", max_length=90)
-    trainer.train_dataset = trainer.train_dataset.map(changed)
+    trainer.train_dataset = trainer.train_dataset.map(changed).select_columns(["input_ids", "labels"])
     return trainer
 
 

@@ -502,4 +502,4 @@ class Watcher(contextlib.ExitStack):
 
     def writing(self, plain: Any, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
         plain(tensors, filename, *args, **kwargs)
-        self.note_save(sys.modules["safetensors.torch"].load_file(filename), filename)
+        self.note_save(sys.modules["safetensors.torch"].load_file(filename) if tensors else {}, filename)

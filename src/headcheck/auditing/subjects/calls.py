@@ -237,11 +237,9 @@ class _Search:
             if "types" in words.level(0):
                 values["token_type_ids"] = "types"
             with contextlib.suppress(Exception):
-                if prompt and hasattr(model, "preprocess"):
+                if prompt:
                     features = model.preprocess(["the"], prompt=prompt)
                     values["prompt_length"] = str(int(features["prompt_length"]))
-                elif prompt:
-                    values["prompt_length"] = str(int(model._get_prompt_length(prompt)))
             found = self.run(f"model({repr_dict(values)})", words)
         if found := found or self.run("model.encode(texts, convert_to_tensor=True)"):
             found.layouts = {found.call["output"]: found.layouts[found.call["output"]]}
