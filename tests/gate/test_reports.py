@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from headcheck.gate.finding.candidates import Candidate
 from headcheck.gate.finding.plan import Planned
 from headcheck.gate.judging import gate
-from headcheck.gate.reporting.view import GateReport
+from headcheck.gate.reporting.rendering import GateReport
 from headcheck.support.schema import schema
 
 NASTY = "<script>alert(1)</script> ``` [x](http://example.invalid) 100% \x1b[2J ]]> é"

@@ -10,7 +10,7 @@ from headcheck.support.decoding import using_encoding
 from headcheck.support.progress import Progress
 
 if TYPE_CHECKING:
-    from headcheck.gate.reporting.view import GateReport, MutantList
+    from headcheck.gate.reporting.rendering import GateReport, MutantList
 
 __all__ = ["gate", "list_mutants", "merge_shards"]
 
@@ -69,7 +69,7 @@ def gate(
     Beside the usual formats, the report renders as "stryker" and as "github" (annotations).
     """
     given = dict(locals())
-    from headcheck.gate.reporting.view import GateReport
+    from headcheck.gate.reporting.rendering import GateReport
     from headcheck.gate.request import Request
     from headcheck.gate.workflow import run_gate
 
@@ -97,7 +97,7 @@ def list_mutants(
     """
     given = dict(locals())
     from headcheck.gate import workflow
-    from headcheck.gate.reporting.view import MutantList
+    from headcheck.gate.reporting.rendering import MutantList
     from headcheck.gate.request import Request
 
     with using_encoding(encoding):
@@ -107,7 +107,7 @@ def list_mutants(
 def merge_shards(reports: Files, *, fail_under: float | str | None = None) -> GateReport:
     """Judge the JSON reports of all the shards of one run, as `--merge`. It needs no source."""
     from headcheck.gate import workflow
-    from headcheck.gate.reporting.view import GateReport
+    from headcheck.gate.reporting.rendering import GateReport
     from headcheck.gate.request import Request, paths
 
     threshold = Request.of({"fail_under": fail_under}).fail_under
