@@ -200,3 +200,9 @@ def test_a_block_that_no_test_runs_is_one_entry_and_each_mutant_still_counts(cal
 def test_the_page_opens_on_the_new_survivors_alone(report):
     top = GateReport(report).render("html").partition("<body>")[2].partition("<table>")[0]
     assert re.findall(r"a\.f:0+(\d)", top) == ["4"] and "Failed: 1 new survivor" in top
+
+
+def test_the_page_counts_new_survivors_apart_from_the_baseline_s(report):
+    page = GateReport(report).render("html")
+    killed, new, accepted = map(int, re.findall(r">(\d+)</td>", page))
+    assert (new, accepted) == (1, sum(entry["accepted"] for entry in report["mutants"])) and killed * accepted

@@ -27,10 +27,14 @@ MAX_SHOWN, MAX_PER_GROUP = 50, 5
 MAX_DIFF = 2000  # characters; GitHub drops a summary of more than 1 MiB
 
 
-def _name(entry: Entry) -> str:
+def _place(entry: Entry) -> str:
+    """A mutant's line, or the lines of a block."""
     start, end = (entry["location"][side]["line"] for side in ("start", "end"))
-    is_block = ":" not in entry["id"]
-    return f"{entry['id']}  {place_of(entry['file'], start, end if is_block else start)}  {entry['operator']}"
+    return place_of(entry["file"], start, start if ":" in entry["id"] else end)
+
+
+def _name(entry: Entry) -> str:
+    return f"{entry['id']}  {_place(entry)}  {entry['operator']}"
 
 
 def _change(entry: Entry) -> str:
@@ -76,12 +80,14 @@ def _listings(report: GateDocument) -> list[dict[str, Any]]:
         for entry in entries:
             by_line[entry["location"]["start"]["line"]].append(entry)
         killed, alive = sum(map(is_killed, entries)), sum(map(is_alive, entries))
+        accepted = sum(entry["accepted"] for entry in entries)
         lines = enumerate(report["sources"][file].removesuffix("\n").split("\n"), 1)
         listings.append(
             {
                 "file": file,
                 "killed": killed,
-                "alive": alive,
+                "new": alive - accepted,
+                "accepted": accepted,
                 "score": percent(killed / (killed + alive) if killed + alive else 1),
                 "lines": [(text, by_line[number]) for number, text in lines],
             }
@@ -174,7 +180,7 @@ class GateReport(reporting.Report):
                     blocks=list(self._closing_blocks()),
                     groups=self._groups(),
                     listings=_listings(self._report),
-                    name=_name,
+                    place=_place,
                     tone=_tone,
                     explanation=explanation,
                 )
