@@ -12,8 +12,9 @@ from collections.abc import Iterator, Sequence
 
 from headcheck import __version__
 
-# Each is a module of this package with EXAMPLE, add_arguments(parser) and run(arguments) -> exit code.
-# It imports what it needs inside `run`, so that --help stays quick.
+# A function of the same name adds each one's flags and its `run`. It is in `course`, unless the command has
+# a module of its own. Only the command that is named is imported, so that --help stays quick.
+_WITH_A_MODULE = ("audit", "finetune", "compare", "policy")
 COMMANDS = {
     "check": "verify an implementation and grade its tests; by default, our own",
     "verify": "does this implementation hold every property?",
@@ -57,11 +58,9 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         description = summary[0].upper() + summary[1:]
         command = commands.add_parser(name, help=summary, description=description, formatter_class=layout)
         if name in argv[:1]:
-            module = importlib.import_module(f"headcheck.cli.{name}")
-            command.epilog = "example:\n  " + module.EXAMPLE.strip().replace("\n", "\n  ")
-            module.add_arguments(command)
+            home = name if name in _WITH_A_MODULE else "course"
+            getattr(importlib.import_module(f"headcheck.cli.{home}"), name)(command)
             _add_encoding(command)
-            command.set_defaults(run=module.run)
     return parser
 
 

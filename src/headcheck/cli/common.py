@@ -1,18 +1,25 @@
-"""Flags that mean the same in every command, and how a command ends."""
-
-from __future__ import annotations
+"""Flags that mean the same in every command, and how a command calls `headcheck.api` and ends."""
 
 import argparse
 import contextlib
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from headcheck.api import PROFILES, HarnessError, Report, StderrProgress
-from headcheck.api import check_outputs as check_outputs
+from headcheck import api
 
-MAX_JOBS = 256
-_FORMATS = ("json", "junit", "html")  # each is a flag that names a file
+# Each is a flag that names a file.
+FORMATS = {
+    "json": "JSON",
+    "junit": "JUnit XML",
+    "html": "a web page",
+    "markdown": "Markdown, as for a pull request's comment",
+    "stryker": "JSON in Stryker's schema",
+}
+
+Adder = Callable[[argparse.ArgumentParser], None]
+R = TypeVar("R")
 
 
 def number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
@@ -28,81 +35,85 @@ def number(kind: Callable[[str], float], low: float, high: float) -> Callable[[s
     return convert
 
 
-def add_assignment(parser: argparse.ArgumentParser) -> None:
-    """Add --assignment."""
-    text = "a built-in assignment or an assignment.toml (default: heads)"
-    parser.add_argument("--assignment", default="heads", metavar="NAME_OR_TOML", help=text)
+def runs(parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], int], *examples: str) -> None:
+    """Give a command the function that returns its exit code, and the examples for its help."""
+    parser.set_defaults(run=run)
+    parser.epilog = "\n  ".join(["example:", *examples])
 
 
-def add_executor(parser: argparse.ArgumentParser) -> None:
-    """Add --seed, --jobs, --scheduler and --timeout."""
-    add = parser.add_argument
-    add(
-        "--seed", type=number(int, 0, 2**63), default=0, metavar="N", help="of every random draw (default: 0)"
-    )
-    add(
-        "--jobs",
-        "-j",
-        type=number(int, 1, MAX_JOBS),
-        metavar="N",
-        help="runs at a time (default: every core)",
-    )
-    add("--scheduler", metavar="ADDRESS", help="run on the Dask cluster at this address")
-    text = "seconds that one test may take on correct code, and in the gate on a mutant that is not stuck"
-    add("--timeout", type=number(float, 0.5, 86400), metavar="SECONDS", help=text)
+def asks(parser: argparse.ArgumentParser, question: Callable[..., api.Report], *examples: str) -> None:
+    """Make a command no more than one function of `headcheck.api`."""
+    runs(parser, lambda arguments: answer(question, arguments), *examples)
 
 
-def add_run(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that verify, mutate, check and assignment share."""
-    add_assignment(parser)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
-    parser.add_argument("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a web page")
-    parser.add_argument(
-        "--profile", choices=PROFILES, default="default", help="how far the properties search"
-    )
-    add_executor(parser)
-    parser.add_argument("--no-cache", action="store_true", help="neither read nor write cached results")
+def add_actions(parser: argparse.ArgumentParser, actions: Mapping[str, tuple[str, Adder]]) -> None:
+    """Add each action of a command, with its summary, its own flags and --json."""
+    group = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    parser.epilog = "example:"
+    for name, (summary, add_own) in actions.items():
+        action = group.add_parser(
+            name, help=summary, description=summary.capitalize(), formatter_class=parser.formatter_class
+        )
+        add_own(action)
+        add_formats(action, "json")
+        parser.epilog += str(action.epilog).removeprefix("example:")
 
 
-def add_grading(parser: argparse.ArgumentParser) -> None:
-    """Add --hints, --matrix and --all-mutants."""
-    text = "how much to say of survivors, up to what the assignment allows"
-    parser.add_argument("--hints", choices=("none", "function", "symptom", "witness"), help=text)
-    text = "run every test on every mutant, and name the tests that add no kill"
-    parser.add_argument("--matrix", action="store_true", help=text)
-    parser.add_argument("--all-mutants", action="store_true", help="run the ungraded mutants too")
+def add_formats(parser: argparse._ActionsContainer, *names: str) -> None:
+    """Add these flags of `FORMATS`."""
+    for name in names:
+        text = f"also write the report as {FORMATS[name]}"
+        parser.add_argument(f"--{name}", type=Path, metavar="FILE", help=text)
 
 
-def _outputs(arguments: argparse.Namespace) -> dict[str, Path]:
-    return {name: path for name in _FORMATS if (path := getattr(arguments, name, None))}
+def add_column_flags(parser: argparse.ArgumentParser, labels: bool = True) -> None:
+    """Add --text-column, and --label-column too if the table has labels."""
+    columns = {"text": "text, sentence"}
+    if labels:
+        columns["label"] = "label, labels"
+    for column, usual in columns.items():
+        text = f"the heading or key of the {column}s (default: {usual} or the like)"
+        parser.add_argument(f"--{column}-column", metavar="NAME", help=text)
 
 
-def executor_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The flags of `add_executor`, and a progress display, as keywords of `headcheck.api`."""
-    flags = ("seed", "jobs", "scheduler", "timeout")
-    return {name: getattr(arguments, name) for name in flags} | {"progress": StderrProgress()}
+def outputs(arguments: argparse.Namespace) -> dict[str, Path]:
+    """The file for each format that is asked for."""
+    return {name: path for name in FORMATS if (path := getattr(arguments, name, None))}
 
 
-def run_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The flags of `add_run` as keywords. An output file that cannot be written is refused here."""
-    check_outputs((), **_outputs(arguments))
-    flags = ("assignment", "profile", "no_cache")
-    return {name: getattr(arguments, name) for name in flags} | executor_keywords(arguments)
+def call(question: Callable[..., R], arguments: argparse.Namespace, **others: Any) -> R:
+    """Call a function of `headcheck.api` with the flags that are named like its keywords, and `others`."""
+    given = {"progress": api.StderrProgress(), **vars(arguments), **others}
+    return question(**{name: given[name] for name in inspect.signature(question).parameters if name in given})
 
 
-def grading_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The flags of `add_grading` as keywords."""
-    return {name: getattr(arguments, name) for name in ("hints", "matrix", "all_mutants")}
-
-
-def finish(report: Report, arguments: argparse.Namespace, errors: Sequence[str] = ()) -> int:
-    """Print the report, write the files asked for, and give the exit code. With `errors` there is none."""
+def finish(report: api.Report, arguments: argparse.Namespace, format: str | None = None) -> int:
+    """Print the report, for a person or in `format`; write the files asked for; and give the exit code."""
     try:
-        report.show()
+        if format:
+            print(report.render(format), end="")
+        else:
+            report.show()
     finally:
-        for name, path in _outputs(arguments).items():
+        for name, path in outputs(arguments).items():
             report.write(path, name)
-    if errors:
-        raise HarnessError(errors[0])
+    return exit_code(report)
+
+
+def exit_code(report: api.Report) -> int:
+    """0 or 1. A report with errors of our own has neither."""
+    if errors := report.errors():
+        raise api.HarnessError(errors[0])
     return 0 if report else 1
+
+
+def answer(
+    question: Callable[..., api.Report],
+    arguments: argparse.Namespace,
+    inputs: Iterable[Path | None] = (),
+    format: str | None = None,
+    **others: Any,
+) -> int:
+    """Refuse a report's file that cannot be written or is among `inputs`; then `call`, and `finish`."""
+    api.check_outputs(inputs, **outputs(arguments))
+    return finish(call(question, arguments, **others), arguments, format)

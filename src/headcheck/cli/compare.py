@@ -5,12 +5,8 @@ from pathlib import Path
 
 from headcheck import api
 from headcheck.api.recipes import settings
-from headcheck.cli.common import number
+from headcheck.cli.common import call, exit_code, number, runs
 
-EXAMPLE = """
-headcheck compare
-headcheck compare --seeds 1 --steps 100 --out quick
-"""
 _HELP = {
     "seed": "the first seed",
     "seeds": "how many seeds",
@@ -21,7 +17,7 @@ _HELP = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def compare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     text = "the folder for compare.html and compare.json (default: comparison)"
     add("--out", type=Path, default=Path("comparison"), metavar="DIR", help=text)
@@ -29,9 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, text in _HELP.items():
         kind, default = number(*settings.COMPARE[name]), getattr(settings.Protocol, name)
         add(f"--{name}", type=kind, default=default, metavar="N", help=f"{text} (default: {default})")
+    runs(parser, _run, "headcheck compare", "headcheck compare --seeds 1 --steps 100 --out quick")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> int:
     html, json = arguments.out / "compare.html", arguments.json or arguments.out / "compare.json"
     api.check_outputs(out=html)
     api.check_outputs(json=json)
@@ -39,11 +36,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise api.UsageError(f"{json}: --json needs a name of its own, apart from --out and the page")
     api.need("plots", "matplotlib")
 
-    report = api.compare(**{name: getattr(arguments, name) for name in _HELP}, progress=api.StderrProgress())
+    report = call(api.compare, arguments)
     try:
         report.write(json)
         report.write(html, "html")
     finally:
         report.show()
     print(api.printable(f"Plots, the axis audit and the other experiments: {html}\nEvery figure: {json}"))
-    return 0 if report else 1
+    return exit_code(report)

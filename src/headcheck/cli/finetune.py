@@ -2,20 +2,13 @@
 
 import argparse
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from headcheck import api
 from headcheck.api.recipes import settings
-from headcheck.cli.actions import add_actions, add_column_flags, keywords
-from headcheck.cli.common import finish, number
+from headcheck.cli.common import add_actions, add_column_flags, answer, number, runs
 
-EXAMPLE = """
-headcheck finetune classify --lora r=8 --out sentiment
-headcheck finetune classify reviews.csv --freeze tail --out reviews
-headcheck finetune predict sentiment "the plot is not dull"
-"""
 _DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")
 
 
@@ -81,6 +74,12 @@ def _add_classify(parser: argparse.ArgumentParser) -> None:
     add(
         "--threads", type=_number("threads"), metavar="N", help="that torch computes on (default: one a core)"
     )
+    runs(
+        parser,
+        _classify,
+        "headcheck finetune classify --lora r=8 --out sentiment",
+        "headcheck finetune classify reviews.csv --freeze tail --out reviews",
+    )
 
 
 def _add_predict(parser: argparse.ArgumentParser) -> None:
@@ -91,28 +90,30 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] DIR (TEXT ... | --file FILE)"
     parser.add_argument("--file", type=Path, help="a file of texts, whatever its name ends in")
     add_column_flags(parser, labels=False)
+    runs(parser, _predict, 'headcheck finetune predict sentiment "the plot is not dull"')
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def finetune(parser: argparse.ArgumentParser) -> None:
     actions = {
         "classify": ("train a text classifier, test it on held-out texts, and save it", _add_classify),
         "predict": ("print the label, its probability and the text, for each new text", _add_predict),
     }
-    add_actions(parser, EXAMPLE, actions)
+    add_actions(parser, actions)
 
 
-def _check_report(report: Path | None, data: Path | None, *models: Path) -> None:
-    files = (model / name for model in models for name in settings.CLASSIFIER_FILES)
-    api.check_outputs([data, *models, *files], json=report)
+def _with_their_files(*models: Path) -> list[Path]:
+    return [*models, *(model / name for model in models for name in settings.CLASSIFIER_FILES)]
 
 
-def _classify(arguments: argparse.Namespace, progress: api.Progress) -> int:
+def _classify(arguments: argparse.Namespace) -> int:
+    progress = api.StderrProgress()
+
     def say(line: str) -> None:
         progress.clear()
         print(api.printable(line), flush=True)
 
-    _check_report(arguments.json, arguments.data, arguments.out, Path(arguments.backbone))
-    return finish(api.finetune(**keywords(arguments), progress=progress, say=say), arguments)
+    inputs = [arguments.data, *_with_their_files(arguments.out, Path(arguments.backbone))]
+    return answer(api.finetune, arguments, inputs, progress=progress, say=say)
 
 
 def _names_a_file(word: str) -> bool:
@@ -120,17 +121,8 @@ def _names_a_file(word: str) -> bool:
     return word.lower().endswith(_DATA_SUFFIXES) and (" " not in word or os.path.lexists(word))
 
 
-def _predict(arguments: argparse.Namespace, progress: api.Progress) -> int:
+def _predict(arguments: argparse.Namespace) -> int:
     if not arguments.file and (word := next(filter(_names_a_file, arguments.texts), None)):
         arguments.file = Path(word)
         arguments.texts.remove(word)
-    _check_report(arguments.json, arguments.file, arguments.folder)
-    report = api.predict(**keywords(arguments), progress=progress)
-    if arguments.json:
-        report.write(arguments.json)
-    sys.stdout.write(report.render("tsv"))
-    return 0
-
-
-def run(arguments: argparse.Namespace) -> int:
-    return (_classify if arguments.action == "classify" else _predict)(arguments, api.StderrProgress())
+    return answer(api.predict, arguments, [arguments.file, *_with_their_files(arguments.folder)], "tsv")

@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from headcheck import api
-from headcheck.cli import common
+from headcheck.cli.common import FORMATS, add_formats, call, finish, outputs
 
 EXAMPLE = "headcheck mutate --generated --source src --since origin/main --html mutants.html"
-_OUTPUTS = ("json", "junit", "stryker", "html", "markdown")
 
-# Each flag has its argument's name, or None for a switch, and its help. Those of the first two tables are
-# passed on as the keywords of the same names.
+# Each flag has its argument's name, or None for a switch, and its help.
 _CHOOSING = {
     "source": ("PATH", "mutate this file or folder of a project"),
     "config": ("FILE", "read [tool.headcheck] from this TOML file instead"),
@@ -40,8 +38,6 @@ _SHOWING = {
     "list": (None, "print the mutants and run nothing"),
     "show": ("ID", "print this mutant's diff and run nothing"),
     "merge": ("JSON", "judge the shards' --json reports as one run"),
-    "stryker": ("FILE", "also write JSON in Stryker's report schema"),
-    "markdown": ("FILE", "also write the report as Markdown, as for a pull request's comment"),
     "github": (None, "also print annotations and write the step summary"),
 }
 _FLAGS = _CHOOSING | _RUNNING | _SHOWING
@@ -52,8 +48,8 @@ _CLASHES = {
         for name in (*_CHOOSING, *_RUNNING, "matrix", "list", "show")
         if name not in ("config", "fail_under", "no_explain")
     ],
-    "list": ["since", "update_baseline", "write_tests", *_OUTPUTS],
-    "show": ["since", "update_baseline", "write_tests", *_OUTPUTS],
+    "list": ["since", "update_baseline", "write_tests", *FORMATS],
+    "show": ["since", "update_baseline", "write_tests", *FORMATS],
 }
 
 
@@ -76,6 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         elif name == "merge":
             options["nargs"] = "+"
         group.add_argument(_flag(name), help=text, **options)
+    add_formats(group, "stryker", "markdown")
 
 
 def _given(arguments: argparse.Namespace, *names: str) -> list[str]:
@@ -85,55 +82,43 @@ def _given(arguments: argparse.Namespace, *names: str) -> list[str]:
 
 def is_wanted(arguments: argparse.Namespace) -> bool:
     """Whether --generated is given. Its other flags are refused without it."""
-    if not arguments.generated and (given := _given(arguments, *_FLAGS)):
+    if not arguments.generated and (given := _given(arguments, *_FLAGS, "stryker", "markdown")):
         raise api.UsageError(f"{given[0]} needs --generated")
     return bool(arguments.generated)
 
 
-def _outputs(arguments: argparse.Namespace) -> dict[str, Path]:
-    """The file for each format. Flags that cannot work together are refused before any time is spent."""
+def _refuse_clashes(arguments: argparse.Namespace) -> None:
+    """Flags that cannot work together are refused before any time is spent."""
     if given := _given(arguments, "hints", "all_mutants"):
         raise api.UsageError(f"{given[0]} is for curated mutants: leave it out, or leave out --generated")
     for name, others in _CLASHES.items():
         if (one := _given(arguments, name)) and (other := _given(arguments, *others)):
             raise api.UsageError(f"{one[0]} cannot be used with {other[0]}")
-    outputs = {name: path for name in _OUTPUTS if (path := getattr(arguments, name))}
-    common.check_outputs([arguments.baseline, arguments.equivalents, *(arguments.merge or ())], **outputs)
-    return outputs
 
 
-def _publish(report: api.Report, outputs: dict[str, Path], github: bool) -> int:
-    try:
-        report.show()
-        if github:
-            sys.stdout.write(report.render("github"))
-    finally:
-        for format, path in outputs.items():
-            report.write(path, format)
-    if github and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
+def _tell_github(report: api.Report) -> None:
+    sys.stdout.write(report.render("github"))
+    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with Path(summary).open("a", encoding="utf-8") as file:
                 file.write(report.render("markdown"))
         except OSError as error:
             raise api.UsageError(f"{summary}: the step summary cannot be written: {error.strerror}") from None
-    return 0 if report else 1
 
 
 def run(arguments: argparse.Namespace) -> int:
     """List, run or merge, and return the exit code."""
-    outputs = _outputs(arguments)
-    choices = {name: getattr(arguments, name) for name in (*_CHOOSING, "assignment", "trusted", "no_cache")}
+    _refuse_clashes(arguments)
+    files = outputs(arguments)
+    api.check_outputs([arguments.baseline, arguments.equivalents, *(arguments.merge or ())], **files)
     if arguments.list or arguments.show:
-        choices["only"] = [*(arguments.only or ()), *(arguments.show or ())]
-        listed = api.list_mutants(arguments.suite, **choices)
-        sys.stdout.write(listed.render("diff" if arguments.show else "text"))
-        return 0
+        listed = call(api.list_mutants, arguments, only=[*(arguments.only or ()), *(arguments.show or ())])
+        return finish(listed, arguments, "diff" if arguments.show else "text")
     if arguments.merge:
         report = api.merge_shards(arguments.merge, fail_under=arguments.fail_under)
     else:
-        names = (*_RUNNING, "matrix", "profile", "seed", "jobs", "scheduler", "timeout")
-        choices |= {name: getattr(arguments, name) for name in names}
-        report = api.gate(
-            arguments.suite, **choices, outputs=list(outputs.values()), progress=api.StderrProgress()
-        )
-    return _publish(report, outputs, arguments.github)
+        report = call(api.gate, arguments, outputs=list(files.values()))
+    code = finish(report, arguments)
+    if arguments.github:
+        _tell_github(report)
+    return code

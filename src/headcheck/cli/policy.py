@@ -1,21 +1,18 @@
 """headcheck policy"""
 
 import argparse
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from headcheck import api
 from headcheck.api.recipes import settings
-from headcheck.cli.actions import add_actions, add_column_flags, keywords
-from headcheck.cli.common import finish, number
+from headcheck.cli.common import add_actions, add_column_flags, answer, number, runs
 
-EXAMPLE = """
-headcheck policy fit messages.csv --model sentence-transformers/all-MiniLM-L6-v2 --flag spam --out head.json
-headcheck policy fit replies.jsonl --labels labels.txt --flag spam --out head.json
-headcheck policy score head.json --text "Claim your free prize today"
-headcheck policy conform head.json -- ./scorer {head}
-"""
+_FIT_EXAMPLES = (
+    "headcheck policy fit messages.csv --model sentence-transformers/all-MiniLM-L6-v2 --flag spam "
+    "--out head.json",
+    "headcheck policy fit replies.jsonl --labels labels.txt --flag spam --out head.json",
+)
 _PROTOCOL = """
 
 COMMAND reads one embedding a line, as a JSON array, until its input ends, and prints a line for each:
@@ -52,6 +49,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf (default: HEAD, as .png)")
     add("--no-plot", action="store_true", help="draw nothing")
+    runs(parser, _fit, *_FIT_EXAMPLES)
 
 
 def _add_score(parser: argparse.ArgumentParser) -> None:
@@ -63,6 +61,7 @@ def _add_score(parser: argparse.ArgumentParser) -> None:
     add("--text", action="append", help="score this text; may be repeated")
     _add_model(parser, "refuse a head of any other model than this")
     add_column_flags(parser, labels=False)
+    runs(parser, _score, 'headcheck policy score head.json --text "Claim your free prize today"')
 
 
 def _add_conform(parser: argparse.ArgumentParser) -> None:
@@ -80,42 +79,30 @@ def _add_conform(parser: argparse.ArgumentParser) -> None:
     text = "for each run of the scorer (default: 60)"
     add("--timeout", type=_number("timeout"), default=60.0, metavar="SECONDS", help=text)
     add("--seed", type=_number("seed"), default=0, metavar="N", help="of the test vectors (default: 0)")
+    runs(parser, _conform, "headcheck policy conform head.json -- ./scorer {head}")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def policy(parser: argparse.ArgumentParser) -> None:
     actions = {
         "fit": ("fit a head on labelled texts or embeddings, and export it", _add_fit),
         "score": ("apply a head to texts or embeddings, and print CSV", _add_score),
         "conform": ("does this scorer, in any language, agree with the oracle?", _add_conform),
     }
-    add_actions(parser, EXAMPLE, actions)
+    add_actions(parser, actions)
 
 
-def _fit(arguments: argparse.Namespace, progress: api.Progress) -> int:
+def _fit(arguments: argparse.Namespace) -> int:
     out = arguments.out
     if not (arguments.plot or arguments.no_plot):
         arguments.plot = out.parent / f"{out.stem}.png"
-    api.check_outputs([arguments.data, arguments.labels, out, arguments.plot], json=arguments.json)
-    return finish(api.policy_fit(**keywords(arguments, "no_plot"), progress=progress), arguments)
+    return answer(api.policy_fit, arguments, [arguments.data, arguments.labels, out, arguments.plot])
 
 
-def _score(arguments: argparse.Namespace, progress: api.Progress) -> int:
-    api.check_outputs([arguments.head, arguments.data], json=arguments.json)
-    report = api.policy_score(**keywords(arguments), progress=progress)
-    if arguments.json:
-        report.write(arguments.json)
-    sys.stdout.write(report.render("csv"))
-    return 0
+def _score(arguments: argparse.Namespace) -> int:
+    return answer(api.policy_score, arguments, [arguments.head, arguments.data], "csv")
 
 
-def _conform(arguments: argparse.Namespace, progress: api.Progress) -> int:
+def _conform(arguments: argparse.Namespace) -> int:
     if arguments.command[0] == "--":
         del arguments.command[0]
-    api.check_outputs([arguments.head, *map(Path, arguments.command)], json=arguments.json)
-    return finish(api.policy_conform(**keywords(arguments), progress=progress), arguments)
-
-
-def run(arguments: argparse.Namespace) -> int:
-    return {"fit": _fit, "score": _score, "conform": _conform}[arguments.action](
-        arguments, api.StderrProgress()
-    )
+    return answer(api.policy_conform, arguments, [arguments.head, *map(Path, arguments.command)])

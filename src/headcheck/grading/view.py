@@ -101,10 +101,6 @@ class ReplayReport(Report):
     def title(self) -> str:
         return f"{self['assignment']}: a replay of {self['submission']}"
 
-    def errors(self) -> list[str]:
-        """Nothing: a replay on which headcheck fails raises HarnessError."""
-        return []
-
     def summary(self) -> list[str]:
         """The feedback, and how the replay compares with the record."""
         lines = [

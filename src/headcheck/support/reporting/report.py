@@ -71,6 +71,10 @@ class Report(Mapping[str, Any]):
 
         return [Case(self.title(), "verdict", "passed" if self else "failure")]
 
+    def errors(self) -> list[str]:
+        """Where headcheck or the assignment failed. With any of these the report is no verdict."""
+        return []
+
     def render(self, format: str) -> str:
         """The report as "text", "json", "markdown", "html" or "junit"."""
         match format:
