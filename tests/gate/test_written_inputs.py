@@ -13,14 +13,20 @@ import torch
 
 from headcheck.gate.explaining.differences import differences
 from headcheck.gate.explaining.observations import Observation
-from headcheck.gate.writing.drafts import Draft, file_source, in_order
+from headcheck.gate.writing.drafts import (
+    Draft,
+    circumstances,
+    distinct_names,
+    file_source,
+    identifier,
+    in_order,
+    name_for,
+)
 from headcheck.gate.writing.encoding import UnwritableError, ValueEncoder
-from headcheck.gate.writing.naming import circumstances, distinct_names, identifier, name_for
 from headcheck.gate.writing.ranges import Ranges
-from headcheck.gate.writing.scenario import Scenario
 from headcheck.gate.writing.shrinking import shrink
-from headcheck.gate.writing.values import Fixed, WrittenScript
-from headcheck.gate.writing.variations import Variations, arrays_in
+from headcheck.gate.writing.values import Fixed, Scenario, WrittenScript, arrays_in
+from headcheck.gate.writing.variations import Variations
 
 
 def again(value):

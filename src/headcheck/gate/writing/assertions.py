@@ -17,11 +17,9 @@ from typing import Any
 from headcheck.gate.explaining.calls import PRINTED, RESULT, Change
 from headcheck.gate.explaining.differences import Difference, precision_of
 from headcheck.gate.explaining.observations import dtype_name, is_ndarray, is_tensor
-from headcheck.gate.writing.drafts import Draft, Style
-from headcheck.gate.writing.naming import circumstances, identifier, name_for
-from headcheck.gate.writing.scenario import snake_case
+from headcheck.gate.writing.drafts import Draft, Style, circumstances, identifier, name_for
 from headcheck.gate.writing.trial import WARNED, Replay
-from headcheck.gate.writing.values import arguments_in, bracketed, nested_source, number_source
+from headcheck.gate.writing.values import arguments_in, bracketed, nested_source, number_source, snake_case
 
 # Relative and absolute, for each precision: well above rounding, so that a test holds on other machines.
 TOLERANCES = {
@@ -42,9 +40,9 @@ _LIBRARIES |= {"math.": "import math", "Path(": "from pathlib import Path", "war
 def draft(
     trial: Replay,
     name: str,
-    claim: str,
-    style: Style,
-    checks: Sequence[str],
+    checks: Sequence[str] = (),
+    style: Style = "pin",
+    claim: str = "",
     imports: Sequence[str] = (),
     before: Sequence[str] = (),
     within: str = "",
@@ -53,11 +51,8 @@ def draft(
     scenario = trial.scenario
     script = scenario.written[0]
     statement = scenario.statement(keep=any(re.search(r"\bresult\b", line) for line in checks))
-    lines = [
-        *before,
-        f"with {within}:\n{textwrap.indent(statement, '    ')}" if within else statement,
-        *checks,
-    ]
+    if within:
+        statement = f"with {within}:\n{textwrap.indent(statement, '    ')}"
     code = re.sub(r"""'(\\.|[^'\\])*'|"(\\.|[^"\\])*\"""", "", "\n".join([within, *before, *checks]))
     needed = {line for word, line in _LIBRARIES.items() if re.search(rf"(?<![\w.]){re.escape(word)}", code)}
     fixtures = ["tmp_path"] if script.uses_tmp_path else []
@@ -71,7 +66,7 @@ def draft(
         claim,
         style,
         sorted({*script.imports, *imports, *needed}),
-        [*script.lines, *lines],
+        [*script.lines, *before, statement, *checks],
         fixtures,
         words[len(telling) :],
     )
@@ -200,17 +195,15 @@ def _error_drafts(trial: Replay) -> Iterator[Draft]:
     blamed = [name for name in given if f"_{identifier(name)}_" in f"_{identifier(str(trial.error))}_"]
     name = f"rejects bad {blamed[0]}" if blamed else f"raises {snake_case(named.__name__)}"
     match = f", match={words!r}" if words else ""
-    found = draft(
-        trial, name, "", "error", [], _import_of(named), within=f"pytest.raises({named.__name__}{match})"
-    )
+    within = f"pytest.raises({named.__name__}{match})"
+    found = draft(trial, name, style="error", imports=_import_of(named), within=within)
     last_words = identifier(" ".join(words.split()[-3:]))
     yield dataclasses.replace(found, circumstances=[last_words, *found.circumstances])
 
 
 def _warning_drafts(trial: Replay) -> Iterator[Draft]:
     for kind in dict.fromkeys(warning.category for warning in trial.effects.warned):
-        within = f"pytest.warns({kind.__name__})"
-        yield draft(trial, "warns", "", "pin", [], _import_of(kind), within=within)
+        yield draft(trial, "warns", imports=_import_of(kind), within=f"pytest.warns({kind.__name__})")
 
 
 def _gradient_drafts(trial: Replay, output: str, given: str, found: Difference) -> Iterator[Draft]:
@@ -226,8 +219,8 @@ def _gradient_drafts(trial: Replay, output: str, given: str, found: Difference) 
     name = f"gradient of {_last_word(given)}"
     if gradient.numbers and flow.abs().max() > 1e-4:  # or it may be no more than rounding
         for checks in _array_checks(f"{given}.grad", flow.reshape(gradient.shape), found, trial.precision):
-            yield draft(trial, name, "", "pin", [*backward, *checks])
-    yield draft(trial, f"gives no {name}", "", "pin", [*backward, f"assert {given}.grad is None"])
+            yield draft(trial, name, [*backward, *checks])
+    yield draft(trial, f"gives no {name}", [*backward, f"assert {given}.grad is None"])
 
 
 def _last_word(path: str) -> str:
@@ -260,9 +253,9 @@ def _leaf_drafts(trial: Replay, path: str, found: Difference | None) -> Iterator
             check = f"assert math.isfinite({path})"
             if is_tensor(value) or is_ndarray(value):
                 check = f"assert {'torch' if is_tensor(value) else 'np'}.isfinite({path}).all()"
-            yield draft(trial, STAYS_FINITE, "", "invariance", [check])
+            yield draft(trial, STAYS_FINITE, [check], "invariance")
         for checks in _checks(path, value, found, trial.precision):
-            yield draft(trial, _what_is_checked(trial, path, value, found), "", "pin", checks)
+            yield draft(trial, _what_is_checked(trial, path, value, found), checks)
 
 
 def _outputs(trial: Replay) -> list[str]:
@@ -279,7 +272,7 @@ def _drafts_for(trial: Replay, change: Change) -> Iterator[Draft]:
     if part == "error":  # any check will do, as the mutant does not get that far
         for output in filter(lambda path: not _PRIVATE.search(path), _outputs(trial)[:MAX_CHANGES]):
             yield from _leaf_drafts(trial, output, None)
-        yield draft(trial, RAISES_NOTHING, "", "pin", [])
+        yield draft(trial, RAISES_NOTHING)
     elif part == "gradient":
         yield from _gradient_drafts(trial, output, path, found)
     elif path.startswith(WARNED):

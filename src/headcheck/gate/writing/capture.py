@@ -22,8 +22,7 @@ from typing import Any
 from headcheck.engine.child.attachments import attach
 from headcheck.gate.explaining.observations import is_torch_module
 from headcheck.gate.writing.encoding import Construction, ValueEncoder, peeked
-from headcheck.gate.writing.scenario import CONSTRUCTORS, Scenario
-from headcheck.gate.writing.values import Step, call_step
+from headcheck.gate.writing.values import CONSTRUCTORS, Scenario, Step, call_step
 
 # For each function: calls that are looked at in one test, and scenarios kept in all.
 MAX_CALLS, MAX_SCENARIOS = 40, 400
@@ -68,10 +67,8 @@ def _copied(value: Any, depth: int = 3) -> Any:
 def _is_resumed(frame: FrameType) -> bool:
     """A generator's frame is "called" again for each item. RESUME's argument is 0 only at its start."""
     code, at = frame.f_code.co_code, frame.f_lasti
-    return bool(frame.f_code.co_flags & _SUSPENDS) and (code[at], code[at + 1] & 3) != (
-        dis.opmap["RESUME"],
-        0,
-    )
+    is_start = code[at] == dis.opmap["RESUME"] and code[at + 1] & 3 == 0
+    return bool(frame.f_code.co_flags & _SUSPENDS) and not is_start
 
 
 def _function_of(member: Any, code: CodeType) -> Any:
@@ -210,11 +207,9 @@ class _Capture:
         if room or (route not in self._seen and self._bytes < 2 * MAX_BYTES):
             self._seen |= {scenario.text, route}
             self._kept[scenario.function] += 1
-            lines, raised = (
-                route[1] | running.past_lines,
-                not (returned or running.frame.f_code.co_flags & _SUSPENDS),
-            )
-            captured = Captured(scenario, lines, raised, self._is_called_by_test(running.frame))
+            raised = not (returned or running.frame.f_code.co_flags & _SUSPENDS)
+            by_test = self._is_called_by_test(running.frame)
+            captured = Captured(scenario, route[1] | running.past_lines, raised, by_test)
             text = base64.b64encode(pickle.dumps(captured)).decode()
             self._bytes += len(text)
             attach(text)

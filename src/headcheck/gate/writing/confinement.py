@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 WALL_FACTOR = 10  # a trial may sleep, or wait for a core, for this many times its CPU limit
@@ -43,6 +43,7 @@ class Refused(BaseException):
 class SideEffects:
     """What a trial did besides computing its result."""
 
+    namespace: dict[str, Any] = field(default_factory=dict)  # its variables, and stand-ins for fixtures
     printed: io.StringIO = field(default_factory=io.StringIO)
     warned: list[warnings.WarningMessage] = field(default_factory=list)
     refused: bool = False
@@ -99,20 +100,10 @@ def _set_timers(seconds: float) -> None:
         signal.setitimer(signal.ITIMER_REAL, WALL_FACTOR * seconds, seconds)
 
 
-@contextlib.contextmanager
-def without_the_date() -> Iterator[None]:
-    """Within a trial, refuse the project's own code the date and time: a test that pins them soon fails."""
-    root = str(Path.cwd())
-
-    def watch(frame: FrameType, event: str, called: Any) -> None:
-        if event == "c_call" and called.__name__ in _CLOCKS.get(called.__module__, ()):
-            _current[-1].refused |= frame.f_code.co_filename.startswith(root)
-
-    sys.setprofile(watch)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
+def _refuse_the_date(frame: FrameType, event: str, called: Any) -> None:
+    """To the project's own code: a test that pins the date or the time soon fails."""
+    if _current and event == "c_call" and called.__name__ in _CLOCKS.get(called.__module__, ()):
+        _current[-1].refused |= frame.f_code.co_filename.startswith(str(Path.cwd()))
 
 
 def _seed(seed: int) -> None:
@@ -124,21 +115,27 @@ def _seed(seed: int) -> None:
 
 
 @contextlib.contextmanager
-def confined(seconds: float, seed: int = 0) -> Iterator[SideEffects]:
+def confined(
+    seconds: float, seed: int = 0, tmp_path: bool = False, dateless: bool = False
+) -> Iterator[SideEffects]:
     """Run the block for at most `seconds` of CPU time, with the global generators seeded."""
     effects = SideEffects(seconds=seconds)
+    capsys = SimpleNamespace(readouterr=lambda: SimpleNamespace(out=effects.printed.getvalue()))
     _seed(seed)
     with (
+        tempfile.TemporaryDirectory() if tmp_path else contextlib.nullcontext("") as folder,
         contextlib.redirect_stdout(effects.printed),
         contextlib.redirect_stderr(io.StringIO()),
-        warnings.catch_warnings(record=True, action="always") as warned,
+        warnings.catch_warnings(record=True, action="always") as effects.warned,
         contextlib.suppress(Refused),
     ):
-        effects.warned = warned
+        effects.namespace = {"__name__": "test", "tmp_path": Path(folder), "capsys": capsys}
         try:
             _current.append(effects)
             _set_timers(seconds)
+            sys.setprofile(_refuse_the_date if dateless else None)
             yield effects
         finally:
+            sys.setprofile(None)
             _current.clear()
             _set_timers(0)

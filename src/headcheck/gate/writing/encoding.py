@@ -14,7 +14,7 @@ from collections.abc import Container, ItemsView, Iterator, KeysView, Mapping, V
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 from headcheck.gate.explaining.observations import (
@@ -96,10 +96,8 @@ def _lookup(owner: object, dotted: str) -> object:
 def parameter_of(declared: inspect.Parameter) -> Parameter:
     """With a stand-in for a default that cannot be varied."""
     default: Value | None = None if declared.default is declared.empty else DEFAULT
-    is_real = re.fullmatch(r"(<class ')?float('>)?", str(declared.annotation)) or FRACTION.search(
-        declared.name
-    )
-    if type(declared.default) is int and is_real:
+    is_float = re.fullmatch(r"(<class ')?float('>)?", str(declared.annotation))
+    if type(declared.default) is int and (is_float or FRACTION.search(declared.name)):
         default = Number(float(declared.default))
     elif type(declared.default) in (bool, int, float):
         default = Number(declared.default)
@@ -107,9 +105,8 @@ def parameter_of(declared: inspect.Parameter) -> Parameter:
         default = DEFAULT if _NOT_NUMBERS.search(declared.name) else NO_NUMBER
     elif declared.default is None and _NUMBERS.search(str(declared.annotation)):
         default = NO_NUMBER
-    return Parameter(
-        declared.name, "keyword" if declared.kind is declared.KEYWORD_ONLY else "either", default
-    )
+    is_keyword = declared.kind is declared.KEYWORD_ONLY
+    return Parameter(declared.name, "keyword" if is_keyword else "either", default)
 
 
 def _import_module(name: str) -> Fixed:
@@ -125,19 +122,16 @@ def _parsed(file: str) -> ast.Module:
 
 
 def _definition_node(value: Any) -> ast.AST:
-    if isinstance(value, type):
-        file, name = str(sys.modules[value.__module__].__file__), value.__name__
-        found: list[ast.AST] = [
-            node for node in ast.walk(_parsed(file)) if isinstance(node, ast.ClassDef) and node.name == name
-        ]
-    else:
-        code: CodeType = value.__code__
-        found = [
-            node
-            for node in ast.walk(_parsed(code.co_filename))
-            if isinstance(node, ast.Lambda | ast.FunctionDef)
-            and (node.lineno, getattr(node, "name", "<lambda>")) == (code.co_firstlineno, code.co_name)
-        ]
+    """Of a class, a function or a lambda."""
+    code = getattr(value, "__code__", None)
+    file = code.co_filename if code else str(sys.modules[value.__module__].__file__)
+    kinds = (ast.Lambda, ast.FunctionDef) if code else ast.ClassDef
+    found = [
+        node
+        for node in ast.walk(_parsed(file))
+        if isinstance(node, kinds) and getattr(node, "name", "<lambda>") == value.__name__
+        if not code or node.lineno == code.co_firstlineno
+    ]
     if len(found) != 1:
         raise UnwritableError
     return found[0]
@@ -197,12 +191,10 @@ class ValueEncoder:
                 elif part is not parameter.default:
                     found.append((Parameter(name, "position"), part))
         # What comes before *args must be spelled out, even where it is the default.
-        last = max(
-            (n for n, (parameter, _) in enumerate(found) if parameter.passing == "position"), default=0
-        )
-        found[:last] = [
-            (p, self.encode(given[p.name]) if v in (DEFAULT, NO_NUMBER) else v) for p, v in found[:last]
-        ]
+        last = max((n for n, (p, _) in enumerate(found) if p.passing == "position"), default=0)
+        for position, (parameter, part) in enumerate(found[:last]):
+            if part in (DEFAULT, NO_NUMBER):
+                found[position] = parameter, self.encode(given[parameter.name])
         return CallArguments(tuple(p for p, _ in found), parts=tuple(v for _, v in found))
 
     def _plain(self, value: Any) -> Value | None:
@@ -237,15 +229,14 @@ class ValueEncoder:
         def settings(mock: Any, prefix: str) -> Iterator[tuple[str, object]]:
             state = {name: part for name, part in vars(mock).items() if name[0] != "_"}
             state |= {name: part for name, part in mock._mock_children.items() if is_mock(part)}
-            state |= {"return_value": mock._mock_return_value, "side_effect": mock._mock_side_effect}
+            if mock._mock_return_value is not sys.modules["unittest.mock"].DEFAULT:
+                state["return_value"] = mock._mock_return_value
+            if mock._mock_side_effect is not None:
+                state["side_effect"] = mock._mock_side_effect
             for name, part in state.items():
-                unset = part is sys.modules["unittest.mock"].DEFAULT or (name, part is None) == (
-                    "side_effect",
-                    True,
-                )
                 if is_mock(part) and prefix.count(".") < 3:
                     yield from settings(part, f"{prefix}{name}.")
-                elif not (unset or is_mock(part) or name == "method_calls" or name[0] == "_"):
+                elif not (is_mock(part) or name == "method_calls" or name[0] == "_"):
                     yield prefix + name, part
 
         given = dict(settings(value, ""))
@@ -268,32 +259,29 @@ class ValueEncoder:
         held = tuple(((name / file.relative_to(path)).as_posix(), file.read_bytes()) for file in files)
         return TemporaryPath(name, held, isinstance(value, str))
 
+    def _made_by(self, maker: str, *arguments: object) -> Value:
+        """A call of a library's function, such as `numpy.array`."""
+        library, _, name = maker.rpartition(".")
+        module, gaps = _import_module(library), ", ".join("{}" for _ in arguments)
+        parts = tuple(map(self.encode, arguments))
+        return Template(f"{module.code}.{name}({gaps})", module.imports, parts=parts)
+
     def _array(self, value: Any) -> Value | None:
         if is_table(value):
             data = value.to_dict("list") if value.ndim == 2 else value.tolist()
-            index = value.index.tolist()
-            if index == list(range(len(index))):
-                return Template(
-                    f"pd.{type(value).__name__}({{}})", ("import pandas as pd",), parts=(self.encode(data),)
-                )
-            parts = self.encode(data), self.encode(index)
-            return Template(
-                f"pd.{type(value).__name__}({{}}, index={{}})", ("import pandas as pd",), parts=parts
-            )
+            index = [] if value.index.tolist() == list(range(len(value))) else [value.index.tolist()]
+            return self._made_by(f"pandas.{type(value).__name__}", data, *index)
         if not (is_tensor(value) or is_ndarray(value)):
             return None
         torch, dtype, shape = is_tensor(value), dtype_name(value), tuple(value.shape)
         if not re.fullmatch(r"bool|u?int\d+|b?float\d+", dtype):
-            text = "torch.tensor({})" if torch else f"np.array({{}}, dtype={dtype!r})"
-            library = _import_module("torch" if torch else "numpy")
-            return Template(text, library.imports, parts=(self.encode(value.tolist()),))
+            if torch:
+                return self._made_by("torch.tensor", value.tolist())
+            return self._made_by("numpy.array", value.tolist(), dtype)
         if not torch and not isinstance(value, sys.modules["numpy"].ndarray):
-            return Template(
-                f"np.{type(value).__name__}({{}})", ("import numpy as np",), parts=(Number(value.item()),)
-            )
+            return self._made_by(f"numpy.{type(value).__name__}", value.item())
         flat = (value.detach() if torch else sys.modules["numpy"].asarray(value)).reshape(-1)
-        library_name: Any = "torch" if torch else "np"
-        array = Array(library_name, dtype, shape, None, bool(torch and value.requires_grad))
+        array = Array("torch" if torch else "np", dtype, shape, None, bool(torch and value.requires_grad))
         if torch and (id(value) in self._weights or isinstance(value, sys.modules["torch"].nn.Parameter)):
             array = replace(array, serial=id(value))
         if len(flat) > MAX_ELEMENTS:
@@ -389,20 +377,15 @@ class ValueEncoder:
             self.lines |= construction.lines
             self._weights.update(map(id, self._trained(construction.given)))
             made = self.arguments(kind.__init__, construction.given, skip=1)
-            steps = [
-                *_module_steps(value),
-                *construction.history,
-                *self.training_steps(construction, last=True),
-            ]
+            steps = [*_module_steps(value), *construction.history, *self.training_steps(construction, True)]
             cast = None
             if is_torch_module(value):
                 cast = ".double()" if "float64" in map(dtype_name, value.parameters()) else ""
             return Instance(self.encode(kind), id(value), cast, parts=(made, *steps))
         if kind.__module__.startswith("numpy") and isinstance(value, sys.modules["numpy"].dtype):
-            return Fixed(f"np.dtype({str(value)!r})", ("import numpy as np",))
+            return self._made_by("numpy.dtype", str(value))
         if kind.__module__.startswith("numpy") and kind.__name__ in ("Generator", "RandomState"):
-            maker = "default_rng" if kind.__name__ == "Generator" else "RandomState"
-            return Fixed(f"np.random.{maker}()", ("import numpy as np",))
+            return self._made_by(f"numpy.random.{kind.__name__.replace('Generator', 'default_rng')}")
         if kind.__module__ == "torch._C" and kind.__name__ == "Generator":
             return Fixed("torch.default_generator", ("import torch",))
         if kind.__init__ is object.__init__ and getattr(value, "__dict__", None) == {}:

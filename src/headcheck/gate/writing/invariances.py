@@ -9,15 +9,19 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping
 
-from headcheck.gate.explaining.differences import numbers
+from headcheck.gate.explaining.differences import numbers, precision_of
 from headcheck.gate.writing.assertions import TOLERANCES, draft
 from headcheck.gate.writing.drafts import Draft
 from headcheck.gate.writing.trial import Replay
 from headcheck.gate.writing.values import Array, Collection
-from headcheck.gate.writing.variations import is_mask
 from headcheck.support.invariances import ArrayCall, Positions, Relation, unchanged
 
 MAX_ROWS = 4  # that a test calls one by one
+_SCALINGS = (  # a test's name and claim, the other argument, and the factor on the result
+    ("ignores_the_scale_of_{}", "Scaling {} changes nothing.", "3 * {}", ""),
+    ("scales_with_{}", "Scaling {} scales the result alike.", "3 * {}", "3 * "),
+    ("ignores_a_shift_of_{}", "Adding a constant to {} changes nothing.", "{} + 2", ""),
+)
 
 
 class _Substitute(ast.NodeTransformer):
@@ -37,7 +41,7 @@ class _Proposals:
         passed = {node.id for node in ast.walk(ast.parse(self._call)) if isinstance(node, ast.Name)}
         variables = self._script.variables.items()
         self._arrays = {n: a for n, a in variables if isinstance(a, Array) and n in passed and a.shape}
-        self._floats = {n: a for n, a in self._arrays.items() if a.is_floating and not is_mask(a)}
+        self._floats = {n: a for n, a in self._arrays.items() if a.is_floating and not a.is_mask}
         self._output = trial.leaves[path]
         self._torch = self._output.type in ("Tensor", "Parameter")
 
@@ -46,12 +50,11 @@ class _Proposals:
         return ast.unparse(_Substitute(own).visit(ast.parse(self._call)))
 
     def _draft(self, name: str, claim: str, relation: Relation) -> Draft:
-        precision = self._trial.precision
-        relative, absolute = TOLERANCES["float32" if precision == "float64" else precision]
+        precision = precision_of([self._trial.precision, "float32"])
+        relative, absolute = TOLERANCES[precision]
         close = "torch.testing.assert_close" if self._torch else "np.testing.assert_allclose"
         checks = [f"{close}({a}, {b}, rtol={relative}, atol={absolute})" for a, b in relation.pairs]
-        imports = ["import torch" if self._torch else "import numpy as np"]
-        return draft(self._trial, name, claim, "invariance", [*relation.lines, *checks], imports)
+        return draft(self._trial, name, [*relation.lines, *checks], "invariance", claim)
 
     def _guess(self, shape: tuple[int, ...], in_output: int) -> ArrayCall:
         """The call, if `shape` is that of the axes B and T, and the output has this many of them."""
@@ -67,7 +70,7 @@ class _Proposals:
         return ArrayCall(self._source, arguments, outputs, sizes, is_torch=self._torch)
 
     def padding(self) -> Iterator[Draft]:
-        masks = [(n, a) for n, a in self._arrays.items() if is_mask(a) and len(set(a.elements or ())) == 2]
+        masks = [(n, a) for n, a in self._arrays.items() if a.is_mask and len(set(a.elements or ())) == 2]
         for (name, mask), padded, in_output in itertools.product(masks, (0, 1), (1, 2)):
             call = self._guess(mask.shape, in_output)
             call.pads, width = {name: f"{name} == {padded}"}, mask.shape[-1]
@@ -79,9 +82,8 @@ class _Proposals:
             what = "the result" if in_output == 1 else "the other positions"
             for values in self._floats:
                 if (relation := call.refilled({values: "100.0"})).pairs:
-                    yield self._draft(
-                        "ignores_padding", f"What {values} holds {where} does not affect {what}.", relation
-                    )
+                    claim = f"What {values} holds {where} does not affect {what}."
+                    yield self._draft("ignores_padding", claim, relation)
             if call.real:
                 relation = call.alone(min(range(len(rows)), key=lambda row: len(rows[row])))
                 claim = f"A row alone, without the positions {where}, gives {what} as in its batch."
@@ -98,9 +100,8 @@ class _Proposals:
         elif count <= MAX_ROWS:
             for name, divisor in (("mean", count), ("sum", 1)):
                 relation = call.average(next(iter(call.outputs)), [1] * count, divisor)
-                yield self._draft(
-                    f"is_the_{name}_of_its_rows", f"A batch gives the {name} of its rows' results.", relation
-                )
+                claim = f"A batch gives the {name} of its rows' results."
+                yield self._draft(f"is_the_{name}_of_its_rows", claim, relation)
         if len(shape) > 2 and shape[1] > 1 and self._output.shape[:2] == shape[:2]:
             later, first = {"T": Positions("", [range(1, shape[1])])}, {"T": Positions("", [[0]])}
             relation = self._guess(shape[:2], 2).refilled(dict.fromkeys(self._floats, "2.5"), later, first)
@@ -108,17 +109,10 @@ class _Proposals:
                 yield self._draft("is_causal", "Later positions do not affect the first.", relation)
 
     def scale(self) -> Iterator[Draft]:
-        def again(name: str, value: str, expected: str) -> Relation:
-            return Relation([], [(self._source({name: value}) + self._path.removeprefix("result"), expected)])
-
-        for name in self._floats:
-            relation = again(name, f"3 * {name}", self._path)
-            yield self._draft(f"ignores_the_scale_of_{name}", f"Scaling {name} changes nothing.", relation)
-            relation = again(name, f"3 * {name}", f"3 * {self._path}")
-            yield self._draft(f"scales_with_{name}", f"Scaling {name} scales the result alike.", relation)
-            relation = again(name, f"{name} + 2", self._path)
+        for name, (test, claim, value, factor) in itertools.product(self._floats, _SCALINGS):
+            got = self._source({name: value.format(name)}) + self._path.removeprefix("result")
             yield self._draft(
-                f"ignores_a_shift_of_{name}", f"Adding a constant to {name} changes nothing.", relation
+                test.format(name), claim.format(name), Relation([], [(got, factor + self._path)])
             )
 
 
@@ -147,4 +141,4 @@ def arguments_left_alone(trial: Replay) -> Iterator[Draft]:
             continue
         imports = ["import copy"] if isinstance(value, Collection) else []
         claim = f"The call does not change {name}."
-        yield draft(trial, f"leaves_{name}_alone", claim, "invariance", [check], imports, [saving])
+        yield draft(trial, f"leaves_{name}_alone", [check], "invariance", claim, imports, [saving])

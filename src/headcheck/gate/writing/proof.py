@@ -12,8 +12,7 @@ from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner
 from headcheck.gate.finding.plan import Planned
 from headcheck.gate.reporting.summary import short_form
-from headcheck.gate.writing.drafts import Draft, file_source
-from headcheck.gate.writing.naming import distinct_names
+from headcheck.gate.writing.drafts import Draft, distinct_names, file_source
 from headcheck.support.redaction import Secrets
 
 # The engine fixes the hash seed, and plain pytest does not. So a test that may have pinned the order of a

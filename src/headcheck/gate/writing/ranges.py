@@ -5,8 +5,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from headcheck.gate.writing.scenario import Scenario
-from headcheck.gate.writing.values import FRACTION, Array, CallArguments, Number, Value, arguments_in
+from headcheck.gate.writing.values import (
+    FRACTION,
+    Array,
+    CallArguments,
+    Number,
+    Scenario,
+    Value,
+    arguments_in,
+)
 
 GROWTH = 10  # a number stays under this many times the largest recorded
 

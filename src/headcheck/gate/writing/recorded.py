@@ -16,7 +16,6 @@ from headcheck.gate.explaining.observations import signature
 from headcheck.gate.writing.capture import Captured
 from headcheck.gate.writing.encoding import UnwritableError, ValueEncoder, parameter_of
 from headcheck.gate.writing.ranges import Ranges
-from headcheck.gate.writing.scenario import Scenario
 from headcheck.gate.writing.tasks import SearchTask
 from headcheck.gate.writing.trial import TRIAL_SECONDS, Replay, run_scenario
 from headcheck.gate.writing.values import (
@@ -25,11 +24,13 @@ from headcheck.gate.writing.values import (
     CallArguments,
     Instance,
     Number,
+    Scenario,
     Value,
     arguments_in,
+    arrays_in,
     walk,
 )
-from headcheck.gate.writing.variations import Variations, arrays_in, resize
+from headcheck.gate.writing.variations import Variations, resize
 
 FIRST_SECONDS = 10.0  # a first call may have much to import
 EXPLORING_SECONDS = 2.0  # of CPU time, for each function
@@ -44,10 +45,9 @@ def _consuming(trial: Replay) -> Scenario:
     scenario, result = trial.scenario, trial.namespace.get("result")
     if inspect.iscoroutine(result):
         result.close()
-        return dataclasses.replace(scenario, consume="asyncio.run({})", consume_imports=("import asyncio",))
+        return dataclasses.replace(scenario, consume="asyncio.run({})")
     if isinstance(result, Iterator) and not scenario.constructs:
-        first = f"list(itertools.islice({{}}, {MAX_YIELDED}))"
-        capped = dataclasses.replace(scenario, consume=first, consume_imports=("import itertools",))
+        capped = dataclasses.replace(scenario, consume=f"list(itertools.islice({{}}, {MAX_YIELDED}))")
         items = run_scenario(capped, FIRST_SECONDS).namespace.get("result", ())
         return capped if len(items) == MAX_YIELDED else dataclasses.replace(scenario, consume="list({})")
     return scenario
@@ -190,7 +190,7 @@ class Recorded:
             return Scenario(function, parts=(encode(called), _arguments_for(called, named, 0)))
         if name == "__init__":
             return Scenario(function, parts=(encode(owner), _arguments_for(member, named, 1)))
-        target, kind = lender.parts[0], encode(owner)
+        target, kind = lender.target, encode(owner)
         lent = run_scenario(lender, FIRST_SECONDS).namespace
         variable = lender.written[0].variable_of(target.serial) if isinstance(target, Instance) else None
         if not isinstance(lent.get(variable or ""), owner):

@@ -6,8 +6,9 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from headcheck import sandbox
 from headcheck.engine.model import Edit, Limits, Mutant, Plan, Record
@@ -21,7 +22,7 @@ from headcheck.gate.reporting.report import Written
 from headcheck.gate.writing import proof
 from headcheck.gate.writing.drafts import Draft
 from headcheck.gate.writing.secrets import without_secrets
-from headcheck.gate.writing.tasks import SearchResult, SearchTask, task_for
+from headcheck.gate.writing.tasks import SearchTask, task_for
 from headcheck.support.errors import UsageError
 from headcheck.support.files import check_writable, write_atomic
 from headcheck.support.notes import note
@@ -57,14 +58,12 @@ def _contained(runner: Runner, policy: sandbox.Policy | None) -> Runner:
     """A runner like this one, whose runs enter the sandbox."""
     preload, suite = runner.environment.preload, runner.suite
     if policy:  # the copy has links to what is large
-        policy = dataclasses.replace(
-            policy, readable=(*suite.read_in_place, *filter(None, [suite.repository]))
-        )
+        readable = (*suite.read_in_place, *filter(None, [suite.repository]))
+        policy = dataclasses.replace(policy, readable=readable)
     if "torch" in preload:  # `assert_close` imports it on first use, which takes a second
         preload += ("torch.distributed.tensor",)
-    environment = dataclasses.replace(
-        runner.environment, preload=preload, policies=(policy,) if policy else ()
-    )
+    policies = (policy,) if policy else ()
+    environment = dataclasses.replace(runner.environment, preload=preload, policies=policies)
     settings = dataclasses.replace(runner.settings, policy=policy)
     return dataclasses.replace(runner, environment=environment, settings=settings)
 
@@ -98,15 +97,13 @@ class Writer:
         # Where the tests stand in the project's copy, so that they meet the conftest files that they will.
         self._home = PurePosixPath(place.relative_to(root).as_posix() if place.is_relative_to(root) else ".")
 
-    def _free_names(self, module: str) -> Iterator[str]:
-        """File names that pytest collects, and that neither the folder nor any test of the project has."""
+    def _free_name(self, module: str) -> str:
+        """A file name that pytest collects, and that neither the folder nor any test of the project has."""
         pattern = next((p for p in self._patterns if re.fullmatch(r"\w*\*\w*\.py", p)), "test_*.py")
         stem = re.sub(r"\W", "_", module.partition(".")[2] or module).strip("_") + "_survivors"
         taken = {PurePosixPath(path).name for path in self._target.suite.files}
-        for number in itertools.count(1):
-            name = pattern.replace("*", stem if number == 1 else f"{stem}_{number}")
-            if name not in taken and not os.path.lexists(self._folder / name):
-                yield name
+        names = (pattern.replace("*", stem if n == 1 else f"{stem}_{n}") for n in itertools.count(1))
+        return next(name for name in names if name not in taken and not os.path.lexists(self._folder / name))
 
     def _test_code(self) -> list[str]:
         """The files of tests and of their helpers."""
@@ -140,31 +137,31 @@ class Writer:
 
     def _search(
         self, runner: Runner, module: str, tasks: Sequence[SearchTask], captured: list[str]
-    ) -> list[SearchResult]:
-        """An answer for each task, but for those on which the search's process died."""
+    ) -> dict[str, Any]:
+        """By id, the fields of a draft or the reason for none. A task on which the search died is missing."""
         driver = str(self._home / "test_headcheck_search.py")
+        answers: dict[str, Any] = {}
 
-        def search(batch: list[SearchTask]) -> list[SearchResult]:
-            answers: list[SearchResult] = []
+        def search(batch: list[SearchTask]) -> None:
             while batch:  # a process that dies costs the task that it was on
                 given = json.dumps([module, runner.subject.modules[module], captured, batch])
                 searcher = proof.with_files(runner, {driver: _DRIVER, "headcheck-tasks.json": given}, driver)
                 seconds = runner.limits.test_seconds + SECONDS_EACH * len(batch)
                 limits = Limits(seconds, 2 * seconds, runner.limits.memory_mib)
                 record = searcher.run(REFERENCE, Plan(attachments=True), limits)
-                answers += [json.loads(text) for _, text in record.attachments]
+                answers.update(json.loads(text) for _, text in record.attachments)
                 for _ in batch[: len(record.attachments) + 1]:
                     self._progress.step()
                 batch = batch[len(record.attachments) + 1 :]
-            return answers
 
-        return [one for found in thread_map(search, _batches(tasks), runner.executor.slots) for one in found]
+        thread_map(search, _batches(tasks), runner.executor.slots)
+        return answers
 
     def _save(self, module: str, source: str) -> Path:
         """Save under a new name. The name is claimed first, so that nothing can be overwritten."""
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            path = self._folder / next(self._free_names(module))
+            path = self._folder / self._free_name(module)
             path.touch(exist_ok=False)
         except OSError as error:
             raise UsageError(f"{self._folder}: cannot be written: {error.strerror}") from None
@@ -184,29 +181,25 @@ class Writer:
             return written
         captured = [text for _, text in record.attachments]
         runner = _contained(runner, self._policy)
-        answers = {answer["id"]: answer for answer in self._search(runner, module, tasks, captured)}
+        answers = self._search(runner, module, tasks, captured)
         drafts: dict[str, Draft] = {}
         for mutant, entry in written.items():
-            answer = answers.get(mutant)
-            if answer is None:
-                entry["reason"] = "unfinished"
-            elif answer["draft"] is None:
-                entry["reason"] = answer["reason"]
-            elif draft := without_secrets(Draft(**answer["draft"]), record.secrets):
+            if not isinstance(answer := answers.get(mutant, "unfinished"), dict):
+                entry["reason"] = answer
+            elif draft := without_secrets(Draft(**answer), record.secrets):
                 drafts[mutant], entry["reason"] = draft, "not-proven"
             else:
                 entry["reason"] = "secret"
         if not drafts:
             return written
         self._progress.stage(f"Proving the tests of {module}")
-        place = str(self._home / next(self._free_names(module)))
+        place = str(self._home / self._free_name(module))
         if tests := proof.prove(runner, module, place, proof.named_tests(drafts, mutants), record.secrets):
             path = self._save(module, proof.source_of(module, tests))
             for test in tests:
                 name = f"{path.as_posix()}::{test.draft.name}"
-                written |= {
-                    m.id: {"test": name, "style": test.draft.style, "reason": None} for m in test.mutants
-                }
+                for killed in test.mutants:
+                    written[killed.id] = {"test": name, "style": test.draft.style, "reason": None}
         return written
 
     def write(

@@ -25,14 +25,13 @@ from headcheck.gate.writing.capture import unpack
 from headcheck.gate.writing.drafts import Draft
 from headcheck.gate.writing.ranges import Ranges
 from headcheck.gate.writing.recorded import FIRST_SECONDS, MAX_VARIED, Recorded
-from headcheck.gate.writing.scenario import Scenario
 from headcheck.gate.writing.shrinking import shrink
 from headcheck.gate.writing.switching import Switch, Switchboard
-from headcheck.gate.writing.tasks import SearchResult, SearchTask
-from headcheck.gate.writing.trial import TRIAL_SECONDS, Replay, passes, run_scenario
+from headcheck.gate.writing.tasks import SearchTask
+from headcheck.gate.writing.trial import Replay, passes, run_scenario
+from headcheck.gate.writing.values import Scenario, arrays_in
 from headcheck.gate.writing.variations import (
     Variations,
-    arrays_in,
     nudged,
     with_dtype,
     with_gradients,
@@ -48,16 +47,14 @@ SEEDS = range(2, 32)  # a test must hold under each, so that it pins no random d
 
 
 def _kills(switch: Switch, draft: Draft, seeds: Iterable[int] = (1,)) -> bool:
-    with switch.on():
-        return all(passes(draft, 4 * TRIAL_SECONDS, seed) is False for seed in seeds)
+    with switch():
+        return all(passes(draft, seed) is False for seed in seeds)
 
 
 def _is_steady(draft: Draft, trial: Replay) -> bool:
     """Whether it holds with the inputs' last bits changed. If not, it would fail on another machine."""
     near = nudged(trial.scenario, (), by=1e-14 if trial.precision == "float64" else 3e-7).written[0].lines
-    return bool(
-        passes(dataclasses.replace(draft, lines=[*near, *draft.lines[len(near) :]]), 4 * TRIAL_SECONDS)
-    )
+    return bool(passes(dataclasses.replace(draft, lines=[*near, *draft.lines[len(near) :]])))
 
 
 def _merit(draft: Draft) -> int:
@@ -81,7 +78,7 @@ class _SurvivorSearch:
         return bool(self.found) or late or self._refusals >= MAX_REFUSALS
 
     def _separates(self, draft: Draft) -> bool:
-        return _kills(self._switch, draft) and bool(passes(draft, 4 * TRIAL_SECONDS))
+        return _kills(self._switch, draft) and bool(passes(draft))
 
     def _outside(self, scenario: Scenario) -> bool:
         return self._ranges.excludes(scenario, self._task["boundaries"])
@@ -101,7 +98,7 @@ class _SurvivorSearch:
         """The real differences that a caller could see."""
         if original is None:
             return []
-        with self._switch.on():
+        with self._switch():
             mutant = run_scenario(original.scenario, original.allowance)
         self._refusals += mutant.effects.refused
         if mutant.effects.refused:
@@ -154,9 +151,9 @@ class _SurvivorSearch:
             return invariances.relations(trial, path) if trial and not self._outside(scenario) else {}
 
         # In half precision, rounding hides whether a relation holds.
-        first = (
-            with_dtype(witness.scenario, "float32") if "float16" in witness.precision else witness.scenario
-        )
+        first = witness.scenario
+        if "float16" in witness.precision:
+            first = with_dtype(first, "float32")
         scenarios = [first, *(with_new_elements(first, n) for n in range(CONFIRMATIONS))]
         trials = [self._accepted(scenario, recorded) for scenario in scenarios]
         if len({trial.leaves.get(path) for trial in trials if trial}) < 2:  # a constant has every invariance
@@ -164,7 +161,7 @@ class _SurvivorSearch:
         offers = list(map(relations, scenarios))
         for claim in offers[-1]:
             drafts = [(s, offer[claim]) for s, offer in zip(scenarios, offers, strict=True) if claim in offer]
-            if len(drafts) < CONFIRMATIONS or not all(passes(d, 4 * TRIAL_SECONDS) for _, d in drafts[::-1]):
+            if len(drafts) < CONFIRMATIONS or not all(passes(d) for _, d in drafts[::-1]):
                 continue
 
             def breaks(scenario: Scenario, claim: str = claim) -> bool:
@@ -201,11 +198,8 @@ class _SurvivorSearch:
             draft = self._invariance(original, recorded, next(values, "result"))
         if not (draft and draft.is_small):
             draft = self._shrunk_pin(original, recorded, first)
-        if not (draft.is_small and passes(draft, FIRST_SECONDS, dateless=True)):
-            return
-        if all(passes(draft, FIRST_SECONDS, seed) for seed in SEEDS) and _kills(
-            self._switch, draft, SEEDS[:6]
-        ):
+        usable = draft.is_small and passes(draft, 1, FIRST_SECONDS, dateless=True)
+        if usable and all(passes(draft, seed) for seed in SEEDS) and _kills(self._switch, draft, SEEDS[:6]):
             self.found = draft
 
     def _consider_variation(self, scenario: Scenario, recorded: Replay) -> None:
@@ -251,7 +245,7 @@ class _ModuleSearch:
     def _switch_for(self, task: SearchTask, in_place: bool) -> Switch | None:
         start, end, text = task["edit"]
         mutated = self._source[:start] + text + self._source[end:]
-        if in_place and (switch := self._board.by_code(mutated, task["span"])).codes:
+        if in_place and (switch := self._board.by_code(mutated, task["span"])):
             return switch
         with confinement.confined(FIRST_SECONDS), contextlib.suppress(Exception):
             return self._board.by_import(mutated)
@@ -295,12 +289,8 @@ class _ModuleSearch:
 
 
 def _send(mutant: str, outcome: Draft | Unwritten) -> None:
-    result: SearchResult = {"id": mutant, "draft": None, "reason": None}
-    if isinstance(outcome, Draft):
-        result["draft"] = vars(outcome)
-    else:
-        result["reason"] = outcome
-    attach(json.dumps(result))
+    """As soon as one survivor is done, so that a later crash loses nothing. A later answer replaces it."""
+    attach(json.dumps([mutant, outcome], default=vars))
 
 
 def serve(file: str) -> None:

@@ -5,16 +5,19 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from headcheck.gate.writing.scenario import Scenario
-from headcheck.gate.writing.values import Array, Collection, Instance, Number, Step, Value, arguments_in, walk
-from headcheck.gate.writing.variations import (
+from headcheck.gate.writing.values import (
+    Array,
+    Collection,
+    Instance,
+    Number,
+    Scenario,
+    Step,
+    Value,
+    arguments_in,
     arrays_in,
-    is_numeric,
-    resize,
-    with_dtype,
-    with_elements,
-    with_new_elements,
+    walk,
 )
+from headcheck.gate.writing.variations import is_numeric, resize, with_dtype, with_elements, with_new_elements
 
 MAX_SPELLED_OUT = 12  # elements: for more, an even spread is tried
 MAX_TRIES = 250

@@ -5,14 +5,17 @@ test afterwards on the edited file.
 """
 
 import contextlib
+import functools
 import gc
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
 
 from headcheck.engine.compiling import quiet_compile
+
+Switch = Callable[[], contextlib.AbstractContextManager[None]]  # within it, the module is the mutant
+_Rebinding = tuple[Callable[[object], None], object, object]  # a setter, the original's value, the mutant's
 
 
 def _code_objects(code: CodeType) -> Iterator[CodeType]:
@@ -20,31 +23,6 @@ def _code_objects(code: CodeType) -> Iterator[CodeType]:
         if isinstance(constant, CodeType):
             yield constant
             yield from _code_objects(constant)
-
-
-class Switch:
-    """`with switch.on():` runs the mutant. Outside it, the module is the original."""
-
-    def __init__(self, caches: list[Any]) -> None:
-        self._caches = caches
-        self.codes: list[tuple[FunctionType, CodeType, CodeType]] = []
-        self.names: list[tuple[dict[str, Any], str, object, object]] = []
-
-    def _set(self, mutant: bool) -> None:
-        for function, *codes in self.codes:
-            function.__code__ = codes[mutant]
-        for namespace, name, *values in self.names:
-            namespace[name] = values[mutant]
-        for cache in self._caches:  # or one side would be served the other's results
-            cache.cache_clear()
-
-    @contextlib.contextmanager
-    def on(self) -> Iterator[None]:
-        self._set(mutant=True)
-        try:
-            yield
-        finally:
-            self._set(mutant=False)
 
 
 class Switchboard:
@@ -67,35 +45,46 @@ class Switchboard:
             and id(getattr(getattr(cache, "__wrapped__", None), "__globals__", None)) in homes
         ]
 
-    def by_code(self, source: str, lines: Container[int]) -> Switch:
+    @contextlib.contextmanager
+    def _switched(self, rebindings: list[_Rebinding]) -> Iterator[None]:
+        def rebind(mutant: bool) -> None:
+            for setter, *values in rebindings:
+                setter(values[mutant])
+            for cache in self._caches:  # or one side would be served the other's results
+                cache.cache_clear()
+
+        rebind(mutant=True)
+        try:
+            yield
+        finally:
+            rebind(mutant=False)
+
+    def by_code(self, source: str, lines: Container[int]) -> Switch | None:
         """For a change in the body of the function on these lines: give that function the mutant's code."""
-        switch = Switch(self._caches)
-        codes = list(_code_objects(quiet_compile(source, self._file)))
+        codes, found = list(_code_objects(quiet_compile(source, self._file))), list[_Rebinding]()
         for function in self._functions:
             old = function.__code__
             namesakes = [
-                code
-                for code in codes
-                if (code.co_qualname, code.co_freevars) == (old.co_qualname, old.co_freevars)
+                c for c in codes if (c.co_qualname, c.co_freevars) == (old.co_qualname, old.co_freevars)
             ]
             if old.co_firstlineno in lines and namesakes:
                 new = min(namesakes, key=lambda code: abs(code.co_firstlineno - old.co_firstlineno))
-                switch.codes.append((function, old, new))
-        return switch
+                found.append((functools.partial(setattr, function, "__code__"), old, new))
+        return functools.partial(self._switched, found) if found else None
 
     def by_import(self, source: str) -> Switch:
         """For any other change: run the mutant's source, and rebind its names wherever they were imported."""
-        switch, old = Switch(self._caches), dict(self._namespace)
+        old = dict(self._namespace)
         try:
             exec(quiet_compile(source, self._file), self._namespace)
             new = dict(self._namespace)
         finally:
             self._namespace.update(old)
-        switch.names = [
-            (namespace, name, value, new[name])
+        found: list[_Rebinding] = [
+            (functools.partial(namespace.__setitem__, name), value, new[name])
             for name, value in old.items()
             if new.get(name, value) is not value
             for namespace in self._project
             if name in namespace and namespace[name] is value
         ]
-        return switch
+        return functools.partial(self._switched, found)

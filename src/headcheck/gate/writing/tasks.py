@@ -1,14 +1,13 @@
-"""What the judge asks of a search, and what it hears back. Both travel as JSON."""
+"""What the judge tells a search of each survivor, as JSON."""
 
 import ast
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from headcheck.engine.reach import is_preamble
 from headcheck.gate.finding.plan import Planned
-from headcheck.gate.reporting.report import Unwritten
 from headcheck.mutants.operators.source import Function, Source, last_name, lines_of, number
 
 MAX_CONSTANTS = 8
@@ -28,14 +27,6 @@ class SearchTask(TypedDict):
     boundaries: list[float]  # the numbers that its function compares with, and the neighbours of large ones
     names_a_device: bool
     options: dict[str, list[str]]  # for each name, the texts that the module compares it with
-
-
-class SearchResult(TypedDict):
-    """Sent as soon as one survivor is done, so that a later crash loses nothing. A later one replaces it."""
-
-    id: str
-    draft: dict[str, Any] | None  # the fields of a Draft
-    reason: Unwritten | None
 
 
 def _numbers(code: Source, nodes: Collection[ast.AST]) -> Iterator[float]:

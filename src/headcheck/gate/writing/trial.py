@@ -1,25 +1,22 @@
 """Run a scenario or a drafted test in this process, and observe all that a test could assert."""
 
-import contextlib
 import dis
 import functools
 import math
 import re
-import tempfile
 import time
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import CodeType, SimpleNamespace
+from types import CodeType
 from typing import Any
 
 from headcheck.gate.explaining.calls import PRINTED, RESULT, RecordedCall
 from headcheck.gate.explaining.differences import numbers, precision_of
 from headcheck.gate.explaining.observations import Leaves, Observation, gradients, is_torch_module
-from headcheck.gate.writing.confinement import SideEffects, confined, without_the_date
+from headcheck.gate.writing.confinement import SideEffects, confined
 from headcheck.gate.writing.drafts import Draft, in_order
-from headcheck.gate.writing.scenario import Scenario
-from headcheck.gate.writing.values import Array, walk
+from headcheck.gate.writing.values import Scenario, arrays_in
 
 TRIAL_SECONDS = 0.25  # of CPU time
 WARNED = "warned "  # begins a path of the state after a call, and is followed by the class of a warning
@@ -30,13 +27,17 @@ class Replay:
     """One run of a scenario."""
 
     scenario: Scenario
-    namespace: dict[str, Any]  # the script's variables, and `result`
-    effects: SideEffects = field(default_factory=SideEffects)
+    effects: SideEffects
     error: BaseException | None = None
     reached_call: bool = False  # the statements before the call went through
     call: RecordedCall = field(default_factory=RecordedCall)
     before: Leaves = field(default_factory=dict)  # the variables, before the call
     seconds: float = 0.0
+
+    @property
+    def namespace(self) -> dict[str, Any]:
+        """The script's variables, and `result`."""
+        return self.effects.namespace
 
     @property
     def allowance(self) -> float:
@@ -86,20 +87,9 @@ def _compiled(source: str) -> CodeType:
     return compile(source, "<test>", "exec", dont_inherit=True)
 
 
-@contextlib.contextmanager
-def _namespace(uses_tmp_path: bool) -> Iterator[dict[str, Any]]:
-    """Stand-ins for pytest's fixtures."""
-    with tempfile.TemporaryDirectory() if uses_tmp_path else contextlib.nullcontext("") as folder:
-        yield {"__name__": "test", "tmp_path": Path(folder)}
-
-
-def _capsys(effects: SideEffects) -> SimpleNamespace:
-    return SimpleNamespace(readouterr=lambda: SimpleNamespace(out=effects.printed.getvalue()))
-
-
 def _observed(trial: Replay) -> RecordedCall:
     scenario, namespace = trial.scenario, trial.namespace
-    precision = precision_of(n.dtype for _, n in walk(scenario) if isinstance(n, Array) and not n.serial)
+    precision = precision_of(array.dtype for array in arrays_in(scenario) if not array.serial)
     if trial.error:
         return RecordedCall(precision=precision, error=f"{type(trial.error).__name__} {trial.message}")
     script = scenario.written[0]
@@ -117,36 +107,31 @@ def _observed(trial: Replay) -> RecordedCall:
 
 def run_scenario(scenario: Scenario, seconds: float) -> Replay:
     """Never raises: an error is part of the trial, and running out of time sets `effects.refused`."""
-    start = time.process_time()
-    script = scenario.written[0]
-    with _namespace(script.uses_tmp_path) as namespace:
-        trial = Replay(scenario, namespace)
-        with confined(seconds) as trial.effects:
-            namespace["capsys"] = _capsys(trial.effects)
-            try:
-                exec(_compiled("\n".join([*in_order(script.imports), *script.lines])), namespace)
-                trial.reached_call = True
-                trial.before = Observation({name: namespace[name] for name in script.variables}).leaves
-                exec(_compiled(scenario.statement()), namespace)
-            except (Exception, SystemExit) as error:
-                trial.error = error
-            trial.call = _observed(trial)
+    start, script = time.process_time(), scenario.written[0]
+    with confined(seconds, tmp_path=script.uses_tmp_path) as effects:
+        trial, namespace = Replay(scenario, effects), effects.namespace
+        try:
+            exec(_compiled("\n".join([*in_order(script.imports), *script.lines])), namespace)
+            trial.reached_call = True
+            trial.before = Observation({name: namespace[name] for name in script.variables}).leaves
+            exec(_compiled(scenario.statement()), namespace)
+        except (Exception, SystemExit) as error:
+            trial.error = error
+        trial.call = _observed(trial)
     trial.seconds = time.process_time() - start
     return trial
 
 
-def passes(draft: Draft, seconds: float, seed: int = 1, dateless: bool = False) -> bool | None:
+def passes(
+    draft: Draft, seed: int = 1, seconds: float = 4 * TRIAL_SECONDS, dateless: bool = False
+) -> bool | None:
     """Whether a drafted test passes. None if it ran out of time or had a side effect.
 
     With `dateless` it is also None if the project's code reads the date. Watching for that is slow.
     """
     passed = False
-    with _namespace("tmp_path" in draft.fixtures) as namespace, confined(seconds, seed) as effects:
-        namespace["capsys"] = _capsys(effects)
-        try:
-            with without_the_date() if dateless else contextlib.nullcontext():
-                exec(_compiled("\n".join([*in_order(draft.imports), *draft.lines])), namespace)
-            passed = True
-        except BaseException:  # pytest's own failure is no Exception
-            passed = False
+    # pytest's own failure is no Exception.
+    with confined(seconds, seed, "tmp_path" in draft.fixtures, dateless) as effects, suppress(BaseException):
+        exec(_compiled("\n".join([*in_order(draft.imports), *draft.lines])), effects.namespace)
+        passed = True
     return None if effects.refused else passed

@@ -1,4 +1,4 @@
-"""A recorded value as a tree that can be varied, and written out as Python source."""
+"""A recorded call and its values, as a tree that can be varied, and written out as Python source."""
 
 import builtins
 import itertools
@@ -8,15 +8,27 @@ import re
 import textwrap
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, Literal, Self, TypeVar, cast
 
-FRACTION = re.compile(
-    r"decay|dropout|momentum|smooth|prob|gamma|(^|_)(lr|eps|rate|ratio|beta\d?)$"
-)  # of a name
+Address = tuple[int, ...]  # the positions that lead from a tree's root to one of its nodes
+# Of a parameter's name.
+FRACTION = re.compile(r"decay|dropout|momentum|smooth|prob|gamma|(^|_)(lr|eps|rate|ratio|beta\d?)$")
 INLINE = 24  # characters: a longer argument gets a variable of its own
 _TAKEN = frozenset(
     {"torch", "np", "pd", "pytest", "random", "math", "result", "expected", "scales", "tmp_path", "self"}
 )
+CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
+# How Python spells the special methods. {0} is the object.
+_SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "&", "or": "|"}
+_SIGNS |= {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "matmul": "@"}
+_OPERATORS = {
+    "__getitem__": "{0}[{1}]",
+    "__contains__": "({1} in {0})",
+    "__neg__": "(-{0})",
+    **{f"__{name}__": f"{name}({{0}})" for name in ("len", "iter", "next", "repr", "str", "bool", "abs")},
+    **{f"__{name}__": f"({{0}} {sign} {{1}})" for name, sign in _SIGNS.items()},
+}
 
 
 @dataclass
@@ -125,6 +137,12 @@ class Array(Value):
     def is_floating(self) -> bool:
         return "float" in self.dtype
 
+    @property
+    def is_mask(self) -> bool:
+        """Zeros and ones alone, in booleans or integers, or in floats with a one among them."""
+        values = set(self.elements or ())
+        return bool(self.shape and values) and values <= {0, 1} and (not self.is_floating or 1 in values)
+
     def _expression(self, tracked: bool) -> str:
         size, kinds = math.prod(self.shape), set(self.bounds if self.elements is None else self.elements)
         usual, reshape = ["float32" if self.library == "torch" else "float64"], ""
@@ -163,6 +181,12 @@ class Branch(Value):
 
     def holding(self, parts: Sequence[Value]) -> Self:
         return replace(self, parts=tuple(parts))
+
+    def replaced(self, address: Address, new: Value) -> Self:
+        """The tree with one node replaced."""
+        parts, (first, *rest) = list(self.parts), address
+        parts[first] = cast(Branch, parts[first]).replaced(tuple(rest), new) if rest else new
+        return self.holding(parts)
 
 
 @dataclass(frozen=True)
@@ -271,6 +295,11 @@ class Instance(Branch):
     def steps(self) -> list[Step]:
         return [part for part in self.parts if isinstance(part, Step)]
 
+    @property
+    def calls(self) -> list[Step]:
+        """The steps that call its own methods."""
+        return [step for step in self.steps if step.subject == self.serial and step.parts]
+
     def without(self, steps: Container[int], essential_too: bool = False) -> Self:
         """Without the steps at these positions."""
         kept = (s for n, s in enumerate(self.steps) if n not in steps or (s.essential and not essential_too))
@@ -334,8 +363,76 @@ class TemporaryPath(Value):
         return f"str({path})" if self.as_text else path
 
 
+def snake_case(name: str) -> str:
+    """`MeanPool` gives `mean_pool`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z0-9])|(?<=[A-Z]{2})(?=[A-Z][a-z])", "_", name).lower().strip("_")
+
+
+@dataclass(frozen=True)
+class Scenario(Branch):
+    """Its two parts are what is called (a function, class or object) and the arguments."""
+
+    function: str  # the qualified name of the code that the call enters
+    attribute: str = ""  # the method or property of the first part, if any
+    is_property: bool = False
+    consume: str = "{}"  # turns a coroutine or an iterator into a value
+
+    @property
+    def is_private(self) -> bool:
+        return any(name.startswith("_") and not name.endswith("__") for name in self.function.split("."))
+
+    @property
+    def constructs(self) -> bool:
+        return self.function.endswith(CONSTRUCTORS)
+
+    @property
+    def target(self) -> Value:
+        return self.parts[0]
+
+    @property
+    def arguments(self) -> CallArguments:
+        return cast(CallArguments, self.parts[1])
+
+    def source(self, script: WrittenScript, name: str = "value") -> str:
+        target = self.target
+        fixed = [n.constructor if isinstance(n, Instance) else n for _, n in walk(self)]
+        script.reserved |= {i.split()[-1] for n in fixed if isinstance(n, Fixed) for i in n.imports}
+        script.imports.update(f"import {name}" for name in re.findall(r"(\w+)\.", self.consume))
+        owner = snake_case(self.function.rpartition(".")[0].rpartition(".")[2]) or "subject"
+        if isinstance(target, Instance) and isinstance(target.constructor, Fixed):
+            owner = snake_case(target.constructor.code.rpartition(".")[2])
+        if len(owner) > 20:
+            owner = re.findall(r"[a-z]{3,}|^.", owner)[-1]
+        called, given = target.source(script, owner), self.arguments.sources(script)
+        operator = _OPERATORS.get(self.attribute, "")
+        if self.is_property:
+            call = f"{called}.{self.attribute}"
+        elif operator and len(given) == operator.count("{1}"):
+            call = operator.format(called, *given)
+        else:
+            call = f"{called}.{self.attribute}".rstrip(".") + f"({', '.join(given)})"
+        return self.consume.format(call)
+
+    @cached_property
+    def written(self) -> tuple[WrittenScript, str]:
+        """What comes before the call, and the call. The script is shared: do not change it."""
+        script = WrittenScript()
+        return script, self.source(script)
+
+    @cached_property
+    def text(self) -> str:
+        """Statements that leave the call's value in `result`."""
+        return "\n".join([*self.written[0].lines, self.statement()])
+
+    def statement(self, keep: bool = True) -> str:
+        """The call as a statement. With `keep`, its value is left in `result`."""
+        call = self.written[1]
+        if self.arguments.entered:
+            return f"with {call}{' as result' if keep else ''}:\n    pass"
+        return f"result = {call}" if keep else call
+
+
 Tree = TypeVar("Tree", bound=Value)
-Address = tuple[int, ...]  # the positions that lead from a tree's root to one of its nodes
 
 
 def walk(value: Value, address: Address = ()) -> Iterator[tuple[Address, Value]]:
@@ -362,11 +459,6 @@ def mapped(root: Tree, change: Callable[[Any], Value], kinds: Any) -> Tree:
     return cast(Tree, change(root)) if isinstance(root, kinds) else root
 
 
-def put(root: Value, address: Address, new: Value) -> Value:
-    """The tree with one node replaced."""
-    if not address:
-        return new
-    assert isinstance(root, Branch)
-    parts = list(root.parts)
-    parts[address[0]] = put(parts[address[0]], address[1:], new)
-    return root.holding(parts)
+def arrays_in(value: Value) -> list[Array]:
+    """Every array and tensor within it."""
+    return [node for _, node in walk(value) if isinstance(node, Array)]

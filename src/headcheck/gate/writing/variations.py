@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from headcheck.gate.writing.ranges import Ranges
-from headcheck.gate.writing.scenario import Scenario
 from headcheck.gate.writing.tasks import SearchTask
 from headcheck.gate.writing.values import (
     DEFAULT,
@@ -15,15 +14,16 @@ from headcheck.gate.writing.values import (
     NO_NUMBER,
     Address,
     Array,
-    CallArguments,
     Collection,
     Definition,
     Fixed,
     Instance,
     Number,
     Parameter,
+    Scenario,
     Value,
     arguments_in,
+    arrays_in,
     call_step,
     mapped,
     walk,
@@ -33,17 +33,6 @@ MAX_GROWN = 4096  # elements
 SPELLED_OUT = 64  # an even spread that is resized to this many elements gets real ones
 _CASTS = {"float64": ".double()", "float32": "", "float16": ".half()", "meta": ".to('meta')"}
 _PLACES = {"device": Fixed("'meta'"), "dtype": Fixed("torch.float64", ("import torch",))}
-
-
-def arrays_in(value: Value) -> list[Array]:
-    """Every array and tensor within it."""
-    return [node for _, node in walk(value) if isinstance(node, Array)]
-
-
-def is_mask(array: Array) -> bool:
-    """Zeros and ones alone, in booleans or integers, or in floats with a one among them."""
-    values = set(array.elements or ())
-    return bool(array.shape and values) and values <= {0, 1} and (not array.is_floating or 1 in values)
 
 
 def is_numeric(value: Value) -> bool:
@@ -68,7 +57,7 @@ def with_elements(array: Array, elements: Sequence[float], dtype: str | None = N
 def refilled(array: Array, dice: random.Random) -> Array:
     """Other elements of the same kind: ragged rows for a mask, or else values of the same sign or range."""
     size = math.prod(array.shape)
-    if is_mask(array):
+    if array.is_mask:
         return _ragged(array, dice, left=False)
     finite = [value for value in array.elements or array.bounds if math.isfinite(value)] or [0]
     low, high = min(finite), max(finite)
@@ -94,11 +83,11 @@ def _ragged(mask: Array, dice: random.Random, left: bool) -> Array:
 
 def _resized(array: Array, shape: tuple[int, ...]) -> Array:
     """Cut down, or grown by repeating it. Repeated floats are shifted, so that rows stay unequal."""
-    if array.elements is None or not array.elements:
+    if not array.elements:
         array = replace(array, shape=shape, elements=None)
         return refilled(array, random.Random(0)) if math.prod(shape) <= SPELLED_OUT else array
     strides = [math.prod(array.shape[axis + 1 :]) for axis in range(len(shape))]
-    shifts = array.is_floating and not is_mask(array)
+    shifts = array.is_floating and not array.is_mask
     elements = []
     for index in itertools.product(*map(range, shape)):
         value = array.elements[sum(i % n * s for i, n, s in zip(index, array.shape, strides, strict=True))]
@@ -136,10 +125,10 @@ def with_gradients(scenario: Scenario) -> Scenario:
     """The scenario with `requires_grad` on each floating tensor of its call that is not a mask."""
 
     def tracked(array: Array) -> Array:
-        takes_one = array.library == "torch" and array.is_floating and not (is_mask(array) or array.serial)
+        takes_one = array.library == "torch" and array.is_floating and not (array.is_mask or array.serial)
         return replace(array, requires_grad=True) if takes_one else array
 
-    return scenario.replaced((1,), mapped(scenario.parts[1], tracked, Array))
+    return scenario.replaced((1,), mapped(scenario.arguments, tracked, Array))
 
 
 def with_dtype(scenario: Scenario, dtype: str) -> Scenario:
@@ -195,13 +184,13 @@ def _other_arrays(array: Array, dice: random.Random, constants: Sequence[float])
         axis = dice.randrange(len(array.shape))
         yield _resized(array, (*array.shape[:axis], array.shape[axis] + 1, *array.shape[axis + 1 :]))
     yield with_elements(array, old[:-row] + [0] * row)
-    if is_mask(array):
+    if array.is_mask:
         yield _ragged(array, dice, left=True)
         yield with_elements(array, [1] * size)
         yield with_elements(array, [dice.random() < 0.6 for _ in old])
     if array.dtype == "bool":
         return
-    if is_mask(array):
+    if array.is_mask:
         yield with_elements(array, old, dice.choice(["bool", "int64"]))
     yield with_elements(array, [old[spot]] * size)
     for value in (dice.choice([*constants, 0]), dice.choice([0, 1, -1]), max(old)):
@@ -246,7 +235,7 @@ class Variations:
             found.append(_PLACES[parameter.name])
         elif part == NO_NUMBER:
             found += map(Number, [0.1, 0.5] if FRACTION.search(parameter.name) else [2, 1, 3, 0, -1])
-        elif part == DEFAULT and "mask" in parameter.name and (arrays := arrays_in(scenario.parts[1])):
+        elif part == DEFAULT and "mask" in parameter.name and (arrays := arrays_in(scenario.arguments)):
             library, shape = arrays[0].library, arrays[0].shape
             shapes = [one for one in (shape[:2], shape[:-1], shape) if one and math.prod(one) <= MAX_GROWN]
             found += [_ragged(Array(library, "bool", one, ()), self.dice, left=False) for one in shapes]
@@ -282,16 +271,12 @@ class Variations:
 
     def _vary_past(self, scenario: Scenario) -> Scenario:
         """The same call, or one of the object's earlier ones, is made some more times first."""
-        target, arguments = scenario.parts
-        if (
-            not isinstance(target, Instance)
-            or not isinstance(arguments, CallArguments)
-            or scenario.is_property
-        ):
+        if not isinstance(target := scenario.target, Instance) or scenario.is_property:
             return scenario
-        calls = [step for step in target.steps if step.subject == target.serial and step.parts]
-        step = self.dice.choice([*calls[-2:], call_step(target.serial, scenario.attribute, arguments)])
-        step = replace(step, times=self.dice.choice([1, 1, 2, 3, 5, 10]))
+        again = call_step(target.serial, scenario.attribute, scenario.arguments)
+        step = replace(
+            self.dice.choice([*target.calls[-2:], again]), times=self.dice.choice([1, 1, 2, 3, 5, 10])
+        )
         return scenario.replaced((0,), target.holding([*target.parts, step]))
 
     def single(self, scenario: Scenario) -> Iterator[Scenario]:
@@ -299,7 +284,7 @@ class Variations:
         if self._task["names_a_device"]:
             yield with_dtype(scenario, "meta")
         yield with_dtype(scenario, "float64")
-        if isinstance(target := scenario.parts[0], Instance):
+        if isinstance(target := scenario.target, Instance):
             yield scenario.replaced((0,), target.without(range(len(target.parts))))
         for changes in self._changed_arguments(scenario):
             yield from (scenario.replaced(at, value) for at, value in changes if not isinstance(value, Array))
@@ -309,7 +294,7 @@ class Variations:
         steps = [self._vary_argument, self._vary_argument]
         if arrays_in(scenario):
             steps += [self._vary_arrays, self._vary_argument]
-        if isinstance(scenario.parts[0], Instance):
+        if isinstance(scenario.target, Instance):
             steps.append(self._vary_past)
         for _ in range(self.dice.choice([1, 1, 2, 2, 3, 4])):
             scenario = self.dice.choice(steps)(scenario)
