@@ -110,3 +110,20 @@ def test_the_stubs_of_heads_have_no_body():
     ]
     assert len(functions) > 15
     assert all(isinstance(f.body[-1], ast.Raise) and len(f.body) <= 2 and f.returns for f in functions)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_the_same"),
+    [
+        ("[points]\ntests = 1\nimplementation = 2", True),
+        ("[points]\ntests = 0", False),
+        ("[points]\nimplementation = 0", False),
+        ("example = 'other.py'", False),
+    ],
+)
+def test_a_recorded_check_stands_only_while_it_would_come_out_the_same(change, is_the_same, tmp_path):
+    (tmp_path / "base.toml").write_text("extends = 'heads'\n[points]\ntests = 60\nimplementation = 40")
+    (tmp_path / "changed.toml").write_text(f"extends = 'base.toml'\n{change}")
+    (tmp_path / "other.py").write_text("def test_given(): assert 1 + 1")
+    before, after = (load_assignment(tmp_path / name).fingerprint for name in ("base.toml", "changed.toml"))
+    assert (before == after) is is_the_same

@@ -30,7 +30,7 @@ from headcheck.engine.cache import digest
 from headcheck.engine.model import CodeUnderTest, Limits, Suite
 from headcheck.engine.preloading import heavy_imports
 from headcheck.support.errors import UsageError
-from headcheck.support.files import read_bytes
+from headcheck.support.files import read_bytes, read_source
 from headcheck.support.imports import imported_names
 from headcheck.support.trees import is_under
 
@@ -83,6 +83,11 @@ class Assignment:
     def stubs(self) -> Files:
         """A student's starting code, by path."""
         return stub_files(self.files, self.public_modules)
+
+    @cached_property
+    def example_text(self) -> str:
+        """The test file that students start from, or nothing."""
+        return read_source(self.example) if self.example else ""
 
     @property
     def handed_in_as(self) -> str:
@@ -211,10 +216,14 @@ class Assignment:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of all that can change what a run finds, which total points and wording cannot."""
+        """A digest of all that can change what a run finds, which wording and amounts of points cannot.
+
+        A half that earns no points is not checked in the same way, so whether each earns any does count.
+        """
         mutants = [(m.id, m.module, m.edits, m.others, m.graded, m.required) for m in self.mutants]
         rules = self.threshold, self.blocks, self.importable, self.allowed, self.banned, self.limits
-        scoring = self.points.unscored, self.points.parts, self.first
+        earning = bool(self.points.tests), bool(self.points.implementation)
+        scoring = earning, self.points.unscored, self.points.parts, self.first, self.example_text
         decoys = {name: sorted(files.items()) for name, files in sorted(self.decoys.items())}
         suites = [
             dataclasses.replace(suite, origin=None, executable=frozenset(), folders=()).digest

@@ -8,7 +8,6 @@ from headcheck.course.assignment import Assignment
 from headcheck.course.handin import syntax
 from headcheck.course.screening import parsed
 from headcheck.engine.model import Suite
-from headcheck.support.files import read_source
 
 KIT_MARK = b"# This file is from the course's kit. Handed in, its tests earn no points.\n"
 REASON = "it is one of the course's own tests, which earn no points"
@@ -38,8 +37,7 @@ def _copies(theirs: Mapping[str, bytes], course: Mapping[str, bytes]) -> Copies:
 
 def copies_of_the_example(suite: Suite, assignment: Assignment) -> Copies:
     """The tests that `start` wrote."""
-    example = read_source(assignment.example) if assignment.example else ""
-    return _copies(suite.files, {"example.py": example.encode()})
+    return _copies(suite.files, {"example.py": assignment.example_text.encode()})
 
 
 def copies_of_properties(suite: Suite, assignment: Assignment) -> tuple[Copies, list[str]]:

@@ -39,9 +39,9 @@ def starting_files(assignment: Assignment) -> dict[str, str | bytes]:
     if repository := assignment.repository:
         files |= repository.to_hand_out()
         if assignment.example:
-            files[f"{repository.layout.tests}/test_mine.py"] = read_text(assignment.example)
+            files[f"{repository.layout.tests}/test_mine.py"] = assignment.example_text
     else:
-        files[f"test_{module}.py"] = read_text(assignment.example) if assignment.example else plain
+        files[f"test_{module}.py"] = assignment.example_text or plain
     if assignment.contract:
         files[f"contract{assignment.contract.suffix}"] = read_text(assignment.contract)
     return files

@@ -13,7 +13,7 @@ from headcheck.course.implementations import find_solution
 from headcheck.course.snapshot import MAX_BYTES, MAX_FILES, MAX_UNMENTIONED_BYTES, take_solution, take_suite
 from headcheck.engine.model import Suite
 from headcheck.support.errors import HarnessError
-from headcheck.support.files import decode_source, read_bytes, read_source
+from headcheck.support.files import decode_source, read_bytes
 from headcheck.support.trees import walk
 
 _CODE = (".py", ".py.txt", ".ipynb")
@@ -47,10 +47,9 @@ def _imported_by_properties(assignment: Assignment) -> set[str]:
 
 def repair(files: FileTree, assignment: Assignment) -> tuple[HandedIn, list[tuple[str, str]]]:
     """The files as they will be checked, with the notes; and the names that seem to be misspelt."""
-    example = read_source(assignment.example) if assignment.example else ""
     module, modules = assignment.module, assignment.public_modules
     public = {name: home for home in (*modules, module) for name in modules[home]}
-    draft = HandedIn(dict(files), module, public, tuple(modules), example)
+    draft = HandedIn(dict(files), module, public, tuple(modules), assignment.example_text)
     names.restore_names(draft)
     cells.unpack_notebooks(draft)
     repairs.repair_sources(draft)
