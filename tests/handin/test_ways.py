@@ -13,7 +13,7 @@ from headcheck.course.assignment import load_assignment
 from headcheck.course.check import check_folder
 from headcheck.course.documents import check_report
 from headcheck.course.options import Options
-from headcheck.course.view import CourseReport
+from headcheck.course.report import CourseReport
 from headcheck.engine.local import LocalExecutor
 from headcheck.support.schema import schema
 

@@ -9,7 +9,7 @@ import pytest
 
 from headcheck import api
 from headcheck.course.assignment import load_assignment
-from headcheck.course.view import CourseReport
+from headcheck.course.report import CourseReport
 from headcheck.engine.preloading import heavy_imports
 from headcheck.support.schema import schema
 

@@ -6,8 +6,8 @@ import pytest
 
 from headcheck import api
 from headcheck.course.assignment import load_assignment
+from headcheck.course.report import CourseReport
 from headcheck.course.slips import find_slips
-from headcheck.course.view import CourseReport
 
 PROPERTIES = '''
 import pytest

@@ -30,9 +30,9 @@ if TYPE_CHECKING:
     from headcheck.course.diff import DiffReport
     from headcheck.course.kit import KitReport
     from headcheck.course.options import Options
+    from headcheck.course.report import CourseReport
     from headcheck.course.soundness import SoundnessReport
     from headcheck.course.start import StartReport
-    from headcheck.course.view import CourseReport
     from headcheck.engine.model import Executor
     from headcheck.gate.drafting.draft import DraftReport
 
@@ -82,8 +82,8 @@ def _running(
 
 
 def _report(document: dict[str, Any], work: Place | None, named: Place, brief: bool = False) -> CourseReport:
+    from headcheck.course.report import CourseReport
     from headcheck.course.runs import suggest_assignment
-    from headcheck.course.view import CourseReport
 
     if work is not None and not document["passed"]:
         suggest_assignment(Path(work), os.fspath(named))

@@ -19,7 +19,7 @@ from headcheck.support.progress import Progress
 
 if TYPE_CHECKING:
     from headcheck.bundles.build import BundleReport
-    from headcheck.grading.view import ClassReport, ReplayReport
+    from headcheck.grading.report import ClassReport, ReplayReport
 
 __all__ = ["PLATFORMS", "bundle", "grade"]
 

@@ -14,7 +14,7 @@ from headcheck.bundles.results import Grade, Section, failure, result_file
 from headcheck.course.assignment import Assignment, load_assignment
 from headcheck.course.marks import Document, mark, maximum
 from headcheck.course.options import Options
-from headcheck.course.view import CourseReport
+from headcheck.course.report import CourseReport
 from headcheck.engine.local import LocalExecutor, available_cores
 from headcheck.grading.feedback import check_text, notes_lines, points_lines
 from headcheck.grading.grader import class_policy, grader_for

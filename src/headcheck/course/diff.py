@@ -10,7 +10,7 @@ from headcheck.course.documents import check_report
 from headcheck.course.handin.prepare import Work, prepare
 from headcheck.course.modules import module_name, top_of
 from headcheck.course.options import Options
-from headcheck.course.view import CourseReport
+from headcheck.course.report import CourseReport
 from headcheck.engine.model import Executor
 from headcheck.support.errors import UsageError
 from headcheck.support.reporting import Report

@@ -19,10 +19,10 @@ from headcheck.grading.intake import Shape, open_class
 from headcheck.grading.notices import class_notes
 from headcheck.grading.overrides import Directory, Override, read_overrides
 from headcheck.grading.people import Student
+from headcheck.grading.report import ClassReport, ReplayReport, student_cells, student_fields
 from headcheck.grading.roster import enrol, read_roster
 from headcheck.grading.run import changed_inputs, examine, feedback_for, grade_class, publish, settle
 from headcheck.grading.store import Store, open_store
-from headcheck.grading.view import ClassReport, ReplayReport, student_cells, student_fields
 from headcheck.sandbox import Policy
 from headcheck.support.errors import HarnessError, UsageError
 from headcheck.support.files import write_json

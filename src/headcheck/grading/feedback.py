@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from headcheck.course.marks import CAUGHT, Document, Marks, graded_mutants, maximum, rounded
 from headcheck.course.points import Points
-from headcheck.course.view import CourseReport
+from headcheck.course.report import CourseReport
 from headcheck.grading.rows import GradeRow
 
 

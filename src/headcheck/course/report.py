@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from headcheck.course import view_mutants, view_properties
+from headcheck.course import report_mutants, report_properties
 from headcheck.course.marks import Document
 from headcheck.support.reporting import Report
 from headcheck.support.reporting.blocks import Block, Case, Conclusion, Gap, Heading, Paragraph, Span, plural
@@ -26,9 +26,9 @@ class CourseReport(Report):
     def blocks(self) -> Iterator[Block]:
         match self["format"]:
             case "headcheck.verify":
-                yield from view_properties.blocks(self._fields)
+                yield from report_properties.blocks(self._fields)
             case "headcheck.mutate":
-                yield from view_mutants.blocks(self._fields)
+                yield from report_mutants.blocks(self._fields)
             case _:
                 yield from _check_blocks(self._fields, self._brief)
         if "server" in self:
@@ -36,13 +36,13 @@ class CourseReport(Report):
 
     def cases(self) -> Iterator[Case]:
         if (verified := self._part("verify")) is not None:
-            yield from view_properties.cases(verified)
+            yield from report_properties.cases(verified)
         if (
             (graded := self._part("mutate")) is not None
             and graded["mutants"]
             and (graded["passed"] or not self)
         ):
-            yield from view_mutants.cases(graded)
+            yield from report_mutants.cases(graded)
 
     def errors(self) -> list[str]:
         """What is wrong with the assignment's own mutants. With any of these the report is no verdict."""
@@ -72,12 +72,12 @@ def _handed_in(report: Document) -> Iterator[Block]:
 def _check_blocks(report: Document, brief: bool) -> Iterator[Block]:
     verified, graded = report["verify"], report["mutate"]
     if verified:
-        yield from view_properties.blocks(verified, brief)
+        yield from report_properties.blocks(verified, brief)
     tested = bool(graded["mutants"]) and (graded["passed"] or not report["passed"])
     if tested:
         if verified:
             yield Gap()
-        yield from view_mutants.blocks(graded)
+        yield from report_mutants.blocks(graded)
     if report["own_code"]:
         yield from (Gap(), *_own_code(report["own_code"]))
     yield from _handed_in(report)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from headcheck.course.marks import CAUGHT, Document
-from headcheck.course.view_properties import evidence
+from headcheck.course.report_properties import evidence
 from headcheck.engine.model import SESSION
 from headcheck.support.names import listed
 from headcheck.support.reporting.blocks import (
