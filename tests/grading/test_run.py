@@ -10,11 +10,11 @@ import jsonschema
 import pytest
 
 from headcheck.course.marks import mark, rounded
+from headcheck.course.patches import Curated
 from headcheck.course.points import Points
 from headcheck.grading.classes import changed_conditions, changed_verdicts
 from headcheck.grading.intake import open_class
 from headcheck.grading.overrides import Override
-from headcheck.grading.page import Pitfall
 from headcheck.grading.people import Enrolled, Person
 from headcheck.grading.roster import enrol
 from headcheck.grading.run import Grader, grade_class, publish
@@ -67,7 +67,7 @@ def grader(checked):
         return report(text.split(), float(module.read_text()) if module.exists() else None)
 
     inputs = {"assignment": "one", "seed": 0, "versions": {"python": "3.11"}, "protections": ["files"]}
-    pitfalls = [Pitfall(id, f"<b>fault</b> {id}", id == "s1") for id in IDS]
+    pitfalls = [Curated(id, "heads", (), f"<b>fault</b> {id}", required=id == "s1") for id in IDS]
     return Grader("Heads", "heads", WEIGHTS, pitfalls, inputs, check, lambda check: "details")
 
 

@@ -15,14 +15,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headcheck.properties.profiles import PROFILES
 from headcheck.support.decoding import using_encoding
 from headcheck.support.errors import UsageError
-from headcheck.support.outputs import check_outputs
 from headcheck.support.progress import Progress
 
 if TYPE_CHECKING:
@@ -36,46 +34,22 @@ if TYPE_CHECKING:
     from headcheck.engine.model import Executor
     from headcheck.gate.drafting.draft import DraftReport
 
-__all__ = [
-    "PROFILES",
-    "assignment",
-    "check",
-    "check_outputs",
-    "diff",
-    "draft",
-    "kit",
-    "mutate",
-    "start",
-    "verify",
-]
-
 Place = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def _running(
-    named: Place | Assignment,
-    seed: int,
-    jobs: int | None,
-    scheduler: str | None,
-    timeout: float | None,
-    no_cache: bool,
-    encoding: str | None,
-    progress: Progress | None,
-    **choices: Any,
-) -> Iterator[tuple[Assignment, Executor, Options]]:
-    """The assignment, an executor and the options, for as long as the block runs."""
+def _running(keywords: Mapping[str, Any]) -> Iterator[tuple[Assignment, Executor, Options]]:
+    """The assignment, an executor and the options that these keywords ask for, while the block runs."""
     from headcheck.course.assignment import Assignment, load_assignment
     from headcheck.course.runs import options_for
     from headcheck.engine import executors
 
-    with using_encoding(encoding):
+    named = keywords["assignment"]
+    with using_encoding(keywords["encoding"]):
         loaded = named if isinstance(named, Assignment) else load_assignment(os.fspath(named))
-        options = options_for(
-            loaded, seed=seed, timeout=timeout, no_cache=no_cache, progress=progress, **choices
-        )
+        options = options_for(loaded, keywords)
         try:
-            with executors.open_executor(jobs, scheduler) as executor:
+            with executors.open_executor(keywords["jobs"], keywords["scheduler"]) as executor:
                 yield loaded, executor, options
         finally:
             options.progress.clear()
@@ -111,9 +85,7 @@ def verify(
     from headcheck.course.documents import verify_report
     from headcheck.course.runs import solution_at
 
-    with _running(
-        assignment, seed, jobs, scheduler, timeout, no_cache, encoding, progress, profile=profile
-    ) as run:
+    with _running(locals()) as run:
         path, solution = (None, None) if file is None else solution_at(Path(file), run[0])
         result, groups = verify_work(*run, solution, str(path or "the reference"), student=False)
     return _report(verify_report(result, groups), file, assignment)
@@ -146,8 +118,7 @@ def mutate(
     from headcheck.course.documents import mutate_report
     from headcheck.course.runs import suite_at
 
-    choices = {"profile": profile, "hints": hints, "matrix": matrix, "all_mutants": all_mutants}
-    with _running(assignment, seed, jobs, scheduler, timeout, no_cache, encoding, progress, **choices) as run:
+    with _running(locals()) as run:
         loaded = run[0]
         if not loaded.mutants:
             cause = "this kit leaves the mutants to the server" if loaded.server else "it has no mutants"
@@ -184,8 +155,7 @@ def check(
     from headcheck.course.check import check_assignment, check_folder
     from headcheck.course.documents import check_report
 
-    choices = {"profile": profile, "hints": hints, "matrix": matrix, "all_mutants": all_mutants, "only": only}
-    with _running(assignment, seed, jobs, scheduler, timeout, no_cache, encoding, progress, **choices) as run:
+    with _running(locals()) as run:
         result = check_assignment(*run) if folder is None else check_folder(Path(folder), *run)
     return _report(check_report(result), folder, assignment, brief=not all_findings)
 
@@ -213,7 +183,7 @@ def diff(
     """Compare a folder's implementation with the reference. `diff` is None until the folder passes."""
     from headcheck.course import diff as comparing
 
-    with _running(assignment, seed, jobs, scheduler, timeout, False, encoding, progress) as run:
+    with _running(locals()) as run:
         return comparing.diff(Path(folder), *run)
 
 
@@ -232,9 +202,7 @@ def assignment(
     """Check that an assignment is fit to hand out."""
     from headcheck.course.soundness import soundness_report
 
-    with _running(
-        assignment, seed, jobs, scheduler, timeout, no_cache, encoding, progress, profile=profile
-    ) as run:
+    with _running(locals()) as run:
         return soundness_report(*run)
 
 
@@ -274,7 +242,7 @@ def draft(
     )
     with using_encoding(encoding):
         forms = forms_of(Path(reference), Path(tests), Path(out), module, list(map(str, files)))
-    with _running(forms[0], seed, jobs, scheduler, timeout, no_cache, encoding, progress) as run:
+    with _running(locals() | {"assignment": forms[0]}) as run:
         return drafting.draft(forms, *run[1:], mutants, list(map(Path, sources)), time_budget)
 
 

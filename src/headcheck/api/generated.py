@@ -12,8 +12,6 @@ from headcheck.support.progress import Progress
 if TYPE_CHECKING:
     from headcheck.gate.reporting.rendering import GateReport, MutantList
 
-__all__ = ["gate", "list_mutants", "merge_shards"]
-
 File: TypeAlias = str | os.PathLike[str]
 Files: TypeAlias = File | Sequence[File]
 

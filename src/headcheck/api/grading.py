@@ -14,27 +14,13 @@ from typing import TYPE_CHECKING
 from headcheck.api.course import Place
 from headcheck.bundles.platforms import PLATFORMS as _PLATFORMS
 from headcheck.support.decoding import named_encoding, using_encoding
-from headcheck.support.errors import UsageError
 from headcheck.support.progress import Progress
 
 if TYPE_CHECKING:
     from headcheck.bundles.build import BundleReport
     from headcheck.grading.report import ClassReport, ReplayReport
 
-__all__ = ["PLATFORMS", "bundle", "grade"]
-
 PLATFORMS = tuple(_PLATFORMS)
-
-
-def _deadline(due: str | None, order: str | None) -> datetime | None:
-    from headcheck.grading.tables import DATE_ORDERS, parse_moment
-    from headcheck.support.choices import require_choice
-
-    require_choice("date_order", order, DATE_ORDERS)
-    try:
-        return None if due is None else parse_moment(due, day_ends=True, order=order)
-    except ValueError as problem:
-        raise UsageError(f"--due {due!r}: {problem}") from None
 
 
 def grade(
@@ -71,6 +57,7 @@ def grade(
     With `only`, that student's grade is made again, with the recorded seed unless `seed` is given, and no
     grade changes. That report is true if no verdict differs from the record.
     """
+    given = dict(locals(), due=due and str(due), encoding=encoding or named_encoding())
     from headcheck.course.assignment import load_assignment
     from headcheck.course.runs import options_for
     from headcheck.engine.executors import open_executor
@@ -79,40 +66,15 @@ def grade(
     from headcheck.grading.store import MARK, Store
 
     memory = recall(Store(Path(out)))
-    given: dict[str, object] = {
-        "assignment": assignment,
-        "roster": roster,
-        "overrides": overrides,
-        "column": column,
-    }
-    given |= {"due": due and str(due), "date_order": date_order, "encoding": encoding or named_encoding()}
-    chosen = memory.fill_in(given | {"hints": hints, "seed": seed, "timeout": timeout})
+    chosen = memory.fill_in(given)
     with using_encoding(chosen["encoding"]):
         loaded = load_assignment(os.fspath(chosen["assignment"] or "heads"))
         memory.require_same(loaded)
-        options = options_for(
-            loaded,
-            seed=chosen["seed"] or 0,
-            hints=chosen["hints"],
-            timeout=chosen["timeout"],
-            no_cache=True,  # the reports in `out` are the only cache
-            progress=progress,
-        )
-        listed, decided = (chosen[key] and Path(chosen[key]) for key in ("roster", "overrides"))
-        deadline = _deadline(chosen["due"], chosen["date_order"])
+        # The reports in `out` are the only cache.
+        options = options_for(loaded, chosen | {"no_cache": True, "progress": progress})
         try:
             with (
-                opened(
-                    Path(source),
-                    Path(out),
-                    loaded,
-                    listed,
-                    decided,
-                    deadline,
-                    chosen["date_order"],
-                    allow_uncontained,
-                    log or str,
-                ) as found,
+                opened(Path(source), Path(out), loaded, chosen, allow_uncontained, log or str) as found,
                 open_executor(jobs, scheduler) as executor,
             ):
                 if only is None or not Path(out, MARK).exists():
@@ -142,20 +104,12 @@ def bundle(
     `packages` are further requirements, such as "pandas==2.3.0". `image` is for PrairieLearn.
     Students can read a Classroom 50 bundle, so it has the reference and mutants only with `publish_answers`.
     """
-    from headcheck.bundles.build import make_bundle
+    from headcheck.bundles.build import Bundle
     from headcheck.course.assignment import load_assignment
     from headcheck.course.runs import options_for
 
     with using_encoding(encoding):
         loaded = load_assignment(os.fspath(assignment))
         wanted = [packages] if isinstance(packages, str) else list(packages)
-        return make_bundle(
-            platform,
-            Path(out),
-            loaded,
-            options_for(loaded, seed=seed).seed,
-            time_limit,
-            wanted,
-            image,
-            publish_answers,
-        )
+        seed = options_for(loaded, {"seed": seed}).seed
+        return Bundle(platform, loaded, seed, time_limit, wanted, image, publish_answers).make(Path(out))

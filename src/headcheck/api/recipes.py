@@ -12,20 +12,18 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headcheck import __version__
 from headcheck.recipes import settings as settings
 from headcheck.support.choices import require_choice, require_numbers
 from headcheck.support.decoding import using_encoding
 from headcheck.support.errors import UsageError
 from headcheck.support.notes import note
 from headcheck.support.progress import Progress
+from headcheck.support.reporting import heading
 
 if TYPE_CHECKING:
     from headcheck.recipes.comparing.view import CompareReport
     from headcheck.recipes.finetuning.view import FinetuneReport, PredictionsReport
     from headcheck.recipes.policy.view import ConformReport, FitReport, ScoreReport
-
-__all__ = ["compare", "finetune", "policy_conform", "policy_fit", "policy_score", "predict"]
 
 Place = str | os.PathLike[str]
 
@@ -123,8 +121,7 @@ def predict(
 def _policy_fields(action: str, fields: dict[str, Any]) -> dict[str, Any]:
     for text in fields["notes"]:
         note(text)
-    heading = {"format": f"headcheck.policy-{action}", "version": 1, "headcheck": __version__, "passed": True}
-    return heading | fields
+    return heading(f"policy-{action}", **fields)
 
 
 def _model_name(model: str | None) -> str | None:

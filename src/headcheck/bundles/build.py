@@ -7,18 +7,18 @@ import sys
 import uuid
 import zipfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from headcheck import __version__
 from headcheck.bundles import scripts, shipping
 from headcheck.bundles.platforms import PLATFORMS, SETTINGS, Platform
 from headcheck.bundles.results import failure, out_of_time, result_file
 from headcheck.course.assignment import Assignment
-from headcheck.course.assignment_file import built_in
+from headcheck.course.assignment_file import built_in_name
 from headcheck.course.packing import Contents, pack
 from headcheck.support.errors import UsageError
 from headcheck.support.files import write_atomic
-from headcheck.support.reporting import Report
+from headcheck.support.reporting import Report, heading
 from headcheck.support.reporting.blocks import Block, Code, Paragraph
 
 RESERVE_SECONDS = 6  # of the platform's limit, to start up, stop and write the result
@@ -41,62 +41,6 @@ class BundleReport(Report):
 
 def _json(document: object) -> bytes:
     return (json.dumps(document, indent=2) + "\n").encode()
-
-
-def _question(assignment: Assignment, image: str, seconds: int) -> bytes:
-    grading = {"enabled": True, "image": image, "timeout": seconds}
-    about = {"uuid": str(uuid.uuid4()), "title": assignment.name, "topic": "Testing", "type": "v3"}
-    return _json(
-        about | {"singleVariant": True, "gradingMethod": "External", "externalGradingOptions": grading}
-    )
-
-
-def lay_out(
-    name: str,
-    assignment: Assignment,
-    seed: int,
-    seconds: int | None,
-    packages: list[str],
-    image: str,
-    contents: Contents,
-) -> dict[str, bytes]:
-    """The bundle's files, by their paths in it."""
-    platform, pins = PLATFORMS[name], shipping.requirements()
-    seconds = seconds or platform.seconds
-    torch = next((pin.removeprefix("torch==") for pin in pins if pin.startswith("torch==")), None)
-    if torch is None:
-        raise UsageError("torch is not installed here, so its version cannot be pinned: install it first")
-    values = platform.shell | {
-        "PYTHON": f"{sys.version_info.major}.{sys.version_info.minor}",
-        "TORCH": torch,
-        "SECONDS": str(seconds - RESERVE_SECONDS),
-        "WORK": html.escape(assignment.handed_in_as),
-    }
-    pinned = [f"{pin}+cpu" if pin.startswith("torch==") else pin for pin in pins]
-    programs = {
-        "setup.sh": scripts.fill(scripts.SETUP, values),
-        "run_autograder": scripts.fill(scripts.RUN, values),
-        "not-graded.txt": result_file(name, failure("the grader could not run, or was stopped")).encode(),
-        "out-of-time.txt": result_file(name, out_of_time(seconds - RESERVE_SECONDS)).encode(),
-        "pinned.txt": "".join(f"{line}\n" for line in pinned).encode(),
-        "requirements.txt": "".join(f"{line}\n" for line in ["# Further packages.", *packages]).encode(),
-        "headcheck.zip": shipping.package(),
-    }
-    ours = next((key for key, path in built_in().items() if path.samefile(assignment.path)), None)
-    settings = {"platform": name, "built_in": ours, "seed": seed, "jobs": platform.jobs}
-    data = {SETTINGS: _json(settings)}
-    if ours is None:
-        packed = pack(assignment, contents)
-        data |= {f"assignment/{path}": content for path, content in packed.items()}
-    files = {platform.programs + path: content for path, content in programs.items()}
-    files |= {platform.data + path: content for path, content in data.items()}
-    if name == "classroom50":
-        files["autograder.py"] = scripts.fill(scripts.AUTOGRADER, values)
-    elif name == "prairielearn":
-        files["image/Dockerfile"] = scripts.fill(scripts.DOCKERFILE, values)
-        files["question/info.json"] = _question(assignment, image, seconds)
-        files["question/question.html"] = scripts.fill(scripts.QUESTION, values)
-    return files
 
 
 def _write_zip(files: dict[str, bytes], out: Path, mark: str) -> None:
@@ -128,85 +72,128 @@ def _write_folder(files: dict[str, bytes], out: Path, platform: Platform, assign
             (out / name).chmod(0o755)
 
 
-def write(name: str, files: dict[str, bytes], out: Path, assignment: Assignment) -> Path:
-    """Write the bundle, and return where: as a zip for Gradescope or if `out` names one, else as a folder."""
-    platform = PLATFORMS[name]
-    if name == "gradescope" and out.is_dir():
-        out /= "autograder.zip"
-    if name == "gradescope" or out.suffix.lower() == ".zip":
-        _write_zip(files, out, platform.data + SETTINGS)
-    else:
-        _write_folder(files, out, platform, assignment)
-    return out
+@dataclass(frozen=True)
+class Bundle:
+    """The autograder that an instructor asks for."""
 
+    name: str  # of the platform
+    assignment: Assignment
+    seed: int
+    time_limit: int | None
+    packages: list[str]
+    image: str
+    publish_answers: bool
 
-def _require_allowed(name: str, assignment: Assignment, seconds: int | None, packages: list[str]) -> None:
-    """Refuse what the platform would reject, or change in silence."""
-    if name not in PLATFORMS:
-        raise UsageError(f"{name!r} is not a platform; choose from {', '.join(PLATFORMS)}")
-    platform, least = PLATFORMS[name], RESERVE_SECONDS + 2
-    if seconds is not None and not (isinstance(seconds, int) and least <= seconds <= platform.most_seconds):
-        raise UsageError(
-            f"--time-limit {seconds}: {platform.title} allows at most {platform.most_seconds} seconds, "
-            f"and grading needs at least {least}"
-        )
-    for text in packages:
-        if not text.isprintable() or not text[:1].isalnum():
-            raise UsageError(f"--with {text!r}: not a requirement, such as pandas==2.3.0")
-    if name == "classroom50" and (assignment.points.tests % 1 or assignment.points.implementation % 1):
-        raise UsageError(f"{assignment.path}: Classroom 50 takes whole points only; change [points]")
+    @property
+    def _platform(self) -> Platform:
+        return PLATFORMS[self.name]
 
+    @property
+    def _seconds(self) -> int:
+        return self.time_limit or self._platform.seconds
 
-def _contents(name: str, assignment: Assignment, publish_answers: bool) -> Contents:
-    """A bundle that students can read has no answers, unless those are public already or are asked for."""
-    if PLATFORMS[name].private:
-        return "whole"
-    if publish_answers or any(map(assignment.path.samefile, built_in().values())):
-        return "public"
-    if assignment.points.tests:
-        raise UsageError(
-            f"{assignment.path}: tests earn points, and grading those on {PLATFORMS[name].title} "
-            "publishes the reference and the mutants. Add --publish-answers if students may read them, "
-            "or set tests = 0 in [points]"
-        )
-    return "kit"
+    @property
+    def _built_in(self) -> str | None:
+        return built_in_name(self.assignment.path)
 
+    def _require_allowed(self) -> None:
+        """Refuse what the platform would reject, or change in silence."""
+        if self.name not in PLATFORMS:
+            raise UsageError(f"{self.name!r} is not a platform; choose from {', '.join(PLATFORMS)}")
+        seconds, least, most = self.time_limit, RESERVE_SECONDS + 2, self._platform.most_seconds
+        if seconds is not None and not (isinstance(seconds, int) and least <= seconds <= most):
+            raise UsageError(
+                f"--time-limit {seconds}: {self._platform.title} allows at most {most} seconds, "
+                f"and grading needs at least {least}"
+            )
+        for text in self.packages:
+            if not text.isprintable() or not text[:1].isalnum():
+                raise UsageError(f"--with {text!r}: not a requirement, such as pandas==2.3.0")
+        points = self.assignment.points
+        if self.name == "classroom50" and (points.tests % 1 or points.implementation % 1):
+            raise UsageError(f"{self.assignment.path}: Classroom 50 takes whole points only; change [points]")
 
-def make_bundle(
-    name: str,
-    out: Path,
-    assignment: Assignment,
-    seed: int,
-    seconds: int | None,
-    packages: list[str],
-    image: str,
-    publish_answers: bool,
-) -> BundleReport:
-    """Write the bundle for the platform `name`."""
-    _require_allowed(name, assignment, seconds, packages)
-    platform, contents = PLATFORMS[name], _contents(name, assignment, publish_answers)
-    files = lay_out(name, assignment, seed, seconds, packages, image, contents)
-    if name == "classroom50" and len(shipping.zipped(files)) > MAX_CLASSROOM50_BYTES:
-        raise UsageError(f"{assignment.path}: its bundle is past Classroom 50's limit of 10 MiB")
-    held_out = {
-        "mutants": sum(mutant.held_out for mutant in assignment.mutants),
-        "decoys": len(assignment.held_out_decoys),
-        "files of properties": len(assignment.held_out_files),
-    }
-    return BundleReport(
-        {
-            "format": "headcheck.bundle",
-            "version": 1,
-            "headcheck": __version__,
-            "assignment": assignment.name,
-            "passed": True,
-            "platform": name,
-            "out": str(write(name, files, out, assignment)),
+    def _contents(self) -> Contents:
+        """A bundle that students can read has no answers, unless those are public or are asked for."""
+        if self._platform.private:
+            return "whole"
+        if self.publish_answers or self._built_in:
+            return "public"
+        if self.assignment.points.tests:
+            raise UsageError(
+                f"{self.assignment.path}: tests earn points, and grading those on {self._platform.title} "
+                "publishes the reference and the mutants. Add --publish-answers if students may read them, "
+                "or set tests = 0 in [points]"
+            )
+        return "kit"
+
+    def _question(self) -> bytes:
+        grading = {"enabled": True, "image": self.image, "timeout": self._seconds}
+        about = {"uuid": str(uuid.uuid4()), "title": self.assignment.name, "topic": "Testing", "type": "v3"}
+        how = {"singleVariant": True, "gradingMethod": "External", "externalGradingOptions": grading}
+        return _json(about | how)
+
+    def _files(self, contents: Contents) -> dict[str, bytes]:
+        """By their paths in the bundle."""
+        name, platform, pins = self.name, self._platform, shipping.requirements()
+        torch = next((pin.removeprefix("torch==") for pin in pins if pin.startswith("torch==")), None)
+        if torch is None:
+            raise UsageError("torch is not installed here, so its version cannot be pinned: install it first")
+        values = platform.shell | {
+            "PYTHON": f"{sys.version_info.major}.{sys.version_info.minor}",
+            "TORCH": torch,
+            "SECONDS": str(self._seconds - RESERVE_SECONDS),
+            "WORK": html.escape(self.assignment.handed_in_as),
+        }
+        pinned = [f"{pin}+cpu" if pin.startswith("torch==") else pin for pin in pins]
+        programs = {
+            "setup.sh": scripts.fill(scripts.SETUP, values),
+            "run_autograder": scripts.fill(scripts.RUN, values),
+            "not-graded.txt": result_file(name, failure("the grader could not run, or was stopped")).encode(),
+            "out-of-time.txt": result_file(name, out_of_time(self._seconds - RESERVE_SECONDS)).encode(),
+            "pinned.txt": "\n".join([*pinned, ""]).encode(),
+            "requirements.txt": "\n".join(["# Further packages.", *self.packages, ""]).encode(),
+            "headcheck.zip": shipping.package(),
+        }
+        settings = {"platform": name, "built_in": self._built_in, "seed": self.seed, "jobs": platform.jobs}
+        data = {SETTINGS: _json(settings)}
+        if self._built_in is None:
+            data |= {f"assignment/{path}": each for path, each in pack(self.assignment, contents).items()}
+        files = {platform.programs + path: content for path, content in programs.items()}
+        files |= {platform.data + path: content for path, content in data.items()}
+        if name == "classroom50":
+            files["autograder.py"] = scripts.fill(scripts.AUTOGRADER, values)
+            if len(shipping.zipped(files)) > MAX_CLASSROOM50_BYTES:
+                raise UsageError(f"{self.assignment.path}: its bundle is past Classroom 50's limit of 10 MiB")
+        elif name == "prairielearn":
+            files["image/Dockerfile"] = scripts.fill(scripts.DOCKERFILE, values)
+            files["question/info.json"] = self._question()
+            files["question/question.html"] = scripts.fill(scripts.QUESTION, values)
+        return files
+
+    def make(self, out: Path) -> BundleReport:
+        """Write it: as a zip for Gradescope or if `out` names one, and else as a folder."""
+        self._require_allowed()
+        assignment, platform, contents = self.assignment, self._platform, self._contents()
+        files = self._files(contents)
+        if self.name == "gradescope" and out.is_dir():
+            out /= "autograder.zip"
+        if self.name == "gradescope" or out.suffix.lower() == ".zip":
+            _write_zip(files, out, platform.data + SETTINGS)
+        else:
+            _write_folder(files, out, platform, assignment)
+        about = {
+            "platform": self.name,
+            "out": str(out),
             "files": sorted(files),
-            "time_limit": seconds or platform.seconds,
-            "held_out": held_out,
+            "time_limit": self._seconds,
+            "held_out": {
+                "mutants": sum(mutant.held_out for mutant in assignment.mutants),
+                "decoys": len(assignment.held_out_decoys),
+                "files of properties": len(assignment.held_out_files),
+            },
             "includes_held_out": platform.private,
             "includes_answers": contents != "kit",
-            "next_step": platform.next_step.format(image=image),
+            "next_step": platform.next_step.format(image=self.image),
         }
-    )
+        return BundleReport(heading("bundle", assignment=assignment.name) | about)

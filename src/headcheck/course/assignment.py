@@ -297,7 +297,7 @@ class RepositoryAssignment(Assignment):
     def held_out_suite(self) -> Suite | None:
         if not (secret := self.repository.held_out):
             return None
-        targets = tuple(path for path in sorted(secret) if is_test_file(path.rpartition("/")[2]))
+        targets = tuple(path for path in sorted(secret) if is_test_file(path))
         return dataclasses.replace(self.suite, files={**self.suite.files, **secret}, targets=targets)
 
     @property
@@ -338,9 +338,8 @@ def _variables(table: dict[str, Any]) -> tuple[tuple[str, str], ...]:
     return tuple(sorted((table.get("set", {}) | passed).items()))
 
 
-_Code = tuple[
-    Implementation, dict[str, Implementation], dict[str, Any]
-]  # the reference, decoys, and other fields
+# The reference, the decoys, and the fields that depend on the kind of assignment.
+_Code = tuple[Implementation, dict[str, Implementation], dict[str, Any]]
 
 
 def _read_modules(settings: dict[str, Any], decoys: list[Path], path: Path) -> _Code:

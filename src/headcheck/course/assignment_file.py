@@ -20,6 +20,11 @@ def built_in() -> dict[str, Path]:
     }
 
 
+def built_in_name(path: Path) -> str | None:
+    """The name of the built-in assignment whose file this is."""
+    return next((name for name, ours in built_in().items() if ours.samefile(path)), None)
+
+
 def find(name: str, folder: Path = Path()) -> Path:
     """The assignment.toml that a built-in name, a file or a folder stands for."""
     if name in built_in():

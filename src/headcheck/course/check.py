@@ -10,13 +10,14 @@ from headcheck.course.assignment import Assignment
 from headcheck.course.findings import FailureGroup, findings
 from headcheck.course.handin.obstacles import Obstacle, find_obstacles
 from headcheck.course.handin.prepare import prepare
+from headcheck.course.handin.syntax import parsed
 from headcheck.course.known import Known
 from headcheck.course.modules import encoded
 from headcheck.course.mutate import MutateResult, mutate
 from headcheck.course.options import Options, runner_for
 from headcheck.course.points import function_of
 from headcheck.course.problems import ProblemKind
-from headcheck.course.screening import parsed, sentences
+from headcheck.course.screening import sentences
 from headcheck.course.verify import VerifyResult, not_written, verify
 from headcheck.engine.caching.reuse import Reuse
 from headcheck.engine.hunt import Verdict

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 
 from headcheck.course.assignment import Assignment
 from headcheck.course.handin import syntax
-from headcheck.course.screening import parsed
 from headcheck.engine.model import Suite
 
 KIT_MARK = b"# This file is from the course's kit. Handed in, its tests earn no points.\n"
@@ -25,9 +24,9 @@ def _tests(tree: ast.Module) -> Iterator[tuple[syntax.Function, str]]:
 
 
 def _copies(theirs: Mapping[str, bytes], course: Mapping[str, bytes]) -> Copies:
-    named = {(node.name, form) for _, tree in parsed(course) for node, form in _tests(tree)}
+    named = {(node.name, form) for _, tree in syntax.parsed(course) for node, form in _tests(tree)}
     forms, found = {form for _, form in named}, {}
-    for file, tree in parsed(theirs):
+    for file, tree in syntax.parsed(theirs, "test"):
         alike = [(node, form) for node, form in _tests(tree) if form in forms]
         many = len(alike) >= min(_MANY, max(2, len(forms)))
         if nodes := [node for node, form in alike if many or (node.name, form) in named]:

@@ -13,7 +13,7 @@ from headcheck.course.options import Options
 from headcheck.course.report import CourseReport
 from headcheck.engine.model import Executor
 from headcheck.support.errors import UsageError
-from headcheck.support.reporting import Report
+from headcheck.support.reporting import Report, heading
 from headcheck.support.reporting.blocks import Block, Code, Gap, Paragraph
 
 
@@ -56,14 +56,9 @@ def diff(folder: Path, assignment: Assignment, executor: Executor, options: Opti
     if (work := prepare(folder, assignment)).solution is None:
         raise UsageError(f"{folder}: there is no {assignment.handed_in_as} in it")
     result = check_folder(folder, assignment, executor, options)
-    return DiffReport(
-        {
-            "format": "headcheck.diff",
-            "version": 1,
-            "assignment": assignment.name,
-            "passed": result.passed,
-            "implementation": str(folder / work.name),
-            "check": check_report(result),
-            "diff": _unified_diff(work, folder, assignment) if result.passed else None,
-        }
-    )
+    about = {
+        "implementation": str(folder / work.name),
+        "check": check_report(result),
+        "diff": _unified_diff(work, folder, assignment) if result.passed else None,
+    }
+    return DiffReport(heading("diff", result.passed, assignment=assignment.name) | about)

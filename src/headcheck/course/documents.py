@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
 
-from headcheck import __version__
 from headcheck.course.assignment import HELD_OUT, HINT_LEVELS
 from headcheck.course.check import CheckResult
 from headcheck.course.findings import FailureGroup
@@ -15,17 +14,13 @@ from headcheck.course.points import by_part, overall
 from headcheck.course.verify import FailureKind, Property, VerifyResult, tidy
 from headcheck.engine.hunt import Verdict
 from headcheck.engine.redundancy import needed_tests
+from headcheck.support.reporting import heading
 
 
 def _heading(kind: str, result: VerifyResult | MutateResult, passed: bool) -> Document:
-    return {
-        "format": f"headcheck.{kind}",
-        "version": 1,
-        "headcheck": __version__,
-        "assignment": result.assignment.name,
-        "seed": result.options.seed,
-        "passed": passed,
-    } | ({} if result.assignment.server is None else {"server": dict(result.assignment.server)})
+    server = result.assignment.server
+    about = heading(kind, passed, assignment=result.assignment.name, seed=result.options.seed)
+    return about if server is None else about | {"server": dict(server)}
 
 
 def _property(found: Property, number: int) -> Document:
@@ -69,9 +64,8 @@ def _known_fault(mutant: Curated | None, result: VerifyResult, killed: Collectio
     told = {"id": mutant.id, "function": mutant.function}
     if level != "function":
         told["symptom"] = mutant.symptom
-    earns = (
-        mutant.graded and assignment.points.tests and mutant.id not in killed
-    )  # then its title is an answer
+    # The title of a mutant that can still earn points is an answer.
+    earns = mutant.graded and assignment.points.tests and mutant.id not in killed
     if level == "witness" or (level == "symptom" and not earns):
         told["title"] = mutant.title
     return told

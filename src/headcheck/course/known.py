@@ -94,6 +94,5 @@ class Known:
 
         test = self._once(killer, "killer", mutant.id)
         failed = self.failure(mutant, test) if test else None
-        return (
-            {"actual": failed.reason, **failed.details} if failed else {}
-        )  # a plain test's reason has the values
+        # A plain test's reason has the values.
+        return {"actual": failed.reason, **failed.details} if failed else {}

@@ -94,16 +94,11 @@ def runner_for(
 
     hidden = {role: _hidden(assignment, from_tests=role == Role.TESTS) for role in Role}
     base = options.policy
-    policies = (
-        {
-            role: dataclasses.replace(
-                base, hidden=base.hidden + hidden[role], readable=assignment.suite.read_in_place
-            )
-            for role in hidden
-        }
+    policies = {
+        role: dataclasses.replace(base, hidden=base.hidden + paths, readable=assignment.suite.read_in_place)
+        for role, paths in hidden.items()
         if base
-        else {}
-    )
+    }
     others = tuple(item for item in assignment.public_modules.items() if item[0] != assignment.module)
     guard = student and Guard(
         student, assignment.importable, hidden[Role.TESTS], assignment.allowed, assignment.public, others
@@ -121,13 +116,10 @@ def runner_for(
     preload = (*assignment.slow_imports, *TEXT_TABLES)
     if base is None:
         tests = (data.decode(errors="replace") for name, data in suite.files.items() if name.endswith(".py"))
-        libraries = HEAVY.intersection(heavy_imports(tests, top_level_names(suite.files))) - {
-            assignment.module
-        }
-        preload = (
-            *dict.fromkeys([*assignment.slow_imports, *sorted(libraries)]),
-            *suite.text_tables,
+        libraries = HEAVY.intersection(
+            heavy_imports(tests, {assignment.module, *top_level_names(suite.files)})
         )
+        preload = (*dict.fromkeys([*assignment.slow_imports, *sorted(libraries)]), *suite.text_tables)
     variables = (*assignment.variables, (GRADED, "1"))
     environment = Environment(preload, policies=tuple(policies.values()), variables=variables)
     return Runner(executor, environment, suite, subject, settings, limits)

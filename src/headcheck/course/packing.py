@@ -76,9 +76,8 @@ class _Copy:
                 self.list_as("mutants", f"mutants/{path.name}", mutant.held_out)
         for name in assignment.decoys:
             if held_out or name not in assignment.held_out_decoys:
-                self.add(
-                    f"decoys/{name}/{name}", assignment.work(name)
-                )  # a folder is read as a list of decoys
+                # A folder is read as a list of decoys, hence the second level.
+                self.add(f"decoys/{name}/{name}", assignment.work(name))
                 self.list_as("decoys", f"decoys/{name}", name in assignment.held_out_decoys)
 
     def add_held_out_properties(self) -> None:

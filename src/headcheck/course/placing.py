@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 from headcheck.course.assignment import Assignment
+from headcheck.course.handin.syntax import tree_of
 from headcheck.course.modules import defined_names, entry_path, module_name, top_of
 from headcheck.course.snapshot import alias_source, is_part_of_package, is_test_file, top_level_names
-from headcheck.engine.compiling import parse
 from headcheck.engine.model import HELPER, SOLUTION, CodeUnderTest, Suite
 
 
@@ -46,7 +46,7 @@ def in_repository(
     assert assignment.repository is not None
     layout, subject = assignment.repository.layout, assignment.subject
     if solution is not None:
-        student_files = tuple(path for path in solution if not is_test_file(path.rpartition("/")[2]))
+        student_files = tuple(path for path in solution if not is_test_file(path))
         tree = dataclasses.replace(suite, files={**suite.files, **solution})
         return tree, CodeUnderTest(
             {}, student_files=student_files or layout.student_files, uninstalled=tuple(subject.modules)
@@ -64,10 +64,8 @@ def in_repository(
 
 
 def _defines_any(data: bytes, names: tuple[str, ...]) -> bool:
-    try:
-        return not {*names}.isdisjoint(defined_names(parse(data.decode())))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return True  # no test could import it as it is
+    tree = tree_of(data.decode())
+    return tree is None or not {*names}.isdisjoint(defined_names(tree))  # no test could import a broken one
 
 
 def _stands_for(path: PurePosixPath, suite: Suite, assignment: Assignment) -> str | None:

@@ -11,8 +11,8 @@ from fnmatch import fnmatchcase
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 
+from headcheck.course.handin.syntax import parsed
 from headcheck.course.modules import imported_by
-from headcheck.course.screening import parsed
 from headcheck.course.snapshot import is_test_file
 from headcheck.engine.mirror import MAX_BYTES, mirror
 from headcheck.engine.model import Suite
@@ -135,7 +135,7 @@ def _spare_solutions(files: Mapping[str, bytes], solution: Mapping[str, bytes], 
         }
 
     answers = {name for _, tree in parsed(solution) for name in defined(tree)}
-    starts = [path for path in files if path.endswith("conftest.py") or is_test_file(path.rpartition("/")[2])]
+    starts = [path for path in files if path.endswith("conftest.py") or is_test_file(path)]
     reached = imported_by(starts, {**files, **solution}, tests).paths.values()
     alike = {path for path, tree in parsed(files) if defined(tree) & answers} - {*starts, *reached}
     code = _sources({path: files[path] for path in starts})  # a test may load one by its path
@@ -189,7 +189,7 @@ class Repository:
     def with_tests(self, tests: Mapping[str, bytes]) -> Suite:
         """The tree with a student's own tests in place of the course's."""
         files = {path: data for path, data in self.suite.files.items() if path not in self.test_files}
-        targets = tuple(sorted(path for path in tests if is_test_file(path.rpartition("/")[2])))
+        targets = tuple(sorted(path for path in tests if is_test_file(path)))
         return dataclasses.replace(self.suite, files={**tests, **files}, targets=targets, independent=False)
 
     def to_hand_out(self) -> dict[str, bytes]:
@@ -259,12 +259,11 @@ def read_repository(
     )
 
     settings = find_settings([root])
-    patterns = settings.words("python_files") or ["test_*.py", "*_test.py"]
     test_files = tuple(
         path
         for path in sorted(tree.files)
         if is_under(path, [layout.tests])
-        and any(fnmatchcase(path.rpartition("/")[2], each) for each in patterns)
+        and any(fnmatchcase(path.rpartition("/")[2], each) for each in settings.test_files)
     )
     if not test_files:
         raise UsageError(f"{root / layout.tests}: there is no test_*.py file in it")

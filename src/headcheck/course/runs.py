@@ -1,7 +1,10 @@
 """From a caller's plain values to what verify, mutate and check take."""
 
 import os
+from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from headcheck.course.assignment import HINT_LEVELS, Assignment
 from headcheck.course.assignment_file import built_in
@@ -16,40 +19,18 @@ from headcheck.support.choices import SEEDS, Range, require_choice, require_numb
 from headcheck.support.errors import UsageError
 from headcheck.support.extras import need_whole_install
 from headcheck.support.notes import note
-from headcheck.support.progress import Progress
 
 
-def options_for(
-    assignment: Assignment,
-    *,
-    seed: int = 0,
-    profile: str = "default",
-    hints: str | None = None,
-    matrix: bool = False,
-    all_mutants: bool = False,
-    only: str | None = None,
-    timeout: float | None = None,
-    no_cache: bool = False,
-    progress: Progress | None = None,
-) -> Options:
-    """Options from values named like the flags. Raises UsageError for one that cannot be used."""
-    require_numbers({"seed": SEEDS, "timeout": Range(float, 0.5, 86400)}, {"seed": seed, "timeout": timeout})
+def options_for(assignment: Assignment, keywords: Mapping[str, Any]) -> Options:
+    """Options from keywords of `headcheck.api`. Raises UsageError for one that cannot be used."""
+    require_numbers({"seed": SEEDS, "timeout": Range(float, 0.5, 86400)}, keywords)
     need_whole_install(*assignment.preload)
-    require_choice("profile", profile, PROFILES)
-    require_choice("hints", hints, HINT_LEVELS)
+    require_choice("profile", keywords.get("profile"), PROFILES)
+    require_choice("hints", hints := keywords.get("hints"), HINT_LEVELS)
     if hints and HINT_LEVELS.index(hints) > HINT_LEVELS.index(assignment.most_hints):
         raise UsageError(f"--hints {hints}: this assignment gives hints up to {assignment.most_hints!r}")
-    return Options(
-        seed=seed,
-        profile=profile,
-        hints=hints,
-        matrix=matrix,
-        all_mutants=all_mutants,
-        only=only,
-        timeout=timeout,
-        cache=Cache(enabled=not no_cache),
-        progress=progress or Progress(),
-    )
+    given = {one.name: value for one in fields(Options) if (value := keywords.get(one.name)) is not None}
+    return Options(**given, cache=Cache(enabled=not keywords.get("no_cache")))
 
 
 def names_properties(suite: Path, properties: Path) -> bool:

@@ -4,26 +4,15 @@ import ast
 import re
 from collections.abc import Iterator, Mapping
 
-from headcheck.engine.compiling import parse
+from headcheck.course.handin.syntax import parsed
 
 _CHECKING_CALL = re.compile(
     r"assert|raises|warns|fail|expect|deprecated_call|gradcheck|validate", re.IGNORECASE
 )
 
 
-def parsed(files: Mapping[str, bytes]) -> Iterator[tuple[str, ast.Module]]:
-    """The syntax tree of each Python file that has one."""
-    for name, data in sorted(files.items()):
-        try:
-            tree = parse(data.decode()) if name.endswith(".py") else None
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            continue  # the run says so, with the line
-        if tree is not None:
-            yield name, tree
-
-
-def _nodes(files: Mapping[str, bytes]) -> Iterator[tuple[str, ast.AST]]:
-    return ((name, node) for name, tree in parsed(files) for node in ast.walk(tree))
+def _nodes(files: Mapping[str, bytes], having: str = "") -> Iterator[tuple[str, ast.AST]]:
+    return ((name, node) for name, tree in parsed(files, having) for node in ast.walk(tree))
 
 
 def asserts_something(files: Mapping[str, bytes]) -> bool:
@@ -44,7 +33,7 @@ def asserts_something(files: Mapping[str, bytes]) -> bool:
 
 def reads_the_clock(files: Mapping[str, bytes]) -> bool:
     """Could it ask for the time or its process id? No seed makes those repeat."""
-    for _, node in _nodes(files):
+    for _, node in _nodes(files, "time|getpid"):
         if isinstance(node, ast.alias) and node.name in ("time", "datetime", "getpid"):
             return True
         if isinstance(node, ast.ImportFrom) and node.module in ("time", "datetime"):
@@ -57,7 +46,7 @@ def reads_the_clock(files: Mapping[str, bytes]) -> bool:
 def sentences(files: Mapping[str, bytes]) -> dict[tuple[str, str], str]:
     """The docstring of each test function, by file and name."""
     found = {}
-    for file, node in _nodes(files):
+    for file, node in _nodes(files, "test"):
         match node:
             case ast.FunctionDef(name=name) if name.startswith("test"):
                 found[file, name] = " ".join((ast.get_docstring(node) or "").split())

@@ -4,8 +4,7 @@ import ast
 import re
 from collections.abc import Iterator, Mapping
 
-from headcheck.course.handin.syntax import Function, FunctionOrClass, dotted
-from headcheck.course.screening import parsed
+from headcheck.course.handin.syntax import Function, FunctionOrClass, dotted, parsed
 from headcheck.course.snapshot import is_test_file
 
 MAX_SLIPS = 20
@@ -86,6 +85,6 @@ def find_slips(files: Mapping[str, bytes]) -> list[str]:
     return [
         f"{file}:{line}: {text}."
         for file, tree in trees.items()
-        if is_test_file(file.rpartition("/")[2])
+        if is_test_file(file)
         for line, text in sorted(_unrun(tree.body, used))
     ][:MAX_SLIPS]

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
-from headcheck.engine.compiling import parse
+from headcheck.course.handin.syntax import statements
 from headcheck.engine.model import Suite
 from headcheck.support.errors import UsageError
 from headcheck.support.files import decode_source, read_bytes, read_source
@@ -21,11 +21,7 @@ _OUR_REPORT = b'{\n  "format": "headcheck.'
 
 def _mentions(source: str) -> Iterator[tuple[int, str]]:
     """Relative paths that a module may need, each with its level if it is a relative import."""
-    try:
-        tree = parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return
-    for node in ast.walk(tree):
+    for node in (node for top in statements(source) for node in ast.walk(top)):
         level, modules = 0, []
         if isinstance(node, ast.Import):
             modules = [alias.name for alias in node.names]
@@ -161,8 +157,8 @@ def take_suite(
     for path in (ini, *(folder / name for folder in chain for name in ("conftest.py", "__init__.py"))):
         if path is not None and path.is_file():
             gatherer.add(path)
-    for path in gatherer.passed_over:
-        if whole:
+    if whole:
+        for path in gatherer.passed_over:
             gatherer.add(path)
     if target != root or gatherer.passed_over:  # otherwise all of it is already taken
         gatherer.follow(target, "")
@@ -214,7 +210,7 @@ def model_suite(place: Path, module: str, independent: bool, skip: Collection[Pa
     """An assignment's own tests, one target for each file."""
     suite = take_suite(place, module, confined=True, skip=skip, whole=True)
     files = {name: data for name, data in suite.files.items() if name != "__init__.py"}
-    tests = [name for name in files if name.endswith(".py") and is_test_file(Path(name).name)]
+    tests = [name for name in files if is_test_file(name)]
     if place.is_dir() and not tests:
         raise UsageError(f"{place}: there is no test_*.py file in it")
     return Suite(
@@ -222,8 +218,9 @@ def model_suite(place: Path, module: str, independent: bool, skip: Collection[Pa
     )
 
 
-def is_test_file(name: str) -> bool:
-    """Whether pytest collects a file of this name."""
+def is_test_file(path: str) -> bool:
+    """Whether pytest collects a file at this POSIX path."""
+    name = path.rpartition("/")[2]
     return name.endswith(".py") and (name.startswith("test_") or name.endswith("_test.py"))
 
 

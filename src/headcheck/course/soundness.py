@@ -20,7 +20,7 @@ from headcheck.course.problems import ProblemKind
 from headcheck.course.verify import VerifyResult, verify
 from headcheck.engine.model import Executor
 from headcheck.support.names import listed
-from headcheck.support.reporting import Report
+from headcheck.support.reporting import Report, heading
 from headcheck.support.reporting.blocks import Block, Case, Gap, Paragraph, Span, plural
 
 FEW_MUTANTS = 5  # with fewer, one mutant is worth more than a fifth of the tests' points
@@ -100,11 +100,9 @@ def _own_code(assignment: Assignment, executor: Executor, options: Options) -> C
 
 
 def _faults(result: VerifyResult) -> list[str]:
-    return (
-        [result.problem]
-        if result.problem
-        else [f"{p.name}: {p.reason}" for p in result.properties if not p.passed]
-    )
+    if result.problem:
+        return [result.problem]
+    return [f"{p.name}: {p.reason}" for p in result.properties if not p.passed]
 
 
 def _own_tests(assignment: Assignment, executor: Executor, options: Options) -> tuple[list[str], list[str]]:
@@ -181,5 +179,5 @@ class SoundnessReport(Report):
 def soundness_report(assignment: Assignment, executor: Executor, options: Options) -> SoundnessReport:
     """Run every check of `examine`."""
     checks = [dataclasses.asdict(finding) for finding in examine(assignment, executor, options)]
-    heading = {"format": "headcheck.soundness", "version": 1, "assignment": assignment.name}
-    return SoundnessReport(heading | {"passed": not any(c["faults"] for c in checks), "checks": checks})
+    passed = not any(check["faults"] for check in checks)
+    return SoundnessReport(heading("soundness", passed, assignment=assignment.name, checks=checks))

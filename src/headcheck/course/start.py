@@ -8,7 +8,7 @@ from pathlib import Path
 from headcheck.course.assignment import Assignment
 from headcheck.support.errors import UsageError
 from headcheck.support.files import read_text, write_atomic
-from headcheck.support.reporting import Report
+from headcheck.support.reporting import Report, heading
 from headcheck.support.reporting.blocks import Block, Code, Gap
 
 _PLAIN_EXAMPLE = '''"""Your tests. headcheck runs them on correct and on faulty implementations."""
@@ -60,13 +60,6 @@ def write_missing(folder: Path, files: Mapping[str, str | bytes]) -> list[dict[s
 def start(folder: Path, assignment: Assignment, named: str) -> StartReport:
     """Write the starting files. `named` is what the student gave as --assignment."""
     chosen = [] if named == "heads" else ["--assignment", named]
-    return StartReport(
-        {
-            "format": "headcheck.start",
-            "version": 1,
-            "assignment": assignment.name,
-            "passed": True,
-            "files": write_missing(folder, starting_files(assignment)),
-            "next": shlex.join(["headcheck", "check", str(folder), *chosen]),
-        }
-    )
+    files = write_missing(folder, starting_files(assignment))
+    command = shlex.join(["headcheck", "check", str(folder), *chosen])
+    return StartReport(heading("start", assignment=assignment.name, files=files, next=command))

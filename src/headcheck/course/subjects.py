@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from headcheck.course.assignment import Assignment
-from headcheck.course.handin.syntax import Function, FunctionOrClass
-from headcheck.course.screening import parsed
+from headcheck.course.handin.syntax import Function, FunctionOrClass, parsed
 from headcheck.course.snapshot import is_test_file
 from headcheck.support.errors import UsageError
 from headcheck.support.names import fold, listed
@@ -76,9 +75,7 @@ class CallGraph:
 
     def reach(self, file: str, test: str, subject: str) -> set[str]:
         """What a test may call. A subject such as "classifier" stands for each name that ends so."""
-        visible = {
-            name: node for where, name, node in self._suite if not is_test_file(where.rpartition("/")[2])
-        }
+        visible = {name: node for where, name, node in self._suite if not is_test_file(where)}
         visible |= {name: node for where, name, node in self._suite if where == file}
         used = _closure([test], {name: _names(node) for name, node in visible.items()}) & visible.keys()
         named = {subject}.union(*(_mentioned(visible[name]) | _quoted(visible[name]) for name in used))

@@ -9,7 +9,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from headcheck import __version__
 from headcheck.course.assignment import Assignment
 from headcheck.course.marks import Document, maximum
 from headcheck.course.options import Options
@@ -23,10 +22,13 @@ from headcheck.grading.report import ClassReport, ReplayReport, student_cells, s
 from headcheck.grading.roster import enrol, read_roster
 from headcheck.grading.run import changed_inputs, examine, feedback_for, grade_class, publish, settle
 from headcheck.grading.store import Store, open_store
+from headcheck.grading.tables import DATE_ORDERS, parse_moment
 from headcheck.sandbox import Policy
+from headcheck.support.choices import require_choice
 from headcheck.support.errors import HarnessError, UsageError
 from headcheck.support.files import write_json
 from headcheck.support.progress import Progress
+from headcheck.support.reporting import heading
 
 
 def _verdicts(check: Document) -> dict[str, str]:
@@ -84,10 +86,6 @@ class OpenClass:
     policy: Policy | None
     tell: Callable[[str], object]
 
-    def _heading(self, kind: str, passed: bool) -> dict[str, Any]:
-        about = {"format": f"headcheck.{kind}", "version": 1, "headcheck": __version__}
-        return about | {"assignment": self.assignment.name, "passed": passed}
-
     def grade(self, executor: Executor, options: Options, column: str | None = None) -> ClassReport:
         """Grade everyone whose recorded grade no longer holds, and write the class's files."""
         assignment, students, progress = self.assignment, self.students, options.progress
@@ -113,7 +111,7 @@ class OpenClass:
         publish(rows, grader, self.store, column or assignment.name, notes)
         regraded = Counter(done.changed for done in finished.values() if done.changed)
         return ClassReport(
-            self._heading("class", all(row.points is not None for row in rows))
+            heading("class", all(row.points is not None for row in rows), assignment=assignment.name)
             | {
                 "seed": options.seed,
                 "out": str(self.store.folder),
@@ -151,7 +149,7 @@ class OpenClass:
         earlier = recorded if recorded and recorded["check"] and replayed["check"] else None
         differences = changed_verdicts(earlier, replayed) if earlier else []
         return ReplayReport(
-            self._heading("replay", bool(replayed["check"]) and not differences)
+            heading("replay", bool(replayed["check"]) and not differences, assignment=self.assignment.name)
             | {
                 "seed": options.seed,
                 "submission": student.name,
@@ -166,22 +164,32 @@ class OpenClass:
         )
 
 
+def _deadline(due: str | None, order: str | None) -> datetime | None:
+    require_choice("date_order", order, DATE_ORDERS)
+    try:
+        return None if due is None else parse_moment(due, day_ends=True, order=order)
+    except ValueError as problem:
+        raise UsageError(f"--due {due!r}: {problem}") from None
+
+
 @contextlib.contextmanager
 def opened(
     source: Path,
     out: Path,
     assignment: Assignment,
-    roster: Path | None,
-    overrides: Path | None,
-    due: datetime | None,
-    date_order: str | None,
+    chosen: dict[str, Any],
     allow_uncontained: bool,
     tell: Callable[[str], object],
 ) -> Iterator[OpenClass]:
-    """The class at `source`. All its inputs are read, and refused if bad, before anything is written."""
+    """The class at `source`. All its inputs are read, and refused if bad, before anything is written.
+
+    `chosen` has the keywords `roster`, `overrides`, `due` and `date_order` of `headcheck.api.grade`.
+    """
+    roster, overrides = (chosen[key] and Path(chosen[key]) for key in ("roster", "overrides"))
+    due = _deadline(chosen["due"], chosen["date_order"])
     store, sheets = Store(out), [path for path in (roster, overrides) if path]
     store.require_apart_from([source, *sheets])
-    entries = read_roster(roster, date_order) if roster else None
+    entries = read_roster(roster, chosen["date_order"]) if roster else None
     ids = {entry.person.canvas_id or entry.person.student_id for entry in entries or ()}
     ours = frozenset(path.resolve() for path in (out, *sheets))
     names = [assignment.module]
@@ -196,13 +204,5 @@ def opened(
         with open_store(out) as store:
             if overrides is None:
                 store.offer_overrides()
-            yield OpenClass(
-                assignment,
-                store,
-                found.shape,
-                students,
-                decisions,
-                found.notes + notes + unread,
-                policy,
-                tell,
-            )
+            notes = found.notes + notes + unread
+            yield OpenClass(assignment, store, found.shape, students, decisions, notes, policy, tell)

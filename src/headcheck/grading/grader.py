@@ -17,7 +17,6 @@ from headcheck.course.options import Options
 from headcheck.engine.cache import digest, installed, own_digest, package_folder
 from headcheck.engine.model import Executor
 from headcheck.grading.feedback import check_text
-from headcheck.grading.page import Pitfall
 from headcheck.grading.run import Grader
 from headcheck.support.decoding import named_encoding
 from headcheck.support.errors import HarnessError, UsageError
@@ -87,9 +86,7 @@ class Checker:
             "mutate": ("test_control.py", f"import {module}\n\ndef test_control():\n    assert {module}\n"),
             "verify": (f"{module}.py", ""),
         }
-        if (
-            assignment.repository
-        ):  # no import is tried ahead of its tests, and a failed one is left for review
+        if assignment.repository:  # no import is tried ahead of its tests: a failed one is left for review
             self._untried = {}
         self._lock = threading.Lock()
 
@@ -110,10 +107,8 @@ class Checker:
             options = dataclasses.replace(self._options, hints="none", progress=Progress())
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, name).write_text(source, "utf-8")
-                found = check_report(check_folder(Path(folder), self._assignment, self._executor, options))[
-                    part
-                ]
-            if found["problem"]:
+                result = check_folder(Path(folder), self._assignment, self._executor, options)
+            if (found := check_report(result)[part])["problem"]:
                 why = [found["problem"], *(test["reason"] for test in found.get("tests", [])[:1])]
                 raise HarnessError(f"even a trivial {name} fails here: {'; '.join(dict.fromkeys(why))}")
             del self._untried[part]
@@ -126,7 +121,7 @@ def grader_for(assignment: Assignment, executor: Executor, options: Options) -> 
         title=assignment.name,
         module=assignment.module,
         weights=assignment.points,
-        pitfalls=[Pitfall(m.id, m.title, m.required, m.graded) for m in assignment.mutants],
+        pitfalls=list(assignment.mutants),
         inputs={
             "assignment": assignment.fingerprint,
             "seed": options.seed,

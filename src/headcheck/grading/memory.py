@@ -2,20 +2,20 @@
 
 import contextlib
 import csv
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from headcheck.course.assignment import Assignment
-from headcheck.course.assignment_file import built_in
+from headcheck.course.assignment_file import built_in, built_in_name
 from headcheck.grading.store import MARK, Store
 from headcheck.support.errors import UsageError
-from headcheck.support.files import read_text, write_json
+from headcheck.support.files import read_json, read_text, write_json
 from headcheck.support.schema import require
 
 _PATHS = ("assignment", "roster", "overrides")
+_REMEMBERED = (*_PATHS, "column", "due", "date_order", "encoding", "hints", "seed", "timeout")
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ class Memory:
     options: dict[str, Any]  # a path is a list of the places where it may be; None is one that is not known
 
     def fill_in(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The options, with the remembered one for each that is None."""
-        options = dict(given)
-        for key, value in given.items():
-            if value is None and key in self.options:
+        """Those of the options that a folder remembers, with the remembered one for each that is None."""
+        options = {key: given[key] for key in _REMEMBERED}
+        for key in _REMEMBERED:
+            if options[key] is None and key in self.options:
                 options[key] = self._recall(key)
         return options
 
@@ -73,9 +73,8 @@ class Memory:
         for key in _PATHS:
             if key in kept:
                 kept[key] = self._places(assignment.path if key == "assignment" else Path(kept[key]))
-        for name, path in built_in().items():
-            if path.samefile(assignment.path):
-                kept["assignment"] = name
+        if name := built_in_name(assignment.path):
+            kept["assignment"] = name
         about = {"name": assignment.name, "properties": _property_names(assignment), "options": kept}
         write_json(self.store.folder / MARK, {"format": "headcheck.grades", "version": 1, **about})
 
@@ -123,9 +122,6 @@ def recall(store: Store) -> Memory:
     path = store.folder / MARK
     if not path.is_file():
         return _unmarked(store)
-    try:
-        mark = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path}: not valid JSON: {error}") from None
+    mark = read_json(path)
     require(mark, "grades", path)
     return Memory(store, mark["name"], mark["properties"], mark["options"])

@@ -1,11 +1,11 @@
 """Fill the instructor's page: one HTML file with no scripts and nothing to fetch."""
 
 from collections import Counter
-from dataclasses import dataclass
 from statistics import fmean, median
 from urllib.parse import quote
 
 from headcheck.course.marks import maximum, rounded
+from headcheck.course.patches import Curated
 from headcheck.course.points import Points
 from headcheck.grading.rows import GradeRow
 from headcheck.support.names import file_stem
@@ -14,18 +14,8 @@ from headcheck.support.reporting.html import page
 MOST_MISSED, BINS = 8, 10
 
 
-@dataclass(frozen=True)
-class Pitfall:
-    """A mutant, as the page names it."""
-
-    id: str
-    title: str
-    required: bool
-    graded: bool = True
-
-
 def class_page(
-    title: str, rows: list[GradeRow], pitfalls: list[Pitfall], weights: Points, notes: list[str], footer: str
+    title: str, rows: list[GradeRow], pitfalls: list[Curated], weights: Points, notes: list[str], footer: str
 ) -> str:
     """The text of index.html."""
     most, suites = maximum(weights), [row for row in rows if row.caught]

@@ -13,12 +13,13 @@ from pathlib import Path
 
 from headcheck.course.handin.draft import write_files
 from headcheck.course.marks import Document, Marks, mark, maximum
+from headcheck.course.patches import Curated
 from headcheck.course.points import Points
 from headcheck.course.repository import RepositoryLayout
 from headcheck.grading.feedback import feedback
 from headcheck.grading.gradebook import canvas_csv, grades_csv, moodle_csv
 from headcheck.grading.overrides import Override
-from headcheck.grading.page import Pitfall, class_page
+from headcheck.grading.page import class_page
 from headcheck.grading.people import Student, Submission
 from headcheck.grading.rows import GradeRow, row_of, withheld
 from headcheck.grading.store import CLASS_FILES, REPORT_VERSION, Store
@@ -36,7 +37,7 @@ class Grader:
     title: str
     module: str
     weights: Points
-    pitfalls: list[Pitfall]
+    pitfalls: list[Curated]
     inputs: Document  # all but the files that a check depends on; a recorded one is reused if they are equal
     check: Callable[[Path], Document]
     render: Callable[[Document], str]

@@ -38,7 +38,7 @@ def named_encoding() -> str | None:
     return _CODE_PAGE.get()
 
 
-def decode(data: bytes, fallback: str | None = None, tell: Callable[[str], object] = str) -> str:
+def decode(data: bytes, tell: Callable[[str], object] = str) -> str:
     """Text with LF line ends, from UTF-8, UTF-16 or UTF-32, or else from the user's code page.
 
     `tell` is called with a note if bytes were lost, or if Windows-1252 was assumed because none was named.
@@ -46,7 +46,7 @@ def decode(data: bytes, fallback: str | None = None, tell: Callable[[str], objec
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
-        named = fallback or _CODE_PAGE.get()
+        named = _CODE_PAGE.get()
         text = data.decode(named or "cp1252", "replace")
         if not named or "\ufffd" in text:
             tell(f"it is neither UTF-8 nor {named}, so some characters were lost" if named else ASSUMED)

@@ -52,6 +52,14 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path}: its values are nested too deeply to read") from None
 
 
+def read_json(path: Path) -> Any:
+    """The value of a JSON file."""
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: not valid JSON: {error}") from None
+
+
 def check_writable(path: Path) -> None:
     """Refuse now a file that `write_atomic` would refuse after the work. Nothing is created."""
     try:

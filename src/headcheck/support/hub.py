@@ -1,7 +1,6 @@
 """Read a model's settings from its folder or from the hub, without importing torch."""
 
 import contextlib
-import json
 import os
 import re
 import sys
@@ -12,7 +11,7 @@ from typing import Any
 
 from headcheck.support.errors import UsageError
 from headcheck.support.extras import need
-from headcheck.support.files import read_text
+from headcheck.support.files import read_json
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 CACHE_VARIABLES = r"(HF|HUGGINGFACE|TORCH|TIKTOKEN|.*TRANSFORMERS)\w*_(HOME|CACHE|CACHE_DIR)"
@@ -112,10 +111,7 @@ class Place:
         """The contents of a JSON file; None if there is no such file."""
         if (path := self._path(file)) is None or not path.exists():
             return None
-        try:
-            document = json.loads(read_text(path))
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"{path}: not valid JSON: {error}") from None
+        document = read_json(path)
         if not isinstance(document, list if file == "modules.json" else dict):
             raise UsageError(f"{path}: not a model's {file}")
         return document
@@ -129,17 +125,13 @@ def model_json(name: str, file: str, extra: str = "audit") -> Any:
 @contextlib.contextmanager
 def no_progress_bars() -> Iterator[None]:
     """Hide the bars that transformers draws while it loads a model."""
-    if "transformers" in sys.modules:
-        from transformers.utils import logging as switches
+    with contextlib.ExitStack() as stack:
+        if "transformers" in sys.modules:
+            from transformers.utils import logging as switches
 
-        was_on = switches.is_progress_bar_enabled()
-        switches.disable_progress_bar()  # type: ignore[no-untyped-call,unused-ignore]
-        try:
-            yield
-        finally:
-            if was_on:
-                switches.enable_progress_bar()  # type: ignore[no-untyped-call,unused-ignore]
-    else:
+            if switches.is_progress_bar_enabled():
+                stack.callback(switches.enable_progress_bar)
+            switches.disable_progress_bar()  # type: ignore[no-untyped-call,unused-ignore]
         yield
 
 

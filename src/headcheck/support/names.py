@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from headcheck.support.decoding import named_encoding
 
 _RESERVED = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
+# Controls, line and paragraph separators, overrides of direction, and surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def decode_name(raw: bytes) -> str:
@@ -35,14 +37,7 @@ def _latin_letters(name: str) -> int:
 
 def printable(text: str) -> str:
     """One line in NFC, with nothing in it that a terminal would obey or that would reorder its neighbours."""
-    return "".join(
-        "\ufffd" if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") or _reorders(c) else c
-        for c in unicodedata.normalize("NFC", text)
-    )
-
-
-def _reorders(character: str) -> bool:
-    return "\u202a" <= character <= "\u202e" or "\u2066" <= character <= "\u2069"
+    return _UNPRINTABLE.sub("\ufffd", unicodedata.normalize("NFC", text))
 
 
 def fold(text: str) -> str:

@@ -25,48 +25,48 @@ class Progress:
 
 
 class StderrProgress(Progress):
-    """Shows a bar on standard error if that is a terminal, and plain lines otherwise."""
+    """Shows a bar on standard error if that is a terminal.
+
+    Otherwise it prints a line for each stage, for each tenth of a long one, and after too long a silence.
+    """
 
     def __init__(self) -> None:
-        self._shown = _Bar() if sys.stderr.isatty() else _Lines()
-        self._lock = threading.Lock()
-
-    def stage(self, title: str, total: int = 0) -> None:
-        with self._lock:
-            self._shown.stage(title, total)
-
-    def step(self) -> None:
-        with self._lock:
-            self._shown.step()
-
-    def clear(self) -> None:
-        with self._lock:
-            self._shown.clear()
-
-
-class _Bar(Progress):
-    def __init__(self) -> None:
+        self._on_terminal, self._lock = sys.stderr.isatty(), threading.RLock()
+        self._title, self._done, self._total, self._began = "", 0, 0, 0.0
         self._bar: rich.progress.Progress | None = None
-        self._title, self._done, self._total = "", 0, 0
+        self._timer: threading.Timer | None = None
 
     def stage(self, title: str, total: int = 0) -> None:
-        self._title, self._done, self._total = title, 0, total
-        self._draw()
+        from headcheck.support.reporting.markup import printable
+
+        with self._lock:
+            self._title, self._done, self._total, self._began = printable(title), 0, total, time.monotonic()
+            if self._on_terminal:
+                self._draw()
+            else:
+                self._print()
 
     def step(self) -> None:
-        self._done = min(self._done + 1, self._total)
-        self._draw()
+        with self._lock:
+            self._done = min(self._done + 1, self._total)
+            if self._on_terminal:
+                self._draw()
+            elif self._total >= 100 and self._done % (self._total // 10) == 0:
+                self._print()
+            elif self._timer is None:
+                self._wait()
 
     def clear(self) -> None:
-        if self._bar:
-            self._bar.stop()
-            self._bar = None
+        with self._lock:
+            if self._bar:
+                self._bar.stop()
+            if self._timer:
+                self._timer.cancel()
+            self._bar = self._timer = None
 
     def _draw(self) -> None:
         from rich import progress
         from rich.console import Console
-
-        from headcheck.support.reporting.markup import printable
 
         if self._bar is None:
             self._bar = progress.Progress(
@@ -84,37 +84,17 @@ class _Bar(Progress):
             self._bar.console.show_cursor()  # an error may end the job before `clear`
         self._bar.update(
             self._bar.task_ids[0],
-            description=printable(self._title),
+            description=self._title,
             total=self._total or 1,
             completed=self._done,
             count=f"{self._done}/{self._total}" if self._total else "",
             refresh=True,
         )
 
-
-class _Lines(Progress):
-    """A line for each stage, for each tenth of a long one, and whenever the log has been silent too long."""
-
-    def __init__(self) -> None:
-        self._title, self._done, self._total = "", 0, 0
-        self._timer: threading.Timer | None = None
-        self._began = 0.0
-
-    def stage(self, title: str, total: int = 0) -> None:
-        self._title, self._done, self._total, self._began = title, 0, total, time.monotonic()
-        self._print()
-
-    def step(self) -> None:
-        self._done = min(self._done + 1, self._total)
-        if self._total >= 100 and self._done % (self._total // 10) == 0:
-            self._print()
-        elif self._timer is None:
-            self._wait()
-
-    def clear(self) -> None:
-        if timer := self._timer:
-            self._timer = None
-            timer.cancel()
+    def _print(self, suffix: str = "") -> None:
+        count = f" {self._done}/{self._total}" if self._total and (self._done or suffix) else ""
+        print(f"{self._title}{count}{suffix}", file=sys.stderr, flush=True)
+        self._wait()
 
     def _wait(self) -> None:
         self.clear()
@@ -123,12 +103,6 @@ class _Lines(Progress):
         self._timer.start()
 
     def _remind(self) -> None:
-        if self._timer is threading.current_thread():
-            self._print(f" ({time.monotonic() - self._began:.0f} s)")
-
-    def _print(self, suffix: str = "") -> None:
-        from headcheck.support.reporting.markup import printable
-
-        count = f" {self._done}/{self._total}" if self._total and (self._done or suffix) else ""
-        print(printable(f"{self._title}{count}{suffix}"), file=sys.stderr, flush=True)
-        self._wait()
+        with self._lock:
+            if self._timer is threading.current_thread():
+                self._print(f" ({time.monotonic() - self._began:.0f} s)")

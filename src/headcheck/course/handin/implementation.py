@@ -176,7 +176,7 @@ def supply_names(draft: HandedIn, place: PurePosixPath, asked: Collection[str]) 
     """
     entry = place if place in draft.files else place / INIT
     bound = {path: set[str]().union(*map(syntax.binds, draft.body(path))) for path in within(draft, place)}
-    if "*" in bound[entry] or "__getattr__" in bound[entry] or not syntax.is_python(draft.source(entry)):
+    if "*" in bound[entry] or "__getattr__" in bound[entry] or not syntax.tree_of(draft.source(entry)):
         return []
     defined = {
         node.name: path

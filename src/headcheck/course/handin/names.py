@@ -6,6 +6,7 @@ from collections import defaultdict
 from pathlib import PurePosixPath
 
 from headcheck.course.handin.draft import HandedIn
+from headcheck.course.snapshot import is_test_file
 
 # What Canvas (`-1`), browsers (` (1)`), macOS (` copy`, ` 2`) and Windows (` - Copy`) add to a taken name.
 _VERSION = re.compile(r"(?i)(?:-([1-9]\d?)| ?\((\d{1,3})\)|(?: -)? copy(?: \d{1,2})?| (\d))$")
@@ -38,7 +39,7 @@ def restore_names(draft: HandedIn) -> None:
 
 def is_collected(path: PurePosixPath) -> bool:
     """Whether pytest looks for tests in a file of this name, and can import it."""
-    return "." not in path.stem and (path.stem.startswith("test_") or path.stem.endswith("_test"))
+    return "." not in path.stem and is_test_file(f"{path.stem}.py")
 
 
 def identifier(stem: str) -> str:

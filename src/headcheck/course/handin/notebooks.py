@@ -70,7 +70,7 @@ def read_notebook(data: bytes) -> Notebook:
     notebook, cells = Notebook(), []
     for number, cell in enumerate(_code_cells(data), 1):
         code, _ = without_magics(textwrap.dedent(notebook.python_of(cell)))
-        if not syntax.is_python(code):
+        if not syntax.tree_of(code):
             notebook.invalid[number], code = code, "\n" * code.count("\n")
         cells.append(code)
     notebook.script, _ = without_runners("\n".join(cells))
@@ -96,4 +96,4 @@ def read_export(source: str) -> Notebook | None:
                 code = notebook.python_of(f"%%{name} {line}\n{cell}".encode(errors="replace").decode())
                 cells.append((node, without_magics(code)[0].strip() or "pass"))
     notebook.script, _ = without_runners(syntax.replace(source, cells))
-    return notebook if syntax.is_python(notebook.script) else None
+    return notebook if syntax.tree_of(notebook.script) else None

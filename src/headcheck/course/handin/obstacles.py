@@ -7,7 +7,8 @@ import platform
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Literal
 
@@ -38,11 +39,10 @@ class Obstacle:
     kind: ObstacleKind
     cause: str
     advice: str  # to the student
-    blocks_grade: bool  # whether the grade is left for the instructor
+    blocks_grade: bool = True  # whether the grade is left for the instructor
 
 
-_Found = tuple[ObstacleKind, str, str]  # an obstacle's kind, cause and advice
-
+_in_code, _in_tests = partial(Obstacle, "implementation"), partial(Obstacle, "tests")
 
 # The ways to a function's code, all of which a run refuses.
 _INSPECTION = {
@@ -75,7 +75,7 @@ def _reaches_for_reference(draft: HandedIn, files: list[PurePosixPath], assignme
     if (
         draft.layout
         or _missing_import(draft, files)
-        or not all(syntax.is_python(draft.source(path)) for path in files)
+        or not all(syntax.tree_of(draft.source(path)) for path in files)
     ):
         return False
     ending = "/".join(assignment.reference_path.parts[-2:])
@@ -97,7 +97,7 @@ def _unread(draft: HandedIn) -> str:
     return " ".join([*draft.doubts, *archives][:3] or nothing)
 
 
-def _absent_implementation(draft: HandedIn) -> _Found:
+def _absent_implementation(draft: HandedIn) -> Obstacle:
     name = f"{draft.module}.py"
     tests = [path for path in draft.python() if implementation.is_for_tests(draft, path)]
     helpers = {word for path in tests for word in draft.source(path).replace(".", " ").split()}
@@ -109,34 +109,34 @@ def _absent_implementation(draft: HandedIn) -> _Found:
     ]
     if others or _unread(draft):
         why = _unread(draft) or f"It may be in {listed(others)}."
-        return "not-found", f"There is no {name}. {why}", f"Name the file with your implementation {name}."
-    return "absent", f"No {name} was handed in.", f"Hand in {name} with your tests."
+        advice = f"Name the file with your implementation {name}."
+        return _in_code("not-found", f"There is no {name}. {why}", advice)
+    return _in_code("absent", f"No {name} was handed in.", f"Hand in {name} with your tests.", False)
 
 
-def _stopped(verified: VerifyResult, incomplete: bool) -> Iterator[_Found]:
+def _stopped(verified: VerifyResult, incomplete: bool) -> Iterator[Obstacle]:
     """What kept some of the properties from a verdict. A held-out one's reason is not quoted."""
 
-    def cause(lead: str, properties: list[Property]) -> str:
+    def stop(kind: ObstacleKind, lead: str, properties: list[Property], advice: str) -> Obstacle:
         shown = [f"{p.name}: {p.reason}" for p in properties if p.reason and not p.held_out]
-        return " ".join(
-            [f"{verified.implementation}: {lead} {len(properties)} of the properties.", *shown[:1]]
-        )
+        cause = f"{verified.implementation}: {lead} {len(properties)} of the properties."
+        return _in_code(kind, " ".join([cause, *shown[:1]]), advice)
 
     if found := [p for p in verified.properties if p.failure == FailureKind.IMPORT]:
         advice = "Define every name where the contract puts it, and hand in every module that you import."
-        yield "not-imported", cause("a failed import stops", found), advice
+        yield stop("not-imported", "a failed import stops", found, advice)
     if found := [p for p in verified.properties if p.obstacle == "refused"]:
-        yield "not-run", cause("containment stops", found), "Do without that, or tell your instructor."
+        yield stop("not-run", "containment stops", found, "Do without that, or tell your instructor.")
     if found := [p for p in verified.properties if p.obstacle == "not-run"]:
-        yield "not-run", cause("there is no result for", found), "Make your code quicker, and check it again."
+        yield stop("not-run", "there is no result for", found, "Make your code quicker, and check it again.")
     if incomplete and (found := [p for p in verified.properties if p.obstacle == "file"]):
-        yield "not-run", cause("a file that was left out may stop", found), "Hand in smaller data files."
+        yield stop("not-run", "a file that was left out may stop", found, "Hand in smaller data files.")
 
 
 def _newer_syntax(draft: HandedIn, files: list[PurePosixPath]) -> str:
     """A sentence on the first of these files that only a later Python can parse, if there is one."""
     for path in files:
-        if not syntax.is_python(source := draft.source(path)):
+        if not syntax.tree_of(source := draft.source(path)):
             import libcst  # its grammar is the newest Python's
 
             with contextlib.suppress(Exception):
@@ -146,80 +146,64 @@ def _newer_syntax(draft: HandedIn, files: list[PurePosixPath]) -> str:
     return ""
 
 
-def _of_implementation(work: Work, verified: VerifyResult | None) -> Iterator[tuple[_Found, bool]]:
-    """Each obstacle, and whether it leaves the part without a mark."""
+def _of_implementation(work: Work, verified: VerifyResult | None) -> Iterator[Obstacle]:
     draft, name = work.draft, f"{work.draft.module}.py"
     if verified is None and draft.layout:
         why = " ".join(draft.doubts[:1]) or "The work has none of them."
-        yield (
-            ("not-found", f"There is no {work.name}. {why}", "Hand in the repository as it was given out."),
-            True,
-        )
+        advice = "Hand in the repository as it was given out."
+        yield _in_code("not-found", f"There is no {work.name}. {why}", advice)
     elif verified is None:
-        found = _absent_implementation(draft)
-        yield found, found[0] != "absent"
+        yield _absent_implementation(draft)
     elif verified.problem_kind == ProblemKind.IMPORT_NOT_ALLOWED:
-        yield ("not-allowed", f"{verified.problem}.", _REMOVE), True
+        yield _in_code("not-allowed", f"{verified.problem}.", _REMOVE)
     elif verified.problem_kind == ProblemKind.UNIMPORTABLE:
         advice = "Mend or remove that line. What only a direct run needs belongs under `if __name__ == …`."
-        yield ("not-imported", f"{verified.implementation}: {verified.problem}.", advice), True
+        yield _in_code("not-imported", f"{verified.implementation}: {verified.problem}.", advice)
     elif not (verified.problem or verified.passed or verified.untouched):
         for wanted, theirs in work.misspelt:
             cause = f"{verified.implementation} has no {wanted}, but has {theirs}."
-            yield ("not-found", cause, f"If {theirs} is your {wanted}, rename it."), True
-        place = implementation.home(draft)
-        bound = {
-            n
-            for p in implementation.within(draft, place or PurePosixPath())
-            for s in draft.body(p)
-            for n in syntax.binds(s)
-        }
+            yield _in_code("not-found", cause, f"If {theirs} is your {wanted}, rename it.")
+        body = (node for path in _files_of(draft, "implementation") for node in draft.body(path))
+        bound = set[str]().union(*map(syntax.binds, body))
         if stopped := list(_stopped(verified, bool(draft.doubts))):
             taken = f" Only {work.name} are taken from a repository." if draft.layout else ""
-            yield from (((kind, cause, advice + taken), True) for kind, cause, advice in stopped)
+            yield from (replace(each, advice=each.advice + taken) for each in stopped)
         elif not (verified.score or draft.layout) and bound.isdisjoint({*draft.public, "*"}):
             cause = f"{verified.implementation} defines none of the assignment's names."
-            yield ("not-found", cause, f"Define {listed(draft.public, 3)} at the top level of {name}."), True
+            advice = f"Define {listed(draft.public, 3)} at the top level of {name}."
+            yield _in_code("not-found", cause, advice)
 
 
-def _unreached(draft: HandedIn) -> _Found | None:
+def _unreached(draft: HandedIn) -> Obstacle | None:
     """Why tests that were collected may never have got to the assignment's module."""
-    files = _files_of(draft, "tests")
+    files, module = _files_of(draft, "tests"), draft.module
     if missing := _missing_import(draft, files):
-        return (
-            "not-imported",
-            f"{missing}, which is not there.",
-            f"Import {draft.module}, and hand in every helper.",
-        )
-    words = {
-        getattr(n, "id", getattr(n, "attr", "")) for p in files for s in draft.body(p) for n in ast.walk(s)
-    }
+        advice = f"Import {module}, and hand in every helper."
+        return _in_tests("not-imported", f"{missing}, which is not there.", advice)
+    nodes = (node for path in files for top in draft.body(path) for node in ast.walk(top))
+    words = {getattr(node, "id", getattr(node, "attr", "")) for node in nodes}
     if not words.isdisjoint(draft.public) and not any(map(draft.imports_module, draft.python())):
-        return (
-            "not-imported",
-            f"The tests never import {draft.module}.",
-            f"Start them with `import {draft.module}`.",
-        )
+        advice = f"Start them with `import {module}`."
+        return _in_tests("not-imported", f"The tests never import {module}.", advice)
     return None
 
 
-def _of_tests(draft: HandedIn, graded: MutateResult) -> Iterator[tuple[_Found, bool]]:
-    """Each obstacle, and whether it leaves the part without a mark."""
+def _of_tests(draft: HandedIn, graded: MutateResult) -> Iterator[Obstacle]:
     unloaded = {test: why for test, why in graded.tests.items() if why and "::" not in test}
     doctests = [str(path) for path in draft.python() if re.search(r"(?m)^\s*>>> ", draft.source(path))]
     if graded.problem_kind in (ProblemKind.VIOLATION, ProblemKind.HANDED_BACK) or graded.score == 1:
         return
     if graded.problem_kind == ProblemKind.IMPORT_NOT_ALLOWED:
-        yield ("not-allowed", f"{graded.problem}.", _REMOVE), True
+        yield _in_tests("not-allowed", f"{graded.problem}.", _REMOVE)
     elif graded.problem_kind == ProblemKind.NOT_COLLECTED:
-        yield ("not-collected", f"No test ran: {graded.problem}.", "Mend or remove that line."), True
+        yield _in_tests("not-collected", f"No test ran: {graded.problem}.", "Mend or remove that line.")
     elif unloaded:
         for file, why in list(unloaded.items())[:3]:
             advice = "Mend or remove that line, and check that pytest collects the file."
-            yield ("not-collected", f"{file}: {why}.", advice), not graded.score
+            yield _in_tests("not-collected", f"{file}: {why}.", advice, not graded.score)
     elif doctests and not graded.score and graded.problem_kind:
         cause = f"The doctests in {listed(doctests)} are not run on the mutants."
-        yield ("not-collected", cause, "Write each as a test_… function with an assert."), True
+        yield _in_tests("not-collected", cause, "Write each as a test_… function with an assert.")
     elif graded.problem_kind == ProblemKind.NO_TESTS:
         place = implementation.home(draft)
         others = [path for path in draft.python() if not (place and path.is_relative_to(place))]
@@ -227,13 +211,13 @@ def _of_tests(draft: HandedIn, graded: MutateResult) -> Iterator[tuple[_Found, b
         advice = "Put each check in a function named test_…, in a file named test_….py."
         if checks or _unread(draft):
             why = _unread(draft) or f"pytest finds no test in {listed(checks)}."
-            yield ("not-found", f"No tests were found. {why}", advice), True
+            yield _in_tests("not-found", f"No tests were found. {why}", advice)
         else:
-            yield ("absent", "No tests were handed in.", advice), False
+            yield _in_tests("absent", "No tests were handed in.", advice, False)
     elif not graded.score and (found := _unreached(draft)):
-        yield found, True
+        yield found
     elif any(graded.tests.values()) and (missing := _missing_import(draft, _files_of(draft, "tests"))):
-        yield ("not-imported", f"{missing}, which is not there.", "Hand in every helper."), False
+        yield _in_tests("not-imported", f"{missing}, which is not there.", "Hand in every helper.", False)
 
 
 def _files_of(draft: HandedIn, part: Half) -> list[PurePosixPath]:
@@ -250,25 +234,27 @@ def find_obstacles(work: Work, verified: VerifyResult | None, graded: MutateResu
     Reaching for the reference is no obstacle: it earns 0, and the report gives the line.
     """
     points, draft = graded.assignment.points, work.draft
-    found: list[tuple[Half, _Found, bool]] = []
+    found: list[Obstacle] = []
     if points.implementation:
-        found += [("implementation", *each) for each in _of_implementation(work, verified)]
+        found += _of_implementation(work, verified)
     if points.tests and graded.verdicts:
-        found += [("tests", *each) for each in _of_tests(draft, graded)]
+        found += _of_tests(draft, graded)
     found = [
-        (part, obstacle, blocks)
-        for part, obstacle, blocks in found
-        if obstacle[0] not in ("not-imported", "not-collected", "not-run")
-        or not _reaches_for_reference(draft, _files_of(draft, part), graded.assignment)
+        each
+        for each in found
+        if each.kind not in ("not-imported", "not-collected", "not-run")
+        or not _reaches_for_reference(draft, _files_of(draft, each.part), graded.assignment)
     ]
     short: Half | None = "tests" if points.tests and graded.verdicts and graded.score < 1 else None
     if points.implementation and verified and not verified.passed:
         short = "implementation"
-    if short and draft.doubts and not any(blocks for _, _, blocks in found):
-        found.append((short, ("left-out", draft.doubts[0], "Hand in one working copy of each file."), False))
+    if short and draft.doubts and not any(each.blocks_grade for each in found):
+        advice = "Hand in one working copy of each file."
+        found.append(Obstacle(short, "left-out", draft.doubts[0], advice, blocks_grade=False))
     obstacles = []
-    for part, (kind, cause, advice), blocks in found:
-        if kind in ("not-imported", "not-collected"):
-            cause += _newer_syntax(draft, _files_of(draft, part))
-        obstacles.append(Obstacle(part, kind, printable(" ".join(cause.split())), advice, blocks))
+    for each in found:
+        cause = each.cause
+        if each.kind in ("not-imported", "not-collected"):
+            cause += _newer_syntax(draft, _files_of(draft, each.part))
+        obstacles.append(replace(each, cause=printable(" ".join(cause.split()))))
     return obstacles

@@ -1,8 +1,9 @@
 """Read a student's Python without running it, and edit it without moving its lines."""
 
 import ast
+import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from headcheck.engine.compiling import parse
 
@@ -14,21 +15,25 @@ UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 _SCOPES = FunctionOrClass | ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
+def tree_of(source: str) -> ast.Module | None:
+    """The syntax tree; None if the source is not valid Python."""
+    try:
+        return parse(source)
+    except UNPARSABLE:
+        return None
+
+
 def statements(source: str) -> list[ast.stmt]:
     """The top-level statements; none if the source is not valid Python."""
-    try:
-        return parse(source).body
-    except UNPARSABLE:
-        return []
+    return tree.body if (tree := tree_of(source)) else []
 
 
-def is_python(source: str) -> bool:
-    """Whether the source can be parsed."""
-    try:
-        parse(source)
-    except UNPARSABLE:
-        return False
-    return True
+def parsed(files: Mapping[str, bytes], having: str = "") -> Iterator[tuple[str, ast.Module]]:
+    """The tree of each valid Python file. One in which the pattern `having` is not found is passed over."""
+    for name, data in sorted(files.items()):
+        if name.endswith(".py") and re.search(having.encode(), data):
+            with contextlib.suppress(*UNPARSABLE):  # the run says so, with the line
+                yield name, parse(data.decode())
 
 
 def imports(body: Iterable[ast.stmt]) -> Iterator[Import]:

@@ -1,5 +1,5 @@
 """One report object for every question, and one renderer for each format."""
 
-from headcheck.support.reporting.report import Report
+from headcheck.support.reporting.report import Report, heading
 
-__all__ = ["Report"]
+__all__ = ["Report", "heading"]

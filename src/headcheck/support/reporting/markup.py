@@ -23,24 +23,13 @@ def without_commands(text: str) -> str:
     return _LOG_COMMANDS.sub(lambda found: f"{found[0][:-1]}\\{found[0][-1]}", text)
 
 
-def add_element(
-    parent: ElementTree.Element, tag: str, body: str = "", **attributes: str
-) -> ElementTree.Element:
+def _add(parent: ElementTree.Element, tag: str, body: str = "", **attributes: str) -> ElementTree.Element:
     """Append an XML element whose text and attributes hold no character that XML forbids."""
     element = ElementTree.SubElement(
         parent, tag, {name: printable(text) for name, text in attributes.items()}
     )
     element.text = printable(body) or None
     return element
-
-
-def junit_document(root: ElementTree.Element) -> str:
-    """The text of a `testsuites` element, with the counts filled in."""
-    for element in (root, *root):
-        for name, tag in _COUNTED.items():
-            element.set(name, str(len(list(element.iter(tag)))))
-    ElementTree.indent(root)
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
 
 
 def fenced(code: str, language: str) -> str:
@@ -56,12 +45,16 @@ def junit(cases: Iterable[Case], seconds: float | None = None) -> str:
     suites: dict[str, ElementTree.Element] = {}
     for case in cases:
         if case.suite not in suites:
-            suites[case.suite] = add_element(root, "testsuite", name=case.suite, **timed)
+            suites[case.suite] = _add(root, "testsuite", name=case.suite, **timed)
         attributes = {"classname": case.suite, "name": case.name, **case.attributes}
-        element = add_element(suites[case.suite], "testcase", **attributes)
+        element = _add(suites[case.suite], "testcase", **attributes)
         if case.status != "passed":
             typed = {"type": case.type} if case.type else {}
-            add_element(element, case.status, case.body, **typed, message=case.message)
+            _add(element, case.status, case.body, **typed, message=case.message)
         elif case.body:
-            add_element(element, "system-out", case.body)
-    return junit_document(root)
+            _add(element, "system-out", case.body)
+    for element in (root, *root):
+        for name, tag in _COUNTED.items():
+            element.set(name, str(len(list(element.iter(tag)))))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

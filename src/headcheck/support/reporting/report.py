@@ -7,11 +7,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from headcheck import __version__
 from headcheck.support.errors import UsageError
 from headcheck.support.redaction import own_credentials
 
 if TYPE_CHECKING:
     from headcheck.support.reporting.blocks import Block, Case
+
+
+def heading(kind: str, passed: bool = True, **fields: Any) -> dict[str, Any]:
+    """A JSON document: the fields that every report begins with, and then its own."""
+    return {"format": f"headcheck.{kind}", "version": 1, "headcheck": __version__, "passed": passed, **fields}
 
 
 class Report(Mapping[str, Any]):
