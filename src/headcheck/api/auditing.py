@@ -10,7 +10,7 @@ from headcheck.auditing.options import AuditOptions, all_waivers
 from headcheck.support.decoding import using_encoding
 
 if TYPE_CHECKING:
-    from headcheck.auditing.view import AuditReport
+    from headcheck.auditing.presenting import AuditReport
 
 __all__ = ["AuditOptions", "audit", "check_names", "tests"]
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from headcheck.auditing.options import IN_WORKSPACE, AuditOptions, Waiver
-from headcheck.auditing.view import AuditReport
+from headcheck.auditing.presenting import AuditReport
 from headcheck.engine.isolated import run_isolated
 from headcheck.engine.mirror import mirror
 from headcheck.support.decoding import using_encoding

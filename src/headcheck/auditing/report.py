@@ -11,6 +11,7 @@ from headcheck import __version__
 from headcheck.auditing.check import Check, Finding, Result, Skip, Subject, checks_of, run_check
 from headcheck.auditing.comparison import Comparison, shown_input
 from headcheck.auditing.options import AuditOptions, Waiver
+from headcheck.auditing.presenting import STATUSES, AuditReport
 from headcheck.auditing.script import script
 from headcheck.auditing.subjects.functions import Function
 from headcheck.auditing.subjects.learning import trained_model
@@ -18,7 +19,6 @@ from headcheck.auditing.subjects.model import Model
 from headcheck.auditing.subjects.refusals import refuse_unstepped
 from headcheck.auditing.subjects.run import Run
 from headcheck.auditing.subjects.targets import opened
-from headcheck.auditing.view import STATUSES, AuditReport
 from headcheck.support.errors import UsageError
 from headcheck.support.progress import Progress
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from headcheck.auditing.check import Fault, Finding, Inapplicable, check
 from headcheck.auditing.checks.metrics import LOSSES, printed_metrics
 from headcheck.auditing.checks.updates import finding
-from headcheck.auditing.standalone.trace import Sweep, Trace
+from headcheck.auditing.standalone.watching.trace import Sweep, Trace
 from headcheck.auditing.subjects.scripts import Script, trace_of_run
 
 METRIC_DIVISOR = Fault(

@@ -18,7 +18,7 @@ from headcheck.auditing.comparison import Comparison, shown_input
 from headcheck.auditing.standalone.calling import Batch, Call, Pair, loss_in, output_of, result_of
 from headcheck.auditing.standalone.preserving import checksum, items_of
 from headcheck.auditing.standalone.stepping import lightning_of
-from headcheck.auditing.standalone.trace import Trace
+from headcheck.auditing.standalone.watching.trace import Trace
 from headcheck.auditing.subjects.kinds import LANGUAGE_MODELS
 from headcheck.auditing.subjects.losses import labels_of
 from headcheck.auditing.subjects.model import Model

@@ -18,7 +18,7 @@ from headcheck.auditing.comparison import Comparison
 from headcheck.auditing.standalone.calling import head_model
 from headcheck.auditing.standalone.documents import pad_among, predicted_tokens
 from headcheck.auditing.standalone.stepping import collates_at_random, copy_of_run
-from headcheck.auditing.standalone.trace import Trace, tensors_of
+from headcheck.auditing.standalone.watching.trace import Trace, tensors_of
 from headcheck.auditing.subjects.run import Run, first_part, sample
 from headcheck.auditing.subjects.scripts import Script, trace_of_run, watch_again
 

@@ -37,8 +37,9 @@ from headcheck.auditing.standalone.copying import adapter_names, copy_module, mo
 from headcheck.auditing.standalone.loading import dtype_keyword, load_transformer
 from headcheck.auditing.standalone.preserving import checksum
 from headcheck.auditing.standalone.stepping import copy_of_run
-from headcheck.auditing.standalone.trace import Trace
-from headcheck.auditing.standalone.watching import Watcher, WatchPlan
+from headcheck.auditing.standalone.watching.hooks import WatchPlan
+from headcheck.auditing.standalone.watching.saves import SaveHooks
+from headcheck.auditing.standalone.watching.trace import Trace
 from headcheck.auditing.subjects.checkpoints import Origin
 from headcheck.auditing.subjects.model import Model
 from headcheck.auditing.subjects.run import Run
@@ -325,12 +326,12 @@ def saved_by_trainer(run: Run) -> Finding | str | None:
             model, base = with_base(run.model, {"part": ""}, run.make and run.load)
             model, base = (copy_module(one, shrink=run.shrink) for one in (model, base))
             parts.update(model=model, model_wrapped=model)
-        with Watcher(WatchPlan()) as watcher:
-            watcher.follow(model.parameters())
+        with SaveHooks(trace := Trace(), WatchPlan()):
+            trace.follow(model.parameters())
             move_weights(model, 0.25)
             parts["itself"].save_model(folder)
         if base is None and model is not head_model(model):
-            return unsaved(model, watcher.trace)
+            return unsaved(model, trace)
         outputs = outputs_of_both(loaded_from(folder, model, base), model.eval(), *tokens_for(model))
     return changed_outputs(*outputs, "by save_model", base is not None)
 

@@ -12,7 +12,7 @@ from typing import Any
 from headcheck.auditing.check import Fault, Inapplicable, Outcome, check
 from headcheck.auditing.checks.updates import finding, updating
 from headcheck.auditing.standalone.preserving import is_users
-from headcheck.auditing.standalone.trace import Trace, numbers_in
+from headcheck.auditing.standalone.watching.trace import Trace, numbers_in
 from headcheck.auditing.subjects.run import Run
 from headcheck.auditing.subjects.scripts import Script
 

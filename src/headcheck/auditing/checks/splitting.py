@@ -24,7 +24,7 @@ from headcheck.auditing.comparison import gap_from_span, relative_gap
 from headcheck.auditing.standalone.calling import Pair, head_model
 from headcheck.auditing.standalone.copying import batch_norms
 from headcheck.auditing.standalone.stepping import Steps, judged, steps
-from headcheck.auditing.standalone.trace import Backward
+from headcheck.auditing.standalone.watching.trace import Backward
 from headcheck.auditing.subjects.run import Run
 from headcheck.auditing.subjects.scripts import Script, trace_of_run
 

@@ -9,8 +9,8 @@ from headcheck.auditing.check import Fault, Finding, Inapplicable, Outcome, Skip
 from headcheck.auditing.checks.causality import SEES_FUTURE
 from headcheck.auditing.checks.losses import DOUBLE_SOFTMAX, LABELS_NOT_SHIFTED, WRONG_ACTIVATION
 from headcheck.auditing.checks.updates import finding
-from headcheck.auditing.standalone.graphs import Term
-from headcheck.auditing.standalone.trace import Trace
+from headcheck.auditing.standalone.watching.graphs import Term
+from headcheck.auditing.standalone.watching.trace import Trace
 from headcheck.auditing.subjects.run import Run
 from headcheck.auditing.subjects.scripts import Script, trace_of_run
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from headcheck.auditing.check import Fault, Finding, Inapplicable, Outcome, Skip, check
 from headcheck.auditing.comparison import Comparison
-from headcheck.auditing.standalone.trace import Forward, Trace
+from headcheck.auditing.standalone.watching.trace import Forward, Trace
 from headcheck.auditing.subjects.run import Run
 from headcheck.auditing.subjects.scripts import Script, trace_of_run
 from headcheck.support.names import listed

@@ -52,6 +52,13 @@ def is_users(package: str) -> bool:
     return "-packages" not in str(getattr(sys.modules.get(package), "__file__", ""))
 
 
+def is_users_frame(frame: Any) -> bool:
+    """Whether a frame runs the user's code, and neither a library's nor this."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    is_ours = frame.f_globals is globals() or package == str(__package__).partition(".")[0]
+    return is_users(package) and not is_ours
+
+
 def checksum(tensor: Tensor) -> int:
     """A CRC of the tensor's bytes."""
     return zlib.crc32(tensor_bytes(tensor))

@@ -12,7 +12,7 @@ from headcheck.auditing.check import LoadCall, Result, Skip
 from headcheck.auditing.options import AuditOptions
 from headcheck.auditing.standalone.calling import is_a, is_stock
 from headcheck.auditing.standalone.documents import pad_among
-from headcheck.auditing.standalone.trace import Forward, Trace, tensors_of
+from headcheck.auditing.standalone.watching.trace import Forward, Trace, tensors_of
 from headcheck.auditing.subjects.arguments import Argument, Purpose, parameters, repr_dict
 from headcheck.auditing.subjects.checkpoints import Loaded
 from headcheck.auditing.subjects.kinds import kind_of

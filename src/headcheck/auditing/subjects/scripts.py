@@ -19,21 +19,16 @@ import torch
 
 from headcheck.auditing.check import Skip, once
 from headcheck.auditing.standalone.calling import is_a
-from headcheck.auditing.standalone.containing import (
-    Stop,
-    Trains,
-    intercepting,
-    nothing_sent,
-    seed_generators,
-)
+from headcheck.auditing.standalone.containing import Stop, Trains, intercepting, nothing_sent, seed_generators
 from headcheck.auditing.standalone.copying import move_weights
 from headcheck.auditing.standalone.loading import load_run
-from headcheck.auditing.standalone.preserving import checksum, is_users, preserved
+from headcheck.auditing.standalone.preserving import checksum, is_users_frame, preserved
 from headcheck.auditing.standalone.redirecting import files_kept, remove_additions
 from headcheck.auditing.standalone.shrinking import building, small_checkpoints
 from headcheck.auditing.standalone.stepping import copy_of_run
-from headcheck.auditing.standalone.trace import Trace
-from headcheck.auditing.standalone.watching import Watcher, WatchPlan
+from headcheck.auditing.standalone.watching import watching
+from headcheck.auditing.standalone.watching.hooks import WatchPlan
+from headcheck.auditing.standalone.watching.trace import Trace
 from headcheck.auditing.subjects.run import Run, first_part, sample
 from headcheck.support.errors import one_line
 from headcheck.support.imports import after_import
@@ -100,8 +95,7 @@ def how_it_failed(error: BaseException, printed: str) -> str:
     if os.environ.get("HEADCHECK_DEBUG"):
         return "".join(traceback.format_exception(error))
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package != str(__package__).partition(".")[0] and is_users(package):
+        if is_users_frame(frame):
             return f"{Path(frame.f_code.co_filename).name}, line {line}, raised {one_line(error)}"
     return f"it raised {one_line(error)}"
 
@@ -121,9 +115,8 @@ def kept_folder(trace: Trace) -> Path | None:
 def run_script(path: str, args: Sequence[str], shrink: bool, plan: WatchPlan, seed: int = 0) -> Watched:
     """Run a script once, from seeded generators."""
     again = functools.partial(run_script, path, args, shrink)
+    watched = Watched(Trace(), plan, again, Path(path).read_text("utf-8", "replace"))
     with files_kept(), as_program(path, args), contextlib.ExitStack() as stack:
-        watcher = stack.enter_context(Watcher(plan))
-        watched = Watched(watcher.trace, plan, again, Path(path).read_text("utf-8", "replace"))
 
         def note_trainer(module: Any) -> None:
             stack.enter_context(
@@ -135,12 +128,12 @@ def run_script(path: str, args: Sequence[str], shrink: bool, plan: WatchPlan, se
             stack.enter_context(small_checkpoints())
         seed_generators(seed := seed + 20_240_229)  # no seed that a script would choose
         try:
-            runpy.run_path(str(Path(path).absolute()), run_name="__main__")
+            with watching(watched.trace, plan):
+                runpy.run_path(str(Path(path).absolute()), run_name="__main__")
         except Stop as stop:
             watched.trace.stopped = str(stop)
         except (Exception, SystemExit) as error:
-            watcher.output.seek(0)
-            watched.error = watched.trace.stopped = how_it_failed(error, watcher.output.read())
+            watched.error = watched.trace.stopped = how_it_failed(error, watched.trace.printed)
         watched.trace.seeded = torch.initial_seed() != seed
         watched.folder = kept_folder(watched.trace)
     return watched
@@ -222,10 +215,9 @@ def watch_copy(run: Run, plan: WatchPlan, evaluates: bool = False) -> Trace:
             parts["optimizer"] = torch.optim.SGD(parts["model"].parameters(), 1e-3)
         move_weights(parts["model"])
         seed_generators(0)
-        with Watcher(plan) as watcher, contextlib.suppress(Stop):
-            watcher.trace.variables["model"] = parts["model"]
+        with watching(trace := Trace(variables={"model": parts["model"]}), plan), contextlib.suppress(Stop):
             print("returned:", train())
-    return watcher.trace
+    return trace
 
 
 @once

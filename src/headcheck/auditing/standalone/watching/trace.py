@@ -12,7 +12,8 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from headcheck.auditing.standalone.graphs import Targets, Term
+from headcheck.auditing.standalone.preserving import checksum, is_plain_leaf
+from headcheck.auditing.standalone.watching.graphs import Targets, Term
 
 Setting = tuple[nn.Module, str, Any]  # a layer, the name of a plain attribute, and its value
 
@@ -133,6 +134,8 @@ class Trace:
     """All that was seen, each kind in its order."""
 
     sweeps: list[Sweep] = field(default_factory=list)
+    sweep: Sweep | None = None  # the one whose batch is in use
+    fresh_batch: bool = False  # no module has been called on that yet
     forwards: list[Forward] = field(default_factory=list)
     backwards: list[Backward] = field(default_factory=list)
     updates: list[Update] = field(default_factory=list)
@@ -140,7 +143,7 @@ class Trace:
     moves: collections.Counter[Any] = field(default_factory=collections.Counter)  # by scheduler
     schedule: Any = None  # a copy of the first scheduler to move, as it was before
     frozen: set[int] = field(default_factory=set)  # the ids of weights that an update changed while frozen
-    weights: dict[int, nn.Parameter] = field(default_factory=dict)  # by id, as are the next two
+    weights: dict[int, Any] = field(default_factory=dict)  # by id, as are the next two
     reached: set[int] = field(default_factory=set)  # by a gradient
     checksums: dict[int, list[int]] = field(default_factory=dict)  # at first, and after each update
     saves: list[Save] = field(default_factory=list)
@@ -151,6 +154,13 @@ class Trace:
     was_shortened: bool = False  # a loader gave fewer batches than it has
     seeded: bool = False  # the code set torch's seed
     stopped: str = ""  # why it did not run to its end
+    printed: str = ""  # or logged, in the whole run
+
+    def follow(self, weights: Iterable[Any]) -> None:
+        """Begin to note what becomes of these weights, if they train."""
+        for p in weights:
+            if id(p) not in self.weights and p.requires_grad and is_plain_leaf(p):
+                self.weights[id(p)], self.checksums[id(p)] = p, [checksum(p)]
 
     @property
     def own_updates(self) -> list[Update]:
