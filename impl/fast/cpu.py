@@ -4,7 +4,7 @@ import ctypes
 import math
 import platform
 import sys
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from . import cpu_kernel, masks
-from .cpu_kernel import COPY, JOIN, SPREAD, SUM, Call
+from .cpu_kernel import COPY, SPREAD, SUM, TASKS, Call
 
+Shape = tuple[int, ...]
 HOWS = {"cls": cpu_kernel.CLS, "mean": cpu_kernel.MEAN, "last": cpu_kernel.LAST}
 TYPES = {  # as stored, and as summed
     torch.float16: (np.int16, np.float32),
@@ -23,7 +24,6 @@ TYPES = {  # as stored, and as summed
     torch.float64: (np.float64, np.float64),
 }
 THREAD_BYTES = 2**18  # less than this is read before another thread has started
-TASKS = 16  # rows are cut until a batch has about this many tasks
 HUGE_BYTES = 2**25  # from here on malloc maps new pages for each block, and NumPy asks for huge ones
 
 
@@ -56,76 +56,83 @@ def _kernel(dtype: torch.dtype) -> Any:
     return cpu_kernel.compiled(*TYPES[dtype])
 
 
-def _describe(how: str, source: Tensor, mask: Tensor, mask_size: int, out: Tensor, length: int) -> Call:
-    """`source` is `[B, T, d]`. The fields go by position, as keywords take longer than a tiny batch."""
-    rows, _, width = source.shape
+def _describe(
+    how: str, source: Tensor, strides: Shape, mask: Tensor, mask_size: int, out: Tensor, shape: Shape
+) -> Call:
+    """`strides` and `shape` are of `[B, T, d]`. No keywords or views: they take longer than a tiny batch."""
     memory = source.data_ptr(), mask.data_ptr(), out.data_ptr()
-    return Call(*memory, HOWS[how], *source.stride(), source.itemsize, mask_size, rows, length, width, 1)
+    return Call(*memory, HOWS[how], *strides, source.itemsize, mask_size, *shape)
 
 
-def _run(job: int, call: Call, dtype: torch.dtype, nbytes: int) -> None:
-    """Run the tasks, which together move so many bytes."""
-    call.job, call.taken = job, 0
-    if nbytes < THREAD_BYTES:
-        _kernel(dtype).ctypes(0, 0, ctypes.addressof(call))
-    else:
-        _parallel_for(0, torch.get_num_threads(), 1, _kernel(dtype).address, ctypes.addressof(call))
+def _run(job: int, call: Call, count: int, moved: Tensor) -> None:
+    """Run a job of so many tasks, rows or tokens, which reads or writes about the bytes of `moved`."""
+    call.job = job
+    grain = count if moved.nbytes < THREAD_BYTES else 1  # the least that a thread is given
+    _parallel_for(0, count, grain, _kernel(moved.dtype).address, ctypes.addressof(call))
 
 
 def _parts(rows: int, nbytes: int) -> int:
-    """This depends on the shape alone, so the number of threads never changes the order of additions."""
-    return max(min(nbytes // (rows * THREAD_BYTES), -(-TASKS // rows)), 1)
+    """This depends on the shape alone, so the number of threads never changes the order of additions.
+
+    Each task starts slowly, and the last one keeps threads waiting. The square root balances the two.
+    """
+    tasks = min(math.isqrt(nbytes // THREAD_BYTES), TASKS)
+    return max(-(-tasks // rows), 1)
 
 
 def _mean(call: Call, h: Tensor) -> None:
-    if call.column_stride == 1 and (parts := _parts(call.rows, h.nbytes)) > 1:
-        sums = h.new_empty(call.rows, parts, call.width, dtype=torch.promote_types(h.dtype, torch.float32))
-        call.parts, call.sums = parts, sums.data_ptr()
-        _run(SUM, call, h.dtype, h.nbytes)
-        _run(JOIN, call, h.dtype, sums.nbytes)
-    else:
-        _run(SUM, call, h.dtype, h.nbytes)
+    call.parts = _parts(call.rows, h.nbytes) if call.column_stride == 1 else 1
+    tasks = call.rows * call.parts
+    if call.parts > 1:
+        sums = h.new_empty(tasks, 2 * call.width if h.itemsize == 2 else call.width)  # room for float32
+        call.sums = sums.data_ptr()
+    _run(SUM, call, tasks, h)
 
 
-def pool(h: Tensor, mask: Tensor, how: str, check: bool) -> tuple[Tensor, str]:
+def _pool(how: str, h: Tensor, mask: Tensor, check: bool) -> tuple[Tensor, str]:
     """The pooled rows, and what `gradient` needs."""
     # What tokenizers give is read and checked as it is.
     mask = (mask if mask.dtype in (torch.int64, torch.bool) else masks.as_bool(mask, check)).contiguous()
-    rows, length, width = h.shape
+    rows, _, width = shape = h.shape
     out = h.new_empty(rows, width)
-    call = _describe(how, h, mask, mask.itemsize, out, length)
+    call = _describe(how, h, h.stride(), mask, mask.itemsize, out, shape)
     if how == "mean":
         _mean(call, h)
     else:
-        _run(COPY, call, h.dtype, out.nbytes)
+        _run(COPY, call, rows, out)
     if check and (call.not_binary or call.empty_row):
         raise ValueError(masks.NOT_BINARY if call.not_binary else masks.EMPTY_ROW)
     return out, how
 
 
+POOLS = {how: partial(_pool, how) for how in HOWS}
+
+
 def packed_mean(h: Tensor, offsets: Tensor) -> Tensor:
-    (tokens, width), rows = h.shape, len(offsets) - 1
-    offsets, out = offsets.long().contiguous(), h.new_empty(rows, width)
-    _mean(_describe("mean", h.expand(rows, -1, -1), offsets, 0, out, tokens), h)
+    rows = offsets.numel() - 1
+    offsets, out = offsets.long().contiguous(), h.new_empty(rows, h.shape[1])
+    _mean(_describe("mean", h, (0, *h.stride()), offsets, 0, out, (rows, *h.shape)), h)
     return out
 
 
-def _spread(how: str, upstream: Tensor, mask: Tensor, mask_size: int, shape: tuple[int, ...]) -> Tensor:
-    """The gradient of states of this shape. Most of the time for a large one is a fault for each new page."""
-    if math.prod(shape) * upstream.itemsize < HUGE_BYTES:
-        out = upstream.new_empty(shape)
+def _spread(how: str, upstream: Tensor, mask: Tensor, mask_size: int, *positions: int) -> Tensor:
+    """The states' gradient, `[*positions, d]`. Most of the time for a large one is a fault for each page."""
+    (rows, width), tokens = upstream.shape, math.prod(positions)
+    if tokens * width * upstream.itemsize < HUGE_BYTES:
+        out = upstream.new_empty(*positions, width)
     else:
-        out = torch.from_numpy(np.empty(shape, TYPES[upstream.dtype][0])).view(upstream.dtype)
-    upstream = upstream.contiguous().unsqueeze(1)
-    call = _describe(how, upstream, mask, mask_size, out, shape[-2])
-    call.parts = _parts(call.rows, out.nbytes)
-    _run(SPREAD, call, out.dtype, out.nbytes)
+        out = torch.from_numpy(np.empty((*positions, width), TYPES[upstream.dtype][0])).view(upstream.dtype)
+    upstream = upstream.contiguous()
+    strides = width, *upstream.stride()  # as rows of one token
+    call = _describe(how, upstream, strides, mask, mask_size, out, (rows, positions[-1], width))
+    _run(SPREAD, call, tokens, out)
     return out
 
 
 def gradient(upstream: Tensor, real: Tensor, how: str) -> Tensor:
-    return _spread(how, upstream, real.contiguous(), real.itemsize, (*real.shape, upstream.shape[1]))
+    return _spread(how, upstream, real.contiguous(), real.itemsize, *real.shape)
 
 
 def packed_gradient(upstream: Tensor, offsets: Tensor, tokens: int) -> Tensor:
-    return _spread("mean", upstream, offsets.long(), 0, (tokens, upstream.shape[1]))
+    """`offsets` is contiguous int64."""
+    return _spread("mean", upstream, offsets, 0, tokens)

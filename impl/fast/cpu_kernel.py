@@ -12,10 +12,12 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
-SUM, JOIN, COPY, SPREAD = range(4)  # the jobs
+SUM, COPY, SPREAD = range(3)  # the jobs
 CLS, MEAN, LAST = range(3)
-STREAMS = 6  # distant places that a thread reads at once: one cannot keep the memory busy
-TURNS = 64  # threads take tasks in about this many turns
+STREAMS = 4  # distant places that a thread reads at once: one cannot keep the memory busy
+TASKS = 32  # no row of a mean is cut once it has this many tasks
+TURNS = 128  # threads take tasks in at most this many turns
+LINE = 64  # the bytes of a cache line
 
 FIELDS = (
     "source",  # the address of the states, [rows, length, width], or of the result's gradient
@@ -30,9 +32,9 @@ FIELDS = (
     "rows",
     "length",
     "width",
-    "parts",  # a task is one part of one row
-    "sums",  # the address of [rows, parts, width], where parts wait to be joined
     "job",
+    "parts",  # a mean's task is one part of one row
+    "sums",  # the address of [rows, parts, width], where parts wait to be joined
     "taken",  # the tasks that threads have begun
     "not_binary",  # these two are results
     "empty_row",
@@ -40,10 +42,12 @@ FIELDS = (
 
 
 class Call(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_int64) for name in FIELDS)
+    """`summed` counts the finished parts of each row, where rows are cut."""
+
+    _fields_ = (*((name, ctypes.c_int64) for name in FIELDS), ("summed", ctypes.c_int64 * TASKS))
 
 
-TAKEN = Call.taken.offset
+TAKEN, SUMMED = Call.taken.offset, Call.summed.offset
 RECORD = np.dtype([(name, np.int64) for name in FIELDS])
 loop = register_jitable(error_model="numpy")  # 0 / 0 is NaN, and raises nothing
 
@@ -64,8 +68,10 @@ def _at(_: Any, address: Any, dtype: Any) -> Any:
 
 @intrinsic
 def _fetch_and_add(_: Any, pointer: Any, amount: Any) -> Any:
+    """A thread then sees all that others wrote before they added here."""
+
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        return builder.atomic_rmw("add", *values, "monotonic")
+        return builder.atomic_rmw("add", *values, "acq_rel")
 
     return amount(pointer, amount), emit
 
@@ -104,6 +110,13 @@ def _narrow(x: Any, stored: Any) -> Any:
     if isinstance(stored(0), np.int16):
         return _to_float16(x)
     return x
+
+
+@loop
+def _aligned(count: int, dtype: Any) -> Any:
+    """An array that starts a cache line. Numba's own may not, and then each wide store touches two."""
+    room = np.empty(count + LINE, dtype)
+    return room[-np.int64(room.ctypes.data) % LINE // room.itemsize :][:count]
 
 
 # Rows
@@ -173,12 +186,8 @@ def _add_tokens(call: Any, row: int, tokens: Any, sums: Any, stored: Any) -> Non
         b = _state(call, row, tokens[i + each], 0, stored)
         c = _state(call, row, tokens[i + 2 * each], 0, stored)
         d = _state(call, row, tokens[i + 3 * each], 0, stored)
-        e = _state(call, row, tokens[i + 4 * each], 0, stored)
-        f = _state(call, row, tokens[i + 5 * each], 0, stored)
         for j in range(len(sums)):
-            sums[j] += (
-                (_widen(a[j]) + _widen(b[j])) + (_widen(c[j]) + _widen(d[j])) + (_widen(e[j]) + _widen(f[j]))
-            )
+            sums[j] += (_widen(a[j]) + _widen(b[j])) + (_widen(c[j]) + _widen(d[j]))
     for token in tokens[STREAMS * each :]:
         a = _state(call, row, token, 0, stored)
         for j in range(len(sums)):
@@ -211,12 +220,6 @@ def _divide(sums: Any, count: int, out: Any, stored: Any) -> None:
 
 
 @loop
-def _part(call: Any, row: int, part: int) -> tuple[int, int]:
-    start, stop = _extent(call, row)
-    return start + (stop - start) * part // call.parts, start + (stop - start) * (part + 1) // call.parts
-
-
-@loop
 def _result(call: Any, index: int, stored: Any) -> Any:
     return _at(call.out + index * call.width * call.itemsize, stored)
 
@@ -228,9 +231,9 @@ def _kept_sums(call: Any, row: int, part: int, sums: Any) -> Any:
 
 @loop
 def _sum(call: Any, row: int, part: int, tokens: Any, sums: Any, stored: Any) -> None:
-    start, stop = _part(call, row, part)
-    found = 0
-    for token in range(start, stop):
+    start, stop = _extent(call, row)
+    length, found = stop - start, 0
+    for token in range(start + length * part // call.parts, start + length * (part + 1) // call.parts):
         tokens[found] = token
         found += _is_real(call, row, token)
     sums.fill(0)
@@ -238,22 +241,39 @@ def _sum(call: Any, row: int, part: int, tokens: Any, sums: Any, stored: Any) ->
         _add_tokens(call, row, tokens[:found], sums, stored)
     else:
         _add_columns(call, row, tokens[:found], sums, stored)
-    if call.parts == 1:
-        _divide(sums, _count(call, row), _result(call, row, stored), stored)
-    else:
-        kept = _kept_sums(call, row, part, sums)
-        for j in range(call.width):
-            kept[j] = sums[j]
 
 
 @loop
-def _join(call: Any, row: int, sums: Any, stored: Any) -> None:
+def _join(call: Any, row: int, part: int, sums: Any, summed: Any) -> bool:
+    """Keep a part's sums. If it is the last of its row to finish, leave the whole row's in `sums`."""
+    kept = _kept_sums(call, row, part, sums)
+    for j in range(call.width):
+        kept[j] = sums[j]
+    if _fetch_and_add(summed, 1) + 1 < call.parts:
+        return False
     sums.fill(0)
-    for part in range(call.parts):
-        kept = _kept_sums(call, row, part, sums)
+    for other in range(call.parts):
+        kept = _kept_sums(call, row, other, sums)
         for j in range(call.width):
             sums[j] += kept[j]
-    _divide(sums, _count(call, row), _result(call, row, stored), stored)
+    return True
+
+
+@loop
+def _means(call: Any, address: int, sums: Any, stored: Any) -> None:
+    """Take tasks until none is left, since rows differ in their number of real tokens."""
+    tasks = call.rows * call.parts
+    step = tasks // TURNS + 1
+    tokens = np.empty(-(-call.length // call.parts), np.int64)
+    while True:
+        first = _fetch_and_add(_at(address + TAKEN, np.int64), step)
+        if first >= tasks:
+            return
+        for task in range(first, min(first + step, tasks)):
+            row, part = task // call.parts, task % call.parts
+            _sum(call, row, part, tokens, sums, stored)
+            if call.parts == 1 or _join(call, row, part, sums, _at(address + SUMMED + 8 * row, np.int64)):
+                _divide(sums, _count(call, row), _result(call, row, stored), stored)
 
 
 @loop
@@ -266,46 +286,46 @@ def _copy(call: Any, row: int, stored: Any) -> None:
 
 
 @loop
-def _spread(call: Any, row: int, part: int, sums: Any, stored: Any) -> None:
-    """Give each token that was read its share of the row's gradient, and the others zero."""
-    upstream, share = _state(call, row, 0, 0, stored), np.empty(call.width, stored)
-    for j in range(call.width):
-        sums[j] = _widen(upstream[j])
-    _divide(sums, _count(call, row) if call.how == MEAN else 1, share, stored)
-    start, stop = _part(call, row, part)
-    end = _end(call, row)
-    for token in range(start, stop):
-        out = _result(call, row * call.length + token if call.mask_size else token, stored)
-        read = _is_real(call, row, token) if call.how == MEAN else token == end
-        if read:
-            for j in range(len(share)):
-                out[j] = share[j]
-        else:
-            for j in range(len(share)):
-                out[j] = 0
+def _spread(call: Any, begin: int, end: int, sums: Any, stored: Any) -> None:
+    """Write these tokens of the whole gradient: the row's share for each that was read, and else zero."""
+    share = _aligned(call.width, stored)
+    for row in range(call.rows):
+        start, stop = _extent(call, row)
+        before = row * call.length if call.mask_size else 0
+        start, stop = max(start, begin - before), min(stop, end - before)
+        if start >= stop:
+            continue
+        upstream = _state(call, row, 0, 0, stored)
+        for j in range(call.width):
+            sums[j] = _widen(upstream[j])
+        _divide(sums, _count(call, row) if call.how == MEAN else 1, share, stored)
+        chosen = _end(call, row)
+        for token in range(start, stop):
+            out = _result(call, before + token, stored)
+            read = _is_real(call, row, token) if call.how == MEAN else token == chosen
+            if read:
+                for j in range(len(share)):
+                    out[j] = share[j]
+            else:
+                for j in range(len(share)):
+                    out[j] = 0
 
 
 @loop
-def work(address: int, stored: Any, wide: Any) -> None:
-    """What each thread runs: it takes tasks until none is left. Sums are of type `wide`."""
+def work(begin: int, end: int, address: int, stored: Any, wide: Any) -> None:
+    """What each thread runs. Sums are of type `wide`.
+
+    Work that is even is split as torch splits it, so that a thread finds its memory in its own caches.
+    """
     call = numba.carray(_at(address, RECORD), 1)[0]
-    tasks = call.rows * call.parts
-    step = tasks // TURNS + 1
-    sums, tokens = np.empty(call.width, wide), np.empty(-(-call.length // call.parts), np.int64)
-    while True:
-        first = _fetch_and_add(_at(address + TAKEN, np.int64), step)
-        if first >= tasks:
-            return
-        for task in range(first, min(first + step, tasks)):
-            row, part = task // call.parts, task % call.parts
-            if call.job == SUM:
-                _sum(call, row, part, tokens, sums, stored)
-            elif call.job == SPREAD:
-                _spread(call, row, part, sums, stored)
-            elif call.job == COPY:
-                _copy(call, row, stored)
-            elif not part:  # one task of each row joins it
-                _join(call, row, sums, stored)
+    sums = _aligned(call.width, wide)
+    if call.job == SUM:
+        _means(call, address, sums, stored)
+    elif call.job == SPREAD:
+        _spread(call, begin, end, sums, stored)
+    else:
+        for row in range(begin, end):
+            _copy(call, row, stored)
 
 
 def compiled(stored: Any, wide: Any) -> Any:
@@ -314,7 +334,7 @@ def compiled(stored: Any, wide: Any) -> Any:
     known = stored, wide, __name__
 
     def thread(begin: int, end: int, address: int) -> None:
-        work(address, known[0], known[1])
+        work(begin, end, address, known[0], known[1])
 
     signature = "void(int64, int64, int64)"
     try:

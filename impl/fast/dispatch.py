@@ -54,7 +54,7 @@ class _Pool(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, h: Tensor, mask: Tensor, how: str, check: bool, kernel: ModuleType) -> Any:
-        pooled, ctx.kept = kernel.pool(h, mask, how, check)
+        pooled, ctx.kept = kernel.POOLS[how](h, mask, check)
         ctx.real, ctx.how, ctx.kernel = mask != 0, how, kernel
         return pooled
 
@@ -71,7 +71,7 @@ class _PackedMean(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, h: Tensor, offsets: Tensor, kernel: ModuleType) -> Any:
         mean = kernel.packed_mean(h, offsets)
-        ctx.offsets, ctx.tokens, ctx.kernel = offsets.clone(), len(h), kernel
+        ctx.offsets, ctx.tokens, ctx.kernel = offsets.to(torch.int64, copy=True), len(h), kernel
         return mean
 
     @staticmethod
@@ -119,7 +119,7 @@ def pool(
     elif h.requires_grad:
         pooled = _Pool.apply(h, mask, how, check, kernel)  # type: ignore[no-untyped-call]
     else:
-        pooled, _ = kernel.pool(h, mask, how, check)
+        pooled, _ = kernel.POOLS[how](h, mask, check)
     return pooled
 
 

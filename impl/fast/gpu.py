@@ -72,9 +72,7 @@ def masked_mean(h: Tensor, mask: Tensor, check: bool) -> tuple[Tensor, Tensor]:
     return out, counts
 
 
-def pool(h: Tensor, mask: Tensor, how: str, check: bool) -> tuple[Tensor, Tensor]:
-    """As `cpu.pool`, but only a mean comes here."""
-    return masked_mean(h, mask, check)
+POOLS = {"mean": masked_mean}
 
 
 def packed_mean(h: Tensor, offsets: Tensor) -> Tensor:

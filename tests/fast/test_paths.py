@@ -131,7 +131,8 @@ def test_a_long_half_precision_sum_neither_stalls_nor_overflows(path, dtype):
 def test_the_number_of_threads_changes_no_bit(path, monkeypatch):
     h = torch.randn(3, 200, 40, generator=torch.Generator().manual_seed(0))
     threaded = fast.pool(h, None, "mean")
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    run = cpu._parallel_for
+    monkeypatch.setattr(cpu, "_parallel_for", lambda begin, end, _, *rest: run(begin, end, end, *rest))
     assert torch.equal(fast.pool(h, None, "mean"), threaded)
 
 

@@ -15,13 +15,13 @@ import torch
 
 from headcheck.impl import fast
 from headcheck.impl.fast import cpu, cpu_kernel, dispatch, plain
-from headcheck.impl.fast.cpu_kernel import COPY, JOIN, SPREAD, SUM
+from headcheck.impl.fast.cpu_kernel import COPY, SPREAD, SUM
 from headcheck.oracles import pooling as oracle
 
 from .exact_means import addresses, check, packed, spaced, states
 from .without_numba import interpreted
 
-# Two turns of six streams and one token over; a gap in each place; one token; the two ends.
+# Three turns of four streams and one token over; a gap in each place; one token; the two ends.
 MASK = torch.tensor(
     [
         [1] * 13 + [0] * 2,
@@ -73,15 +73,15 @@ def test_only_the_tokens_that_count_are_read_and_each_result_is_written_once(run
     in_h = set(addresses(h).flat)
     assert Counter(address for address in run.read if address in in_h) == Counter(addresses(h)[read].flat)
     assert run.written == list(addresses(pooled).flat)
-    assert (run.jobs, run.threads) == ([(SUM if how == "mean" else COPY, 1)], [])
+    assert (run.jobs, run.threads) == ([(SUM, 1) if how == "mean" else (COPY, 0)], [range(0, 4, 4)])
     check(h, mask, partial(fast.pool, how=how), how=how)
 
 
-def test_six_distant_tokens_are_read_side_by_side(run):
+def test_four_distant_tokens_are_read_side_by_side(run):
     h = torch.ones(1, 13, 1)
     fast.pool(h, None, "mean")
     tokens = list(addresses(h).flat)
-    assert [tokens.index(a) for a in run.read if a in tokens] == [0, 2, 4, 6, 8, 10, 1, 3, 5, 7, 9, 11, 12]
+    assert [tokens.index(a) for a in run.read if a in tokens] == [0, 3, 6, 9, 1, 4, 7, 10, 2, 5, 8, 11, 12]
 
 
 def test_a_transposed_run_of_tokens_is_read_along_memory(run):
@@ -111,7 +111,7 @@ def test_the_offsets_may_be_changed_before_the_backward_pass(run):
     pooled = fast.pool_packed(h, offsets, "mean").sum()
     offsets[1] = 2
     pooled.backward()
-    assert h.grad.tolist() == [[1], [0.5], [0.5]] and run.jobs == [(SUM, 1), (SPREAD, 1)]
+    assert h.grad.tolist() == [[1], [0.5], [0.5]] and run.jobs == [(SUM, 1), (SPREAD, 0)]
 
 
 @pytest.mark.parametrize(
@@ -231,28 +231,70 @@ def test_bfloat16_is_rounded_to_nearest_and_ties_to_even():
 
 @pytest.mark.parametrize(
     ("rows", "kib", "parts"),
-    [(1, 511, 1), (1, 512, 2), (2, 1024, 2), (1, 2**20, 16), (3, 2**20, 6), (16, 2**20, 1)],
+    [(1, 255, 1), (1, 1023, 1), (1, 1024, 2), (2, 2**14, 4), (1, 2**20, 32), (3, 2**20, 11), (32, 2**20, 1)],
 )
 def test_few_long_rows_are_cut_into_parts(rows, kib, parts):
     assert repr(cpu._parts(rows, kib * 1024)) == repr(parts)
 
 
-@pytest.mark.parametrize(("least", "threaded"), [(16, 3), (17, 2), (32, 2), (33, 0)])
-def test_torchs_threads_run_a_job_that_moves_enough(run, monkeypatch, least, threaded):
+@pytest.mark.parametrize(
+    ("least", "threads"), [(8, [2, 8, 4]), (16, [1, 8, 4]), (17, [1, 8, 1]), (32, [1, 8, 1]), (33, [1, 1, 1])]
+)
+def test_torchs_threads_share_a_job_that_moves_enough(run, monkeypatch, least, threads):
     monkeypatch.setattr(cpu, "THREAD_BYTES", least)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     h = torch.ones(1, 8, 1, requires_grad=True)
     fast.pool(h, None, "mean").backward(torch.ones(1, 1))
     fast.pool(h.detach().view(4, 2, 1), None, "last")
-    jobs = [(SUM, 2), (JOIN, 2), (SPREAD, 2)] if least == 16 else [(SUM, 1), (SPREAD, 1)]
-    assert run.jobs == [*jobs, (COPY, 1)]
-    assert run.threads == [range(3)] * threaded
+    assert [job for job, _ in run.jobs] == [SUM, SPREAD, COPY] and list(map(len, run.threads)) == threads
 
 
-def test_the_parts_of_a_row_are_joined_once(run, monkeypatch):
-    monkeypatch.setattr(cpu, "THREAD_BYTES", 4)
-    pooled = fast.pool(torch.ones(2, 3, 1), None, "mean")
-    assert run.written[6:] == list(addresses(pooled).flat) and run.jobs == [(SUM, 3), (JOIN, 3)]
+@pytest.mark.parametrize(
+    ("dtype", "room"), [(torch.float16, 4), (torch.float32, 4), (torch.float64, 8)], ids=str
+)
+def test_the_parts_of_a_row_are_joined_once(run, monkeypatch, dtype, room):
+    monkeypatch.setattr(cpu, "_parts", lambda *_: 3)
+    h = torch.ones(2, 3, 5, dtype=dtype)
+    pooled = fast.pool(h, None, "mean")
+    results = list(addresses(pooled).flat)
+    assert [address for address in run.written if address in results] == results
+    assert run.summed == [0, 0, 0, 1, 1, 1] and len(run.written) == 30 + 10
+    assert sorted(end - start for start, end in run.blocks) == sorted([6, pooled.nbytes, h.nbytes, 30 * room])
+
+
+@pytest.mark.parametrize("offsets", [None, [0, 1, 3, 9]], ids=["padded", "packed"])
+def test_each_thread_writes_its_own_stretch_of_a_gradient(run, monkeypatch, offsets):
+    monkeypatch.setattr(cpu, "THREAD_BYTES", 1)
+    upstream = torch.ones(3, 1)
+    if offsets:
+        gradient = cpu.packed_gradient(upstream, torch.tensor(offsets), 9)
+    else:
+        gradient = cpu.gradient(upstream, torch.ones(3, 3, dtype=torch.bool), "mean")
+    cells, rows = list(addresses(gradient).flat), list(addresses(upstream).flat)
+    assert run.written == cells[4:] + cells[:4]
+    assert [rows.index(a) for a in run.read if a in rows] == ([2, 0, 1, 2] if offsets else [1, 2, 0, 1])
+
+
+def test_each_thread_copies_its_own_rows(run, monkeypatch):
+    monkeypatch.setattr(cpu, "THREAD_BYTES", 1)
+    cells = list(addresses(fast.pool(torch.ones(4, 2, 1), None, "cls")).flat)
+    assert run.written == cells[2:] + cells[:2]
+
+
+def test_an_empty_row_gets_no_share(run):
+    upstream = torch.ones(2, 1)
+    assert cpu.packed_gradient(upstream, torch.tensor([0, 0, 1]), 1) == 1
+    assert upstream.data_ptr() not in run.read
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float64])
+def test_the_kernels_own_arrays_start_a_cache_line(monkeypatch, dtype):
+    memory = np.empty(256, dtype)
+    for start in range(64):
+        empty = SimpleNamespace(empty=lambda count, _, start=start: memory[start:][:count], int64=np.int64)
+        monkeypatch.setattr(cpu_kernel, "np", empty)
+        array = cpu_kernel._aligned(5, dtype)
+        assert (len(array), array.ctypes.data % 64) == (5, 0)
+        assert array.ctypes.data - memory[start:].ctypes.data < 64
 
 
 def test_inference_converts_no_mask_and_keeps_nothing(run, monkeypatch):
@@ -266,12 +308,12 @@ def test_inference_converts_no_mask_and_keeps_nothing(run, monkeypatch):
 def test_a_transposed_row_is_not_cut(run, monkeypatch):
     monkeypatch.setattr(cpu, "THREAD_BYTES", 1)
     fast.pool(torch.ones(1, 2, 3).mT, None, "mean")
-    assert run.jobs == [(SUM, 1)]
+    assert run.jobs == [(SUM, 1)] and len(run.blocks) == 3  # the states, the mask and the result
 
 
-@pytest.mark.parametrize(("rows", "turns"), [(63, [1] * 64), (64, [2] * 33), (65, [2] * 34)])
+@pytest.mark.parametrize(("rows", "turns"), [(127, [1] * 128), (128, [2] * 65), (129, [2] * 66)])
 def test_many_rows_are_taken_several_at_a_time(run, rows, turns):
-    fast.pool(torch.ones(rows, 1, 1), None, "cls")
+    fast.pool(torch.ones(rows, 1, 1), None, "mean")
     assert (run.taken, len(run.written)) == (turns, rows)
 
 
@@ -333,8 +375,8 @@ def test_the_kernel_is_kept_on_disk_where_it_can_be_and_under_its_modules_name(m
     monkeypatch.setattr(numba, "cfunc", cfunc)
     monkeypatch.setattr(cpu_kernel, "work", lambda *arguments: calls.append(arguments))
     *asked, thread = cpu._kernel.__wrapped__(torch.bfloat16)
-    thread(0, 0, 64)
-    assert (asked, calls) == (["void(int64, int64, int64)", writable], [(64, np.uint16, np.float32)])
+    thread(1, 2, 64)
+    assert (asked, calls) == (["void(int64, int64, int64)", writable], [(1, 2, 64, np.uint16, np.float32)])
     assert cpu_kernel.__name__ in inspect.getclosurevars(thread).nonlocals["known"]
 
 

@@ -209,5 +209,5 @@ def test_what_the_kernels_cannot_take_is_refused(monkeypatch):
     monkeypatch.setattr(gpu, "_launch", lambda *arguments, **options: None)
     longest = torch.empty(1, 2**31, 1, device="meta")
     with pytest.raises(ValueError, match="positions"):
-        gpu.pool(longest, longest[:, :, 0], "mean", False)
-    assert gpu.pool(longest[:, 1:], longest[:, 1:, 0], "mean", False)[0].shape == (1, 1)
+        gpu.masked_mean(longest, longest[:, :, 0], False)
+    assert gpu.masked_mean(longest[:, 1:], longest[:, 1:, 0], False)[0].shape == (1, 1)

@@ -47,7 +47,7 @@ class Dirty:
 @contextmanager
 def interpreted():
     """Gives the `jobs` that ran, the tasks `taken` at each turn, and the addresses `read` and `written`."""
-    run = SimpleNamespace(blocks=set(), read=[], written=[], jobs=[], taken=[], threads=[])
+    run = SimpleNamespace(blocks=set(), read=[], written=[], jobs=[], taken=[], summed=[], threads=[])
     data_ptr = torch.Tensor.data_ptr
 
     def lend(tensor):
@@ -55,34 +55,34 @@ def interpreted():
         run.blocks.add((storage.data_ptr(), storage.data_ptr() + storage.nbytes()))
         return data_ptr(tensor)
 
-    def kernel(dtype):
-        def thread(begin, end, address):
-            assert (begin, end) == (0, 0)  # tasks are taken, and not given
-            call = Call.from_address(address)
-            run.jobs.append((call.job, call.parts))
-            cpu_kernel.work(address, *cpu.TYPES[dtype])
-
-        return SimpleNamespace(ctypes=thread, address=thread)
-
-    def parallel_for(begin, end, grain, thread, address):
+    def parallel_for(begin, end, grain, dtype, address):
+        """Two threads, one after the other and the later half first."""
+        call, run.call = Call.from_address(address), address
+        run.jobs.append((call.job, call.parts))
         run.threads.append(range(begin, end, grain))
-        thread(0, 0, address)
+        middle = (begin + end) // 2 if end - begin > grain else begin
+        for share in ((middle, end), (begin, middle)):
+            if range(*share):
+                cpu_kernel.work(*share, address, *cpu.TYPES[dtype])
 
     def fetch_and_add(pointer, amount):
         assert pointer.dtype == np.int64 and amount > 0
         counter = ctypes.c_int64.from_address(pointer.address)
         assert counter.value < 1000, "a loop does not end"
-        run.taken.append(amount)
+        if pointer.address == run.call + Call.taken.offset:
+            run.taken.append(amount)
+        else:
+            run.summed.append((pointer.address - run.call - Call.summed.offset) / 8)
         counter.value += amount
         return counter.value - amount
 
     def carray(pointer, count):
-        assert (pointer.dtype.itemsize, count) == (ctypes.sizeof(Call), 1)
+        assert (pointer.dtype.itemsize, count) == (Call.summed.offset, 1)
         return [Call.from_address(pointer.address)]
 
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setattr(torch.Tensor, "data_ptr", lend)
-        patch.setattr(cpu, "_kernel", kernel)
+        patch.setattr(cpu, "_kernel", lambda dtype: SimpleNamespace(address=dtype))
         patch.setattr(cpu, "_parallel_for", parallel_for)
         patch.setattr(cpu_kernel, "np", Dirty())
         patch.setattr(cpu_kernel, "numba", SimpleNamespace(carray=carray))
