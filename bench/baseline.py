@@ -1,6 +1,8 @@
-"""The baseline of the engine's benchmarks: one `pytest -x` process for each mutant, on every core."""
+"""What the engine's benchmarks time: a `pytest -x` process for each mutant on every core, and a `check`."""
 
+import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -9,6 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 from headcheck.course.assignment import load_assignment
 from headcheck.engine.local import available_cores
+
+
+def check(folder, cache, jobs="1", variables=()):
+    """The CPU seconds that `headcheck check` takes, and its report."""
+    report, before = cache.with_suffix(".json"), resource.getrusage(resource.RUSAGE_CHILDREN)
+    command = [sys.executable, "-m", "headcheck", "check", folder, "--jobs", jobs, "--json", report]
+    environment = os.environ | {"HEADCHECK_CACHE_DIR": str(cache)} | dict(variables)
+    done = subprocess.run(command, env=environment, capture_output=True)
+    assert done.returncode in (0, 1), done.stderr
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return sum(after[:2]) - sum(before[:2]), json.loads(report.read_bytes())
 
 
 def process_per_mutant(suites, root):

@@ -4,27 +4,14 @@ Each `check` is a new process on one core, and its CPU time includes its childre
 the report after all the edits is the one that an empty cache gives.
 """
 
-import json
-import os
-import resource
 import shutil
-import subprocess
-import sys
 from pathlib import Path
+
+from .baseline import check
 
 ROOT = Path(__file__).parents[1]
 # `pool` is the function that most properties run, and `predict` is at the median.
 FUNCTIONS = ("head_metrics", "predict", "pool")
-
-
-def check(folder, cache):
-    """The CPU seconds that `headcheck check` takes, and its report."""
-    report, before = cache.with_suffix(".json"), resource.getrusage(resource.RUSAGE_CHILDREN)
-    command = [sys.executable, "-m", "headcheck", "check", folder, "--jobs", "1", "--json", report]
-    done = subprocess.run(command, env=os.environ | {"HEADCHECK_CACHE_DIR": str(cache)}, capture_output=True)
-    assert done.returncode in (0, 1), done.stderr
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return sum(after[:2]) - sum(before[:2]), json.loads(report.read_bytes())
 
 
 def edit(path, function):
