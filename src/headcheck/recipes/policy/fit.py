@@ -142,20 +142,23 @@ def fit(request: FitRequest, progress: Progress) -> Fitted:
     if min(len(train), unit.shape[1]) > MAX_UNKNOWNS:
         raise UsageError(f"{request.data}: either the training rows or dim must be at most {MAX_UNKNOWNS:,}")
 
+    model, notes = found.model, [*examples.notes, *found.notes]
+    train_rows, held_rows = unit[train], unit[held]
+    del found, unit  # the fit needs their memory
+
     progress.stage(f"Fitting on {len(train):,} rows")
     from headcheck.impl.heads import head_metrics, head_probs
 
     classes = [examples.classes[1 - flagged], examples.classes[flagged]]
     positive = np.array(examples.labels) == flagged
-    l2 = request.l2 or default_l2(unit[train])
+    l2 = request.l2 or default_l2(train_rows)
     try:
-        head = fit_head(unit[train], positive[train], classes, l2, request.threshold)
+        head = fit_head(train_rows, positive[train], classes, l2, request.threshold)
     except ValueError as error:
         raise UsageError(f"{request.data}: no fit with --l2 {l2:g}: {error}") from None
-    metrics = head_metrics(head, unit[held], positive[held])
-    notes = [*examples.notes, *found.notes]
+    metrics = head_metrics(head, held_rows, positive[held])
     report = {
-        "embedding_model": found.model,
+        "embedding_model": model,
         "dim": head["dim"],
         "classes": classes,
         "threshold": request.threshold,
@@ -166,4 +169,4 @@ def fit(request: FitRequest, progress: Progress) -> Fitted:
         "metrics": metrics,
         "notes": notes + _cautions(metrics, positive[held]),
     }
-    return Fitted(head, report, head_probs(head, unit[held])[:, -1], positive[held])
+    return Fitted(head, report, head_probs(head, held_rows)[:, -1], positive[held])

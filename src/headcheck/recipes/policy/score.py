@@ -11,6 +11,8 @@ from headcheck.support.errors import UsageError
 from headcheck.support.examples import Texts, read_texts, typed_texts
 from headcheck.support.progress import Progress
 
+_AT_ONCE = 4096  # rows, since the reference makes several copies of what it is given
+
 
 def read_input(file: Path | None, texts: Sequence[str] | None, text_column: str | None) -> Path | Texts:
     """The texts to score, or the file itself if it holds embeddings."""
@@ -48,9 +50,11 @@ def score(
 
     from headcheck.impl.heads import head_probs
 
+    batches = (found.rows[start : start + _AT_ONCE] for start in range(0, len(texts), _AT_ONCE))
+    scores = [probs for batch in batches for probs in head_probs(head, batch).tolist()]
     rows = [
         {"text": text, "probs": probs, "flagged": probs[-1] >= head["threshold"]}
-        for text, probs in zip(texts, head_probs(head, found.rows).tolist(), strict=True)
+        for text, probs in zip(texts, scores, strict=True)
     ]
     return {
         "head": str(path),
