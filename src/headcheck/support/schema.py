@@ -19,7 +19,8 @@ def schema(name: str) -> dict[str, Any]:
 
     def resolve(part: dict[str, Any]) -> dict[str, Any]:
         other = str(part.get("$ref"))
-        return schema(other.removesuffix(".json")) if other.endswith(".json") else part
+        # With an id, the other's references to its own `$defs` go on meaning those.
+        return schema(other.removesuffix(".json")) | {"$id": other} if other.endswith(".json") else part
 
     text = (Path(__file__).parents[1] / "schemas" / f"{name}.json").read_bytes()
     loaded: dict[str, Any] = json.loads(text, object_hook=resolve)
