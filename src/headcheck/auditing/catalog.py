@@ -15,8 +15,8 @@ from headcheck.support.files import read_source
 TOPICS = (
     *("functions", "function_invariances", "function_numerics", "function_gradients", "function_oracle"),
     *("basics", "padding", "pooling", "end_of_text", "causality", "encoding", "losses", "precision"),
-    *("generation", "labels", "targets", "objective", "company", "updates", "splitting", "ranks"),
-    *("gradients", "schedules", "metrics", "evaluating", "repeating", "saving", "adapters"),
+    *("generation", "labels", "objective", "company", "updates", "splitting", "ranks"),
+    *("gradients", "schedules", "evaluation", "repeating", "saving", "adapters"),
 )
 
 # The faults of each check that has been declared in this process, which a user's own are among.
@@ -71,9 +71,7 @@ def check_names() -> list[str]:
 
 def fault_names() -> set[str]:
     """The names that waivers may use."""
-    return {
-        fault for faults in (*(one.faults for one in declarations()), *DECLARED.values()) for fault in faults
-    }
+    return set[str]().union(*(one.faults for one in declarations()), *DECLARED.values())
 
 
 def declare_from(model: object) -> None:

@@ -149,11 +149,7 @@ CHECKS: list[Check] = []
 
 
 def check(
-    name: str,
-    on: object,
-    needs: Sequence[str] = (),
-    faults: Sequence[Fault] = (),
-    first: bool = False,
+    name: str, on: object, needs: Sequence[str] = (), faults: Sequence[Fault] = (), first: bool = False
 ) -> Callable[[F], F]:
     """Declare a check. Its docstring's first line is what must hold.
 
@@ -174,9 +170,8 @@ def check(
 @functools.cache
 def _topics() -> list[str]:
     """Import the files of `checks/`, and give their modules' names."""
-    return [
-        importlib.import_module(f"headcheck.auditing.checks.{path.stem}").__name__ for path in topic_files()
-    ]
+    names = [f"headcheck.auditing.checks.{path.stem}" for path in topic_files()]
+    return [importlib.import_module(name).__name__ for name in names]
 
 
 def checks_of(kind: type[Subject], target: object = None) -> dict[str, Check]:
@@ -194,9 +189,8 @@ def run_check(subject: Subject, name: str, results: dict[str, Result], seed: int
     if name not in checks:
         return Result(skipped="it is no check of such a subject", applies=False)
     first = itertools.takewhile(lambda other: other != name and checks[other].first, checks)
-    subject.earlier = {
-        need: run_check(subject, need, results, seed) for need in (*first, *checks[name].needs)
-    }
+    needs = [*first, *checks[name].needs]
+    subject.earlier = {need: run_check(subject, need, results, seed) for need in needs}
     results[name] = subject.result = result = Result()
     try:
         if subject.unfit and not checks[name].first:

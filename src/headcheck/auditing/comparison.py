@@ -56,9 +56,8 @@ def gap_from_span(target: Tensor, parts: list[Tensor]) -> float:
     """How far `target` is from every weighted sum of `parts`, relative to its norm."""
     inner = torch.tensor([[(a * b).sum(dtype=torch.float64) for b in (*parts, target)] for a in parts])
     weights = torch.linalg.pinv(inner[:, :-1], rtol=1e-6) @ inner[:, -1]
-    return relative_gap(
-        sum((float(w) * part for w, part in zip(weights, parts, strict=True)), 0 * target), target
-    )
+    nearest = sum((float(w) * part for w, part in zip(weights, parts, strict=True)), 0 * target)
+    return relative_gap(nearest, target)
 
 
 @dataclass
@@ -73,14 +72,18 @@ class Comparison:
     expected: Any = None
     raised: str | None = None
     should_differ: bool = False
-    # A script makes `measurement(model, call, **arguments)` again; with no call, `measurement(run, ...)`.
-    # With no measurement, it runs the whole check.
+    # A script makes `measurement(model, call, **arguments)` again. With none, it runs the whole check.
     measurement: Measurement | None = None
     call: dict[str, Any] = field(default_factory=dict)
     arguments: dict[str, Any] = field(default_factory=dict)
     # For a function there is no measurement, but code that fails on `model`, and the draw that it is from.
     code: str = ""
     draw: Any = None
+
+    @classmethod
+    def of(cls, got: Any, expected: Any, **fields: Any) -> Self:
+        """Two values, with their `gap` as the error."""
+        return cls(gap(got, expected), got=got, expected=expected, **fields)
 
     @property
     def wrong(self) -> bool:
@@ -101,13 +104,6 @@ class Comparison:
         self.noise = max(noise, epsilon(self.dtype) * scale)
         self.tolerance = max(times_noise * noise, last_places * epsilon(self.dtype) * scale, share * scale)
         return self
-
-
-def compare(measurement: Measurement, got: Any, expected: Any, /, **arguments: Any) -> Comparison:
-    """The comparison of what a measurement gave for these arguments."""
-    return Comparison(
-        gap(got, expected), got=got, expected=expected, measurement=measurement, arguments=arguments
-    )
 
 
 def shown_input(found: Comparison) -> dict[str, Any]:

@@ -35,12 +35,12 @@ def _allowed(options: AuditOptions) -> list[str]:
     """The hub or its mirror, the caches of its downloads, and what the user names."""
     endpoint = urllib.parse.urlsplit(os.environ.get("HF_ENDPOINT", ""))
     port = endpoint.port or (80 if endpoint.scheme == "http" else 443)
-    folders = [
-        os.environ.get("HF_HUB_CACHE", ""),
-        *(f"{c}/{name}" for c in caches() for name in ("hub", "xet")),
-    ]
+    folders = [f"{cache}/{name}" for cache in caches() for name in ("hub", "xet")]
+    folders.append(os.environ.get("HF_HUB_CACHE", ""))
     downloads = [str(Path(folder).resolve()) for folder in folders if folder and Path(folder).is_dir()]
-    own = [str(Path(one).expanduser().resolve()) if one[0] in "~./" else one for one in options.allow]
+    own = [
+        str(Path(one).expanduser().resolve()) if one[:1] in ("~", ".", "/") else one for one in options.allow
+    ]
     return [*HUB, *([f"{endpoint.hostname}:{port}"] if endpoint.hostname else []), *downloads, *own]
 
 
@@ -57,11 +57,8 @@ def audit_in_workspace(options: AuditOptions, waivers: list[Waiver]) -> AuditRep
     with run_isolated(
         tree, __name__, [request], seconds=MAX_SECONDS, variables=variables, allow=_allowed(options)
     ) as run:
-        refused = (
-            f"The audit refused to let it {', '.join(run.refused[:4])}: --allow lets it."
-            if run.refused
-            else ""
-        )
+        acts = ", ".join(run.refused[:4])
+        refused = f"The audit refused to let it {acts}: --allow lets it." if acts else ""
         if not (run.space.temp / ANSWER).exists():
             last = run.output.strip().rpartition("\n")[2][-400:]
             ending = run.stopped or f"ended with status {run.code}" + (f" ({last})" if last else "")

@@ -119,9 +119,8 @@ class AuditReport(Report):
         if len(outputs := model.get("outputs", [])) > 1:
             yield "outputs", ", ".join(outputs)
         if {padding["right"], padding["left"]} != {"unknown"}:
-            where = {"both": "on either", "anywhere": "anywhere"}.get(
-                padding["side"], f"on the {padding['side']}"
-            )
+            sides = {"right": "on the right", "left": "on the left", "both": "on either"}
+            where = sides.get(padding["side"], "anywhere")
             yield "padding", "right {right}, left {left}; it is padded {where}".format(**padding, where=where)
         if counts["total"]:
             line = "{total:,} in all, {trainable:,} trainable, {frozen:,} frozen"

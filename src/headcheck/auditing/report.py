@@ -145,12 +145,13 @@ def _document(
     problems = _problems(lists, options.only or [name for name in checks if not checks[name].first])
     facts = {key: value for result in ran.values() for key, value in result.facts.items()}
     about: dict[str, Any] = {
+        "name": subject.name,
         "tokenizer": None,
         "causal": None,
         "pool": facts.get("pool"),
-        "calls": [],
-        "outputs": [],
     }
+    about |= {"calls": [], "outputs": [], **subjects[-1].describe(), **subject.describe()}
+    unchecked = [*_unchecked(results, options), *(sentence for one in subjects for sentence in one.unchecked)]
     sides = {side: facts.get(side, "unknown") for side in ("right", "left")}
     stale = [f"The waiver of {waiver.check or waiver.fault} matched no finding." for waiver in unused]
     return {
@@ -159,14 +160,12 @@ def _document(
         "headcheck": __version__,
         "passed": not problems,
         "verdict": f"FAILED: {'; '.join(problems)}" if problems else "PASSED",
-        "model": {"name": subject.name, **about, **subjects[-1].describe(), **subject.describe()},
+        "model": about,
         "padding": {"side": getattr(subjects[-1], "side", "right"), **sides},
         "parameters": _parameters(subject.model),
         "data": _plain(facts.get("data")),
         **lists,
-        "unchecked": list(
-            dict.fromkeys([*_unchecked(results, options), *(s for one in subjects for s in one.unchecked)])
-        ),
+        "unchecked": list(dict.fromkeys(unchecked)),
         "notes": [*subject.notes, *stale],
         "seed": options.seed,
     }

@@ -12,10 +12,10 @@ from typing import Any
 from headcheck.auditing.check import Check, Finding, Subject
 from headcheck.auditing.comparison import gap
 from headcheck.auditing.standalone.calling import FunctionModule, cast
+from headcheck.auditing.standalone.copying import building
 from headcheck.auditing.standalone.loading import load_pickled
 from headcheck.auditing.standalone.preserving import preserved
 from headcheck.auditing.standalone.redirecting import files_kept
-from headcheck.auditing.standalone.shrinking import building
 from headcheck.auditing.subjects.run import Run
 from headcheck.support.errors import HarnessError
 
@@ -63,7 +63,7 @@ if __name__ == "__main__":
     reproduce(load())
 """
 _MEASURE = """\
-got, expected = {measurement}({arguments})
+got, expected = {measurement}(model, CALL, **INPUT{load})
 error = gap(got, expected)
 print("got:       ", got)
 print({label!r}, expected)
@@ -92,9 +92,8 @@ def _top_level(module: str) -> dict[str, str | tuple[str, str]]:
             home = getattr(node, "module", "")
             for alias in node.names:
                 line = f"from {home} import {ast.unparse(alias)}" if home else f"import {ast.unparse(alias)}"
-                found[alias.asname or alias.name] = (
-                    (home, alias.name) if home.startswith("headcheck") else line
-                )
+                is_ours = home.startswith("headcheck")
+                found[alias.asname or alias.name] = (home, alias.name) if is_ours else line
         elif isinstance(node, ast.FunctionDef | ast.ClassDef):
             decorators = [f"@{ast.unparse(one)}" for one in node.decorator_list]
             kept = [line for line in decorators if not line.startswith("@check(")]
@@ -137,10 +136,8 @@ def standalone(main: str, comment: str, uses: Iterable[Any]) -> str:
     imports = {source for source in parts.values() if source.startswith(("import ", "from "))}
     definitions = [source for source in dict.fromkeys(parts.values()) if source not in imports]
     imports |= {"import torch", "from math import inf, nan", "from torch import nn"}
-    about = [
-        "This ends in an error for as long as the fault is there.",
-        *textwrap.wrap(ascii(comment)[1:-1], 100),
-    ]
+    about = ["This ends in an error for as long as the fault is there."]
+    about += textwrap.wrap(ascii(comment)[1:-1], 100)
     head = [*(f"# {line}" for line in about), "", *sorted(imports, key=lambda line: (line[0] == "f", line))]
     return "\n\n\n".join(["\n".join(head), *definitions, main.strip()]) + "\n"
 
@@ -162,10 +159,9 @@ def script(subject: Subject, declared: Check, finding: Finding) -> str:
         uses += [declared.function, Finding]
     else:
         constants = _literal("CALL", found.call) + _literal("INPUT", found.arguments) + "\n"
-        arguments = "model, CALL, **INPUT" if found.call else "run, **INPUT"
         body = _MEASURE.format(
             measurement=found.measurement.__name__,
-            arguments=f"{arguments}, load=load" if found.arguments.get("load") else arguments,
+            load=", load=load" if found.arguments.get("load") else "",
             label="the other: " if found.should_differ else "expected:  ",
             relation=">" if found.should_differ else "<=",
             tolerance=found.tolerance,

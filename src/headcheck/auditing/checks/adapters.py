@@ -119,11 +119,9 @@ def with_trained_tokens(model: Any, batch: Batch) -> Batch:
     """A copy of a batch, with the tokens whose embeddings the model's adapter trains."""
     batch = copy.deepcopy(batch)
     for config in getattr(part_of(model, "peft", "PeftModel"), "peft_config", {}).values():
-        tokens = (
-            getattr(config, "trainable_token_indices", None) or getattr(config, "token_indices", None) or []
-        )
+        tokens = getattr(config, "trainable_token_indices", None) or getattr(config, "token_indices", None)
         tokens = [i for some in tokens.values() for i in some] if isinstance(tokens, dict) else tokens
-        for place, token in zip(range(1, len(batch["ids"][0]) - 1), tokens, strict=False):
+        for place, token in zip(range(1, len(batch["ids"][0]) - 1), tokens or (), strict=False):
             batch["ids"][0][place] = token
     return batch
 
@@ -189,7 +187,7 @@ def merged_otherwise(model: Any, call: Call) -> list[str]:
             expected[name] = weight, torch.tensor(lora_merge(weight.cpu(), down, up, alpha))
     twin.base_model.merge_adapter()
     return [
-        name for name, (got, right) in expected.items() if gap(got, right) > SMALLEST_SHARE * magnitude(right)
+        name for name, (got, want) in expected.items() if gap(got, want) > SMALLEST_SHARE * magnitude(want)
     ]
 
 
@@ -213,9 +211,8 @@ def merge(s: Model | Run) -> Outcome:
     outcome = _unchanged_by(s, operations)
     if isinstance(first := outcome[0], Finding) and first.fault is MERGE_CHANGES_OUTPUT:
         with contextlib.suppress(ModelError):
-            first.example["layers whose weight is not W + scale B A"] = adapter_probe(s)[0].run(
-                merged_otherwise
-            )
+            layers = adapter_probe(s)[0].run(merged_otherwise)
+            first.example["layers whose weight is not W + scale B A"] = layers
     return outcome
 
 

@@ -111,12 +111,6 @@ def output_shape(model: Any, call: Call, batch: Batch, expected: list[int]) -> P
         return torch.tensor(output_of(model, call, batch).shape), torch.tensor(expected)
 
 
-def _finite(s: Model, batch: Batch) -> Comparison | None:
-    with contextlib.suppress(ModelError):
-        return s.meter.exact(not_finite, batch=batch)
-    return None
-
-
 def _shapes(s: Model) -> dict[int, list[int]]:
     """The output's shape by the number of rows."""
     shapes = {}
@@ -129,7 +123,7 @@ def _shapes(s: Model) -> dict[int, list[int]]:
 @check("outputs", on=OtherOutput, faults=[NOT_FINITE, MASK_INVERTED], first=True)
 def finite(s: Model) -> Outcome:
     """Ordinary inputs give finite outputs."""
-    if found := s.search(single_rows(s), lambda batch: _finite(s, batch), [s.sample]):
+    if found := s.search(single_rows(s), lambda batch: s.meter.exact(not_finite, batch=batch), [s.sample]):
         s.unfit = "the model's outputs are not finite"
         if s.mask_is_inverted():
             return Finding(MASK_INVERTED, "The mask hides every real token, so the output is NaN.", found)
@@ -221,16 +215,14 @@ def pad_id(s: Model) -> Outcome:
     if words.lacks_pad:
         stored = getattr(words.tokenizer, "name_or_path", "")
         found = s.meter.known(tokenizer_pads, ["pad_token"], [], tokenizer="")
-        with contextlib.suppress(
-            ModelError
-        ):  # a script can load the tokenizer only if it is stored like this
+        with contextlib.suppress(ModelError):  # a script can load it only if it is stored like this
             if stored and (loaded := s.meter.exact(tokenizer_pads, tokenizer=stored)).wrong:
                 found = loaded
         message = "The tokenizer has no pad token, so it raises when asked to pad."
         return Finding(NO_PAD_ID, message, found, {"texts": two.get("texts"), "padding": True})
     if words.own_pad_id is None:
         raise Skip("neither a tokenizer nor the model names one, so 0 pads")
-    return f"{words.own_pad_id}"
+    return str(words.own_pad_id)
 
 
 @check("reward-shape", on=Model, faults=[REWARD_SHAPE])

@@ -30,9 +30,8 @@ MASKED_LM_IS_CAUSAL = Fault(
 LONG_ROW = 200
 _SEEN = "mask[:, None].expand(-1, ids.shape[1], -1).tril()"
 _CAUSAL_MASKS = (f"{_SEEN}.bool()", f"{_SEEN}[:, None].bool()", f"{_SEEN} == 0", f"{_SEEN}[:, None] == 0")
-Setting = tuple[
-    str, Call, dict[str, Any]
-]  # the circumstances in words, the call, and the measurement's input
+# The circumstances in words, the call, and the measurement's input.
+Setting = tuple[str, Call, dict[str, Any]]
 
 
 def _changing_after(s: Model, batch: Batch, keep: int) -> dict[str, Any]:
@@ -48,11 +47,8 @@ def _of_own_tokens(s: Model) -> Iterator[Setting]:
     yield " in a padded batch", call, _changing_after(s, ragged, middle + 1)
     if "attention_mask=mask" in call["forward"] and "attention_mask" not in required(s.model):
         bare = re.sub(r"attention_mask=mask[\w.]*(\(\))?", "attention_mask=None", call["forward"])
-        yield (
-            " when there is no attention mask",
-            call | {"forward": bare},
-            _changing_after(s, s.sample, middle),
-        )
+        given = _changing_after(s, s.sample, middle)
+        yield " when there is no attention mask", call | {"forward": bare}, given
     if not is_stock(s.model):
         training = _changing_after(s, s.rows(s.length, 2), middle) | {"training": True}
         yield " in training mode", call | {"without_dropout": True}, training

@@ -87,19 +87,16 @@ def packing(run: Run) -> Iterator[Finding | str]:
         example["use_cache"] = getattr(model.config, "use_cache", False) if cache is None else cache
         example["attention mask given"] = call.inputs.get("attention_mask") is not None
     if not errors:
-        joined = collated and any(len(row) > 1 for row in document_places(collated))
-        raise (Skip if joined or run.packs else Inapplicable)(
-            "no row was seen to hold more than one document"
-        )
+        is_packed = run.packs or (collated and any(len(row) > 1 for row in document_places(collated)))
+        raise (Skip if is_packed else Inapplicable)("no row was seen to hold more than one document")
     found = judged(run, max(errors))
     run.result.facts["documents leak"], off = found.wrong, f"their states are up to {found.error:.0%} off"
     if not marked:
         message = f"Nothing marks where the packed documents begin, and {off}."
         yield Finding(PACKED_WITHOUT_BOUNDARIES, message, found, example, fails=not run.wraps)
     elif found.wrong:
-        yield Finding(
-            DOCUMENTS_ATTEND_ACROSS, f"Packed documents see those before them, and {off}.", found, example
-        )
+        message = f"Packed documents see those before them, and {off}."
+        yield Finding(DOCUMENTS_ATTEND_ACROSS, message, found, example)
     if marked and crossings and model.get_output_embeddings() is not None:
         message = f"The first tokens of {crossings} packed documents are predicted from the ends of others."
         yield Finding(LABEL_ACROSS_DOCUMENTS, message, Comparison(crossings), {"rows": rows})

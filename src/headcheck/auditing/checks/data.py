@@ -117,9 +117,8 @@ def _classes(s: Model, data: Data) -> dict[int | str, int]:
 def _example(s: Model, data: Data, example: dict[str, Any], classes: dict[int | str, int]) -> Batch:
     words, label = s.vocabulary, example["label"]
     if isinstance(label, list) != s.per_token:
-        raise UsageError(
-            f"{data.name}: this model needs a label for each {'token' if s.per_token else 'text'}"
-        )
+        unit = "token" if s.per_token else "text"
+        raise UsageError(f"{data.name}: this model needs a label for each {unit}")
     if not s.per_token:
         text = example.get("text") or example.get("ids") or " ".join(map(str, example["tokens"]))
         row = _encode(s, data, example, text, example.get("text_pair"))
@@ -158,13 +157,8 @@ def fresh_head(s: Model) -> Outcome:
     loss = float(np.mean([cross_entropy(logits[labels == c], labels[labels == c]) for c in present]))
     accuracy = float(np.mean([(logits[labels == c].argmax(axis=1) == c).mean() for c in present]))
     start, chance, n = math.log(s.width), 1 / s.width, len(labels)
-    s.result.facts["data"] = {
-        "examples": n,
-        "accuracy": accuracy,
-        "chance": chance,
-        "loss": loss,
-        "ln_c": start,
-    }
+    figures = {"examples": n, "accuracy": accuracy, "chance": chance}
+    s.result.facts["data"] = figures | {"loss": loss, "ln_c": start}
     seen = f"loss {loss:.3f} (ln C = {start:.3f}) and "
     seen += f"accuracy {accuracy:.3f} (1/C = {chance:.3f}) on {n} examples"
     slack, low = max(0.4, start / 3), loss < 0.6 * start

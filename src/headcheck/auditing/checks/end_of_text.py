@@ -78,8 +78,10 @@ def pad_eos(s: Model) -> Outcome:
     example = {"input_ids": ids, "attention_mask": [[1] * len(ids[0])]}
     if token:
         example["texts"] = [words.decode(ids[0][:-1]) + ("" if appended else token)]
-    how = (
-        "The tokenizer ends every text with it" if appended else "Chat templates and reward trainers add one"
+    message = f"Pad and end-of-text are both id {eos}, and a real end-of-text token is skipped. "
+    message += (
+        "The tokenizer ends every text with it."
+        if appended
+        else "Chat templates and reward trainers add one."
     )
-    message = f"Pad and end-of-text are both id {eos}, and a real end-of-text token is skipped. {how}."
     return Finding(PAD_IS_EOS, message, first, example)

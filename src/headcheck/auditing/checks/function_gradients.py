@@ -128,17 +128,12 @@ def _against_differences(s: Function, draw: Draw, name: str) -> Comparison | Non
     values, leaves = s.values(draw), _leaves(s)[name]
     # A weight's entry may rightly have no gradient, as an embedding's row for padding has none.
     direction = "wave(g)" if name in values else "wave(g) * (g != 0)"
-    lines = [
-        *_forward(s, draw),
-        _backward(leaves),
-        f"slope = sum((g * {direction}).sum() for g in gradients)",
-    ]
+    slope, steps = f"sum((g * {direction}).sum() for g in gradients)", f"[{direction} for g in gradients]"
+    lines = [*_forward(s, draw), _backward(leaves), f"slope = {slope}"]
     if name in s.line.named("prob") and not 0.01 < values[name].min() <= values[name].max() < 0.99:
         return None
     try:
-        got, directions = s.run(
-            values, [*lines, f"steps = [{direction} for g in gradients]"], "slope", "steps"
-        )
+        got, directions = s.run(values, lines, "slope", steps)
         tensors = [values[name]] if name in values else s.run({}, [], leaves)[0]
         expected, noise = _slope(s, values, _forward(s, draw), tensors, directions)
     except ModelError:
@@ -155,10 +150,9 @@ def _reached(s: Function, draw: Draw) -> list[str]:
     """The arguments, and the weights, to which some gradient comes."""
     if not _has_graph(s, draw):
         return []
-    asked = [
-        f"torch.autograd.grad(total, {x}, allow_unused=True, retain_graph=True)" for x in _leaves(s).values()
-    ]
-    found = zip(_leaves(s), s.run(s.values(draw), _forward(s, draw), *asked), strict=True)
+    ask = "torch.autograd.grad(total, {}, allow_unused=True, retain_graph=True)"
+    given = s.run(s.values(draw), _forward(s, draw), *map(ask.format, _leaves(s).values()))
+    found = zip(_leaves(s), given, strict=True)
     return [name for name, gradients in found if any(g is not None and g.any() for g in gradients)]
 
 
@@ -207,9 +201,8 @@ def _no_gradient(s: Function) -> Finding:
         raise Inapplicable("the result is no tensor")
     for name in _leaves(s):
         if found := _cut(s, name):
-            return Finding(
-                GRADIENT_CUT, f"No gradient reaches {' or '.join(_leaves(s))}. {NO_GRADIENT}", found
-            )
+            message = f"No gradient reaches {' or '.join(_leaves(s))}. {NO_GRADIENT}"
+            return Finding(GRADIENT_CUT, message, found)
     if found := _rounded(s):
         return Finding(GRADIENT_CUT, f"Every gradient is zero, as after round or sign. {NO_GRADIENT}", found)
     raise Inapplicable("the result does not change smoothly with any argument or weight")
@@ -238,12 +231,8 @@ def gradients(s: Function) -> Outcome:
             message = f"No gradient reaches an argument, so no layer below this one trains. {NO_GRADIENT}"
             return Finding(GRADIENT_CUT, message, found, fails=False)
         if WEIGHTS in _leaves(s) and (found := _cut(s, WEIGHTS)):
-            return Finding(
-                GRADIENT_CUT,
-                "Some trainable weights change the result, and get no gradient.",
-                found,
-                fails=False,
-            )
+            message = "Some trainable weights change the result, and get no gradient."
+            return Finding(GRADIENT_CUT, message, found, fails=False)
     without = [name for name in _leaves(s) if name not in reached]
     return f"none reaches {' or '.join(without)}" if without else ""
 
@@ -260,12 +249,12 @@ def padding_gradient(s: Function) -> Outcome:
 
     def leaked(draw: Draw) -> Comparison | None:
         call, lines = s.call(draw), [*_forward(s, draw), _backward(f"[{', '.join(floats)}]")]
-        places = [
-            f"gradients[{i}]{at}" for i, name in enumerate(floats) for at in call.places(name, call.padding)
-        ]
-        return s.compare(
-            draw, Relation(lines, [(place, f"0 * {place}") for place in places]), 10 * SMALLEST_SHARE
-        )
+        pairs = []
+        for i, name in enumerate(floats):
+            pairs += [
+                (f"gradients[{i}]{at}", f"0 * gradients[{i}]{at}") for at in call.places(name, call.padding)
+            ]
+        return s.compare(draw, Relation(lines, pairs), 10 * SMALLEST_SHARE)
 
     with s.computing_in(s.widest):
         found = s.find(leaked, s.usual, with_slack)

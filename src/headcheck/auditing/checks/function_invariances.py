@@ -1,6 +1,7 @@
 """A function's real outputs must not depend on padding, on other rows, or on later positions."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -233,7 +234,7 @@ def scalar_over_rows(s: Function) -> Outcome:
     if not (scalars := [output for output, axes in s.outputs.items() if not axes]):
         raise Inapplicable("no output is a scalar")
 
-    def compared(draw: Draw, output: str) -> Comparison | None:
+    def compared(output: str, draw: Draw) -> Comparison | None:
         found = averaged(s, draw, output)
         if found and found.wrong and s.line.named(*INTEGERS):
             # Class weights cancel where there is one class, and keep a mean between the rows' own values.
@@ -245,12 +246,8 @@ def scalar_over_rows(s: Function) -> Outcome:
         return found
 
     level = _needs_level_rows(s)
-    for output in scalars:
-        found = s.find(
-            lambda draw, output=output: compared(draw, output),  # type: ignore[misc]
-            adapt=lambda draw: in_company(unpadded(draw) if level else draw),
-        )
-        if found:
+    for test in [functools.partial(compared, output) for output in scalars]:
+        if found := s.find(test, adapt=lambda draw: in_company(unpadded(draw) if level else draw)):
             message = f"A batch gives {float(found.got):.6g}, which is no mean or sum of its rows. {COUPLED}"
             return Finding(LOSS_NOT_MEAN, message, found)
     return "among rows of equal length" if level else ""
@@ -269,16 +266,14 @@ def _in_padding(s: Function, numbers: tuple[float, ...], kinds: tuple[str, ...])
 
 def _in_training(s: Function) -> Comparison | None:
     """Other values in the padding, with the statistics of a batch norm and one seed for dropout."""
-    seeded = ["torch.manual_seed(0)", f"result = {s.source()}", "torch.manual_seed(0)"]
+    seeded = ["model.train()", "torch.manual_seed(0)", f"result = {s.source()}", "torch.manual_seed(0)"]
 
     def refilled(draw: Draw) -> Comparison | None:
         lines, pairs = s.call(draw).refilled(_fills(s, draw, OTHER[0], (*FLOATS, "ids")))
-        same = s.compare(draw, Relation(["model.train()", *seeded, f"changed = {s.source()}"], pairs))
-        return (
-            s.compare(draw, Relation(["model.train()", *seeded, *lines], pairs))
-            if same and not same.wrong
-            else None
-        )
+        same = s.compare(draw, Relation([*seeded, f"changed = {s.source()}"], pairs))
+        if not same or same.wrong:
+            return None
+        return s.compare(draw, Relation([*seeded, *lines], pairs))
 
     with preserved(s.model):
         return s.find(refilled, s.usual, with_slack, may_skip=False)
@@ -293,9 +288,8 @@ def padding_values(s: Function) -> Outcome:
         message = "In training mode, other values in the padding change a real output."
         return Finding(READS_PADDING, f"{message} If only inference counts, call eval().", found)
     if s.line.named("float") and (found := _in_padding(s, (6e4, -6e4), (*FLOATS, "ids"))):
-        return Finding(
-            READS_PADDING, "Huge values in the padding change a real output.", found, fails=False, usual=True
-        )
+        message = "Huge values in the padding change a real output."
+        return Finding(READS_PADDING, message, found, fails=False, usual=True)
     return ""
 
 

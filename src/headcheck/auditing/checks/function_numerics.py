@@ -141,9 +141,8 @@ def half_precision(s: Function) -> Outcome:
                 raise Skip(f"it does not run in half precision ({error})") from None
         with s.computing_in(dtype):
             raised = s.shown(Comparison(math.inf, raised=str(error)), values, lines)
-        return Finding(
-            WRONG_IN_HALF, "It raises in float16, and not in bfloat16.", raised, fails=s.own_dtype == dtype
-        )
+        message = "It raises in float16, and not in bfloat16."
+        return Finding(WRONG_IN_HALF, message, raised, fails=s.own_dtype == dtype)
     test, remark = mostly(lambda draw: _in_half(s, draw, dtype)), None
     for changes in ({}, {"scale": 200.0}, {"values": "zeros"}):
         for draw in (s.sample, s.enlarged(s.sample)):

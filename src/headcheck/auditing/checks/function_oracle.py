@@ -91,8 +91,10 @@ def _answers(s: Function, oracle: Callable[..., Any], values: Values, dtype: tor
     return s.tensors({"result": result}, [], *sources)
 
 
-def _on_values(s: Function, oracle: Any) -> Callable[[Values], list[Tensor]]:
-    """An oracle as a function of a draw's values. One that takes no arrays is given tensors."""
+@once
+def _oracle(s: Function) -> Callable[[Values], list[Tensor]]:
+    """The oracle as a function of a draw's values. One that takes no arrays is given tensors."""
+    oracle: Any = s.oracle
 
     def on_arrays(*args: Any, **kwargs: Any) -> Any:
         return oracle(*_as_numpy(args), **_as_numpy(kwargs))
@@ -113,11 +115,6 @@ def _on_values(s: Function, oracle: Any) -> Callable[[Values], list[Tensor]]:
     raise UsageError(f"the oracle of {s.name} cannot be called as the function is: {errors[0]}")
 
 
-@once
-def _oracle(s: Function) -> Callable[[Values], list[Tensor]]:
-    return _on_values(s, s.oracle)
-
-
 def _breaks_ties(s: Function, draw: Draw) -> bool:
     """Whether the oracle's own answer is just one way to break a tie, as that of argmax or a sort is."""
     values, oracle = draw.tensors(getattr(torch, s.working), s.device), _oracle(s)
@@ -131,16 +128,14 @@ def _breaks_ties(s: Function, draw: Draw) -> bool:
         return torch.linspace(-1, 1, x.numel()).reshape(x.shape).to(x)
 
     here = nudged(torch.zeros_like)
-    if any(
-        difference(nudged(shift), here) > 1e-3 for shift in (torch.ones_like, lambda x: -torch.ones_like(x))
-    ):
+    shifts = (torch.ones_like, lambda x: -torch.ones_like(x))
+    if any(difference(nudged(shift), here) > 1e-3 for shift in shifts):
         return False  # it is a threshold
     patterns: list[Any] = [ramp, lambda x: -ramp(x)]
     patterns += [lambda x, seed=seed: x.new_tensor(normal(seed, *x.shape)) for seed in range(8)]
     same = torch.stack([(nudged(pattern) - here).abs() <= 1e-3 for pattern in patterns])
-    return not same.all() and (
-        bool(same.any(0).all()) or not any(dtype.is_floating_point for dtype in s.dtypes.values())
-    )
+    is_discrete = not any(dtype.is_floating_point for dtype in s.dtypes.values())
+    return not same.all() and (is_discrete or bool(same.any(0).all()))
 
 
 def _against_oracle(s: Function, draw: Draw, share: float, everywhere: bool = False) -> Comparison | None:
@@ -215,9 +210,8 @@ def oracle(s: Function) -> Outcome:
     """The real outputs are the oracle's: on long axes, zeros, ties, and small and large values too."""
     if s.oracle is None:
         raise Inapplicable("no oracle is given")
-    exact, roughly = (
-        functools.partial(_against_oracle, s, share=share) for share in (SMALLEST_SHARE, OFF_SCALE)
-    )
+    exact = functools.partial(_against_oracle, s, share=SMALLEST_SHARE)
+    roughly = functools.partial(_against_oracle, s, share=OFF_SCALE)
     if found := (
         s.find(exact, s.and_longer(LADDER))
         or s.find(exact, special(s), may_skip=False)

@@ -7,7 +7,7 @@ import torch
 
 from headcheck.auditing.check import Fault, Finding, Inapplicable, ModelError, Outcome, check
 from headcheck.auditing.checks.basics import BATCH_AXIS, CONSTANT_OUTPUT, NONDETERMINISTIC, NOT_FINITE
-from headcheck.auditing.comparison import Comparison, gap
+from headcheck.auditing.comparison import Comparison
 from headcheck.auditing.subjects.functions import Function
 from headcheck.auditing.subjects.signatures import PairLoss, Pooling
 from headcheck.properties.strategies.lines import size_of
@@ -35,6 +35,7 @@ STRIDES_MATTER = Fault(
     "The function assumes contiguous memory: view, as_strided or a kernel of its own.",
     "Use reshape, or call contiguous() first.",
 )
+LAYOUTS = ("{}.transpose(0, -1).contiguous().transpose(0, -1)", "{}.repeat_interleave(2, -1)[..., 1::2]")
 
 
 def unpadded(draw: Draw) -> Draw:
@@ -140,7 +141,7 @@ def outputs(s: Function) -> Outcome:
         lines = [f"result = {s.source()}", f"other = {s.source({'h': 'other_h'})}"]
         pair = s.first_output("result"), s.first_output("other")
         got, expected = s.tensors(values := s.values(whole) | {"other_h": other}, lines, *pair)
-        found = Comparison(gap(got, expected), got=got, expected=expected, should_differ=True)
+        found = Comparison.of(got, expected, should_differ=True)
         if s.shown(found, values, [*lines, f"assert not torch.equal({', '.join(pair)})"]).wrong:
             s.unfit = "the result is constant"
             return Finding(CONSTANT_OUTPUT, "The result does not depend on the states.", found)
@@ -167,10 +168,7 @@ def strides(s: Function) -> Outcome:
     names = [name for name, one in s.line.tensors.items() if one.axes]
     if not names:
         raise Inapplicable("the function takes no tensor with an axis")
-    for layout in (
-        "{}.transpose(0, -1).contiguous().transpose(0, -1)",
-        "{}.repeat_interleave(2, -1)[..., 1::2]",
-    ):
+    for layout in LAYOUTS:
         call = s.line.source({name: layout.format(f"{name}.clone()" if s.edits else name) for name in names})
 
         def strided(draw: Draw, call: str = call) -> Comparison | None:
@@ -184,7 +182,6 @@ def strides(s: Function) -> Outcome:
             message = "The function raises on a tensor that is not contiguous."
             return Finding(STRIDES_MATTER, message, raised, fails=False, usual=True)
         if found := s.find(strided, [s.sample, s.enlarged(s.sample)]):
-            return Finding(
-                STRIDES_MATTER, "Equal values in another memory layout give another result.", found
-            )
+            message = "Equal values in another memory layout give another result."
+            return Finding(STRIDES_MATTER, message, found)
     return ""

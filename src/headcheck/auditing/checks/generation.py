@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from headcheck.auditing.check import UPGRADE, Fault, Finding, Inapplicable, Skip, check
 from headcheck.auditing.comparison import gap
-from headcheck.auditing.standalone.calling import Batch, Call, Pair, head_model, inputs, result_of
+from headcheck.auditing.standalone.calling import Batch, Call, Pair, head_model, inputs, layers_run, result_of
 from headcheck.auditing.subjects.model import Model, in_float32
 
 CACHE_CHANGES_OUTPUT = Fault(
@@ -48,24 +48,21 @@ def generated(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
 
 def stepwise_and_whole(model: Any, call: Call, batch: Batch) -> Pair:
     """The last layer's output for the first row as it generates, and in one pass over that row alone."""
-    given, seen = inputs(call, batch), list[tuple[nn.Module, Tensor]]()
-
-    def note(layer: nn.Module, args: Any, output: Any) -> None:
-        if torch.is_tensor(output) and list(layer.parameters(recurse=False)):
-            seen.append((layer, output))
-
+    given = inputs(call, batch)
     torch.manual_seed(0)
-    with nn.modules.module.register_module_forward_hook(note):
+    with layers_run() as steps:
         tokens = generated(model, given["ids"], given["mask"])[0].tolist()
-        steps, prompt = list(seen), given["ids"][0, given["mask"][0].bool()].tolist()
-        if "decoder_ids" in call:
-            count, row = len(tokens) - 1, {"ids": [prompt], "decoder_ids": [tokens[:-1]]}
-        else:
-            new = tokens[given["ids"].shape[1] :]
-            count, row = len(new), {"ids": [prompt + new[:-1]]}
+    prompt = given["ids"][0, given["mask"][0].bool()].tolist()
+    if "decoder_ids" in call:
+        count, row = len(tokens) - 1, {"ids": [prompt], "decoder_ids": [tokens[:-1]]}
+    else:
+        new = tokens[given["ids"].shape[1] :]
+        count, row = len(new), {"ids": [prompt + new[:-1]]}
+    with layers_run() as seen:
         result_of(model, call, row | {"mask": [[1] * len(row["ids"][0])]})
-    last, whole = seen[-1]
-    stepwise = torch.stack([out[0, -1] if out.ndim == 3 else out[0] for layer, out in steps if layer is last])
+    last, whole = next((layer, out) for layer, _, out in reversed(seen) if torch.is_tensor(out))
+    outs = [out for layer, _, out in steps if layer is last]
+    stepwise = torch.stack([out[0, -1] if out.ndim == 3 else out[0] for out in outs])
     expected = whole.reshape(-1, whole.shape[-1])[-count:][: len(stepwise)]
     # The prompt may be read token by token, and the last new token may be read too.
     return min(stepwise.unfold(0, len(expected), 1).mT, key=lambda run: gap(run, expected)), expected
@@ -95,7 +92,6 @@ def generation(s: Model) -> Iterator[Finding | str]:
     if (found := s.meter.measure(stepwise_and_whole, again=False, batch=batch)).wrong:
         stock = type(head_model(s.model)).__module__.startswith("transformers.")
         message = f"A prompt that is padded on the {side} generates otherwise than alone."
-        yield Finding(
-            PADDING_CHANGES_GENERATION, message, found, fails=not stock or s.side == side, usual=True
-        )
+        fails = not stock or s.side == side
+        yield Finding(PADDING_CHANGES_GENERATION, message, found, fails=fails, usual=True)
     yield f"{NEW_TOKENS} tokens, alone and padded on the {side}"

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from headcheck.auditing.check import Fault, Finding, Inapplicable, Outcome, Skip, check, once
-from headcheck.auditing.checks.losses import IGNORE_INDEX_COUNTED
+from headcheck.auditing.checks.losses import BATCH_CHECKS, IGNORE_INDEX_COUNTED
 from headcheck.auditing.checks.updates import BATCHES_LOST, finding
 from headcheck.auditing.comparison import Comparison, shown_input
-from headcheck.auditing.standalone.calling import Batch, Call, Pair, loss_in, output_of, result_of
+from headcheck.auditing.standalone.calling import Batch, Call, Pair, layers_run, loss_in, output_of, result_of
 from headcheck.auditing.standalone.preserving import checksum, items_of
 from headcheck.auditing.standalone.stepping import lightning_of
 from headcheck.auditing.standalone.watching.trace import Trace
@@ -91,8 +91,10 @@ WEIGHTS_NOT_UPDATED = Fault(
     "Call backward(), step() and zero_grad() in that order, and keep the weights that train in float32.",
 )
 STUCK = (FROZEN_ADAPTERS, GRADIENT_NOT_FINITE, ADAPTERS_WITHOUT_GRADIENT, GRADIENT_CUT)
-# These say what batch a model can be trained on.
-BATCH_CHECKS = ("padding", "batch-company", "loss-padding")
+UPDATE_FAULTS = (
+    *(NOT_IN_OPTIMIZER, NOTHING_TRAINS, GRADIENT_NOT_CLEARED, WEIGHTS_NOT_UPDATED, BATCHES_LOST),
+    *(FROZEN_WEIGHTS_CHANGE, OPTIMIZER_REBUILT, GRADIENT_NOT_FINITE),
+)
 # Parts that a sound model may leave unused on a given input.
 _OPTIONAL = re.compile(r"pooler|expert|lm_head|(^|\.)cls\.|_global|entity")
 
@@ -162,16 +164,14 @@ def frozen_but_changed(model: Any, call: Call, batch: Batch) -> Pair:
 
 def unregistered(model: Any, call: Call, batch: Batch) -> Pair:
     """Trainable layers that run, though `model.parameters()` does not list them; there should be none."""
-    known, found = set(map(id, model.parameters())), []
-
-    def note(module: nn.Module, _inputs: Any) -> None:
-        own = [p for p in module.parameters(recurse=False) if isinstance(p, nn.Parameter)]
-        if any(p.requires_grad and id(p) not in known for p in own):
-            found.append(f"{type(module).__name__}({module.extra_repr()})")
-
-    with nn.modules.module.register_module_forward_pre_hook(note), torch.no_grad():
+    known, found = set(map(id, model.parameters())), set()
+    with layers_run() as seen, torch.no_grad():
         result_of(model, call, batch)
-    return sorted(set(found)), []
+    for layer, _, _ in seen:
+        own = [p for p in layer.parameters(recurse=False) if isinstance(p, nn.Parameter)]
+        if any(p.requires_grad and id(p) not in known for p in own):
+            found.add(f"{type(layer).__name__}({layer.extra_repr()})")
+    return sorted(found), []
 
 
 def _trainable(s: Model) -> list[str]:
@@ -264,10 +264,9 @@ def gradients(s: Model) -> Iterator[Finding | str]:
         yield _unchanged(s, FROZEN_ADAPTERS, "No adapter is trainable", s.adapters)
         return
     fates, plain = _fates(s), [name for name in trainable if name not in s.adapters]
-    if names := fates.not_finite:
-        yield _unchanged(
-            s, GRADIENT_NOT_FINITE, "The gradient is NaN or infinite", names, s.dtype != "float16"
-        )
+    if fates.not_finite:
+        fails = s.dtype != "float16"
+        yield _unchanged(s, GRADIENT_NOT_FINITE, "The gradient is NaN or infinite", fates.not_finite, fails)
         return
     if dead := _dead_adapters(s, trainable):
         yield _unchanged(s, ADAPTERS_WITHOUT_GRADIENT, "No gradient reaches these adapters", dead)
@@ -289,9 +288,8 @@ def sgd_step(s: Model) -> Iterator[Finding | str]:
     trainable, fates = _trainable(s), _fates(s)
     if moved := [name for name in fates.changed if name not in trainable]:
         found = s.meter.known(frozen_but_changed, moved, [], batch=_batch(s))
-        yield Finding(
-            FROZEN_WEIGHTS_CHANGE, f"A training step changes frozen weights: {listed(moved)}.", found
-        )
+        message = f"A training step changes frozen weights: {listed(moved)}."
+        yield Finding(FROZEN_WEIGHTS_CHANGE, message, found)
     elif stuck := [one.fault.name for one in s.earlier["gradients"].findings if one.fault in STUCK]:
         raise Skip(f"the gradients are at fault ({stuck[0]})")
     elif not trainable:
@@ -317,9 +315,8 @@ def configured(model: Any) -> set[int]:
     try:
         return optimized(model.configure_optimizers())
     except Exception as error:  # a schedule often needs the trainer, once the optimizer has been made
-        made = [
-            value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values()
-        ]
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        made = [value for frame in frames for value in frame.f_locals.values()]
         if held := optimized([value for value in made if isinstance(value, torch.optim.Optimizer)]):
             return held
         raise
@@ -371,48 +368,34 @@ def not_updated(trace: Trace, names: dict[int, str]) -> Iterator[Finding]:
             return
 
 
-@check(
-    "optimizer",
-    on=(Run, Script),
-    faults=[
-        NOT_IN_OPTIMIZER,
-        NOTHING_TRAINS,
-        GRADIENT_NOT_CLEARED,
-        WEIGHTS_NOT_UPDATED,
-        BATCHES_LOST,
-        FROZEN_WEIGHTS_CHANGE,
-        OPTIMIZER_REBUILT,
-        GRADIENT_NOT_FINITE,
-    ],
-)
+def nothing_learned(run: Run, trace: Trace) -> Finding:
+    """Why a run has no update, or no weight that a gradient reaches."""
+    steps, backwards = len(trace.own_updates), len(trace.backwards)
+    if not steps:
+        if not any(isinstance(one, torch.optim.Optimizer) for one in trace.variables.values()):
+            raise Skip("no optimizer of torch's was seen to step")
+        return finding(
+            WEIGHTS_NOT_UPDATED, f"After {backwards} backward passes, the optimizer has not stepped."
+        )
+    if not backwards and not trace.changed:
+        return finding(BATCHES_LOST, f"The optimizer makes {steps} steps, and there is no backward pass.")
+    if isinstance(run, Script) and steps > 2:
+        return finding(WEIGHTS_NOT_UPDATED, f"In {steps} updates, every gradient is zero.")
+    raise Skip("no weight got a gradient")
+
+
+@check("optimizer", on=(Run, Script), faults=UPDATE_FAULTS)
 def optimizer(run: Run) -> Iterator[Finding | str]:
     """Every weight that gets a gradient is updated, no frozen one is, and no batch reaches two updates."""
     if run.model is not None and not any(p.requires_grad for p in run.model.parameters()):
         yield finding(NOTHING_TRAINS, "No weight of the model is trainable.", trainable_weights=0)
         return
     trace = trace_of_run(run)
-    names, updates = trace.names(), trace.own_updates
-    if not updates:
-        if not any(isinstance(one, torch.optim.Optimizer) for one in trace.variables.values()):
-            raise Skip("no optimizer of torch's was seen to step")
-        yield finding(
-            WEIGHTS_NOT_UPDATED,
-            f"After {len(trace.backwards)} backward passes, the optimizer has not stepped.",
-        )
+    names, updates, changed = trace.names(), trace.own_updates, trace.changed
+    if not updates or not trace.reached:
+        yield nothing_learned(run, trace)
         return
-    if not trace.backwards and not trace.changed:
-        yield finding(
-            BATCHES_LOST, f"The optimizer makes {len(updates)} steps, and there is no backward pass."
-        )
-        return
-    if not trace.reached and isinstance(run, Script) and len(updates) > 2:
-        yield finding(WEIGHTS_NOT_UPDATED, f"In {len(updates)} updates, every gradient is zero.")
-        return
-    if not trace.reached:
-        raise Skip("no weight got a gradient")
-    if lost := [
-        name for key, name in names.items() if key in trace.changed and trace.weights[key].isnan().any()
-    ]:
+    if lost := [name for key, name in names.items() if key in changed and trace.weights[key].isnan().any()]:
         yield finding(GRADIENT_NOT_FINITE, f"The updates turn these weights into NaN: {listed(lost)}.")
     if frozen := [name for key, name in names.items() if key in trace.frozen]:
         message = f"The optimizer changes frozen weights, as they still hold a gradient: {listed(frozen)}."
@@ -421,23 +404,15 @@ def optimizer(run: Run) -> Iterator[Finding | str]:
         yield finding(OPTIMIZER_REBUILT, f"Each of {len(updates)} updates is made by a new optimizer.")
     if again := [b for a, b in itertools.pairwise(updates) if set(a.window) & set(b.window)]:
         message = f"{len(again)} of {len(updates)} updates are also given the gradient of the one before."
-        yield finding(
-            GRADIENT_NOT_CLEARED, message, batches_in_each_update=[len(u.window) for u in updates[:12]]
-        )
-    if (
-        run.watched is None
-        and run.trainer is None
-        and not run.parts.get("optimizer")
-        and not lightning_of(run.model)
-    ):
+        sizes = [len(update.window) for update in updates[:12]]
+        yield finding(GRADIENT_NOT_CLEARED, message, batches_in_each_update=sizes)
+    if not (run.watched or run.trainer or run.parts.get("optimizer") or lightning_of(run.model)):
         run.result.unchecked.append("What the optimizer holds: there is no `optimizer`.")
-    held = optimized([update.optimizer for update in trace.updates])
+    model, held = trace.modules[0], optimized([update.optimizer for update in trace.updates])
     # A teacher or a reference that runs in eval mode, with no no_grad, is not meant to learn.
-    apart = [one.module for one in trace.forwards if not one.training and one.module is not trace.modules[0]]
-    fixed = {id(p) for module in apart for p in module.parameters()} - set(
-        map(id, trace.modules[0].parameters())
-    )
-    learning = {key: name for key, name in names.items() if key in trace.reached - fixed}
-    got = [name for key, name in learning.items() if key in held or key in trace.changed]
-    yield missing_from_optimizer(Comparison(len(learning) - len(got), got=got, expected=[*learning.values()]))
+    apart = [one.module for one in trace.forwards if not one.training and one.module is not model]
+    fixed = {id(p) for module in apart for p in module.parameters()} - set(map(id, model.parameters()))
+    learning = {key: name for key, name in names.items() if key in trace.reached and key not in fixed}
+    got = [name for key, name in learning.items() if key in held or key in changed]
+    yield missing_from_optimizer(Comparison.of(got, list(learning.values())))
     yield from not_updated(trace, {key: name for key, name in learning.items() if key in held})

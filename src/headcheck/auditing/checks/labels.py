@@ -224,7 +224,5 @@ def raw_data(run: Run) -> Outcome:
     new = [(fault, ids) for fault, ids in complaints if not run.earlier["labels"].found(fault)]
     if complaints and not new:
         raise Inapplicable("it shows only what the labels check has found")
-    return [
-        *tally(built, new, len(verdicts)),
-        f"{len(verdicts) - len(unseen)} sequences traced to their rows",
-    ]
+    traced = len(verdicts) - len(unseen)
+    return [*tally(built, new, len(verdicts)), f"{traced} sequences traced to their rows"]

@@ -6,7 +6,6 @@ Averaging is judged by comparing losses with each other, so a loss that no oracl
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -109,6 +108,8 @@ TARGETS_TRUNCATED = Fault(
     "Regression targets are cast to integers.",
     "Keep them as floats: labels.to(logits.dtype).",
 )
+# These say what batch a model can be trained on.
+BATCH_CHECKS = ("padding", "batch-company", "loss-padding")
 IGNORING_FAULTS = (PADDING_IN_LOSS, LOSS_NEEDS_IGNORE_LABELS, IGNORE_INDEX_COUNTED)
 FORMULA_FAULTS = (
     *(CONSTANT_LOSS, LOSS_SIGN, LABELS_NOT_SHIFTED, LABELS_MISALIGNED, DOUBLE_SOFTMAX, DOUBLE_SIGMOID),
@@ -366,18 +367,14 @@ def against_oracle(s: Model) -> Finding | str:
     worst = int(np.nan_to_num(np.abs(found.losses - wanted)).argmax())
     said = f"is {found.losses[worst]:.6g} where the {expected.name} oracle gives {wanted[worst]:.6g}"
     if fault := _fault(s, found, expected):
-        shown = s.meter.exact(
-            loss_and_formula, found.tolerance, batch=found.batches[worst], formula=expected.name
-        )
-        if shown.wrong:
-            return Finding(
-                fault[0], f"The loss {said}: {fault[1]}.", replace(shown, noise=found.tolerance / LAST_PLACES)
-            )
+        given: dict[str, Any] = {"batch": found.batches[worst], "formula": expected.name}
+        if (shown := s.meter.exact(loss_and_formula, found.tolerance, **given)).wrong:
+            shown.noise = found.tolerance / LAST_PLACES
+            return Finding(fault[0], f"The loss {said}: {fault[1]}.", shown)
     if fault or (seen := found.formula) is None:
         why = f"it {said}, and is no formula that the audit knows"
-        s.result.unchecked.append(
-            f"What the loss computes: {why if found.telling else 'the outputs are too alike'}."
-        )
+        why = why if found.telling else "the outputs are too alike"
+        s.result.unchecked.append(f"What the loss computes: {why}.")
         return "only its averaging was checked"
     if s.kind == "causal-lm" and not seen.shift and LABELS_NOT_SHIFTED.name not in s.overruled:
         s.result.unchecked.append("That the targets are shifted: the model leaves that to its caller.")
@@ -386,12 +383,7 @@ def against_oracle(s: Model) -> Finding | str:
     return f"agrees with the {seen.name} oracle{scaled}{offset}"
 
 
-@check(
-    "loss-mean",
-    on=Model,
-    needs=["padding", "batch-company", "loss-padding"],
-    faults=[*FORMULA_FAULTS, *PAIR_FAULTS],
-)
+@check("loss-mean", on=Model, needs=BATCH_CHECKS, faults=[*FORMULA_FAULTS, *PAIR_FAULTS])
 @in_float32
 def loss_mean(s: Model) -> Outcome:
     """The loss agrees with its oracle, and is the mean over its rows, tokens or pairs."""

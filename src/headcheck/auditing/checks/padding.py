@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from headcheck.auditing.check import Fault, Finding, Inapplicable, ModelError, Outcome, Skip, check, once
 from headcheck.auditing.checks.basics import MASK_INVERTED, NO_PAD_ID
 from headcheck.auditing.comparison import HALF, Comparison, gap
-from headcheck.auditing.standalone.calling import Batch, alone, outputs
+from headcheck.auditing.standalone.calling import Batch, alone, layers_run, outputs
 from headcheck.auditing.standalone.measurements import together_and_alone, two_batches
 from headcheck.auditing.subjects.anatomy import Head, states_at
 from headcheck.auditing.subjects.meter import Measured
@@ -186,9 +186,8 @@ def _repadded(s: Model, batch: Batch, seed: int) -> Batch:
     """The batch with ordinary tokens under the mask."""
     words = s.vocabulary
     donor = words.sized(words.shortest + 3, seed % len(words.words), 7).ids
-    fills = np.random.default_rng(seed).choice(
-        donor[words.prefix : -words.suffix or None], np.shape(batch["ids"])
-    )
+    ordinary = donor[words.prefix : -words.suffix or None]
+    fills = np.random.default_rng(seed).choice(ordinary, np.shape(batch["ids"]))
     return batch | {"ids": np.where(batch["mask"], batch["ids"], fills).tolist()}
 
 
@@ -238,16 +237,11 @@ def _backbone_fault(s: Model, batch: Batch, side: str) -> Fault | None:
 
 def unpacked_rnns(model: nn.Module, run: Callable[[], object]) -> list[str]:
     """The recurrent layers that are given the padded rows as they are."""
-    names, found = {m: name for name, m in model.named_modules() if isinstance(m, nn.RNNBase)}, []
-
-    def note(module: nn.Module, inputs: Any) -> None:
-        if module in names and inputs and isinstance(inputs[0], torch.Tensor):
-            found.append(names[module])
-
-    with nn.modules.module.register_module_forward_pre_hook(note):
+    names = {m: name for name, m in model.named_modules() if isinstance(m, nn.RNNBase)}
+    with layers_run() as seen:
         if names:
             run()
-    return found
+    return [names[layer] for layer, args, _ in seen if layer in names and args and torch.is_tensor(args[0])]
 
 
 def _diagnose(s: Model, found: Comparison, side: str) -> Fault:
@@ -383,9 +377,8 @@ def batch_company(s: Model) -> Outcome:
         if found.raised or not found.got.isfinite().all():
             fault = PADDING_RAISES if found.raised else NAN_FROM_PADDING
         elif (s.takes_texts or s.only_tight) and not (equal and equal.wrong):
-            fault = (
-                RNN_READS_PADDING if unpacked_rnns(s.model, lambda: s.runs(batch)) else PADDING_CHANGES_OUTPUT
-            )
+            rnns = unpacked_rnns(s.model, lambda: s.runs(batch))
+            fault = RNN_READS_PADDING if rnns else PADDING_CHANGES_OUTPUT
     message = "A row's output in a batch is not its output alone."
     if norms := [name for name, layer in s.model.named_modules() if _uses_batch_statistics(layer)]:
         message += f" BatchNorm uses the batch's statistics in eval mode too: {listed(norms)}."
@@ -402,14 +395,11 @@ def masked_ids(s: Model) -> Outcome:
         raise Inapplicable("the model takes no mask")
     need_padding(s)
 
-    def compared(batches: tuple[Batch, Batch]) -> Comparison | None:
-        with contextlib.suppress(ModelError):
-            found = s.meter.measure(two_batches, batch=batches[0], other=batches[1])
-            return found if found.expected.isfinite().all() else None
-        return None
+    def compared(drawn: tuple[Batch, int]) -> Comparison | None:
+        found = s.meter.measure(two_batches, batch=drawn[0], other=_repadded(s, *drawn))
+        return found if found.expected.isfinite().all() else None
 
-    pairs = st.builds(lambda batch, seed: (batch, _repadded(s, batch, seed)), padded_rows(s, s.side), seeds())
-    if not (found := s.search(pairs, compared)):
+    if not (found := s.search(st.tuples(padded_rows(s, s.side), seeds()), compared)):
         return ""
     known = (one.fault for one in s.earlier["padding"].findings if one.fault is not PAD_ID_MISMATCH)
     message = "Other ids under the mask change the output. The tokenizer never puts them there."

@@ -1,17 +1,23 @@
 """Tell which positions a head reads, by giving it chosen hidden states and comparing with the oracles."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from headcheck.auditing.check import Fault, Finding, Inapplicable, ModelError, Outcome, check
+import torch
+
+from headcheck.auditing.check import Fault, Finding, Inapplicable, ModelError, Outcome, Skip, check
 from headcheck.auditing.checks.basics import CONSTANT_OUTPUT
 from headcheck.auditing.checks.padding import READ_LAST
 from headcheck.auditing.comparison import HALF, Comparison
 from headcheck.auditing.options import POOLS
 from headcheck.auditing.standalone.calling import Batch, Call, Pair
 from headcheck.auditing.standalone.measurements import equal_states, random_states, two_batches, with_states
+from headcheck.auditing.subjects.functions import LENGTH
 from headcheck.auditing.subjects.model import Model, OtherOutput, in_float32
-from headcheck.oracles.pooling import read_positions
+from headcheck.auditing.subjects.signatures import Pooling
+from headcheck.oracles import pooling as oracle
+from headcheck.support.invariances import Relation
 
 FIRST_TOKEN_ON_CAUSAL = Fault(
     "first-token-on-causal",
@@ -107,7 +113,7 @@ def pooling(s: Model) -> Outcome:
     reads, declared = f"reads {in_words(how, s.length)}", _declared(s)
 
     def against(pool: str) -> Comparison:
-        positions = read_positions(s.sample["mask"][0], pool)
+        positions = oracle.read_positions(s.sample["mask"][0], pool)
         return s.meter.measure(against_positions, batch=s.sample, positions=positions)
 
     if causal and how.isdigit() and not s.vocabulary.pad_is_eos and (found := against("last")).wrong:
@@ -121,9 +127,8 @@ def pooling(s: Model) -> Outcome:
     if declared and differs and (found := against(declared)).wrong:
         return Finding(WRONG_POOLING, f"The head {reads}, and should read {IN_WORDS[declared]}.", found)
     if found := _no_effect(s, lambda n: list(range(n))):
-        return Finding(
-            CONSTANT_OUTPUT, f"The head {reads}, yet different inputs give the same output.", found
-        )
+        message = f"The head {reads}, yet different inputs give the same output."
+        return Finding(CONSTANT_OUTPUT, message, found)
     return f"{reads} without padding; see the padding check" if s.padding_leaks else reads
 
 
@@ -132,7 +137,23 @@ def pooling_of_other_output(s: Model) -> Outcome:
     """An output after the main one need not pool as the model declares."""
     if not s.pools or s.meter.call["output"] == "pooler_output" or not s.anatomy.site:
         raise Inapplicable("it is not pooled from one layer's hidden states")
-    found = s.attempt(pooling)
-    return [
-        one for one in found if isinstance(one, Finding) and one.fault not in (WRONG_POOLING, CONSTANT_OUTPUT)
-    ]
+    found = [one for one in s.attempt(pooling) if isinstance(one, Finding)]
+    return [one for one in found if one.fault not in (WRONG_POOLING, CONSTANT_OUTPUT)]
+
+
+@check("pooling", on=Pooling, faults=[WRONG_COUNT, WRONG_POOLING, LAST_TOKEN_SKIPPED])
+def pooling_of_a_function(s: Pooling) -> Outcome:
+    """The function reads the positions that it should."""
+    s.result.facts["pool"] = how = s.reads
+    pool = {"miscounted": "mean", str(LENGTH - 2): "last"}.get(how)
+    wanted = "mean" if how == "miscounted" else s.options.expect_pool or pool
+    if not wanted or wanted == how:
+        return f"reads {in_words(how, LENGTH)}"
+    values = s.values(replace(s.sample.resized(B=1, T=LENGTH if how == "other" else 3), pads=(0,)))
+    values["oracle"] = torch.tensor(oracle.pool(values["h"].cpu(), None, wanted)).to(values["h"])
+    found = s.compare(values, Relation([], [(s.first_output("result"), "oracle")]))
+    if not found:
+        raise Skip(f"it takes {in_words(how, LENGTH)}, and its width is not that of the states")
+    fault = LAST_TOKEN_SKIPPED if not s.options.expect_pool else WRONG_POOLING
+    message = f"The function takes {in_words(how, LENGTH)}, and should take {IN_WORDS[wanted]}."
+    return Finding(WRONG_COUNT if how == "miscounted" else fault, message, found)

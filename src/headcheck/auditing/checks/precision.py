@@ -15,16 +15,24 @@ from headcheck.auditing.checks.padding import (
     need_padding,
     padded_corners,
 )
-from headcheck.auditing.comparison import HALF
+from headcheck.auditing.comparison import HALF, epsilon
 from headcheck.auditing.standalone.calling import Batch, Call, Pair, all_outputs, changing
 from headcheck.auditing.standalone.measurements import equal_states, not_finite
 from headcheck.auditing.subjects.anatomy import states_at
+from headcheck.auditing.subjects.meter import main_dtype
 from headcheck.auditing.subjects.model import Model
+from headcheck.auditing.subjects.signatures import Pooling
+from headcheck.support.invariances import Relation
 
 HALF_OVERFLOW = Fault(
     "half-overflow",
     "The mean is summed in float16, where the sum overflows past 65,504 although the mean would fit.",
     f"Sum in float32: {MASKED_MEAN}.",
+)
+HALF_ROUNDING = Fault(
+    "half-rounding",
+    "The sum or the count is accumulated in half precision, where small terms are rounded away.",
+    f"Sum in float32 and count in integers: {MASKED_MEAN}.",
 )
 FLOAT16_MAX = 65504
 
@@ -90,11 +98,8 @@ def _on_real_text(s: Model) -> Finding | None:
 def half_overflow(s: Model) -> Outcome:
     """The mean stays finite in float16. It only remarks, unless real text overflows in the model's dtype."""
     s.need_pooling()
-    if (how := s.earlier["pooling"].facts.get("pool") or s.head().reads()) not in (
-        "mean",
-        "miscounted",
-        "other",
-    ):
+    how = s.earlier["pooling"].facts.get("pool") or s.head().reads()
+    if how not in ("mean", "miscounted", "other"):
         raise Inapplicable("the head takes no mean")
     length = min(96, s.vocabulary.max_length)
     size = float(round(1.25 * FLOAT16_MAX / length))
@@ -111,13 +116,39 @@ def half_overflow(s: Model) -> Outcome:
         raise Skip("states large enough to overflow a sum overflow the head itself")
     if found.got.isfinite().all():
         return f"the {'mean' if how == 'mean' else 'pooling'} stays finite in float16"
-    if found.dtype == s.dtype and (real := _on_real_text(s)):
-        return real
-    why = (
-        "No text that was tried has states so large"
-        if found.dtype == s.dtype
-        else f"This model runs in {s.dtype}"
-    )
+    why = f"This model runs in {s.dtype}"
+    if found.dtype == s.dtype:
+        if real := _on_real_text(s):
+            return real
+        why = "No text that was tried has states so large"
     message = f"In {found.dtype}, {length} hidden states of ±{size:g} pool to NaN or infinity. {why}."
     example = {"tokens": length, "hidden_states": size}
     return Finding(HALF_OVERFLOW, message, found, example, fails=False, usual=True)
+
+
+@check("half-overflow", on=Pooling, faults=[HALF_OVERFLOW, HALF_ROUNDING])
+def long_mean(s: Pooling) -> Outcome:
+    """A long mean neither overflows nor loses its small terms in half precision."""
+    if (how := s.reads) not in ("mean", "miscounted"):
+        raise Inapplicable("the function takes no mean")
+    ran = []
+    trials = [("float16", 4e4, 2), ("float16", 200.0, 512), ("float16", 1.1, 4096), ("bfloat16", 1.1, 1024)]
+    for dtype, value, length in trials:
+        with s.computing_in(dtype):
+            values = s.values(s.sample.resized(B=1, T=1))
+            values["h"].fill_(value)
+            long = s.source({"h": f"h.repeat(1, {length}, 1)", "mask": f"mask.repeat(1, {length})"})
+            pair = s.first_output("long"), s.first_output("result")
+            share = 4 * epsilon(dtype) if how == "mean" else 1.0
+            found = s.compare(values, Relation([f"long = {long}"], [pair]), share, measures_noise=False)
+        if not found or not found.expected.isfinite().all() or not found.expected.any():
+            continue
+        ran.append(dtype)
+        if found.wrong:
+            message = f"In {dtype}, the mean of {length} states of {value:g} is {float(found.got[0, 0]):g}."
+            fails = (s.options.dtype or main_dtype(s.model)) in (None, dtype)
+            fault = HALF_ROUNDING if math.isfinite(found.error) else HALF_OVERFLOW
+            return Finding(fault, message, found, fails=fails)
+    if not ran:
+        raise Skip("the function does not run in half precision")
+    return f"in {' and '.join(dict.fromkeys(ran))}"

@@ -89,10 +89,8 @@ def _reward_formulas(good: Floats, bad: Floats, margin: Floats | None) -> Iterat
 def _dpo_formulas(
     good: Floats, bad: Floats, old_good: Floats, old_bad: Floats, beta: float
 ) -> Iterator[Candidate]:
-    lead, with_beta = (
-        (good - old_good) - (bad - old_bad),
-        functools.partial(dpo_loss, good, bad, old_good, old_bad),
-    )
+    lead = (good - old_good) - (bad - old_bad)
+    with_beta = functools.partial(dpo_loss, good, bad, old_good, old_bad)
     yield "DPO", with_beta(beta), None
     yield "IPO", mean_squared_error(lead, np.full_like(lead, 1 / (2 * beta))), None
     yield "hinge", hinge_loss(beta * lead, 0 * lead, np.ones_like(lead)), None
@@ -116,10 +114,8 @@ def _pairs(s: PairLoss, chosen: list[float], rejected: list[float], alike: bool 
     """Pairs with margins and references, if the loss takes those. They favour neither side if `alike`."""
     margin, good, bad = np.random.default_rng(len(chosen)).uniform(0.1, 3, (3, len(chosen))).round(2).tolist()
     given = {"chosen": chosen, "rejected": rejected, "margin": margin}
-    given |= {
-        "reference_chosen": [-x for x in good],
-        "reference_rejected": [-x for x in (good if alike else bad)],
-    }
+    given["reference_chosen"] = [-x for x in good]
+    given["reference_rejected"] = [-x for x in (good if alike else bad)]
     return {role: torch.tensor(given[role], device=s.device) for role in s.line.tensors}
 
 
@@ -128,10 +124,7 @@ def _loss(s: PairLoss, pairs: Values) -> float:
 
 
 def _differs(s: PairLoss, pairs: Values, expected: float, assertion: str) -> Comparison:
-    got = _loss(s, pairs)
-    found = Comparison(
-        math.inf if math.isnan(got) else abs(got - expected), tolerance=CLOSE, got=got, expected=expected
-    )
+    found = Comparison.of(_loss(s, pairs), expected, tolerance=CLOSE)
     return s.shown(found, pairs, [f"loss = {s.source()}", f"assert {assertion}"])
 
 

@@ -72,9 +72,8 @@ def run_rank(run: Run, rank: int, folder: str, epochs: list[list[int]], batch: i
         join, store = torch.distributed.init_process_group, Path(folder, "store").as_uri()
         torch.distributed.init_process_group = lambda *a, **k: join("gloo", store, limit, 2, rank)
         mine = run.rebuilt()  # the two meet through a file, when the arguments are built
-        mine.memo.update(
-            {key: run.memo[key] for key in (collates_at_random.__name__, "draws") if key in run.memo}
-        )
+        for key in run.memo.keys() & {collates_at_random.__name__, "draws"}:
+            mine.memo[key] = run.memo[key]
         if mine.setting("world_size") != 2:
             raise Skip("the function does not build its arguments anew")
         result = [tuple(steps(mine, rows, batch, window)) for rows in epochs]
@@ -89,16 +88,15 @@ def on_two_ranks(run: Run, epochs: list[list[int]], batch: int, window: int) -> 
     """Each rank's steps for each list of rows."""
     fork, deadline = multiprocessing.get_context("fork"), time.monotonic() + RANK_SECONDS
     with tempfile.TemporaryDirectory() as folder:
-        children = [
-            fork.Process(target=run_rank, args=(run, i, folder, epochs, batch, window)) for i in (0, 1)
-        ]
+        arguments = (folder, epochs, batch, window)
+        children = [fork.Process(target=run_rank, args=(run, rank, *arguments)) for rank in (0, 1)]
         try:
             for child in children:
                 child.start()
-            while (running := [c for c in children if c.is_alive()]) and not any(
-                c.exitcode for c in children
-            ):
-                if not wait([child.sentinel for child in running], deadline - time.monotonic()):
+            while running := [child.sentinel for child in children if child.is_alive()]:
+                if any(child.exitcode for child in children):
+                    break
+                if not wait(running, deadline - time.monotonic()):
                     raise Skip(f"two processes did not finish in {RANK_SECONDS} s")
         finally:
             for child in children:

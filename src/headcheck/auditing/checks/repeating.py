@@ -29,6 +29,7 @@ from headcheck.auditing.standalone.stepping import (
     recording_optimizer,
     training_a_copy,
 )
+from headcheck.auditing.standalone.watching.trace import Trace
 from headcheck.auditing.subjects.run import Run
 from headcheck.auditing.subjects.scripts import Script, trace_of_run, watch_again
 from headcheck.support.names import listed
@@ -200,9 +201,8 @@ def resume(run: Run) -> Iterator[Finding | str]:
 @check("resume", on=Script)
 def resume_of_a_script(run: Script) -> Outcome:
     """Never made: a resume of the script's own is listed as not checked."""
-    if re.search(
-        r"resume|ckpt_path|load_state\(|(optim|sched)\w*\.load_state_dict", run.watched.source, re.I
-    ):
+    signs = r"resume|ckpt_path|load_state\(|(optim|sched)\w*\.load_state_dict"
+    if re.search(signs, run.watched.source, re.I):
         raise Skip("the script has a resume of its own, which the audit cannot try")
     raise Inapplicable("the script does not resume")
 
@@ -245,18 +245,16 @@ def seed(run: Run) -> Outcome:
 def seed_of_a_script(run: Script) -> Outcome:
     """A script that sets a seed starts from the same weights, whatever the generators held before."""
 
-    def start(seed: int) -> dict[str, int]:
-        trace = (
-            watch_again(run, seed, enough=lambda trace: bool(trace.backwards)) if seed else trace_of_run(run)
-        )
+    def start(trace: Trace) -> dict[str, int]:
         return {name: trace.checksums[key][0] for key, name in trace.names().items() if key in trace.weights}
 
     if not trace_of_run(run).seeded:
         raise Inapplicable("the script sets no seed")
-    first, second = start(0), start(1)
+    again = functools.partial(watch_again, run, 1, enough=lambda trace: bool(trace.backwards))
+    first, second = start(trace_of_run(run)), start(again())
     if not (drawn := [name for name in second if first.get(name, second[name]) != second[name]]):
         return "two set-ups from different states of the generators"
-    if start(1) != second:
+    if start(again()) != second:
         raise Skip("two set-ups from the same state of the generators differ too")
     message = f"Two runs with the same seed start from other values of {listed(drawn)}."
     return finding(SETUP_NOT_SEEDED, message, weights=drawn[:8])
@@ -269,18 +267,16 @@ def shuffling_of_a_script(run: Script) -> Outcome:
         raise Inapplicable("the batches come from no DataLoader")
     first, loader = epochs[0].batches, epochs[0].loader
     if loader.num_workers > 1 and len(first) > 3 and len(set(first)) <= (len(first) + 1) // 2:
-        return finding(
-            BATCHES_REPEATED, f"Of an epoch's first {len(first)} batches, only {len(set(first))} differ."
-        )
+        message = f"Of an epoch's first {len(first)} batches, only {len(set(first))} differ."
+        return finding(BATCHES_REPEATED, message)
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
     if not getattr(sampler, "shuffle", "Random" in type(sampler).__name__):
         raise Inapplicable("the rows are not shuffled")
     if len(epochs) < 2 or len(set(first)) < 4 or len(epochs[1].batches) < len(first):
         raise Skip("two epochs of at least four batches were not seen")
     if all(epoch.batches == first[: len(epoch.batches)] for epoch in epochs):
-        return finding(
-            SAME_ORDER_EACH_EPOCH, f"All {len(epochs)} epochs shuffle the rows into the same order."
-        )
+        message = f"All {len(epochs)} epochs shuffle the rows into the same order."
+        return finding(SAME_ORDER_EACH_EPOCH, message)
     return "by epoch"
 
 

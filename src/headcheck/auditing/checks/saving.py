@@ -9,19 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from headcheck.auditing.check import UPGRADE, Fault, Finding, LoadCall, ModelError, Outcome, Skip, check
 from headcheck.auditing.checks.adapters import adapter_probe, changes_its_base, tokens_for
 from headcheck.auditing.checks.updates import finding
-from headcheck.auditing.comparison import (
-    SMALLEST_SHARE,
-    Comparison,
-    gap,
-    magnitude,
-    relative_gap,
-    shown_input,
-)
+from headcheck.auditing.comparison import SMALLEST_SHARE, Comparison, magnitude, relative_gap, shown_input
 from headcheck.auditing.standalone.calling import (
     Batch,
     Call,
@@ -33,7 +25,7 @@ from headcheck.auditing.standalone.calling import (
     part_of,
 )
 from headcheck.auditing.standalone.containing import intercepting
-from headcheck.auditing.standalone.copying import adapter_names, copy_module, move_weights
+from headcheck.auditing.standalone.copying import copy_module, move_weights
 from headcheck.auditing.standalone.loading import dtype_keyword, load_transformer
 from headcheck.auditing.standalone.preserving import checksum
 from headcheck.auditing.standalone.stepping import copy_of_run
@@ -84,10 +76,17 @@ SNAPSHOT_MOVES = Fault(
     "state_dict() gives the weights themselves and no copy, so the best model is always the last.",
     "Keep copy.deepcopy(model.state_dict()).",
 )
+SAVE_FAULTS = (
+    CHANGED_BY_SAVING,
+    ADAPTER_CHANGED_BY_SAVING,
+    SAVED_UNDER_WRAPPER,
+    SNAPSHOT_MOVES,
+    MISSING_WEIGHTS,
+)
 Load = Callable[[int], Any]  # gives the model again, under a seed
 
 
-def two_loads(model: Any, call: Call, batch: Batch, load: Callable[[int], Any]) -> Pair:
+def two_loads(model: Any, call: Call, batch: Batch, load: Load) -> Pair:
     """The outputs of the model loaded under another seed, and its own."""
     return all_outputs(load(1).eval(), call, batch), all_outputs(model, call, batch)
 
@@ -99,9 +98,9 @@ def absent_from_checkpoint(model: Any, call: Call, names: list[str]) -> Pair:
 
 def _backbone_of(s: Model, name: str) -> Any:
     """The transformers model from whose checkpoint a weight that is no adapter's came, if any."""
-    owners = [
-        m for prefix, m in s.model.named_modules() if name.startswith(prefix) and name not in s.adapters
-    ]
+    if name in s.adapters:
+        return None
+    owners = [module for prefix, module in s.model.named_modules() if name.startswith(prefix)]
     return next((m for m in owners if is_a(m, "transformers") and vars(m).get("name_or_path")), None)
 
 
@@ -170,10 +169,8 @@ def checkpoint(s: Model) -> Outcome:
         message = "Two loads under different seeds disagree" + (f", in {listed(drawn)}." if drawn else ".")
         example = shown_input(found) | example
     elif used:
-        found, message = (
-            s.meter.exact(absent_from_checkpoint, names=used),
-            f"The checkpoint lacks {listed(used)}.",
-        )
+        found = s.meter.exact(absent_from_checkpoint, names=used)
+        message = f"The checkpoint lacks {listed(used)}."
     else:
         return f"{listed(drawn)} are drawn at random, and not used" if drawn else ""
     s.result.facts["fresh head"] = any(map(s.in_head, names))
@@ -252,10 +249,8 @@ def loaded_from(folder: str | Path, model: Any, base: Any = None) -> Any:
     torch.manual_seed(2)
     if base is None:
         return type(model).from_pretrained(folder, attn_implementation=model.config._attn_implementation)
-    name = model.active_adapter
-    return sys.modules["peft"].PeftModel.from_pretrained(
-        base, Path(folder, "" if name == "default" else name), name
-    )
+    peft, name = sys.modules["peft"], model.active_adapter
+    return peft.PeftModel.from_pretrained(base, Path(folder, "" if name == "default" else name), name)
 
 
 def adapter_saved_and_loaded(model: Any, call: Call, batch: Batch, load: Load | None = None) -> Pair:
@@ -267,12 +262,13 @@ def adapter_saved_and_loaded(model: Any, call: Call, batch: Batch, load: Load | 
         return outputs_of_both(loaded_from(folder, model, base), model.eval(), call, batch)
 
 
-def changed_outputs(got: Tensor, expected: Tensor, how: str, is_adapter: bool) -> Finding | str:
-    """What a run's save comes to, from the outputs after loading it and before."""
-    found = Comparison(gap(got, expected), got=got, expected=expected)
-    if not found.allow(0.0, magnitude(expected), SMALLEST_SHARE).wrong:
+def changed_outputs(model: Any, loaded: Any, how: str, is_adapter: bool) -> Finding | str:
+    """What a run's save comes to, from its model and the one that was loaded from it."""
+    found = Comparison.of(*outputs_of_both(loaded, model.eval(), *tokens_for(model)))
+    if not found.allow(0.0, magnitude(found.expected), SMALLEST_SHARE).wrong:
         return how
-    message = f"Trained, saved {how} and loaded, the outputs are {relative_gap(got, expected):.2%} off."
+    off = relative_gap(found.got, found.expected)
+    message = f"Trained, saved {how} and loaded, the outputs are {off:.2%} off."
     return Finding(
         ADAPTER_CHANGED_BY_SAVING if is_adapter else CHANGED_BY_SAVING, message, found, {"saved": how}
     )
@@ -280,9 +276,8 @@ def changed_outputs(got: Tensor, expected: Tensor, how: str, is_adapter: bool) -
 
 def unsaved(model: Any, trace: Trace) -> Finding | str | None:
     """Look in all that was saved for each weight that training changed: by its values, or else its name."""
-    saves = [
-        s for s in trace.saves if any(s.weights.get(k, v[0]) != v[0] for k, v in trace.checksums.items())
-    ]
+    firsts = {key: sums[0] for key, sums in trace.checksums.items()}
+    saves = [save for save in trace.saves if not save.weights.items() <= firsts.items()]
     keys = {re.sub(r"\.(default|modules_to_save)", "", key) for save in saves for key in save.tensors}
     values = {value for save in saves for value in save.tensors.values()}
     kept, stale, missing = list[str](), list[str](), list[str]()
@@ -291,9 +286,8 @@ def unsaved(model: Any, trace: Trace) -> Finding | str | None:
         if not saves or saves[-1].weights.get(id(p), first) == first:
             continue
         plain = re.sub(r"\.(default|modules_to_save|base_layer)", "", name)
-        is_named = any(
-            f".{key}".endswith(f".{plain}") or (plain.endswith(f".{key}") and "." in key) for key in keys
-        )
+        is_named = any(f".{key}".endswith(f".{plain}") for key in keys)
+        is_named |= any(plain.endswith(f".{key}") for key in keys if "." in key)
         if values & ({*later, *(save.weights.get(id(p)) for save in saves)} - {first}):
             kept.append(name)
         elif is_named:
@@ -301,19 +295,15 @@ def unsaved(model: Any, trace: Trace) -> Finding | str | None:
         else:
             missing.append(name)
     if stale:
-        return finding(
-            CHANGED_BY_SAVING,
-            f"What is saved has these weights as they were before training: {listed(stale)}.",
-        )
+        message = f"What is saved has these weights as they were before training: {listed(stale)}."
+        return finding(CHANGED_BY_SAVING, message)
     if missing and not values and any(save.folder for save in saves):
         return finding(CHANGED_BY_SAVING, "What save_pretrained writes holds no weights.")
     frozen = {checksum(p): name for name, p in model.named_parameters() if not p.requires_grad}
     whole_base = bool(frozen) and values >= frozen.keys()  # or else the adapters may have been merged into it
-    missing = [name for name in missing if kept or whole_base or name not in adapter_names(model)]
     if missing and (kept or whole_base):
-        return finding(
-            CHANGED_BY_SAVING, f"These weights train, and are in nothing that is saved: {listed(missing)}."
-        )
+        message = f"These weights train, and are in nothing that is saved: {listed(missing)}."
+        return finding(CHANGED_BY_SAVING, message)
     return "every weight that trains is saved" if kept else None
 
 
@@ -332,8 +322,7 @@ def saved_by_trainer(run: Run) -> Finding | str | None:
             parts["itself"].save_model(folder)
         if base is None and model is not head_model(model):
             return unsaved(model, trace)
-        outputs = outputs_of_both(loaded_from(folder, model, base), model.eval(), *tokens_for(model))
-    return changed_outputs(*outputs, "by save_model", base is not None)
+        return changed_outputs(model, loaded_from(folder, model, base), "by save_model", base is not None)
 
 
 def saved_by_script(folder: Path, model: Any) -> Finding | str | None:
@@ -345,50 +334,43 @@ def saved_by_script(folder: Path, model: Any) -> Finding | str | None:
         new = loaded_from(folder, inner)
     else:
         return None
-    outputs = outputs_of_both(new, model.eval(), *tokens_for(model))
-    return changed_outputs(*outputs, "by the script", is_adapter)
+    return changed_outputs(model, new, "by the script", is_adapter)
 
 
-@check(
-    "round-trip",
-    on=(Run, Script),
-    faults=[
-        CHANGED_BY_SAVING,
-        ADAPTER_CHANGED_BY_SAVING,
-        SAVED_UNDER_WRAPPER,
-        SNAPSHOT_MOVES,
-        MISSING_WEIGHTS,
-    ],
-)
-def own_save(run: Run) -> Iterator[Finding | str]:
+def watched_saves(run: Run) -> Iterator[Finding | str | None]:
+    """What a script or a loop was seen to save and to load."""
+    trace = trace_of_run(run)
+    model, folder = trace.modules[0], run.watched and run.watched.folder
+    converts = model is head_model(model) and any(save.folder for save in trace.saves)
+    lost = None if converts else unsaved(model, trace)
+    if folder and not isinstance(lost, Finding):
+        lost = saved_by_script(folder, model) or lost
+    yield lost
+    for use in trace.moved_snapshots[:1]:
+        yield finding(SNAPSHOT_MOVES, f"A state_dict that was {use}, and has changed with the model.")
+    for name, key in trace.misnamed[:1]:
+        message = f"load_state_dict leaves {name} as it was, since the checkpoint calls it {key}."
+        yield finding(MISSING_WEIGHTS, message)
+    source, keys = (
+        run.watched.source if run.watched else "",
+        {k for save in trace.saves for k in save.tensors},
+    )
+    for prefix in ("_orig_mod.", "module."):
+        is_wrapped = any(prefix + name in keys for name, _ in model.named_parameters())
+        if is_wrapped and not re.search(f"[\"']{prefix[:-1]}", source):
+            message = f"The saved keys begin with {prefix!r}, which the model's own do not."
+            yield finding(SAVED_UNDER_WRAPPER, message, "load_state_dict" not in source)
+
+
+@check("round-trip", on=(Run, Script), faults=SAVE_FAULTS)
+def own_save(run: Run) -> Outcome:
     """What the run's own save writes loads to the same outputs, and what it loads arrives."""
     outcomes = [saved_by_trainer(run)] if run.trainer is not None else []
     if run.watched or run.trainer is None:
-        trace = trace_of_run(run)
-        model, folder = trace.modules[0], run.watched and run.watched.folder
-        converts = model is head_model(model) and any(s.folder for s in trace.saves)
-        lost = None if converts else unsaved(model, trace)
-        outcomes.append(
-            lost if isinstance(lost, Finding) else (folder and saved_by_script(folder, model)) or lost
-        )
-        for use in trace.moved_snapshots[:1]:
-            outcomes.append(
-                finding(SNAPSHOT_MOVES, f"A state_dict that was {use}, and has changed with the model.")
-            )
-        for name, key in trace.misnamed[:1]:
-            message = f"load_state_dict leaves {name} as it was, since the checkpoint calls it {key}."
-            outcomes.append(finding(MISSING_WEIGHTS, message))
-        source = run.watched.source if run.watched else ""
-        keys = {key for save in trace.saves for key in save.tensors}
-        for prefix in ("_orig_mod.", "module."):
-            if any(prefix + name in keys for name, _ in model.named_parameters()) and not re.search(
-                f"[\"']{prefix[:-1]}", source
-            ):
-                message = f"The saved keys begin with {prefix!r}, which the model's own do not."
-                outcomes.append(finding(SAVED_UNDER_WRAPPER, message, "load_state_dict" not in source))
+        outcomes += watched_saves(run)
     if not any(outcomes):
         raise Skip("the run was not seen to save its trained weights")
-    yield from filter(None, outcomes)
+    return filter(None, outcomes)
 
 
 def _adapter_round_trip(s: Model) -> Outcome:
@@ -414,16 +396,14 @@ def round_trip(s: Model) -> Outcome:
     s.release_memory()
     if is_a(s.model, "peft", "PeftModel"):
         return _adapter_round_trip(s)
-    ways, errors = ["state_dict"], []
+    ways, errors, load = ["state_dict"], [], s.loaded.load
     if is_a(s.model, "sentence_transformers") and hasattr(s.model, "save_pretrained"):
         ways.insert(0, "sentence-transformers")
     elif all(callable(getattr(s.model, name, None)) for name in ("save_pretrained", "from_pretrained")):
         ways.insert(0, "save_pretrained")
     for how in ways:
         try:
-            found = s.meter.measure(
-                saved_and_loaded, again=False, batch=s.sample, how=how, load=s.loaded.load
-            )
+            found = s.meter.measure(saved_and_loaded, again=False, batch=s.sample, how=how, load=load)
         except ModelError as error:
             errors.append(error)
             continue

@@ -11,7 +11,7 @@ from typing import Any
 
 from headcheck.auditing.check import Fault, Inapplicable, Outcome, check
 from headcheck.auditing.checks.updates import finding, updating
-from headcheck.auditing.standalone.preserving import is_users
+from headcheck.auditing.standalone.preserving import is_users, package_of
 from headcheck.auditing.standalone.watching.trace import Trace, numbers_in
 from headcheck.auditing.subjects.run import Run
 from headcheck.auditing.subjects.scripts import Script
@@ -73,9 +73,7 @@ def why_idle(trace: Trace) -> str:
     """Why a rate that stays the same was meant to move, if it was."""
     moves, groups = sum(trace.moves.values()), [update.optimizer.param_groups for update in trace.updates]
     for name, value in own_schedules(trace).items():
-        if numbers_in(value) == trace.counters.get(name) and is_users(
-            type(value).__module__.partition(".")[0]
-        ):
+        if numbers_in(value) == trace.counters.get(name) and is_users(package_of(value)):
             return f"`{name}` holds the optimizer and a rule for its rate, and is never stepped"
     if trace.moves and not moves:
         return "the scheduler never moves"
@@ -104,9 +102,8 @@ def schedule(run: Run) -> Outcome:
     if not trace.moves and len(set(rates)) == 1:
         raise Inapplicable("the rate is constant")
     if getattr(trace.schedule, "gamma", None) == 0:
-        return finding(
-            SCHEDULE_LENGTH, "With gamma=0, the schedule's first decay ends all learning.", **shown
-        )
+        message = "With gamma=0, the schedule's first decay ends all learning."
+        return finding(SCHEDULE_LENGTH, message, **shown)
     gaps = collections.Counter(after.moves - one.moves for one, after in itertools.pairwise(updates))
     pace = max(gaps, key=gaps.__getitem__, default=1)
     end = horizon(trace, 2 * max(moves, len(trace.backwards)))

@@ -92,6 +92,8 @@ ACCUMULATION_FAULTS = (
     *(ACCUMULATION_STEPS, ACCUMULATION_LOGGED_LOSS, ACCUMULATION_TERM_SCALE, ACCUMULATION_SCALE),
     *(ACCUMULATION_WEIGHTING, ACCUMULATION_COUPLED_LOSS),
 )
+SHARE_FAULTS = (ACCUMULATION_STEPS, ACCUMULATION_SCALE, ACCUMULATION_WEIGHTING)
+BEFORE_SHARES = ("windows", "optimizer", "clipping")  # the checks that `windows_of_a_script` needs
 
 
 def multiple_of(got: Tensor, unit: Tensor) -> float:
@@ -114,10 +116,8 @@ def compare_split(
         return Finding(fault, f"{how}, {message}", judged(run, error), example, fails)
 
     if (count := len(split.gradients)) != len(whole.gradients):
-        message = (
-            f"these rows make {count} optimizer steps, where the whole batch makes {len(whole.gradients)}."
-        )
-        yield differs(ACCUMULATION_STEPS, 1.0, message)
+        made = f"these rows make {count} optimizer steps"
+        yield differs(ACCUMULATION_STEPS, 1.0, f"{made}, where the whole batch makes {len(whole.gradients)}.")
         return
     losses, logged = "", 0.0
     if split.loss and whole.loss:
@@ -149,19 +149,17 @@ def compare_split(
             message = f"the rows weigh otherwise than in one batch: the gradient is {rest:.1%} off."
             yield differs(ACCUMULATION_WEIGHTING, rest, message)
         else:
-            message = (
-                f"the gradient is {rest:.1%} off the whole batch's, which is no weighted sum of its parts."
+            message = f"the gradient is {rest:.1%} off the whole batch's"
+            yield differs(
+                ACCUMULATION_COUPLED_LOSS, rest, f"{message}, which is no weighted sum of its parts."
             )
-            yield differs(ACCUMULATION_COUPLED_LOSS, rest, message)
 
 
 def need_whole_windows(run: Run) -> None:
     """Skip a check whose measurement an earlier fault would only misname. It must need these two."""
-    named = [one.fault for name in ("windows", "optimizer") for one in run.earlier[name].findings]
-    if faults := [
-        fault.name for fault in named if fault in (BATCHES_LOST, WINDOWS_UNEVEN, GRADIENT_NOT_CLEARED)
-    ]:
-        raise Skip(f"the windows are at fault ({faults[0]})")
+    for one in [*run.earlier["windows"].findings, *run.earlier["optimizer"].findings]:
+        if one.fault in (BATCHES_LOST, WINDOWS_UNEVEN, GRADIENT_NOT_CLEARED):
+            raise Skip(f"the windows are at fault ({one.fault.name})")
 
 
 @check("accumulation", on=Run, needs=["windows", "optimizer"], faults=[*ACCUMULATION_FAULTS, BATCH_NORM])
@@ -184,9 +182,8 @@ def accumulation(run: Run) -> Iterator[Finding | str]:
     for found in compare_split(run, how, rows, batch, split, whole, copies):
         yield found if used else replace(found, fails=False, usual=found.fails or not is_own)
     if used and batch > 1 and (norms := batch_norms(run.model)):
-        got, expected = (
-            steps(run, rows, a, b, batch_norm=True).mean for a, b in ((batch, window), (batch * window, 1))
-        )
+        got = steps(run, rows, batch, window, batch_norm=True).mean
+        expected = steps(run, rows, batch * window, batch_norm=True).mean
         if (apart := judged(run, relative_gap(got, expected))).wrong:
             message = f"{how}, BatchNorm puts the gradient {apart.error:.1%} off the whole batch's."
             yield Finding(BATCH_NORM, message, apart, {"layers": list(norms)}, fails=False)
@@ -214,19 +211,12 @@ def windows_of_a_script(run: Run) -> tuple[int, list[list[Backward]]]:
     return trace.window, trace.windows
 
 
-@check(
-    "accumulation",
-    on=Script,
-    needs=["windows", "optimizer", "clipping"],
-    faults=[ACCUMULATION_STEPS, ACCUMULATION_SCALE, ACCUMULATION_WEIGHTING],
-)
+@check("accumulation", on=Script, needs=BEFORE_SHARES, faults=SHARE_FAULTS)
 def shares_of_a_window(run: Script) -> Iterator[Finding | str]:
     """The batches of a window share one mean, over all of their rows or tokens."""
     size, windows = windows_of_a_script(run)
-    variables = trace_of_run(run).variables.items()
-    asked = {
-        value for name, value in variables if re.search("accum|grad_acc", name, re.I) and type(value) is int
-    }
+    counts = {name: value for name, value in trace_of_run(run).variables.items() if type(value) is int}
+    asked = {count for name, count in counts.items() if re.search("accum|grad_acc", name, re.I)}
     if size == 1 and max(asked, default=1) <= 1:
         raise Inapplicable("the loop does not accumulate")
     whole = [window for window in windows if len(window) == size]
@@ -239,57 +229,42 @@ def shares_of_a_window(run: Script) -> Iterator[Finding | str]:
         message = f"With {size} accumulation steps, the gradient is {total:.3g} times the whole batch's."
         yield finding(ACCUMULATION_SCALE, message, shares=shown)
     elif not math.isclose(total, 1, rel_tol=1e-2):
-        run.result.unchecked.append(
-            f"The scale of the loss, which is {total:.3g} times a mean over its window."
-        )
+        times = f"{total:.3g} times a mean over its window"
+        run.result.unchecked.append(f"The scale of the loss, which is {times}.")
     for window in whole:
         terms = [one.terms[0] for one in window if one.terms and one.terms[0].items]
         weights = [term.share / term.items for term in terms]
-        if (
-            any(term.ignored for term in terms)
-            and max(weights, default=0) > 1.01 * min(weights, default=0) > 0
-        ):
+        if any(term.ignored for term in terms) and max(weights) > 1.01 * min(weights) > 0:
             message = f"In one window, a token weighs {max(weights) / min(weights):.3g} times another."
             yield finding(ACCUMULATION_WEIGHTING, message, tokens_in_each_batch=[t.items for t in terms[:8]])
             break
     yield f"the shares of {size} batches add up to {total:.3g}"
 
 
-@check(
-    "last-window",
-    on=Script,
-    needs=["windows", "optimizer", "clipping"],
-    faults=[LAST_WINDOW_SCALE, LAST_WINDOW_DROPPED],
-)
+@check("last-window", on=Script, needs=BEFORE_SHARES, faults=[LAST_WINDOW_SCALE, LAST_WINDOW_DROPPED])
 def last_window_of_a_script(run: Script) -> Outcome:
     """An epoch's short last window makes a step. One that is divided by the full number only warns."""
     size, windows = windows_of_a_script(run)
     if size == 1:
         raise Inapplicable("the loop does not accumulate")
     trace = trace_of_run(run)
-    used = {one for update in trace.updates for one in update.window}
-    lost = [
-        one for one in trace.backwards if one not in used and one.telling and one.sweep and one.sweep.ended
-    ]
+    used, ended = trace.used, [one for one in trace.backwards if one.sweep and one.sweep.ended]
+    lost = [one for one in ended if one.telling and one not in used]
     # A loop may count its batches across epochs. Its windows are then even, and only the run's last is short.
     dropped = [one for one in lost if not set(trace.backwards[trace.backwards.index(one) :]).isdisjoint(used)]
     if len({one.sweep for one in trace.backwards}) == 1 and not trace.stopped:
         dropped = lost
     if dropped or max(map(len, windows)) > size:
         what = "make no step" if dropped else "join the next epoch's first window"
-        sizes = [len(window) for window in windows[:12]]
+        sizes, fails = [len(window) for window in windows[:12]], not run.watched.plan.epochs
         message = f"The batches after an epoch's last whole window {what}."
-        return finding(
-            LAST_WINDOW_DROPPED, message, not run.watched.plan.epochs, batches_in_each_update=sizes
-        )
+        return finding(LAST_WINDOW_DROPPED, message, fails, batches_in_each_update=sizes)
     if not (short := next((window for window in windows if len(window) < size), None)):
         raise Inapplicable("no epoch was seen to have a short last window")
     ratio = sum(shares_of(short)) / sum(shares_of(windows[0]))
     if math.isclose(ratio, len(short) / size, rel_tol=1e-3) and not math.isclose(shares_of(short)[0], 1):
-        message = (
-            f"An epoch's last window holds {len(short)} of {size} batches, and counts {ratio:.3g} times."
-        )
-        return finding(LAST_WINDOW_SCALE, message, fails=False)
+        how = f"An epoch's last window holds {len(short)} of {size} batches"
+        return finding(LAST_WINDOW_SCALE, f"{how}, and counts {ratio:.3g} times.", fails=False)
     return f"{len(short)} of {size} batches"
 
 
@@ -321,9 +296,8 @@ def last_window(run: Run) -> Outcome:
 def checkpointing(run: Run) -> Outcome:
     """Gradient checkpointing changes no gradient."""
     off: dict[str, Any] = {"gradient_checkpointing": False, "activation_checkpointing": False}
-    if not any(map(run.setting, off)) and not getattr(
-        head_model(run.model), "is_gradient_checkpointing", False
-    ):
+    by_the_model = getattr(head_model(run.model), "is_gradient_checkpointing", False)
+    if not by_the_model and not any(map(run.setting, off)):
         raise Inapplicable("gradient checkpointing is off")
 
     def switch_off(model: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from headcheck.auditing.check import Fault, Finding, Inapplicable, Outcome, Skip, check
 from headcheck.auditing.comparison import Comparison
-from headcheck.auditing.standalone.watching.trace import Forward, Trace
+from headcheck.auditing.standalone.watching.trace import Backward, Forward, Trace
 from headcheck.auditing.subjects.run import Run
 from headcheck.auditing.subjects.scripts import Script, trace_of_run
 from headcheck.support.names import listed
@@ -60,9 +60,8 @@ EVALUATES_IN_TRAINING_MODE = Fault(
 def updating(run: Run) -> Trace:
     """The trace of a run that made an update."""
     if not (trace := trace_of_run(run)).windows:
-        raise Skip(
-            "no update had a gradient" if trace.updates else "no optimizer of torch's was seen to step"
-        )
+        stepped = "no update had a gradient"
+        raise Skip(stepped if trace.updates else "no optimizer of torch's was seen to step")
     return trace
 
 
@@ -72,12 +71,18 @@ def finding(fault: Fault, message: str, fails: bool = True, **example: Any) -> F
     return Finding(fault, message, Comparison(1), shown or {"seen in": "the watched steps"}, fails)
 
 
-def unused_backwards(trace: Trace) -> list[Any]:
-    """The backward passes, up to the last update, of batches whose gradient reaches no update."""
-    used = {one for update in trace.updates for one in update.window}
-    last = max(map(trace.backwards.index, used))
-    pairs = itertools.pairwise(trace.backwards[: last + 1])  # SAM and the like go over one batch twice
-    return [one for one, after in pairs if one.telling and one not in used and not one.inputs & after.inputs]
+def lost_backwards(trace: Trace) -> list[Backward]:
+    """The backward passes whose gradient reaches no update, though a later one's of their epoch does."""
+    used, lost, waiting = trace.used, [], list[Backward]()
+    for one, after in itertools.pairwise(trace.backwards):
+        # SAM and the like go over one batch twice.
+        if one.telling and one not in used and not one.inputs & after.inputs:
+            waiting.append(one)
+        if after in used:
+            if after.sweep is one.sweep:
+                lost += waiting
+            waiting = []
+    return lost
 
 
 def never_backward(trace: Trace) -> list[Forward]:
@@ -92,10 +97,7 @@ def never_backward(trace: Trace) -> list[Forward]:
 def windows(run: Run) -> Outcome:
     """Every batch of a window reaches the step, and the windows are even."""
     trace = updating(run)
-    sizes = [len(window) for window in trace.windows]
-    ends = {after for one, after in itertools.pairwise(trace.backwards) if one.sweep is not after.sweep}
-    at_an_end = {one for one in unused_backwards(trace) if next_used(trace, one) in ends}
-    lost = [one for one in unused_backwards(trace) if one not in at_an_end]
+    sizes, lost = [len(window) for window in trace.windows], lost_backwards(trace)
     if lost and any(update.by_hand for update in trace.updates):
         raise Skip("the loop moves gradients by hand")
     if len(lost) > 1 or (lost and len(sizes) < 3):
@@ -118,12 +120,6 @@ def windows(run: Run) -> Outcome:
     return f"{len(sizes)} updates of {trace.window}"
 
 
-def next_used(trace: Trace, lost: Any) -> Any:
-    """The first backward pass after this one that reaches an update."""
-    used = {one for update in trace.updates for one in update.window}
-    return next(one for one in trace.backwards[trace.backwards.index(lost) :] if one in used)
-
-
 @check("clipping", on=(Run, Script), faults=[CLIPPED_WHILE_SCALED, STEPPED_WHILE_SCALED, CLIPPING_MISPLACED])
 def clipping(run: Run) -> Iterator[Finding | str]:
     """The gradient that is stepped on is the one that was unscaled and clipped."""
@@ -132,16 +128,14 @@ def clipping(run: Run) -> Iterator[Finding | str]:
     if not trace.clips and not scaled:
         raise Inapplicable("the gradient is neither clipped nor scaled")
     if raw := [one for one in lasts if one.scale > 2 and one.factor and one.factor * one.scale > 1.5]:
-        fault, act = (
-            (CLIPPED_WHILE_SCALED, "clipped") if raw[0].clipped else (STEPPED_WHILE_SCALED, "stepped on")
-        )
+        fault = CLIPPED_WHILE_SCALED if raw[0].clipped else STEPPED_WHILE_SCALED
+        act = "clipped" if raw[0].clipped else "stepped on"
         yield finding(fault, f"The gradient is {act} while it is {raw[0].scale:g} times too large.")
     [(amiss, count)] = collections.Counter(trace.clips).most_common(1) or [("", 0)]
+    early = [one for window in trace.windows for one in window[:-1] if one.inputs - window[-1].inputs]
     if amiss:
         yield finding(CLIPPING_MISPLACED, f"In {count} of {len(trace.clips)} calls, clipping {amiss}.")
-    elif any(
-        one.clipped for window in trace.windows for one in window[:-1] if one.inputs - window[-1].inputs
-    ):
+    elif any(one.clipped for one in early):
         yield finding(CLIPPING_MISPLACED, "The gradient is clipped while its window is still adding to it.")
     yield " and ".join(word for word, seen in (("unscaled", scaled), ("clipped", trace.clips)) if seen)
 
@@ -164,10 +158,8 @@ def decay(run: Run) -> Outcome:
         raise Inapplicable("no group of the optimizer is set apart from weight decay")
     layers = [m for module in trace.modules for m in module.modules() if re.search("Norm", type(m).__name__)]
     norms = {id(p) for layer in layers for p in layer.parameters(recurse=False) if p.ndim == 1}
-    names = trace.names()
-    if decayed := [
-        names[id(p)] for group in decaying for p in group["params"] if id(p) in norms & trace.reached
-    ]:
+    names, watched = trace.names(), norms & trace.reached
+    if decayed := [names[id(p)] for group in decaying for p in group["params"] if id(p) in watched]:
         message = f"One group is set apart from weight decay, and these norms decay: {listed(decayed)}."
         return finding(NORMS_DECAYED, message, parameters=decayed)
     return f"{len(norms)} tensors of norms do not decay"
@@ -205,10 +197,8 @@ def dropout(run: Run) -> Iterator[Finding | str]:
     noisy = [one for one in evaluating if one.dropping]
     if len(noisy) > 1 or (noisy and noisy[0].updates):  # one call at the start only tries the model
         act, layers = "generates" if noisy[0].generating else "is evaluated", noisy[0].dropping
-        message = (
-            f"After {noisy[0].updates} updates the model {act} with these in training mode: {listed(layers)}."
-        )
-        yield finding(EVALUATES_IN_TRAINING_MODE, message, layers=layers)
+        message = f"After {noisy[0].updates} updates the model {act} with these in training mode"
+        yield finding(EVALUATES_IN_TRAINING_MODE, f"{message}: {listed(layers)}.", layers=layers)
     if not evaluating:
         run.result.unchecked.append("Dropout in and after an evaluation: none was seen.")
     yield f"in {len(learning)} calls that train and {len(evaluating)} that do not"

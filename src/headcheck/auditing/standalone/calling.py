@@ -229,7 +229,19 @@ def hidden(output: Any) -> Any:
 
 
 @contextlib.contextmanager
-def changing(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def layers_run() -> Iterator[list[tuple[nn.Module, Any, Any]]]:
+    """A list that gets each layer with weights of its own as it ends, with its inputs and its output."""
+    seen = []
+
+    def note(layer: nn.Module, args: Any, output: Any) -> None:
+        if list(layer.parameters(recurse=False)):
+            seen.append((layer, args, output.clone() if isinstance(output, Tensor) else output))
+
+    with nn.modules.module.register_module_forward_hook(note):
+        yield seen
+
+
+def changing(module: nn.Module, change: Callable[[Tensor], Tensor]) -> contextlib.AbstractContextManager[Any]:
     """Pass the hidden states that `module` gives through `change`."""
 
     def hook(_module: nn.Module, _inputs: Any, output: Any) -> Any:
@@ -243,8 +255,4 @@ def changing(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterator[
         output[next(key for key in STATES if key in output)] = new
         return output
 
-    handle = module.register_forward_hook(hook)
-    try:
-        yield
-    finally:
-        handle.remove()
+    return module.register_forward_hook(hook)

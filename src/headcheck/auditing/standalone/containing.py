@@ -143,11 +143,10 @@ def nothing_sent() -> Iterator[None]:
     """Trackers hear nothing, and uploads to the hub seem to succeed."""
 
     def mute(owner: Any, pattern: str) -> None:
-        for name in [
-            name for name, value in vars(owner).items() if re.fullmatch(pattern, name) and callable(value)
-        ]:
-            silent = functools.wraps(vars(owner)[name], updated=())(lambda *a, **k: mock.MagicMock())
-            stack.enter_context(mock.patch.object(owner, name, silent))
+        for name, value in list(vars(owner).items()):
+            if re.fullmatch(pattern, name) and callable(value):
+                silent = functools.wraps(value, updated=())(lambda *a, **k: mock.MagicMock())
+                stack.enter_context(mock.patch.object(owner, name, silent))
 
     def mute_tracker(module: Any) -> None:
         if module.__name__ == "wandb" and hasattr(module, "sdk"):  # its own way keeps wandb.config

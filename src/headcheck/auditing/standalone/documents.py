@@ -173,11 +173,8 @@ def pad_among(batches_of_ids: list[Tensor]) -> int | None:
     rows = [row for ids in batches_of_ids for row in ids.tolist()]
     for pad in {row[-1] for row in rows if row[-2:-1] == row[-1:]}:
         ends: list[list[int]] = [row[row.index(pad, 1) :] if pad in row[1:] else [] for row in rows]
-        if (
-            all(set(end) <= {pad} for end in ends)
-            and len(set(map(len, ends))) > 1
-            and sum(map(len, ends)) > 4
-        ):
+        lengths = [len(end) for end in ends]
+        if all(set(end) <= {pad} for end in ends) and len(set(lengths)) > 1 and sum(lengths) > 4:
             return int(pad)
     return None
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from headcheck.auditing.options import IN_WORKSPACE
-from headcheck.auditing.standalone.preserving import is_users
+from headcheck.auditing.standalone.preserving import is_users_frame
 from headcheck.sandbox.overlay import Overlay, Redirector
 from headcheck.support.hub import caches
 from headcheck.support.trees import is_inside, remove_tree
@@ -58,7 +58,7 @@ def watch_writes(event: str, arguments: tuple[Any, ...]) -> None:
         while caller.f_globals.get("__name__") in ("subprocess", "os"):
             caller = caller.f_back
         is_ours = threading.current_thread() not in layer.other_threads
-        if is_ours and is_users(str(caller.f_globals.get("__name__")).partition(".")[0]):
+        if is_ours and is_users_frame(caller):
             raise PermissionError("it starts a program, whose writes could not be kept from your files")
     elif event in WRITE_EVENTS and IN_WORKSPACE not in os.environ:
         if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
@@ -79,9 +79,7 @@ def install_hook() -> None:
 def entries_under(folder: Path) -> dict[Path, Path | None]:
     """All that is in a workspace but its temporary files, outermost first, and where each link leads."""
     tops = [top for top in folder.iterdir() if top.name != "tmp"]
-    inner = (
-        Path(at, name) for top in tops for at, folders, files in os.walk(top) for name in folders + files
-    )
+    inner = [Path(at, name) for top in tops for at, dirs, files in os.walk(top) for name in dirs + files]
     return {path: path.readlink() if path.is_symlink() else None for path in (*tops, *inner)}
 
 

@@ -25,7 +25,7 @@ from headcheck.auditing.standalone.copying import (
     rebound,
     switch_off_dropout,
 )
-from headcheck.auditing.standalone.preserving import is_users, preserved
+from headcheck.auditing.standalone.preserving import is_users, package_of, preserved
 from headcheck.auditing.standalone.redirecting import files_kept
 from headcheck.auditing.standalone.standins import (
     completions_per_prompt,
@@ -145,12 +145,9 @@ def copy_parts(run: Run, parts: Mapping[str, Any], memo: dict[int, Any], weights
 
 def own_callbacks(trainer: Any) -> list[Any]:
     """The stateless callbacks that a library defines beside its trainer. They are part of its step."""
-    homes = {
-        kind.__module__ for kind in type(trainer).__mro__ if not is_users(kind.__module__.partition(".")[0])
-    }
-    return [
-        one for one in trainer.callback_handler.callbacks if type(one).__module__ in homes and not vars(one)
-    ]
+    homes = {kind.__module__ for kind in type(trainer).__mro__ if not is_users(package_of(kind))}
+    stateless = [one for one in trainer.callback_handler.callbacks if not vars(one)]
+    return [one for one in stateless if type(one).__module__ in homes]
 
 
 def copy_trainer(run: Run, rows: list[int], batch: int, window: int, folder: str, **changes: Any) -> Any:
@@ -185,9 +182,8 @@ def copy_trainer(run: Run, rows: list[int], batch: int, window: int, folder: str
     trainer.control = callbacks.TrainerControl()
     trainer.state = callbacks.TrainerState(stateful_callbacks=[trainer.control])
     handler: Any = callbacks.CallbackHandler
-    trainer.callback_handler = handler(
-        [callbacks.DefaultFlowCallback, *own_callbacks(run.trainer)], trainer.model, None, None, None
-    )
+    kept = [callbacks.DefaultFlowCallback, *own_callbacks(run.trainer)]
+    trainer.callback_handler = handler(kept, trainer.model, None, None, None)
     trainer._train_batch_size = settings.train_batch_size
     trainer.create_accelerator_and_postprocess()
     trainer.accelerator.native_amp, trainer.accelerator.scaler = False, None

@@ -27,22 +27,16 @@ def tokens_of(
     """A text's or a conversation's ids with no special tokens added, and its assistant mask if asked for."""
     if isinstance(text, str):
         return list(run.tokenizer(text, add_special_tokens=False)["input_ids"]), None
-    tools, template = row.get("tools"), vars(run.trainer).get("chat_template")
-    options.update(
-        tools=json.loads(tools) if isinstance(tools, str) else tools or None, chat_template=template
-    )
+    tools = row.get("tools")
+    options["tools"] = json.loads(tools) if isinstance(tools, str) else tools or None
+    options["chat_template"] = vars(run.trainer).get("chat_template")
     options |= (run.setting("chat_template_kwargs") or {}) | (row.get("chat_template_kwargs") or {})
     encoded = run.tokenizer.apply_chat_template(text, tokenize=True, return_dict=True, **options)
     return list(encoded["input_ids"]), encoded.get("assistant_masks")
 
 
 def prompt_and_answer(
-    run: Run,
-    row: Mapping[str, Any],
-    prompt: Any,
-    answer: Any,
-    on_prompt: bool | None,
-    on_answer: bool | None,
+    run: Run, row: Mapping[str, Any], prompt: Any, answer: Any, on_prompt: bool | None, on_answer: bool | None
 ) -> Wanted:
     """A prompt and its answer, tokenized together or apart. A token that spans the two may go either way."""
     chat = not isinstance(answer, str)

@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import inspect
-import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -223,11 +222,8 @@ class _Recording(Fields):
         return self.fill(Argument(key))
 
     def __contains__(self, key: Any) -> bool:
-        return self.asked.setdefault(key, Argument(key, False)).role not in (
-            None,
-            Purpose.OTHER,
-            Purpose.DECODER,
-        )
+        role = self.asked.setdefault(key, Argument(key, False)).role
+        return role not in (None, Purpose.OTHER, Purpose.DECODER)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.fill(Argument(key)) if key in self else default
@@ -287,8 +283,7 @@ def step_expressions(
     own = list(given.values())
     orders = [[*own, "labels"], [own[0], "labels", *own[1:]], ["labels", *own], [own[0], "labels"]]
     orders += [[f"({', '.join(own)})", "labels"], [repr_dict(given), "labels"]]
-    for order, _ in itertools.groupby(orders):
-        yield f"model.training_step(({', '.join(order)}){after})"
+    yield from dict.fromkeys(f"model.training_step(({', '.join(order)}){after})" for order in orders)
 
 
 def repr_dict(values: dict[str, str]) -> str:

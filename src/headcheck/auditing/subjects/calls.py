@@ -217,9 +217,6 @@ class _Search:
     def trial(self, found: Convention) -> CallTrial:
         return try_out(self.model, found.call, found.words)
 
-    def is_safe(self, found: Convention) -> bool:
-        return found.batched and self.trial(found).safe
-
     def stated(self) -> Convention | None:
         expressions = sorted(self.options.call, key=lambda text: bool(names_in(text) & LABELS))
         if found := self.run(expressions[0]):
@@ -249,10 +246,9 @@ class _Search:
         """The ways in which the arguments might be packed, the likeliest first."""
         callee, target = "model", self.inner
         children = [name for name, child in target.named_children() if any(True for _ in child.parameters())]
-        has_forward = not re.match(
-            "torch.nn.modules.module|lightning|pytorch_l", type(target).forward.__module__
-        )
-        if not has_forward and "forward" not in vars(target) and len(children) == 1:  # only a training step
+        home = type(target).forward.__module__
+        lacks_forward = re.match("torch.nn.modules.module|lightning|pytorch_l", home)
+        if lacks_forward and "forward" not in vars(target) and len(children) == 1:  # only a training step
             callee, target = f"model.{children[0]}", getattr(target, children[0])
         own, single = slots(target), len(required(target)) == 1
         as_dict = single and re.fullmatch("batch|features|inputs|enc.*|data|sample", required(target)[0])
@@ -307,7 +303,11 @@ class _Search:
             values = reading.values | ({slot.name: spelling} if slot and spelling else {})
             if found := self.spelled(packing, reading, time_first(values) if turned else values):
                 # A tokenizer's own `attention_mask` is of integers, so no other dtype may excuse the model.
-                if slot is None or slot.name == "attention_mask" or self.is_safe(found):
+                if (
+                    slot is None
+                    or slot.name == "attention_mask"
+                    or (found.batched and self.trial(found).safe)
+                ):
                     return found
                 ran.append(found)
         return max(ran, key=lambda found: found.batched, default=None)

@@ -101,10 +101,8 @@ def read_data(source: str | Path | list[dict[str, Any]], seed: int) -> Data:
         raise UsageError(f"{name}: there are no examples in it")
     labels = []
     for row in rows:
-        if isinstance(row.get("label"), list):
-            labels += [(row["place"], label) for label in row["label"]]
-        elif "label" in row:
-            labels.append((row["place"], row["label"]))
+        some = row.get("label", [])
+        labels += [(row["place"], label) for label in (some if isinstance(some, list) else [some])]
     class_of = spellings([(place, label) for place, label in labels if label != -100], name)
     kept = [rows[i] for i in sorted(random.Random(seed).sample(range(len(rows)), min(len(rows), MAX_ROWS)))]
     for row in kept:

@@ -40,13 +40,17 @@ def _picked(scores: Floats, y: Any) -> Floats:
     return picked
 
 
+def _nll(scores: Floats, y: Any) -> float:
+    return -float(_picked(scores, y).mean())
+
+
 def _focal(d: Draw) -> float:
     log_p = _picked(log_softmax(d.z), d.y)
     return float(np.mean(-((1 - np.exp(log_p)) ** 2) * log_p))
 
 
 def _over_axis(axis: int, d: Draw) -> float:
-    return -float(_picked(log_softmax(d.z.swapaxes(axis, 2)).swapaxes(axis, 2), d.y).mean())
+    return _nll(log_softmax(d.z.swapaxes(axis, 2)).swapaxes(axis, 2), d.y)
 
 
 def _reshaped(d: Draw) -> float:
@@ -73,14 +77,8 @@ CROSS_ENTROPY = Formula("cross-entropy", lambda d: token_loss(d.z, d.y))
 NEXT_TOKEN = Formula("next-token", lambda d: oracle.next_token_loss(d.z, d.y), shift=1)
 _MISACTIVATED = [
     Formula("the cross-entropy of probabilities", lambda d: token_loss(softmax(d.z), d.y), "double-softmax"),
-    Formula(
-        "minus the label's score, with no log-softmax",
-        lambda d: -_picked(d.z, d.y).mean(),
-        "wrong-activation",
-    ),
-    Formula(
-        "minus the label's probability", lambda d: -_picked(softmax(d.z), d.y).mean(), "wrong-activation"
-    ),
+    Formula("minus the label's score, with no log-softmax", lambda d: _nll(d.z, d.y), "wrong-activation"),
+    Formula("minus the label's probability", lambda d: _nll(softmax(d.z), d.y), "wrong-activation"),
     Formula("a softmax over the rows", functools.partial(_over_axis, 0), "softmax-wrong-axis"),
     Formula("a softmax over the positions", functools.partial(_over_axis, 1), "softmax-wrong-axis"),
     Formula("the cross-entropy of logits reshaped in place of transposed", _reshaped, "labels-misaligned"),
@@ -107,9 +105,10 @@ TOKENS = [
 
 
 def _span(name: str, logits: tuple[int, int], labels: tuple[int, int], fault: str | None) -> Formula:
-    return Formula(
-        name, lambda d: oracle.span_loss(*(d.z[..., i] for i in logits), *(d.y[i] for i in labels)), fault
-    )
+    def value(d: Draw) -> float:
+        return oracle.span_loss(*(d.z[..., i] for i in logits), *(d.y[i] for i in labels))
+
+    return Formula(name, value, fault)
 
 
 SPAN = _span("span", (0, 1), (0, 1), None)
@@ -134,10 +133,10 @@ SPANS = [
 
 
 def _binary_of_probabilities(d: Draw) -> float:
+    if d.z.shape[1] <= 2:
+        return math.nan
     log_p = log_softmax(d.z)
-    return (
-        oracle.binary_cross_entropy(log_p - np.log1p(-np.exp(log_p)), d.y) if d.z.shape[1] > 2 else math.nan
-    )
+    return oracle.binary_cross_entropy(log_p - np.log1p(-np.exp(log_p)), d.y)
 
 
 def _soft(d: Draw) -> float:

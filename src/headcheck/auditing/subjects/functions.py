@@ -26,7 +26,7 @@ from headcheck.auditing.standalone.preserving import preserved
 from headcheck.auditing.subjects.anatomy import Head
 from headcheck.auditing.subjects.arguments import parameters
 from headcheck.auditing.subjects.checkpoints import Loaded
-from headcheck.auditing.subjects.meter import Measured, device_of, hand_draws
+from headcheck.auditing.subjects.meter import Measured, hand_draws
 from headcheck.properties.literals import literal
 from headcheck.properties.strategies import normal
 from headcheck.properties.strategies.lines import FLOATS, NAMES, Axes, Line, LineError, compiled, letters_in
@@ -88,8 +88,7 @@ class Function(Measured):
 
     def __init__(self, loaded: Loaded, options: AuditOptions, line: str = "") -> None:
         super().__init__(loaded, options)
-        self.side, self.device = options.padding_side or "right", device_of(self.model, options)
-        self.own_dtype = self.dtype
+        self.side, self.own_dtype = options.padding_side or "right", self.dtype
         self.working = "float32" if self.dtype in HALF else self.dtype  # half precision would hide leaks
         self.target = self.model.function if isinstance(self.model, FunctionModule) else self.model
         owner = getattr(self.target, "__self__", self.target)
@@ -113,18 +112,13 @@ class Function(Measured):
         self.line = line = read_line(text, tuple(names))
         if (causal := self.options.causal) and causal not in line.least:
             raise UsageError(f"causal: {causal!r} is no axis of the line: it has {', '.join(line.least)}")
-        self.draws = _pinned_and_drawn(
-            line, self.side, self.options.batching, self.options.seed, self.options.examples
-        )
+        options = self.options
+        self.draws = _pinned_and_drawn(line, self.side, options.batching, options.seed, options.examples)
         self.edits = False  # then each call gets copies
         self.sample, values, result = self._first_result()
         axes = line.outputs.get((), ())
-        if (
-            len(axes) == 2
-            and axes[1] in line.padded
-            and isinstance(result, list)
-            and "for row in" not in text
-        ):
+        is_ragged = len(axes) == 2 and axes[1] in line.padded and isinstance(result, list)
+        if is_ragged and "for row in" not in text:
             inputs, _, shapes = text.partition("->")  # a CRF's best paths are lists of the rows' own lengths
             rows = inputs if line.callee in inputs else f"model({inputs})"
             return self.use(f"[[*row, *[0] * ({axes[1]} - len(row))] for row in {rows}] ->{shapes}")
@@ -168,8 +162,7 @@ class Function(Measured):
         return source if isinstance(result, Tensor) else f"torch.as_tensor({source})"
 
     def describe(self) -> dict[str, Any]:
-        kind = type(self.model).__name__.replace("FunctionModule", "Function")
-        about = {"class": kind, "kind": self.kind, "dtype": self.dtype, "device": self.device}
+        about = super().describe() | {"kind": self.kind, "device": self.device}
         return about | {"calls": [self.line.source()], "outputs": [o.format("result") for o in self.outputs]}
 
     def attempt(self, function: Callable[[Any], Outcome]) -> list[Finding | str]:
@@ -209,10 +202,8 @@ class Function(Measured):
     def source(self, changes: Mapping[str, str] = {}) -> str:
         """The call, with other source in place of some tensors."""
         if self.edits:
-            changes = {
-                **changes,
-                **{name: f"{changes.get(name, name)}.clone()" for name in self.line.tensors},
-            }
+            copies = {name: f"{changes.get(name, name)}.clone()" for name in self.line.tensors}
+            changes = {**changes, **copies}
         return self.line.source(changes)
 
     def run(self, values: Values, lines: Sequence[str], *expressions: str) -> list[Any]:
@@ -256,14 +247,12 @@ class Function(Measured):
 
     def positions(self, draw: Draw, real: Mapping[str, Any]) -> dict[str, Positions]:
         """The positions at which masks `[rows, size]` are true, along their axes and those that follow."""
-        found = {axis: draw.real_along(axis, real) for axis in self.line.axes}
-        return {
-            axis: Positions(
-                self.line.padded.get(one[0], ""), [np.flatnonzero(row).tolist() for row in one[1]]
-            )
-            for axis, one in found.items()
-            if one
-        }
+        found = {}
+        for axis in self.line.axes:
+            if along := draw.real_along(axis, real):
+                each = [np.flatnonzero(row).tolist() for row in along[1]]
+                found[axis] = Positions(self.line.padded.get(along[0], ""), each)
+        return found
 
     def call(self, draw: Draw, keep: Callable[[Axes], bool] = lambda axes: True) -> ArrayCall:
         """The call on a draw, with the outputs to `keep` of those whose real positions are known."""
@@ -308,10 +297,10 @@ class Function(Measured):
 
     def statements(self, relation: Relation) -> list[str]:
         """A relation's lines, with the plain call if it is used."""
-        is_used = re.search(r"\bresult\b", repr(relation)) and not any(
-            line.startswith("result =") for line in relation.lines
-        )
-        return [*relation.lines, f"result = {self.source()}"] if is_used else relation.lines
+        is_made = any(line.startswith("result =") for line in relation.lines)
+        if is_made or not re.search(r"\bresult\b", repr(relation)):
+            return relation.lines
+        return [*relation.lines, f"result = {self.source()}"]
 
     def compare(
         self,
@@ -411,12 +400,11 @@ class Function(Measured):
     def and_longer(self, sizes: Sequence[int] = LONG) -> Iterator[Draw]:
         """The draws, and then one long axis at a time. A slow test ends an axis: it may be exponential."""
         yield from self.draws
-        short = self.sample.resized(
-            **{k: min(n, self.line.least[k] + 2) for k, n in self.sample.sizes.items()}
-        )
+        few = {letter: min(size, self.line.least[letter] + 2) for letter, size in self.sample.sizes.items()}
         for letter, least in self.line.least.items():
             for size in sizes[:2] if letter == "B" else sizes:
-                draw, started = replace(short.resized(**{letter: size}), seed=size), time.process_time()
+                draw = replace(self.sample.resized(**few | {letter: size}), seed=size)
+                started = time.process_time()
                 if draw.sizes[letter] >= least + SPREAD and draw.is_possible:
                     yield replace(draw, pads=(size // 3, 0, size - 2))
                 if time.process_time() - started > SLOW:
@@ -439,9 +427,7 @@ class Function(Measured):
             return self.tensors(values, [], self.first_output(self.source()))[0]
 
         width = self.sample.shape(states)[2]
-        return Head(
-            apply, lambda length, seed: torch.tensor(normal(seed, 1, length, width)), LENGTH, self.dtype
-        )
+        return Head(apply, lambda n, seed: torch.tensor(normal(seed, 1, n, width)), LENGTH, self.dtype)
 
 
 def _listed(value: Any) -> Any:

@@ -109,9 +109,7 @@ class _Step:
         if isinstance(value, Tensor):
             return self._tensor(value, name)
         if isinstance(value, Mapping):
-            entries = {
-                key: self._value(part, str(key)) for key, part in value.items() if torch.is_tensor(part)
-            }
+            entries = {key: self._tensor(t, str(key)) for key, t in value.items() if torch.is_tensor(t)}
             return repr_dict(entries) if isinstance(value, dict) else f"Fields({repr_dict(entries)})"
         if isinstance(value, tuple | list) and tensors_of(value):
             return f"({''.join(f'{self._value(part, name)}, ' for part in value)})"
@@ -157,14 +155,9 @@ def _calls(run: Run, steps: list[_Step], predicts_tokens: bool) -> list[list[str
     call = own[0].expression()
     if "labels" not in call:
         return [[call]]
-    fillers = ("None", "ids") if predicts_tokens else ("None",)
-    return [[_without_labels(call, filler), call] for filler in fillers]
-
-
-def _without_labels(call: str, filler: str) -> str:
-    return re.sub(
-        r"\b(labels|starts|ends)\b(?![=\'])" + (r"(\.T)?" if filler == "None" else ""), filler, call
-    )
+    label = r"\b(labels|starts|ends)\b(?![=\'])"
+    without = [re.sub(rf"{label}(\.T)?", "None", call), re.sub(label, "ids", call)]
+    return [[forward, call] for forward in without[: 2 if predicts_tokens else 1]]
 
 
 def trained_model(run: Run, options: AuditOptions) -> tuple[Model, dict[str, Result]]:
@@ -200,9 +193,8 @@ def trained_model(run: Run, options: AuditOptions) -> tuple[Model, dict[str, Res
     reasons = dict.fromkeys(("fresh-head", "preference"), "it needs --data, in an audit of the model")
     if not getattr(run.model, "name_or_path", ""):
         reasons["checkpoint"] = "the model is not a checkpoint's"
-    if not any(
-        ((step.ids == model.vocabulary.eos_id) & step.real).any() for step in steps if step.real is not None
-    ):
+    masked = [step.ids[step.real] for step in steps if step.real is not None]
+    if not any(model.vocabulary.eos_id in ids.tolist() for ids in masked):
         reasons["pad-eos"] = "no real token of the run is the end-of-text token"
     if model.unpadded:
         reasons |= dict.fromkeys(_OF_PADDING, "no batch of the run is padded")

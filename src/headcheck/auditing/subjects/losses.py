@@ -16,7 +16,7 @@ from torch import nn
 from headcheck.auditing.check import Inapplicable, ModelError, Skip, once
 from headcheck.auditing.comparison import epsilon
 from headcheck.auditing.options import LABELS, names_in
-from headcheck.auditing.standalone.calling import Batch, Call, alone, is_stock, loss_in, result_of
+from headcheck.auditing.standalone.calling import Batch, Call, alone, is_stock, layers_run, loss_in, result_of
 from headcheck.auditing.standalone.measurements import loss_of, output_and_logits, two_losses
 from headcheck.auditing.subjects import formulas
 from headcheck.auditing.subjects.formulas import Draw, Formula
@@ -107,17 +107,11 @@ def _forms(s: Model, expression: str) -> list[Form]:
     return [Form.CLASSES, Form.VECTORS]
 
 
-def _last_layer_output(model: nn.Module, call: Call, batch: Batch, which: str) -> list[Any]:
+def _layer_outputs(model: nn.Module, call: Call, batch: Batch, which: str) -> list[Any]:
     """The outputs of the layers that have weights, in the order in which they ran."""
-    seen: list[Any] = []
-
-    def note(module: nn.Module, _inputs: Any, output: Any) -> None:
-        if isinstance(output, torch.Tensor) and list(module.parameters(recurse=False)):
-            seen.append(output.clone())
-
-    with nn.modules.module.register_module_forward_hook(note):
+    with layers_run() as seen:
         result_of(model, call | {"without_dropout": True}, batch, which)
-    return seen
+    return [output for _, _, output in seen if isinstance(output, torch.Tensor)]
 
 
 def _gives_loss(s: Model, expression: str, batch: Batch) -> bool:
@@ -127,7 +121,7 @@ def _gives_loss(s: Model, expression: str, batch: Batch) -> bool:
     if not expression.startswith("model.training_step((") or s.options.call:
         return True
     # The order of a tuple is a guess. It is right if the step computes what the forward pass does.
-    own, step = (s.meter.run(_last_layer_output, call, batch=batch, which=w) for w in ("forward", "loss"))
+    own, step = (s.meter.run(_layer_outputs, call, batch=batch, which=w) for w in ("forward", "loss"))
     return any(torch.equal(last, other) for last in own[-1:] for other in step)
 
 

@@ -21,16 +21,7 @@ from hypothesis.errors import NoSuchExample, Unsatisfiable
 from torch import Tensor, nn
 
 from headcheck.auditing.check import ModelError, Skip, Subject
-from headcheck.auditing.comparison import (
-    HALF,
-    Comparison,
-    Measurement,
-    compare,
-    dtype_name,
-    epsilon,
-    gap,
-    magnitude,
-)
+from headcheck.auditing.comparison import HALF, Comparison, Measurement, dtype_name, epsilon, gap, magnitude
 from headcheck.auditing.options import AuditOptions
 from headcheck.auditing.standalone.calling import Batch, Call, cast, changing
 from headcheck.auditing.standalone.measurements import twice
@@ -68,9 +59,8 @@ class ModelMeter:
 
     def known(self, measurement: Measurement, got: Any, expected: Any, /, **arguments: Any) -> Comparison:
         """The comparison of a measurement whose values are already known."""
-        return replace(
-            compare(measurement, got, expected, **arguments), dtype=self.dtype, call=dict(self.call)
-        )
+        made = {"measurement": measurement, "call": dict(self.call), "arguments": arguments}
+        return Comparison.of(got, expected, dtype=self.dtype, **made)
 
     def exact(
         self, measurement: Measurement, tolerance: float = 0.0, call: Call | None = None, **arguments: Any
@@ -124,11 +114,8 @@ class ModelMeter:
             draws = torch.randn(h.shape, generator=generator(h.device), device=h.device)
             return h * (1 + epsilon(dtype_name(h.dtype)) * draws)
 
-        layers = [
-            m
-            for m in self.model.modules()
-            if list(m.parameters(recurse=False)) and not isinstance(m, torch.jit.ScriptModule)
-        ]
+        plain = [m for m in self.model.modules() if not isinstance(m, torch.jit.ScriptModule)]
+        layers = [m for m in plain if list(m.parameters(recurse=False))]
         if not layers:  # nothing to disturb, so allow for a few dozen roundings
             return 32 * epsilon(self.dtype) * magnitude(expected) / (16 if self.dtype in HALF else 1)
         with contextlib.ExitStack() as stack:
@@ -169,15 +156,9 @@ def main_dtype(model: nn.Module) -> str | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def device_of(model: nn.Module, options: AuditOptions) -> str:
-    """Where the model's inputs belong."""
-    return next((str(p.device) for p in model.parameters()), options.device or "cpu")
-
-
 class Measured(Subject):
     """What a model and a plain function have in common."""
 
-    meter: ModelMeter
     side = "right"
 
     def __init__(self, loaded: Loaded, options: AuditOptions) -> None:
@@ -185,16 +166,10 @@ class Measured(Subject):
         self.loaded, self.options = loaded, options
         self.model, self.recipe, self.notes = loaded.model, loaded.recipe, loaded.notes
         self.dtype = main_dtype(self.model) or options.dtype or "float32"
+        self.device = next((str(p.device) for p in self.model.parameters()), options.device or "cpu")
 
     def describe(self) -> dict[str, Any]:
-        call = self.meter.call
-        calls = list(dict.fromkeys(call[key] for key in ("forward", "loss") if key in call))
-        return {
-            "class": type(self.model).__name__.replace("FunctionModule", "Function"),
-            "dtype": self.dtype,
-            "device": call["device"],
-            "calls": calls,
-        }
+        return {"class": type(self.model).__name__.replace("FunctionModule", "Function"), "dtype": self.dtype}
 
     @property
     def other_side(self) -> str:
@@ -212,7 +187,10 @@ class Measured(Subject):
         test: Callable[[T], Comparison | None],
         corners: Iterable[T] = (),
     ) -> Comparison | None:
-        """The smallest input, drawn or a corner, that `test` finds wrong. It gives None for one not taken."""
+        """The smallest input, drawn or a corner, that `test` finds wrong.
+
+        For an input that the model does not take, `test` gives None or raises `ModelError`.
+        """
         seen: dict[str, Comparison | None] = {}
         wrong: list[Comparison] = []
         errors: list[Exception] = []
@@ -227,6 +205,8 @@ class Measured(Subject):
                     spent += 1
                 try:
                     seen[key] = found = test(value)
+                except ModelError:
+                    seen[key] = found = None
                 except Exception as error:  # Hypothesis would shrink it, at the price of many runs
                     errors.append(error)
                     return False

@@ -34,7 +34,7 @@ from headcheck.auditing.subjects.anatomy import Anatomy, Head, dissect, states_a
 from headcheck.auditing.subjects.calls import infer
 from headcheck.auditing.subjects.checkpoints import Loaded, Origin
 from headcheck.auditing.subjects.data import Data
-from headcheck.auditing.subjects.meter import Measured, ModelMeter, device_of
+from headcheck.auditing.subjects.meter import Measured, ModelMeter
 from headcheck.support.errors import HarnessError, UsageError
 
 P = ParamSpec("P")
@@ -60,9 +60,7 @@ class Model(Measured):
         self.model.eval()
         # transformers overwrites this when it first sees labels.
         self.problem_type = getattr(getattr(self.model, "config", None), "problem_type", None)
-        self.convention = infer(
-            self.model, self.name, loaded.tokenizer, options, device_of(self.model, options)
-        )
+        self.convention = infer(self.model, self.name, loaded.tokenizer, options, self.device)
         self.vocabulary, call = self.convention.words, dict(self.convention.call)
         self.inputs = names_in(call["forward"])
         self.takes_texts = "ids" not in self.inputs
@@ -76,13 +74,11 @@ class Model(Measured):
 
     def attempt(self, function: Callable[[Any], Outcome]) -> list[Finding | str]:
         outcome = super().attempt(function)
-        if overruled := [
-            one for one in outcome if isinstance(one, Finding) and one.fault.name in self.overruled
-        ]:
-            outcome = [one for one in outcome if all(one is not other for other in overruled)]
-            if not any(isinstance(one, Finding) for one in outcome):
-                raise Skip(f"alone the model has {overruled[0].fault.name}, which the run may make up for")
-        return outcome
+        kept = [one for one in outcome if not (isinstance(one, Finding) and one.fault.name in self.overruled)]
+        faults = [one.fault.name for one in outcome if isinstance(one, Finding)]
+        if faults and set(faults) <= set(self.overruled):
+            raise Skip(f"alone the model has {faults[0]}, which the run may make up for")
+        return kept
 
     def rows(self, length: int, count: int = 1, start: int = 0) -> Batch:
         """A batch without padding."""
@@ -157,23 +153,18 @@ class Model(Measured):
         turned = re.sub(r"(?<![\w'])(mask|pads)(?![\w='])", lambda name: _OPPOSITES[name[0]], call["forward"])
         batch = words.batch([words.sized(count)], "right", self.length)
 
+        def seen(forward: str, given: Batch) -> Any:
+            out = self.meter.run(states_at if site else outputs, call | {"forward": forward}, batch=given)[0]
+            return out[0] if site else out
+
         def matters(forward: str, *places: int) -> bool:
             ids = self.changed_at(batch | {"mask": [[1] * self.length]}, places)["ids"]
-            got, expected = (
-                self.meter.run(states_at if site else outputs, call | {"forward": forward}, batch=given)[0]
-                for given in (batch | {"ids": ids}, batch)
-            )
-            return gap(got[0] if site else got, expected[0] if site else expected) > 1e-4 * magnitude(
-                expected
-            )
+            got, expected = seen(forward, batch | {"ids": ids}), seen(forward, batch)
+            return gap(got, expected) > 1e-4 * magnitude(expected)
 
         with contextlib.suppress(ModelError):
-            sees_text = matters(turned, 1) and matters(turned, count - 1)
-            return (
-                sees_text
-                and matters(call["forward"], count, count + 1)
-                and not matters(turned, count, count + 1)
-            )
+            if matters(turned, 1) and matters(turned, count - 1):
+                return matters(call["forward"], count, count + 1) and not matters(turned, count, count + 1)
         return False
 
     def need_pooling(self) -> None:
@@ -221,9 +212,7 @@ class Model(Measured):
             with self.widened():
                 return self.recognise(self)
         except ModelError as error:
-            raise HarnessError(
-                f"{self.name}: the model raised {error} while its layers were traced"
-            ) from error
+            raise HarnessError(f"{self.name}: the model raised {error} as its layers were traced") from error
 
     @functools.cached_property
     def anatomy(self) -> Anatomy:
@@ -274,25 +263,24 @@ class Model(Measured):
             for name in [name for name in checks_of(OtherOutput) if name in results and name != "pad-id"]:
                 own, theirs = results[name], run_check(other, name, others, self.options.seed)
                 if theirs.findings and not own.findings:
-                    own.findings = [
-                        replace(f, message=f"Of the output {output}: {f.message}") for f in theirs.findings
-                    ]
+                    start = f"Of the output {output}: "
+                    own.findings = [replace(one, message=start + one.message) for one in theirs.findings]
                     own.skipped = None
                 if theirs.findings and name == "padding":
                     own.facts |= theirs.facts
                 if theirs.skipped and theirs.applies and not own.skipped:
                     own.unchecked.append(f"{name}, of the output {output}: {theirs.skipped}")
-        words = self.vocabulary
         if self.convention.note:
             self.notes.append(self.convention.note)
-        if words.tokenizer is None and not self.takes_texts:
-            self.notes.append(
-                f"No tokenizer was found, so inputs are ids, padded on the {self.side} with {words.pad_id}."
-            )
+        if self.vocabulary.tokenizer is None and not self.takes_texts:
+            padded = f"padded on the {self.side} with {self.vocabulary.pad_id}"
+            self.notes.append(f"No tokenizer was found, so inputs are ids, {padded}.")
 
     def describe(self) -> dict[str, Any]:
-        kind, tokenizer = self.kind, self.vocabulary.tokenizer
+        kind, tokenizer, call = self.kind, self.vocabulary.tokenizer, self.meter.call
         return super().describe() | {
+            "device": self.device,
+            "calls": list(dict.fromkeys(call[key] for key in ("forward", "loss") if key in call)),
             "kind": kind,
             "tokenizer": None if tokenizer is None else type(tokenizer).__name__,
             "causal": self.anatomy.causal if self.anatomy.site else None,
@@ -308,9 +296,9 @@ class OtherOutput(Model):
         vars(self).pop("anatomy", None)
         call = main.convention.call | {
             "output": output,
-            "token_axis": main.convention.layouts[output].token_axis,
+            "without_dropout": main.meter.call.get("without_dropout"),
         }
-        call["without_dropout"] = main.meter.call.get("without_dropout")
+        call["token_axis"] = main.convention.layouts[output].token_axis
         self.options = replace(main.options, examples=math.ceil(main.options.examples / 4), expect_pool=None)
         self.meter = ModelMeter(self.model, call, self.dtype, self.sample)
         self.shape = self._shape()

@@ -13,8 +13,8 @@ from torch import nn
 from headcheck.auditing.check import Result
 from headcheck.auditing.options import AuditOptions
 from headcheck.auditing.standalone.calling import is_a, without_dropout
+from headcheck.auditing.standalone.copying import later_layers
 from headcheck.auditing.standalone.loading import watching_loads
-from headcheck.auditing.standalone.shrinking import later_layers
 from headcheck.auditing.subjects.arguments import required
 from headcheck.auditing.subjects.run import Run
 from headcheck.support.choices import flag

@@ -17,7 +17,7 @@ from headcheck.auditing.check import Finding, ModelError, Outcome, Skip, Subject
 from headcheck.auditing.comparison import dtype_name
 from headcheck.auditing.standalone.calling import head_model, is_a
 from headcheck.auditing.standalone.containing import contained, intercepting, seed_generators
-from headcheck.auditing.standalone.shrinking import building
+from headcheck.auditing.standalone.copying import building
 from headcheck.support.errors import one_line
 
 POOL_ROWS = 256  # rows that are read

@@ -20,11 +20,10 @@ import torch
 from headcheck.auditing.check import Skip, once
 from headcheck.auditing.standalone.calling import is_a
 from headcheck.auditing.standalone.containing import Stop, Trains, intercepting, nothing_sent, seed_generators
-from headcheck.auditing.standalone.copying import move_weights
+from headcheck.auditing.standalone.copying import building, move_weights, small_checkpoints
 from headcheck.auditing.standalone.loading import load_run
 from headcheck.auditing.standalone.preserving import checksum, is_users_frame, preserved
 from headcheck.auditing.standalone.redirecting import files_kept, remove_additions
-from headcheck.auditing.standalone.shrinking import building, small_checkpoints
 from headcheck.auditing.standalone.stepping import copy_of_run
 from headcheck.auditing.standalone.watching import watching
 from headcheck.auditing.standalone.watching.hooks import WatchPlan
@@ -119,9 +118,8 @@ def run_script(path: str, args: Sequence[str], shrink: bool, plan: WatchPlan, se
     with files_kept(), as_program(path, args), contextlib.ExitStack() as stack:
 
         def note_trainer(module: Any) -> None:
-            stack.enter_context(
-                intercepting(module.Trainer, lambda _: setattr(watched, "builds_trainer", True))
-            )
+            noting = intercepting(module.Trainer, lambda _: setattr(watched, "builds_trainer", True))
+            stack.enter_context(noting)
 
         stack.callback(after_import("transformers.trainer", note_trainer))
         if shrink:

@@ -121,6 +121,11 @@ class Pooling(Function):
 
     kind = "pooling"
 
+    @property
+    def reads(self) -> str:
+        """What `Head.reads` gives for it."""
+        return head.reads() if (head := self.head()) else "other"
+
     def lines(self) -> Iterator[list[str]]:
         """For each width that it may have, the line with each form of mask."""
         sizes = [m.in_features for m in self.model.modules() if isinstance(m, nn.Linear)]
@@ -141,8 +146,8 @@ class Pooling(Function):
                     continue
                 flaws[line] = 2
                 with contextlib.suppress(ModelError):
-                    found, head = self.compare(self.sample, self.call(self.sample).alone(0)), self.head()
-                    flaws[line] = (not found or found.wrong) + (not head or head.reads() not in POOLS)
+                    found = self.compare(self.sample, self.call(self.sample).alone(0))
+                    flaws[line] = (not found or found.wrong) + (self.reads not in POOLS)
             if flaws:
                 return super().use(min(flaws, key=flaws.__getitem__))
         cause = one_line(errors[0])

@@ -19,7 +19,7 @@ import torch
 from headcheck.auditing.check import LoadCall, Skip, Subject
 from headcheck.auditing.options import AuditOptions, names_in
 from headcheck.auditing.standalone.calling import cast, is_a
-from headcheck.auditing.standalone.copying import modules_of
+from headcheck.auditing.standalone.copying import building, modules_of
 from headcheck.auditing.standalone.loading import (
     Made,
     load_from_file,
@@ -32,7 +32,6 @@ from headcheck.auditing.standalone.loading import (
 )
 from headcheck.auditing.standalone.preserving import preserved
 from headcheck.auditing.standalone.redirecting import files_kept
-from headcheck.auditing.standalone.shrinking import building
 from headcheck.auditing.subjects.arguments import takes_rewards, takes_states
 from headcheck.auditing.subjects.checkpoints import (
     Loaded,
@@ -89,12 +88,8 @@ def resolve(model: Any, args: Iterable[str] = ()) -> Resolved:
             path, _, attribute = name.rpartition(":")
             text = read_source(Path(path))
             as_saved = read_bytes(Path(path)).replace(b"\r\n", b"\n") == text.encode()
-            file: Any = {
-                "path": str(Path(path).resolve()),
-                "source": None if as_saved else text,
-                "name": attribute,
-                "args": list(args),
-            }
+            file: Any = {"path": str(Path(path).resolve()), "name": attribute, "args": list(args)}
+            file["source"] = None if as_saved else text
             return Resolved(name, _made(name, lambda: made_in_file(**file)), file)
         if name.endswith((".py", ".py:")):
             raise UsageError(f"{name}: say what to audit in it, as in {name.rstrip(':')}:model")
@@ -112,18 +107,16 @@ def _of_file(target: Resolved, options: AuditOptions) -> Loaded:
     loaded = from_recipe(target.name, recipe, Origin.FILE, first)
     beside = loaded.model.came_with()
     found = (beside.get(key) for key in ("tokenizer", "tok", "TOKENIZER"))
-    loaded.tokenizer = next(
-        (t for t in found if hasattr(t, "encode") and not isinstance(t, str | type)), None
-    )
+    found = (one for one in found if hasattr(one, "encode") and not isinstance(one, str | type))
+    loaded.tokenizer = next(found, None)
     named = [key for key in beside if "loss" in key.lower() and key != target.file["name"]]
     losses = [key for key in named if callable(beside[key]) and takes_rewards(beside[key])]
     if len(losses) == 1 and not isinstance(beside[losses[0]], type):
         recipe = LoadCall(load_from_file, recipe.arguments | {"name": losses[0]})
-        name, loss = (
-            f"{target.name.rpartition(':')[0]}:{losses[0]}",
-            model_and_tokenizer(beside[losses[0]])[0],
+        name = f"{target.name.rpartition(':')[0]}:{losses[0]}"
+        loaded.loss = Loaded(
+            model_and_tokenizer(beside[losses[0]])[0], name, recipe=recipe, origin=Origin.BESIDE
         )
-        loaded.loss = Loaded(loss, name, recipe=recipe, origin=Origin.BESIDE)
     return loaded
 
 
@@ -216,9 +209,8 @@ def _with_limits(run: Run) -> Run:
     if is_stream(first_part(run.data)):
         run.unchecked.append("Resuming and shuffling the stream: its first rows were read as a list.")
     if run.shrink:
-        run.notes.append(
-            "The model is a shrunken one of its architecture, so the sizes of errors are not yours."
-        )
+        shrunken = "The model is a shrunken one of its architecture"
+        run.notes.append(f"{shrunken}, so the sizes of errors are not yours.")
         run.unchecked.append("Whether a head that the checkpoint lacks is seeded: no weights were loaded.")
     if run.generates:
         run.notes.append("Completions and the values of reward functions were repeatable stand-ins.")
@@ -241,19 +233,17 @@ def _subject(options: AuditOptions, stack: contextlib.ExitStack, data: Data | No
         loaded.loss = _load(resolve(options.loss), AuditOptions(options.loss, pooling=True))
     stack.enter_context(no_progress_bars())  # loading may have imported transformers
     if loaded.origin is Origin.MEMORY and (options.dtype or options.device):
-        stack.enter_context(
-            cast(loaded.model, options.dtype and getattr(torch, options.dtype), options.device)
-        )
+        dtype = options.dtype and getattr(torch, options.dtype)
+        stack.enter_context(cast(loaded.model, dtype, options.device))
     stated = {name for expression in options.call for name in names_in(expression)}
     weightless = not any(p.ndim > 1 for p in loaded.model.parameters())
+    is_loss = "chosen" in stated or (weightless and takes_rewards(loaded.model))
     function: Function
     if options.shapes is not None:
         function = Function(loaded, options, line_of(loaded.name, loaded.model, options.shapes))
     elif options.pooling or (takes_states(loaded.model) and not stated):
         function = Pooling(loaded, options)
-    elif not stated & {"ids", "texts"} and (
-        "chosen" in stated or (weightless and takes_rewards(loaded.model))
-    ):
+    elif is_loss and not stated & {"ids", "texts"}:
         function = PairLoss(loaded, options)
     elif options.oracle or options.causal or options.batching or options.padding_side in ("both", "anywhere"):
         raise UsageError(f"{target.name}: those options are for a function: give its --shapes")

@@ -187,6 +187,11 @@ class Trace:
         return next((len(window) for window in self.windows[:2] if len(window) > 1), 1)
 
     @property
+    def used(self) -> set[Backward]:
+        """The backward passes that reach an update."""
+        return {one for update in self.updates for one in update.window}
+
+    @property
     def changed(self) -> set[int]:
         """The ids of the weights that updates changed."""
         return {key for key, sums in self.checksums.items() if len(set(sums)) > 1}

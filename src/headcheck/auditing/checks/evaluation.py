@@ -1,6 +1,7 @@
-"""An evaluation's metrics belong to its rows, however those are batched and padded."""
+"""An evaluation's metrics belong to its rows however those are batched, and it leaves the model as it was."""
 
 import copy
+import functools
 import itertools
 import math
 import re
@@ -11,14 +12,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from headcheck.auditing.check import Fault, Finding, Inapplicable, Skip, check
-from headcheck.auditing.checks.updates import EVALUATES_IN_TRAINING_MODE
+from headcheck.auditing.checks.updates import EVALUATES_IN_TRAINING_MODE, finding
 from headcheck.auditing.comparison import Comparison
 from headcheck.auditing.standalone.calling import head_model
 from headcheck.auditing.standalone.documents import pad_among, predicted_tokens
 from headcheck.auditing.standalone.stepping import collates_at_random, copy_of_run
-from headcheck.auditing.standalone.watching.trace import Trace, tensors_of
+from headcheck.auditing.standalone.watching.trace import Sweep, Trace, tensors_of
 from headcheck.auditing.subjects.run import Run, first_part, sample
 from headcheck.auditing.subjects.scripts import Script, trace_of_run, watch_again
 
@@ -37,12 +39,38 @@ METRIC_MISALIGNED = Fault(
     "A causal model's logits at a position are for the next token, and the metric does not shift them.",
     "Compare predictions[:, :-1] with labels[:, 1:].",
 )
+METRIC_FAULTS = (METRIC_COUNTS_IGNORED, METRIC_DEPENDS_ON_BATCHES, METRIC_MISALIGNED)
 LOSSES = "loss|ppl|perplex|nll|bpc|entropy|mse|mae"
 SCORES = "acc|f1|prec|recall|match|auc|mcc|matthews|pearson|spearman|bleu|rouge|score|metric|err|returned"
 NOT_MEANS = "f1|prec|recall|auc|mcc|matthews|pearson|spearman|bleu|ppl|perplex|rmse"
 NUMBER = r"""([A-Za-z][\w/@.-]*)['"]?\s*[:=]?\s*(?:[\w.]*[(\[])*(-?\d+\.\d+(?:e[-+]?\d+)?)"""
 Metrics = dict[str, float]
-Change = Callable[[Any], Any]
+METRIC_DIVISOR = Fault(
+    "metric-divisor",
+    "The batches' mean losses are added up, and divided by something other than their number.",
+    "Weigh each by its batch's size, and divide by the rows of the loader that was evaluated.",
+)
+WRONG_SPLIT = Fault(
+    "wrong-split",
+    "The evaluation is given another loader than the one that its result is named for.",
+    "Pass it the loader of that split.",
+)
+BEST_IS_WORSE = Fault(
+    "best-is-worse",
+    "The best value so far is never updated, or is compared the wrong way round or with another quantity.",
+    "Save only if the metric beats the best so far, and then make it the best.",
+)
+EVALUATION_CHANGES_MODEL = Fault(
+    "evaluation-changes-model",
+    "A rate or flag is overwritten for evaluating or generating, and is not put back.",
+    "Use a local variable, as in p = self.p if self.training else 0.0, or restore it in a finally block.",
+)
+GENERATES_AFTER_PADDING = Fault(
+    "generates-after-padding",
+    "The prompts are padded on the right, so a short one is continued from its padding.",
+    'Set tokenizer.padding_side = "left" for generating.',
+)
+SPLITS = (r"(?<![a-z])(val|dev)", r"(?<![a-z])test")
 
 
 def widened(batch: Any) -> Any:
@@ -76,9 +104,8 @@ def changed_loader(loader: Any, regroup: bool, widen: bool, repeat: tuple[int, i
         groups = [groups[repeat[0]]] * (len(groups) - 1) + [groups[repeat[1]]]
     if regroup:
         rows, size = [row for group in groups for row in group], 1 if len(groups[0]) < 4 else 2
-        groups = [rows[i * size :][:size] for i in range(len(groups) - 1)] + [
-            rows[(len(groups) - 1) * size :]
-        ]
+        starts = range(0, len(groups) * size, size)
+        groups = [rows[start:end] for start, end in itertools.pairwise([*starts, len(rows)])]
     collate = (lambda rows: widened(loader.collate_fn(rows))) if widen else loader.collate_fn
     return torch.utils.data.DataLoader(loader.dataset, batch_sampler=groups, collate_fn=collate)
 
@@ -89,9 +116,8 @@ def printed_metrics(text: str) -> Metrics:
     for line in [line for line in text.splitlines() if not re.search(r"it/s|s/it", line)]:
         for match in re.finditer(NUMBER, line):
             name = " ".join(re.findall(r"[A-Za-z][\w/@-]*", line[: match.start(2)])[-2:])
-            if re.search(f"{LOSSES}|{SCORES}", name, re.I) and not re.search(
-                "time|sec|train", match[1], re.I
-            ):
+            is_metric = re.search(f"{LOSSES}|{SCORES}", name, re.I)
+            if is_metric and not re.search("time|sec|train", match[1], re.I):
                 found[name] = float(match[2])
     return found
 
@@ -142,11 +168,8 @@ def answering(causal_shift: int | None = None) -> Any:
 def of_trainer(run: Run, regroup: bool = False, widen: bool = False, shift: int | None = None) -> Metrics:
     """What a copy of the Trainer gives for a few of its rows for evaluation, in one batch or regrouped."""
     rows = sample(first_part(run.trainer.eval_dataset), 7)
-    changes: dict[str, Any] = {
-        "per_device_eval_batch_size": 3 if regroup else 8,
-        "dataloader_drop_last": False,
-    }
-    with copy_of_run(run, run.ragged(2), 2, **changes) as (parts, _):
+    changes: dict[str, Any] = {"per_device_eval_batch_size": 3 if regroup else 8}
+    with copy_of_run(run, run.ragged(2), 2, dataloader_drop_last=False, **changes) as (parts, _):
         collate, model = parts["data_collator"], head_model(parts["model"])
         if widen:
             parts["data_collator"] = lambda rows: widened(collate(rows))
@@ -177,12 +200,7 @@ def of_last_batch(evaluate: Callable[..., Metrics], plain: Metrics, names: list[
     return [name for name in names if name in moved]
 
 
-@check(
-    "metrics",
-    on=(Run, Script),
-    needs=["dropout"],
-    faults=[METRIC_COUNTS_IGNORED, METRIC_DEPENDS_ON_BATCHES, METRIC_MISALIGNED],
-)
+@check("metrics", on=(Run, Script), needs=["dropout"], faults=METRIC_FAULTS)
 def metrics(run: Run) -> Iterator[Finding | str]:
     """Metrics depend neither on the evaluation's batches nor on ignored columns."""
     if run.earlier["dropout"].found(EVALUATES_IN_TRAINING_MODE):
@@ -194,32 +212,28 @@ def metrics(run: Run) -> Iterator[Finding | str]:
     elif run.generates or collates_at_random(run):
         raise Skip("the evaluation draws at random")
     else:
-        evaluate, even = lambda **changes: of_trainer(run, **changes), False
+        evaluate, even = functools.partial(of_trainer, run), False
     plain = evaluate()
 
-    def differences(got: Metrics, fault: Fault, how: str, names: list[str]) -> Finding:
+    def differences(
+        got: Metrics, how: str, names: list[str], fault: Fault = METRIC_DEPENDS_ON_BATCHES
+    ) -> Finding:
         value, expected = got[names[0]], plain[names[0]]
-        found = Comparison(abs(value - expected), got=value, expected=expected)
-        return Finding(
-            fault, f"{how}, {names[0]} is {value:.4g} and not {expected:.4g}.", found, {"metrics": names}
-        )
+        message = f"{how}, {names[0]} is {value:.4g} and not {expected:.4g}."
+        return Finding(fault, message, Comparison.of(value, expected), {"metrics": names})
 
     if differing(evaluate(regroup=True, widen=True), plain):
         if differing(evaluate(), plain):
             raise Skip("two evaluations of the same batches differ")
         wide, split = evaluate(widen=True), evaluate(regroup=True)
         if counting := differing(wide, plain):
-            yield differences(wide, METRIC_COUNTS_IGNORED, "With three more columns of padding", counting)
+            yield differences(wide, "With three more columns of padding", counting, METRIC_COUNTS_IGNORED)
         names = [name for name in differing(split, plain) if name not in counting]
         if run.trainer is None and (last := of_last_batch(evaluate, plain, names)):
-            yield differences(
-                split, METRIC_DEPENDS_ON_BATCHES, "Only the last batch counts. With another", last
-            )
+            yield differences(split, "Only the last batch counts. With another", last)
         elif names:
             scores = [name for name in names if not re.search(LOSSES, name, re.I)]
-            found = differences(
-                split, METRIC_DEPENDS_ON_BATCHES, "With the rows in other batches", scores or names
-            )
+            found = differences(split, "With the rows in other batches", scores or names)
             if run.trainer is None:  # the mean of even batches' means is exact
                 usual = even and not re.search(NOT_MEANS, " ".join(names), re.I)
             else:
@@ -228,8 +242,106 @@ def metrics(run: Run) -> Iterator[Finding | str]:
     if run.trainer is not None and (scores := [name for name in plain if re.search("acc", name)]):
         right, copying = (of_trainer(run, shift=shift)[scores[0]] for shift in (1, 0))
         if copying > right:
-            message = (
-                f"Right predictions get {scores[0]} = {right:.3g}, and copies of the input {copying:.3g}."
-            )
+            message = f"Right predictions get {scores[0]} = {right:.3g}"
+            message += f", and copies of the input {copying:.3g}."
             yield Finding(METRIC_MISALIGNED, message, Comparison(copying - right), {"metrics": scores})
     yield ", ".join(plain)
+
+
+def held_out_metrics(sweep: Sweep) -> dict[str, float]:
+    """What was printed after a sweep, but for what is said to be of training or the best so far."""
+    found = printed_metrics(sweep.printed).items()
+    return {name: value for name, value in found if not re.search("train|best", name, re.I)}
+
+
+def wrong_divisor(trace: Trace, sweep: Sweep) -> Finding | None:
+    """A printed loss that is the sum of the batches' losses over the length of something else."""
+    if len(sweep.losses) != len(sweep.batches) or len(sweep.batches) != sweep.size:
+        return None
+    printed = [value for name, value in held_out_metrics(sweep).items() if "loss" in name.lower() and value]
+    counts: dict[str, float] = {"its rows": len(sweep.loader.dataset)}
+    for one in [one for one in trace.sweeps if one.trains and one.size][:1]:
+        rows, size = len(one.loader.dataset), sweep.loader.batch_size or 1
+        counts |= {"the training batches": len(one.batches), "the training rows": rows / size}
+    total, batches = sum(sweep.losses), len(sweep.losses)
+    divisors = [total / value for value in printed]
+    if any(math.isclose(divisor, batches, rel_tol=0.15) for divisor in divisors):
+        return None
+    for name, count in counts.items():
+        if any(math.isclose(divisor, count, rel_tol=0.005) for divisor in divisors):
+            message = f"The losses of {batches} evaluation batches are divided by the number of {name}."
+            return finding(METRIC_DIVISOR, message, printed=printed, mean=total / batches)
+    return None
+
+
+def wrong_split(trace: Trace, sweeps: list[Sweep]) -> Finding | None:
+    """A metric that is named for a split, while the loader of that name is never read."""
+    loaders = {name: one for name, one in trace.variables.items() if isinstance(one, DataLoader)}
+    read = {id(sweep.loader.dataset) for sweep in trace.sweeps}
+    for split in SPLITS:
+        own = [name for name in loaders if re.search(split, name, re.I)]
+        if not own or any(id(loaders[name].dataset) in read for name in own):
+            continue
+        for sweep in sweeps:
+            metrics = [name for name in held_out_metrics(sweep) if re.search(split, name, re.I)]
+            others = [name for name, loader in loaders.items() if loader is sweep.loader]
+            if metrics and others and re.search("|".join(["train", *SPLITS]), others[0], re.I):
+                message = f"{metrics[0]!r} is computed on `{others[0]}`, and `{own[0]}` is never read."
+                return finding(WRONG_SPLIT, message)
+    return None
+
+
+def worse_best(sweeps: list[Sweep]) -> Finding | None:
+    """A file named for the best that is overwritten when every printed metric is worse than it was."""
+    kept: dict[str, dict[str, float]] = {}
+    for sweep in sweeps:
+        now = held_out_metrics(sweep)
+        for file in [name for name in sweep.saved if "best" in name.lower()]:
+            was, kept[file] = kept.get(file, {}), now
+            signs = {name: -1 if re.search(f"{LOSSES}|err", name, re.I) else 1 for name in was if name in now}
+            if signs and all(sign * now[name] < sign * was[name] for name, sign in signs.items()):
+                name = next(iter(signs))
+                message = f"{file} is overwritten when {name} has gone from {was[name]:g} to {now[name]:g}."
+                return finding(BEST_IS_WORSE, message)
+    return None
+
+
+def lasting_change(trace: Trace) -> Finding | None:
+    """A setting that only calls outside training alter, that stays so, and that changes a step's output."""
+    in_training = {(layer, name) for one in trace.forwards if one.learns for layer, name, _ in one.altered}
+    for step in [one for one in trace.forwards if one.learns and one.arguments][:1]:
+        for one in [one for one in trace.forwards if not one.training and one.module is step.module]:
+            for layer, name, was in one.altered:
+                now = vars(layer).get(name)
+                is_switch = isinstance(was, bool) or not now
+                if now == was or not is_switch or (layer, name) in in_training:
+                    continue
+                output, again, before = step.replayed(), step.replayed(), step.replayed([(layer, name, was)])
+                if torch.equal(output, again) and not torch.equal(output, before):
+                    act = "Generating" if one.generating else "Evaluating"
+                    message = f"{act} sets {type(layer).__name__}.{name} from {was} to {now} for good."
+                    message += " A training step then gives other outputs."
+                    return finding(EVALUATION_CHANGES_MODEL, message)
+    return None
+
+
+@check(
+    "evaluation",
+    on=Script,
+    faults=[METRIC_DIVISOR, WRONG_SPLIT, BEST_IS_WORSE, EVALUATION_CHANGES_MODEL, GENERATES_AFTER_PADDING],
+)
+def evaluation(run: Script) -> Iterator[Finding | str]:
+    """An evaluation reads its own split, divides by its own count, keeps the best, and changes no layer."""
+    trace = trace_of_run(run)
+    if not any(one.generating or not (one.learns or one.training) for one in trace.forwards):
+        raise Inapplicable("no evaluation was seen")
+    sweeps = [one for one in trace.sweeps if one.evaluates and not one.trains]
+    divisors = [wrong_divisor(trace, sweep) for sweep in sweeps if sweep.loader is sweeps[0].loader]
+    found = [wrong_split(trace, sweeps), worse_best(sweeps), lasting_change(trace)]
+    if divisors and all(divisors):
+        found.append(divisors[0])
+    if any(one.continues_padding for one in trace.forwards):
+        message = "The model generates from a prompt that ends in padding."
+        found.append(finding(GENERATES_AFTER_PADDING, message))
+    yield from filter(None, found)
+    yield f"{len(sweeps)} over a DataLoader"
