@@ -1,8 +1,10 @@
 """What holds of every declared check and fault."""
 
+import builtins
 import inspect
 import runpy
 import subprocess
+import symtable
 import sys
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from planted import PLANTED
 import headcheck
 from headcheck.auditing import catalog, check
 from headcheck.auditing.script import standalone
+from headcheck.auditing.standalone.redirecting import files_kept
 from headcheck.auditing.subjects.model import Model
 from headcheck.auditing.subjects.run import Run
 from headcheck.auditing.subjects.scripts import Script
@@ -102,11 +105,17 @@ def test_the_lists_need_no_torch():
     assert subprocess.run([sys.executable, "-c", code, ROOT / "tools" / "audit_lists.py"]).returncode == 0
 
 
+def globals_read(scope):
+    own = {one.get_name() for one in scope.get_symbols() if one.is_global() and one.is_referenced()}
+    return own.union(*map(globals_read, scope.get_children()))
+
+
 def test_every_check_of_a_run_can_be_cut_out_whole():
-    for one in [*check.checks_of(Run).values(), *check.checks_of(Script).values()]:
-        if Model not in one.on:
-            exec(text := standalone("", "", [one.function]), {"__name__": "script"})
-            assert "headcheck" not in text
+    checks = [*check.checks_of(Run).values(), *check.checks_of(Script).values()]
+    for function in [files_kept, *(one.function for one in checks if Model not in one.on)]:
+        exec(text := standalone("", "", [function]), names := {"__name__": "script"})
+        assert "headcheck" not in text
+        assert globals_read(symtable.symtable(text, "script", "exec")) <= {*names, *vars(builtins)}
 
 
 def test_a_new_check_is_one_function_and_sees_only_what_it_needs(monkeypatch):

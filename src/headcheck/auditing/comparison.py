@@ -34,7 +34,7 @@ def gap(got: Any, expected: Any) -> float:
     """The largest difference; infinite for a NaN or another shape. Lists of names differ by a count."""
     if isinstance(got, list):
         return float(len(set(got) ^ set(expected)))
-    got, expected = torch.as_tensor(got).cpu().double(), torch.as_tensor(expected).cpu().double()
+    got, expected = (torch.as_tensor(value, dtype=torch.float64, device="cpu") for value in (got, expected))
     if got.shape != expected.shape:
         return math.inf
     error = float((got - expected).abs().max()) if got.numel() else 0.0

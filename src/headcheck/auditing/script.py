@@ -93,7 +93,7 @@ def _top_level(module: str) -> dict[str, str | tuple[str, str]]:
             for alias in node.names:
                 line = f"from {home} import {ast.unparse(alias)}" if home else f"import {ast.unparse(alias)}"
                 is_ours = home.startswith("headcheck")
-                found[alias.asname or alias.name] = (home, alias.name) if is_ours else line
+                found[alias.asname or alias.name.partition(".")[0]] = (home, alias.name) if is_ours else line
         elif isinstance(node, ast.FunctionDef | ast.ClassDef):
             decorators = [f"@{ast.unparse(one)}" for one in node.decorator_list]
             kept = [line for line in decorators if not line.startswith("@check(")]

@@ -3,9 +3,9 @@
 import collections
 import contextlib
 import copy
-import importlib
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -236,7 +236,7 @@ def plain_loop(model: Any, optimizer: Any, loader: Any, accumulation: int) -> No
 def lightning_of(model: Any) -> Any:
     """The package whose LightningModule this is, or None."""
     kinds = [kind for kind in type(model).__mro__ if kind.__name__ == "LightningModule"]
-    return importlib.import_module(kinds[-1].__module__.removesuffix(".core.module")) if kinds else None
+    return import_module(kinds[-1].__module__.removesuffix(".core.module")) if kinds else None
 
 
 def lightning_loop(model: Any, optimizer: Any, loader: Any, accumulation: int) -> None:
