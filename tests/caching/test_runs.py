@@ -44,7 +44,8 @@ def dependencies(executor, body):
     runner = Runner(executor, Environment(), Suite(files, (".",)), CodeUnderTest({}), Settings(), Limits())
     record = runner.run(REFERENCE, Plan(observe=True, probes="statements", explain=True))
     assert [(outcome.status, outcome.reason) for outcome in record.outcomes] == [("passed", "")]
-    return set(record.dependencies)
+    standard = {f"module:{name}" for name in sys.stdlib_module_names}  # which ones varies with the version
+    return set(record.dependencies) - standard
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,7 @@ def idle(warm):
 
 def test_what_pytest_reads_to_find_the_tests_is_left_out(idle):
     assert "import:test_it.py" in idle
-    assert not [each for each in idle if each.startswith(("variable", "unseen", "native")) or "data" in each]
+    assert not [each for each in idle if each.startswith(("variable", "unseen", "native")) or ":data" in each]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_what_pytest_reads_to_find_the_tests_is_left_out(idle):
         ),
         (
             "import helper, importlib.util; importlib.util.find_spec('data')",
-            {"import:helper.py", "module:data"},
+            {"import:helper.py", "module:helper", "module:data"},
         ),
         (
             "import sqlite3; sqlite3.connect('file:data/a.txt?mode=ro', uri=True)",

@@ -38,21 +38,65 @@ def test_only_what_a_change_could_affect_is_redone(calc, hunted):
     assert calc.statuses(QUICK)["return a - b"] == "survived" and hunted() == {"calc.add"}
 
 
+@pytest.fixture
+def surveys(monkeypatch):
+    """An item for each validation that was not reused."""
+    seen, validate = [], verdicts.validate
+    monkeypatch.setattr(verdicts, "validate", lambda *a, **k: seen.append(1) or validate(*a, **k))
+    return seen
+
+
+def test_a_new_file_that_nothing_reads_costs_no_run(calc, surveys, hunted):
+    first = calc.statuses(QUICK)
+    hunted()
+    for text in ("", "import calc\ncalc.add = None"):
+        calc.write({"NOTES.md": text, "scratch.py": text, "scripts/utils.py": text})
+        assert calc.statuses(QUICK) == first and (len(surveys), hunted()) == (1, set())
+
+
+def test_a_new_module_of_the_source_keeps_the_kills(calc, hunted):
+    calc.edit("pyproject.toml", '"calc.py"', '"."')
+    first = calc.statuses(QUICK)
+    hunted()
+    calc.write({"extra.py": "def less(a, b):\n    return a and b\n"})
+    assert len(calc.statuses(QUICK)) == 3 and len(first) == 2 and hunted() <= {"extra.less"}
+
+
+STRONG = "import calc\nassert calc.add(2, 3) == 5\n"
+TRIED = "try:\n    import {}\nexcept ImportError:\n    pass\n"
+WALK = "import pkgutil, pkg\nfor found in pkgutil.iter_modules(pkg.__path__, 'pkg.'): __import__(found.name)"
+FORGET = "import sys, colorsys\ndel sys.modules['colorsys']"
+NEW_CODE = {
+    "shadows a library": ({"conftest.py": "import colorsys"}, "colorsys.py"),
+    "is imported at last": ({"conftest.py": TRIED.format("extra")}, "extra.py"),
+    "shadows a forgotten import": ({"conftest.py": FORGET}, "colorsys.py"),
+    "shadows a folder": ({"conftest.py": "import pkg.part", "pkg/part/a.txt": ""}, "pkg/part.py"),
+    "is a submodule at last": ({"conftest.py": TRIED.format("pkg.a"), "pkg/__init__.py": ""}, "pkg/a.py"),
+    "is walked to": ({"conftest.py": WALK, "pkg/__init__.py": ""}, "pkg/a.py"),
+    "is a conftest": ({}, "conftest.py"),
+    "starts a package": ({"conftest.py": "import pkg.a", "pkg/a.py": ""}, "pkg/__init__.py"),
+    "has a test's name": ({"pytest.ini": "[pytest]\npython_files = test_* check_*"}, "check_add.py"),
+    "has a test's place": ({"pytest.ini": "[pytest]\npython_files = test_* checks/*"}, "checks/add.py"),
+    "may hold doctests": ({"pytest.ini": "[pytest]\naddopts = --doctest-modules"}, "notes.py"),
+}
+
+
 @pytest.mark.parametrize(
-    ("conftest", "name", "is_collected"),
-    [
-        ("", "NOTES.md", False),
-        ("", "test_notes.txt", True),
-        ("def pytest_collect_file(): pass", "NOTES.md", True),
-    ],
+    "case", [pytest.param(case, marks=[pytest.mark.full] if i > 1 else []) for i, case in enumerate(NEW_CODE)]
 )
-def test_a_new_file_has_the_suite_surveyed_again_only_if_pytest_may_collect_it(
-    calc, monkeypatch, conftest, name, is_collected
-):
+def test_new_code_that_the_suite_would_load_is_seen(calc, case):
+    files, name = NEW_CODE[case]
+    calc.write(files).edit("test_add.py", "== 5", "!= 0")
+    assert calc.statuses(QUICK)["return a - b"] == "survived"
+    assert calc.write({name: STRONG}).statuses(QUICK)["return a - b"] == "killed"
+
+
+@pytest.mark.parametrize(
+    ("conftest", "name"), [("", "test_notes.txt"), ("def pytest_collect_file(): pass", "NOTES.md")]
+)
+def test_a_new_file_that_pytest_may_collect_has_the_suite_surveyed_again(calc, surveys, conftest, name):
     first = calc.write({"conftest.py": conftest}).statuses(QUICK)
-    surveys, validate = [], verdicts.validate
-    monkeypatch.setattr(verdicts, "validate", lambda *a, **k: surveys.append(1) or validate(*a, **k))
-    assert calc.write({name: "Prose."}).statuses(QUICK) == first and bool(surveys) == is_collected
+    assert calc.write({name: "Prose."}).statuses(QUICK) == first and len(surveys) == 2
 
 
 def test_a_kill_falls_with_code_that_only_the_mutant_ran(calc):

@@ -13,12 +13,12 @@ class Kind(enum.StrEnum):
     EXISTENCE = "existence"  # of a path, and whether it is a folder
     IMPORT = "import"  # a Python file that was imported or collected
     PROBED_IMPORT = "probed-import"  # a file of the code under test, whose probes tell the rest
-    MODULE = "module"  # the last name of a module that was not found, or was only looked for
+    MODULE = "module"  # the last name of a module that was looked for, whether or not it was found
     NATIVE = "native"  # a path of the tree that was opened without Python; "" is any but a Python file
     VARIABLE = "variable"  # of the environment; "" is all of them
     PRELOAD_VARIABLE = "preload-variable"  # one that the warm parent's imports read
     INSTALLED = "installed"  # a package or module in site-packages, which may be edited there
-    NAMES = "names"  # a pattern for the files, other than code, that pytest would collect
+    NAMES = "names"  # a pattern for the files that pytest would collect
     UNSEEN = "unseen"  # a process, a connection or a database driver, whose reads cannot be followed
     # Added by the judge
     FUNCTION = "function"  # one of `reach.units`

@@ -22,12 +22,15 @@ from headcheck.engine.model import Mutant, Outcome, Plan, Record, Role, file_of,
 from headcheck.engine.runner import REFERENCE, Runner
 from headcheck.engine.validity import SETS, Cause, Validation
 from headcheck.support.pytest_settings import INI_FILES
+from headcheck.support.trees import matches
 
 # Variables that Python, pytest, Hypothesis or a C library reads, before or beneath what is observed.
 _READ_UNOBSERVED = (
     *("PYTHON", "PYTEST_", "HYPOTHESIS_", "LANG", "LC_", "TZ", "LD_", "DYLD_", "CUDA_"),
     *("TORCH", "PYTORCH_", "ATEN_", "NPY_", "OMP_", "MKL_", "OPENBLAS_", "TOKENIZERS_"),
 )
+# pytest loads the first two unasked. The others only keep a validation for each version of the tests.
+_IN_THE_KEY = ("conftest.py", "__init__.*", "test_*.py", "*_test.py")
 
 
 def _with_sources(runner: Runner) -> Runner:
@@ -80,15 +83,21 @@ class Reuse:
         """Of what every result depends on."""
         runner = self.runner
         suite, subject, native = runner.suite, runner.subject, runner.environment.native
+        if self._by_function:  # a project's modules count where they are imported
+            subject = dataclasses.replace(subject, modules={}, paths={} if native else subject.paths)
         return digest(
             (own_digest(("headcheck",)) if native else own_digest(), installed(), self._terms),
             sorted(self._variables_that_count.items()),
-            (dataclasses.replace(runner.environment, preload=()), runner.settings, runner.limits),
+            (
+                dataclasses.replace(runner.environment, preload=(), under_test=()),
+                runner.settings,
+                runner.limits,
+            ),
             (suite.options, suite.import_roots, suite.independent, suite.start, suite.ini, suite.links),
             sorted(
                 (path, data) for path, data in suite.files.items() if path.rpartition("/")[2] in INI_FILES
             ),
-            dataclasses.replace(subject, modules={}) if self._by_function else subject,
+            subject,
         )
 
     @cached_property
@@ -135,13 +144,13 @@ class Reuse:
             return self._validation
         self._keep_failures = keep_failures
         stored = self._cache.get(self._validation_key)
-        if stored and stored["seal"] == self._stamps.seal(whole_files(stored["dependencies"])):
+        if stored and stored["seal"] == self._stamps.seal(stored["sealed"]):
             self._validation = Validation.from_json(stored["validation"])
             self._validated = Evidence(frozenset(stored["dependencies"]))
         else:
             self._validation = afresh(self.runner)
             evidence = self._observed.log.take_all()
-            # Its key has all the code, and the variables that always count.
+            # All the code is sealed with it, and its key has the variables that always count.
             read = without(evidence.dependencies, Kind.FUNCTION, Kind.TEST)
             read -= {Kind.PRELOAD_VARIABLE.of(name) for name in self._variables_that_count}
             self._validated = dataclasses.replace(evidence, dependencies=read)
@@ -156,27 +165,38 @@ class Reuse:
 
     @cached_property
     def _validation_key(self) -> str:
-        """pytest searches the whole tree, so all code counts. The survey says which other files do."""
+        """The survey says which other files count."""
         suite = self.runner.suite
-        code = sorted((path, data) for path, data in suite.files.items() if path.endswith(IMPORTABLE))
+        code = sorted(
+            (path, data)
+            for path, data in suite.files.items()
+            if matches(path.rpartition("/")[2], _IN_THE_KEY)
+        )
         may_hold_code = [
             path
             for path in suite.borrowed
             if path.endswith(IMPORTABLE) or Path(suite.origin or "", path).is_dir()
         ]
-        return digest(
-            "validation", self._setting, suite.targets, code, may_hold_code, self.runner.subject.modules
-        )
+        return digest("validation", self._setting, suite.targets, code, may_hold_code, self.runner.subject)
+
+    def _all_code(self) -> set[str]:
+        """Each file of code, as native code may read it unseen. A new one counts if the survey was blind."""
+        files, validation = self.runner.suite.files, self._validation
+        found = {Kind.CONTENT.of(path) for path in files if path.endswith(IMPORTABLE)}
+        unwatched = validation.unprobed or Kind.NATIVE.of() in self._validated.dependencies
+        if unwatched or not self.runner.environment.native:
+            found |= {Kind.NAMES.of(f"*{suffix}") for suffix in IMPORTABLE}
+        return found
 
     def _store_validation(self) -> None:
         validation, evidence = self._validation, self._validated
         lasting = all(drop.cause in (Cause.FLAKY, Cause.SKIPPED) for drop in validation.dropped.values())
         wanted = self._keep_failures or (lasting and validation.valid)
         if wanted and evidence.finished and not validation.violation:
-            dependencies = sorted(evidence.dependencies)
-            if seal := self._stamps.seal(whole_files(dependencies)):
-                entry = {"validation": validation.to_json(), "dependencies": dependencies, "seal": seal}
-                self._cache.put(self._validation_key, entry)
+            sealed = sorted(whole_files(evidence.dependencies) | self._all_code())
+            if seal := self._stamps.seal(sealed):
+                entry = {"validation": validation.to_json(), "dependencies": sorted(evidence.dependencies)}
+                self._cache.put(self._validation_key, entry | {"sealed": sealed, "seal": seal})
 
     def killers(self, mutants: Sequence[Mutant]) -> dict[str, str]:
         """The test that last killed each mutant, whether or not that verdict still stands."""

@@ -126,7 +126,7 @@ class Stamps:
             case Kind.FUNCTION:
                 return self._units.get(name)
             case Kind.PROBED_IMPORT:
-                return True
+                return name in self._suite.files
             case Kind.MODULE:
                 return self._modules.get(name)
             case Kind.NAMES:

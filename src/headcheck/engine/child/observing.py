@@ -5,7 +5,6 @@ Python's audit events tell most of it. `os.stat` and `os.environ` raise none, so
 
 import contextlib
 import functools
-import itertools
 import os
 import pkgutil
 import site
@@ -135,11 +134,11 @@ class _Watched:
 class _Finder:
     """An entry of `sys.meta_path` that reports each module that it is asked for, and finds none."""
 
-    def __init__(self, report: Callable[[str], None]) -> None:
+    def __init__(self, report: Callable[[str, Any], None]) -> None:
         self._report = report
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        self._report(name)
+        self._report(name, path)
 
 
 def _callers() -> Iterator[tuple[str, FrameType]]:
@@ -187,8 +186,7 @@ class Observer:
                 handlers[event](*arguments)
 
         sys.addaudithook(hook)
-        # The last finder hears of what no other has, and the first of what is found but not loaded.
-        sys.meta_path[:] = [_Finder(self._sought), *sys.meta_path, _Finder(self._module)]
+        sys.meta_path.insert(0, _Finder(self._sought))
         _watch_variables(self._variable)
         for name in ("stat", "lstat", "access"):
             original = getattr(os, name)
@@ -218,7 +216,10 @@ class Observer:
         """All that has been recorded so far."""
         self.after_test()
         drivers = {Kind.UNSEEN.of(name) for name in _UNAUDITED if name in sys.modules}
-        return sorted(self._found | _PRELOADED | drivers | (_installed() if self._is_survey else set()))
+        found = self._found | _PRELOADED | drivers
+        if self._is_survey:  # a finder ahead of ours may have loaded a module, which a new file would shadow
+            found |= _installed() | {Kind.MODULE.of(name) for name in list(sys.modules) if "." not in name}
+        return sorted(found)
 
     def _name(self, path: object) -> str | None:
         """What to record a path as, or None if it is not worth recording."""
@@ -294,13 +295,10 @@ class Observer:
             self._opened.add(name)
             self._found.add(kind.of(name))
 
-    def _module(self, name: str) -> None:
-        self._found.add(Kind.MODULE.of(name.rpartition(".")[2]))
-
-    def _sought(self, name: str) -> None:
-        outer = (module for module, _ in _callers() if module != f"{__name__}.")
-        if "importlib.util." in itertools.islice(outer, 2):
-            self._module(name)
+    def _sought(self, name: str, folders: Any) -> None:
+        """A new file may shadow a module, or supply a missing one, but not within an installed package."""
+        if not folders or any(map(self._name, folders)):
+            self._found.add(Kind.MODULE.of(name.rpartition(".")[2]))
 
     def _connect(self, database: Any) -> None:
         path = fsdecode(database)

@@ -398,14 +398,17 @@ class Session:
 
 
 def _collectable(config: pytest.Config) -> list[str]:
-    """Patterns for the names of the files, other than code, whose presence changes what is collected."""
+    """Patterns for the names of the files whose presence changes what is collected."""
     relay = config.pluginmanager.hook  # under pytest 8, `config.hook` hides the implementations
     hooks = (relay.pytest_collect_file, relay.pytest_collect_directory)
     collectors = (each.function.__module__ for hook in hooks for each in hook.get_hookimpls())
-    globs = config.getoption("doctestglob", None) or ["test*.txt"]
-    if any("/" in glob for glob in globs) or not all(name.startswith("_pytest.") for name in collectors):
+    texts = config.getoption("doctestglob", None) or ["test*.txt"]
+    if any("/" in glob for glob in texts) or not all(name.startswith("_pytest.") for name in collectors):
         return ["*"]
-    return [*globs, "pyvenv.cfg"]
+    code = config.getini("python_files")
+    if any("/" in glob or os.sep in glob for glob in code) or config.getoption("doctestmodules", False):
+        code = ["*.py"]
+    return [*texts, *code, "pyvenv.cfg"]
 
 
 def _skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
