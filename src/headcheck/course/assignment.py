@@ -1,5 +1,6 @@
 """An assignment, built from its assignment.toml. The built-in ones use the same file as an instructor's."""
 
+import ast
 import copy
 import dataclasses
 import os
@@ -12,6 +13,7 @@ from typing import Any
 
 from headcheck.course import modules
 from headcheck.course.assignment_file import find, id_of, settings_of
+from headcheck.course.handin.syntax import parsed
 from headcheck.course.implementations import (
     Implementation,
     entry_at,
@@ -79,7 +81,7 @@ class Assignment:
         """The source that `import module` runs."""
         return self.files[modules.entry_path(self.files, self.module)]
 
-    @property
+    @cached_property
     def stubs(self) -> Files:
         """A student's starting code, by path."""
         return stub_files(self.files, self.public_modules)
@@ -207,6 +209,11 @@ class Assignment:
         )
 
     @cached_property
+    def property_trees(self) -> dict[str, ast.Module]:
+        """The syntax tree of each file of the properties, held out or not, and of their helpers."""
+        return dict(parsed(self.suites[-1].files))
+
+    @cached_property
     def slow_imports(self) -> tuple[str, ...]:
         """What `imports.preload` names, and the heavy libraries that the reference and properties import."""
         tests = [data for name, data in self.suites[-1].files.items() if name.endswith(".py")]
@@ -258,10 +265,12 @@ class RepositoryAssignment(Assignment):
             self.on_disk(file): text.encode() for file, text in self.files.items()
         }
 
-    @property
+    @cached_property
     def stubs(self) -> Files:
         """With an empty file or package for each of the student's that the tests do not import."""
-        stubs = {self.on_disk(file): text for file, text in super().stubs.items()}
+        stubs = {
+            self.on_disk(file): text for file, text in stub_files(self.files, self.public_modules).items()
+        }
         own = self.repository.solution
         for entry in self.repository.layout.student_files:
             if (

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 
 from headcheck.course.assignment import Assignment
@@ -23,8 +24,14 @@ def _tests(tree: ast.Module) -> Iterator[tuple[syntax.Function, str]]:
             yield node, repr([ast.dump(part) for part in (*node.decorator_list, node.args, *body)])
 
 
+@functools.lru_cache(maxsize=256)
+def _forms_in(source: bytes) -> set[tuple[str, str]]:
+    """The name and form of each test in a file of the course's, which is read once for a class."""
+    return {(node.name, form) for _, tree in syntax.parsed({".py": source}) for node, form in _tests(tree)}
+
+
 def _copies(theirs: Mapping[str, bytes], course: Mapping[str, bytes]) -> Copies:
-    named = {(node.name, form) for _, tree in syntax.parsed(course) for node, form in _tests(tree)}
+    named = {test for name, source in course.items() if name.endswith(".py") for test in _forms_in(source)}
     forms, found = {form for _, form in named}, {}
     for file, tree in syntax.parsed(theirs, "test"):
         alike = [(node, form) for node, form in _tests(tree) if form in forms]

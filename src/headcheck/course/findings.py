@@ -24,6 +24,7 @@ _ORDER = (
 )
 MOST_COMPARED = 5  # groups that are compared with the mutants
 _DECIMAL = re.compile(r"(-?\d+\.\d+(?:e[-+]?\d+)?)")
+_Subjects = dict[tuple[str, str], str]  # of each property, by file and function
 
 
 @dataclass
@@ -47,13 +48,13 @@ def _cause(failed: Property, crashes: Collection[tuple[str | None, str]]) -> tup
     return failed.failure, failed.raised or failed.reason
 
 
-def _wrong_results(failed: list[Property], result: VerifyResult) -> list[list[Property]]:
+def _wrong_results(failed: list[Property], result: VerifyResult, about: _Subjects) -> list[list[Property]]:
     """A group for each function that gives wrong results, with the properties whose calls reach it.
 
     Within a function, each pitfall that the assignment puts first leads a group. Equal sentences share one.
     """
     assignment = result.assignment
-    about, graph = subjects(assignment), CallGraph(assignment, result.solution or {})
+    graph = CallGraph(assignment, result.solution or {})
 
     def subject(found: Property) -> str:
         return about.get((found.file, function_of(found.name)), found.file)
@@ -93,7 +94,7 @@ def _pitfall(found: Property, assignment: Assignment) -> int:
     return next(places, len(assignment.first))
 
 
-def _groups(result: VerifyResult) -> list[FailureGroup]:
+def _groups(result: VerifyResult, about: _Subjects) -> list[FailureGroup]:
     assignment = result.assignment
     failed = [p for p in result.properties if p.failure and not (p.unwritten or p.held_out or result.problem)]
     place = {id(found): number for number, found in enumerate(failed)}
@@ -105,7 +106,7 @@ def _groups(result: VerifyResult) -> list[FailureGroup]:
     for found in (p for p in failed if p.failure != FailureKind.WRONG):
         causes.setdefault(_cause(found, crashes), []).append(found)
     wrong = [p for p in failed if p.failure == FailureKind.WRONG]
-    groups = [*causes.values(), *(_wrong_results(wrong, result) if wrong else ())]
+    groups = [*causes.values(), *(_wrong_results(wrong, result, about) if wrong else ())]
 
     def urgency(group: FailureGroup) -> tuple[int, ...]:
         shown, rank = group.properties[0], _ORDER.index(group.kind)
@@ -126,10 +127,9 @@ def _alike(one: str | None, other: str | None) -> bool:
     )
 
 
-def _known_fault(group: FailureGroup, result: VerifyResult, known: Known) -> Curated | None:
+def _known_fault(group: FailureGroup, result: VerifyResult, known: Known, about: _Subjects) -> Curated | None:
     """The one mutant that fails the same properties of the file, with the same values."""
     assignment, lead = result.assignment, group.properties[0]
-    about = subjects(assignment)
     where = lead.file, function_of(lead.name)
     reach = CallGraph(assignment, assignment.work()).reach(*where, about.get(where, ""))
     failing = {found.id: found for found in result.properties if not found.passed}
@@ -158,10 +158,13 @@ def _known_fault(group: FailureGroup, result: VerifyResult, known: Known) -> Cur
 
 def findings(result: VerifyResult, known: Known) -> list[FailureGroup]:
     """The failures that may be shown, each in one group, in the order in which to fix them."""
-    groups = _groups(result)
+    if result.passed:
+        return []
+    about = subjects(result.assignment)
+    groups = _groups(result, about)
     compared = [group for group in groups if group.kind in (FailureKind.WRONG, FailureKind.REFUSAL)]
     if result.assignment.mutants and compared:
         result.options.progress.stage("Comparing with the known faults")
         for group in compared[:MOST_COMPARED]:
-            group.mutant = _known_fault(group, result, known)
+            group.mutant = _known_fault(group, result, known, about)
     return groups

@@ -137,7 +137,9 @@ def _spare_solutions(files: Mapping[str, bytes], solution: Mapping[str, bytes], 
     answers = {name for _, tree in parsed(solution) for name in defined(tree)}
     starts = [path for path in files if path.endswith("conftest.py") or is_test_file(path)]
     reached = imported_by(starts, {**files, **solution}, tests).paths.values()
-    alike = {path for path, tree in parsed(files) if defined(tree) & answers} - {*starts, *reached}
+    others = {path: files[path] for path in files.keys() - {*starts, *reached}}
+    having = rf"(def|class)\W+({'|'.join(answers)})\W"  # parsing all of a large repository takes seconds
+    alike = {path for path, tree in parsed(others, having) if defined(tree) & answers}
     code = _sources({path: files[path] for path in starts})  # a test may load one by its path
     return {path for path in alike if not re.search(rf"""{re.escape(PurePosixPath(path).name)}["']""", code)}
 

@@ -35,9 +35,9 @@ def _quoted(node: ast.AST) -> set[str]:
     return {name for text in texts for name in re.findall(r"\w+(?=\()|^\w+$", text)}
 
 
-def _definitions(files: Mapping[str, bytes]) -> Iterator[tuple[str, str, ast.AST]]:
+def _definitions(trees: Mapping[str, ast.Module]) -> Iterator[tuple[str, str, ast.AST]]:
     """The file, name and code of each top-level definition and variable, and of each test method."""
-    for file, tree in parsed(files):
+    for file, tree in trees.items():
         for node in tree.body:
             if isinstance(node, FunctionOrClass):
                 yield file, node.name, node
@@ -59,9 +59,9 @@ class CallGraph:
     """Who mentions whom, among the properties, their helpers and one implementation."""
 
     def __init__(self, assignment: Assignment, solution: Mapping[str, bytes]) -> None:
-        self._suite = list(_definitions(assignment.suites[-1].files))
+        self._suite = list(_definitions(assignment.property_trees))
         self._own, self._adapters = defaultdict[str, set[str]](set), set()
-        for file, name, node in _definitions(solution):
+        for file, name, node in _definitions(dict(parsed(solution))):
             self._own[name] |= _mentioned(node)
             if "adapter" in file:
                 self._adapters.add(name)
@@ -97,7 +97,7 @@ def _subject_of(test: str, mentions: Collection[str], public: Iterable[str]) -> 
 
 def subjects(assignment: Assignment) -> dict[tuple[str, str], str]:
     """The subject of each property, by file and function."""
-    tests = {(file, name): _mentioned(node) for file, name, node in _definitions(assignment.suites[-1].files)}
+    tests = {(file, name): _mentioned(node) for file, name, node in _definitions(assignment.property_trees)}
     return {
         where: _subject_of(where[1], tests.get(where, ()), assignment.names) for where in assignment.sentences
     }
@@ -109,7 +109,9 @@ def properties_of(name: str, assignment: Assignment) -> set[tuple[str, str]]:
         where: subject for where, subject in subjects(assignment).items() if where[0] in assignment.test_files
     }
     parts = {where: assignment.points.part_of(*where) for where in about}
-    mentions = {(file, test): _mentioned(node) for file, test, node in _definitions(assignment.suite.files)}
+    mentions = {
+        (file, test): _mentioned(node) for file, test, node in _definitions(assignment.property_trees)
+    }
     found = {
         where
         for where, subject in about.items()

@@ -37,7 +37,10 @@ class Directory:
     def __init__(self, students: list[Student]) -> None:
         self._exact = {same_key(student.name): student for student in students}
         self._others: dict[str, list[Student]] = defaultdict(list)
+        self._groups: dict[str, list[Student]] = defaultdict(list)
         for student in students:
+            if student.group:
+                self._groups[same_key(student.group)].append(student)
             who = student.person
             handed_in_as = student.submission.person.name if student.submission else ""
             handles = (
@@ -55,10 +58,7 @@ class Directory:
     def members(self, name: str) -> list[Student]:
         """Those who share the submission of this name. Nobody, if it is a student's own name."""
         key = same_key(name)
-        shared = (
-            student for student in self._exact.values() if student.group and same_key(student.group) == key
-        )
-        return [] if key in self._exact else list(shared)
+        return [] if key in self._exact else self._groups.get(key, [])
 
     def find(self, name: str, where: str) -> Student:
         """The one student whom `name` means. `where` starts the message if there is none."""

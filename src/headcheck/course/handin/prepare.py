@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from headcheck.course.assignment import Assignment
-from headcheck.course.handin import cells, implementation, names, repairs, repositories, splitting, syntax
+from headcheck.course.handin import cells, implementation, names, repairs, repositories, splitting
 from headcheck.course.handin.draft import FileTree, HandedIn, write_files
 from headcheck.course.implementations import find_solution
 from headcheck.course.snapshot import MAX_BYTES, MAX_FILES, MAX_UNMENTIONED_BYTES, take_solution, take_suite
 from headcheck.engine.model import Suite
 from headcheck.support.errors import HarnessError
-from headcheck.support.files import decode_source, read_bytes
+from headcheck.support.files import read_bytes
 from headcheck.support.trees import walk
 
 _CODE = (".py", ".py.txt", ".ipynb")
@@ -32,13 +32,12 @@ class Work:
 
 def _imported_by_properties(assignment: Assignment) -> set[str]:
     """The names without which a whole file of properties cannot be imported."""
-    files = assignment.suites[-1].files
-    sources = (decode_source(data) for name, data in files.items() if name.endswith(".py"))
+    if assignment.blocks:
+        return set()
     return {
         alias.name
-        for source in sources
-        if f"from {assignment.module} import" in source and not assignment.blocks
-        for node in syntax.statements(source)
+        for tree in assignment.property_trees.values()
+        for node in tree.body
         if isinstance(node, ast.ImportFrom) and node.module == assignment.module
         for alias in node.names
         if alias.name in assignment.public
