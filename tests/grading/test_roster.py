@@ -50,7 +50,7 @@ def test_moodle_worksheet_gives_ids_and_lateness(saved):
         "Participant 8,Student B,b@example.edu,No submission,,-\n"
     )
     students, _ = enrol([handed_in("Student A", moodle_id="7")], read_roster(saved(text)))
-    assert [(s.person.moodle_id, s.late, s.grade_modified) for s in students] == [
+    assert [(s.person.moodle_id, s.late, s.entry.grade_modified) for s in students] == [
         ("7", True, "Monday, 2 March 2026"),
         ("8", False, ""),
     ]

@@ -9,7 +9,7 @@ from headcheck.properties.profiles import PROFILES
 from headcheck.support.decoding import using_encoding
 from headcheck.support.errors import HarnessError, HeadcheckError, UsageError
 from headcheck.support.extras import need, need_whole_install
-from headcheck.support.outputs import check_outputs
+from headcheck.support.files import check_outputs
 from headcheck.support.progress import Progress, StderrProgress
 from headcheck.support.redaction import own_credentials as own_credentials
 from headcheck.support.reporting import Report

@@ -95,9 +95,13 @@ def _subject_of(test: str, mentions: Collection[str], public: Iterable[str]) -> 
     return used[0] if len(used) == 1 else "".join(words[:1])
 
 
+def _mentions(assignment: Assignment) -> dict[tuple[str, str], set[str]]:
+    return {(file, name): _mentioned(node) for file, name, node in _definitions(assignment.property_trees)}
+
+
 def subjects(assignment: Assignment) -> dict[tuple[str, str], str]:
     """The subject of each property, by file and function."""
-    tests = {(file, name): _mentioned(node) for file, name, node in _definitions(assignment.property_trees)}
+    tests = _mentions(assignment)
     return {
         where: _subject_of(where[1], tests.get(where, ()), assignment.names) for where in assignment.sentences
     }
@@ -109,9 +113,7 @@ def properties_of(name: str, assignment: Assignment) -> set[tuple[str, str]]:
         where: subject for where, subject in subjects(assignment).items() if where[0] in assignment.test_files
     }
     parts = {where: assignment.points.part_of(*where) for where in about}
-    mentions = {
-        (file, test): _mentioned(node) for file, test, node in _definitions(assignment.property_trees)
-    }
+    mentions = _mentions(assignment)
     found = {
         where
         for where, subject in about.items()

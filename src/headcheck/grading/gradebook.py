@@ -56,7 +56,7 @@ def canvas_csv(rows: list[GradeRow], column: str) -> str:
 
 def worksheet_of(rows: list[GradeRow]) -> Worksheet:
     """The words of the roster's Moodle worksheet, or else the English ones."""
-    return next(filter(None, (row.student.worksheet for row in rows)), Worksheet())
+    return next(filter(None, (row.student.entry.worksheet for row in rows)), Worksheet())
 
 
 def moodle_csv(rows: list[GradeRow]) -> str:
@@ -66,5 +66,5 @@ def moodle_csv(rows: list[GradeRow]) -> str:
     for row in rows:
         who = row.student.person
         identifier = f"{words.participant}{who.moodle_id}" if who.moodle_id else ""
-        table.append([identifier, who.name, who.email, row.points, row.student.grade_modified])
+        table.append([identifier, who.name, who.email, row.points, row.student.entry.grade_modified])
     return to_csv(table)

@@ -91,7 +91,7 @@ def _for_moodle(rows: list[GradeRow], store: Store, most: float) -> list[str]:
             f"moodle.csv changes the grade of {listed(stale)}. If the earlier one was imported, Moodle skips "
             f"those rows: give a fresh worksheet as --roster, or {_TICK}."
         )
-    if words.modified != Worksheet().modified and any(row.student.grade_modified for row in rows):
+    if words.modified != Worksheet().modified and any(row.student.entry.grade_modified for row in rows):
         notes.append(
             f"Moodle reads back only English dates. To replace a grade that it already has, {_TICK}."
         )

@@ -73,12 +73,11 @@ class Student:
     name: str
     person: Person
     submission: Submission | None
+    entry: Enrolled  # a blank one if they are on no roster
     late: bool = False
     enrolled: bool | None = None  # None where there is no roster
-    grade_modified: str = ""
     group: str = ""  # the name of the submission that they share with others
     unaccounted: bool = False  # no work is under their name, but some other work may be theirs
-    worksheet: Worksheet | None = None
 
 
 def is_group_name(name: str) -> bool:

@@ -178,28 +178,14 @@ def enrol(
             late = _lateness(submission, entry, due)
             undated += [name] if late is None else []
             enrolled = None if roster is None else submission.name in owners
-            students.append(
-                Student(
-                    name,
-                    person,
-                    submission,
-                    submission.late if late is None else late,
-                    enrolled,
-                    entry.grade_modified,
-                    group,
-                    worksheet=entry.worksheet,
-                )
-            )
+            late = submission.late if late is None else late
+            students.append(Student(name, person, submission, entry, late, enrolled, group))
     present = {index for found in owners.values() for index in found}
     absent = [entry for index, entry in enumerate(entries) if index not in present]
     for entry in absent:
         name = _free_name(entry.submission or entry.person.name, entry.person, taken)
         unaccounted = bool(strangers or partly_known)
-        students.append(
-            Student(
-                name, entry.person, None, False, True, entry.grade_modified, "", unaccounted, entry.worksheet
-            )
-        )
+        students.append(Student(name, entry.person, None, entry, enrolled=True, unaccounted=unaccounted))
     lists = {
         _UNMATCHED: [each.name for each in strangers if roster is not None],
         _PERHAPS_GROUPS: partly_known if absent else [],

@@ -6,6 +6,7 @@ import os
 import tempfile
 import tomllib
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from headcheck.support.errors import UsageError
 from headcheck.support.notes import note
 
 MAX_TEXT_BYTES = 8 * 2**20
+# No report has such a name, so it is a slip that would destroy code, data or weights.
+_NEVER_REPLACED = (".py", ".toml", ".csv", ".tsv", ".npy", ".safetensors")
 
 
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
@@ -70,6 +73,18 @@ def check_writable(path: Path) -> None:
             tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise UsageError(f"{path}: cannot be written: {error.strerror}") from None
+
+
+def check_outputs(inputs: Iterable[Path | None] = (), **outputs: Path | None) -> None:
+    """Check that each flag's file can be written, and is neither an input nor another flag's."""
+    taken = {os.path.realpath(path) for path in inputs if path}
+    for flag, path in outputs.items():
+        if path is None:
+            continue
+        check_writable(path)
+        if path.is_dir() or path.suffix.lower() in _NEVER_REPLACED or os.path.realpath(path) in taken:
+            raise UsageError(f"{path}: --{flag} needs the name of a file that it may replace")
+        taken.add(os.path.realpath(path))
 
 
 def write_atomic(path: Path, data: str | bytes) -> None:

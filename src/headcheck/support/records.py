@@ -157,7 +157,8 @@ def by_column(value: Any, columns: Columns) -> Any:
     return {column: values[index] for column, index in matching(list(value), columns).items()}
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object. Parsers disagree on which of two equal keys counts."""
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError("a key appears twice in one object")
     return found
@@ -168,13 +169,8 @@ def json_records(text: str, path: Path, columns: Columns) -> Records | None:
     if not text.lstrip().startswith(("{", "[")) and path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
         return None
     rows: list[tuple[str, Any]] = []
-    decoder, content, start, end, line = (
-        json.JSONDecoder(object_pairs_hook=_object),
-        re.compile(r"\S"),
-        0,
-        0,
-        1,
-    )
+    decoder, content = json.JSONDecoder(object_pairs_hook=without_repeats), re.compile(r"\S")
+    start, end, line = 0, 0, 1
     while ahead := content.search(text, end):
         line, start = line + text.count("\n", start, ahead.start()), ahead.start()
         try:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from headcheck.oracles.arrays import Floats
-from headcheck.recipes.policy.head import without_repeats
 from headcheck.support.errors import UsageError
 from headcheck.support.files import decode, read_text
+from headcheck.support.records import without_repeats
 
 MAX_NUMBERS = 2**27  # a GiB of float64
 MAX_JSON_BYTES = 512 * 2**20

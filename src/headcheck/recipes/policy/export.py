@@ -6,8 +6,7 @@ from typing import Any
 from headcheck.recipes.policy.fit import FitRequest, fit
 from headcheck.support.errors import UsageError
 from headcheck.support.extras import need
-from headcheck.support.files import write_atomic
-from headcheck.support.outputs import check_outputs
+from headcheck.support.files import check_outputs, write_atomic
 from headcheck.support.progress import Progress
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")

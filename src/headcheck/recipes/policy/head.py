@@ -11,19 +11,12 @@ import numpy as np
 
 from headcheck.support.errors import UsageError
 from headcheck.support.files import read_text
+from headcheck.support.records import without_repeats
 
 Head = dict[str, Any]  # the document, with `W` and `b` as float64 arrays
 
 MAX_BYTES = 16 * 2**20
 MAX_WEIGHT = 1e100  # so that no logit overflows
-
-
-def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A JSON object. Parsers disagree on which of two equal keys counts."""
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        raise ValueError("a key appears twice in one object")
-    return found
 
 
 def _refuse(constant: str) -> NoReturn:
