@@ -2,22 +2,18 @@
 
 import ast
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from headcheck.course.handin.syntax import parsed
+from headcheck.course.handin.syntax import nodes_of
 
 _CHECKING_CALL = re.compile(
     r"assert|raises|warns|fail|expect|deprecated_call|gradcheck|validate", re.IGNORECASE
 )
 
 
-def _nodes(files: Mapping[str, bytes], having: str = "") -> Iterator[tuple[str, ast.AST]]:
-    return ((name, node) for name, tree in parsed(files, having) for node in ast.walk(tree))
-
-
 def asserts_something(files: Mapping[str, bytes]) -> bool:
     """Is there a check anywhere that could fail? Merely calling the code is not testing it."""
-    for _, node in _nodes(files):
+    for _, node in nodes_of(files, having=""):
         if isinstance(node, ast.Assert):
             if any(isinstance(part, ast.Name | ast.Call) for part in ast.walk(node.test)):
                 return True
@@ -33,7 +29,7 @@ def asserts_something(files: Mapping[str, bytes]) -> bool:
 
 def reads_the_clock(files: Mapping[str, bytes]) -> bool:
     """Could it ask for the time or its process id? No seed makes those repeat."""
-    for _, node in _nodes(files, "time|getpid"):
+    for _, node in nodes_of(files, having="time|getpid"):
         if isinstance(node, ast.alias) and node.name in ("time", "datetime", "getpid"):
             return True
         if isinstance(node, ast.ImportFrom) and node.module in ("time", "datetime"):
@@ -46,7 +42,7 @@ def reads_the_clock(files: Mapping[str, bytes]) -> bool:
 def sentences(files: Mapping[str, bytes]) -> dict[tuple[str, str], str]:
     """The docstring of each test function, by file and name."""
     found = {}
-    for file, node in _nodes(files, "test"):
+    for file, node in nodes_of(files, having="test"):
         match node:
             case ast.FunctionDef(name=name) if name.startswith("test"):
                 found[file, name] = " ".join((ast.get_docstring(node) or "").split())

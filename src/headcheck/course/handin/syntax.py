@@ -36,6 +36,11 @@ def parsed(files: Mapping[str, bytes], having: str = "") -> Iterator[tuple[str, 
                 yield name, parse(data.decode())
 
 
+def nodes_of(files: Mapping[str, bytes], having: str) -> Iterator[tuple[str, ast.AST]]:
+    """Every node of the files that are `parsed`, with its file."""
+    return ((name, node) for name, tree in parsed(files, having) for node in ast.walk(tree))
+
+
 def imports(body: Iterable[ast.stmt]) -> Iterator[Import]:
     """Every import statement, at any depth."""
     return (node for top in body for node in ast.walk(top) if isinstance(node, Import))
