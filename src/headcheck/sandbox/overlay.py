@@ -5,6 +5,8 @@ import contextlib
 import errno
 import functools
 import io
+import itertools
+import math
 import os
 import shutil
 import threading
@@ -30,7 +32,23 @@ _NATIVE = {
 }
 
 
-_LOOKING = threading.local()  # `at_disk` is set while every redirection is passed by, as layers may nest
+class _Limit(threading.local):
+    """Redirectors may nest, and are numbered from the disk up. In each thread, those below this one act."""
+
+    number = math.inf
+
+
+_LIMIT, _NUMBERS = _Limit(), itertools.count(1)
+
+
+@contextlib.contextmanager
+def _below(number: float) -> Iterator[None]:
+    """Pass by this redirector and the later ones. Below 0 is the disk itself."""
+    before, _LIMIT.number = _LIMIT.number, number
+    try:
+        yield
+    finally:
+        _LIMIT.number = before
 
 
 def _error(number: int, path: str) -> OSError:
@@ -61,13 +79,10 @@ class Overlay:
 
     def may_hold(self, path: str) -> bool:
         """A quick test, which is false of most paths: might this one have been changed or deleted?"""
-        _LOOKING.at_disk = True
-        try:
+        with _below(0):
             if self._deleted.exists() and self._is_deleted(path):
                 return True
             return self._upper.exists() and os.path.lexists(self._within(self._upper, path))
-        finally:
-            _LOOKING.at_disk = False
 
     def for_reading(self, path: str) -> str:
         """Where the program's view of this path is. A folder that is in both layers is the real one."""
@@ -144,30 +159,22 @@ class Redirector(contextlib.ExitStack):
 
     def __init__(self, overlay: Overlay) -> None:
         super().__init__()
-        self._overlay, self._state = overlay, threading.local()
-        self._closed = False  # a module that was imported meanwhile may keep one of our functions
+        self._overlay = overlay
+        self._number: float = next(_NUMBERS)
 
     def _set(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
         self.callback(setattr, owner, name, original := vars(owner)[name])
         setattr(owner, name, staticmethod(function) if isinstance(original, staticmethod) else function)
 
-    @contextlib.contextmanager
-    def _unredirected(self) -> Iterator[None]:
-        self._state.busy = True
-        try:
-            yield
-        finally:
-            self._state.busy = False
-
     def _covered(self, path: object, named: dict[str, Any], reads: bool = False) -> str | None:
-        relative = any(value is not None for name, value in named.items() if name.endswith("dir_fd"))
-        if relative or getattr(self._state, "busy", False) or not isinstance(path, str | bytes | os.PathLike):
+        if self._number >= _LIMIT.number or not isinstance(path, str | bytes | os.PathLike):
             return None
-        if self._closed or (name := os.fsdecode(path)) in ("", ":memory:"):
+        relative = any(value is not None for name, value in named.items() if name.endswith("dir_fd"))
+        if relative or (name := os.fsdecode(path)) in ("", ":memory:"):
             return None
         if reads and not self._overlay.may_hold(name):
             return None
-        with self._unredirected():
+        with _below(self._number):
             return name if self._overlay.covers(name) else None
 
     def _translate(
@@ -178,12 +185,10 @@ class Redirector(contextlib.ExitStack):
 
         @functools.wraps(original, updated=())
         def redirected(*arguments: Any, **named: Any) -> Any:
-            if getattr(_LOOKING, "at_disk", False):
-                return original(*arguments, **named)
             given = arguments[position] if position < len(arguments) else named.get(keyword)
             flags = writes(*arguments, **named)
             if path := self._covered(given, named, reads=not flags & WRITING):
-                with self._unredirected():
+                with _below(self._number):
                     keep, overlay = not flags & os.O_TRUNC, self._overlay
                     place = overlay.for_writing(path, keep) if flags & WRITING else overlay.for_reading(path)
                 if place != path and position < len(arguments):
@@ -203,14 +208,15 @@ class Redirector(contextlib.ExitStack):
             paths = arguments[:count]
             if len(paths) < count or not any(self._covered(path, named) for path in paths):
                 return original(*arguments, **named)
-            with self._unredirected():
+            with _below(self._number):
                 return instead(*map(os.fsdecode, paths))
 
         self._set(owner, name, redirected)
 
     def install(self) -> None:
         """Take effect."""
-        self.callback(setattr, self, "_closed", True)
+        # A module that is imported meanwhile may keep one of our functions, which must then do nothing.
+        self.callback(setattr, self, "_number", math.inf)
         overlay = self._overlay
 
         def by_mode(file: object = None, mode: str = "r", *_: object, **__: object) -> int:
