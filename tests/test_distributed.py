@@ -20,6 +20,7 @@ from headcheck.course.assignment import load_assignment
 from headcheck.course.options import Options, runner_for
 from headcheck.engine import distributed as ours
 from headcheck.engine.cache import package_folder
+from headcheck.engine.executors import open_executor
 from headcheck.engine.model import CodeUnderTest, Environment, Guard, Job, Limits, Plan, Settings, Suite
 from headcheck.engine.runner import REFERENCE
 from headcheck.support.errors import HarnessError, UsageError
@@ -77,7 +78,7 @@ def eventually(condition, seconds=30):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has warm parents")
 def test_workers_stay_warm_until_the_caller_leaves(one_worker):
     address, _, [worker] = one_worker
-    with ours.DaskExecutor(address) as executor:
+    with open_executor(scheduler=address) as executor:
         assert executor.slots == 1
         parents = []
         for size in (1, 2 * ours.SMALL_SUITE_BYTES, 2 * ours.SMALL_SUITE_BYTES):  # sent, asked for, kept
@@ -88,7 +89,7 @@ def test_workers_stay_warm_until_the_caller_leaves(one_worker):
 
 
 def test_a_worker_with_other_versions_is_refused(one_worker, monkeypatch):
-    with ours.DaskExecutor(one_worker[0]) as executor:
+    with open_executor(scheduler=one_worker[0]) as executor:
         monkeypatch.setitem(ours._versions(), "numpy", "0.1")
         with pytest.raises(HarnessError, match=r"numpy is .* there and 0\.1 here"):  # as one that joins later
             runner(executor).run(REFERENCE, Plan())
@@ -125,7 +126,7 @@ def test_a_workers_own_copy_of_the_answers_is_hidden():
     job = Job(
         Environment(policies=(policy,)), Suite({}, ()), CodeUnderTest({}), settings, Plan(), Limits(), {}, {}
     )
-    job = ours._localised(job, tuple(f"/caller/{name}" for name in ours._PACKAGES))
+    job = ours._localised(job, ours._Caller("", {}, tuple(f"/caller/{name}" for name in ours.PACKAGES)))
     expected = (*hidden, str((package_folder("headcheck.impl") / "heads.py").resolve()))
     assert job.settings.policy.hidden == job.settings.guard.hidden == expected
     assert job.environment.policies == (job.settings.policy,)
@@ -142,7 +143,7 @@ def test_no_scheduler_is_a_usage_error(monkeypatch, capsys):
 
 @pytest.mark.full
 def test_a_cluster_that_loses_every_worker_gives_no_verdict(monkeypatch):
-    with cluster(1) as (address, _, [worker]), ours.DaskExecutor(address) as executor:
+    with cluster(1) as (address, _, [worker]), open_executor(scheduler=address) as executor:
         monkeypatch.setattr(ours, "NO_WORKER_SECONDS", 1)
         worker.kill()
         with pytest.raises(HarnessError, match="no workers left"):

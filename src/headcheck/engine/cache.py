@@ -16,7 +16,7 @@ import platformdirs
 from headcheck.support.errors import HeadcheckError
 from headcheck.support.files import write_atomic
 
-_PACKAGES = ("headcheck", "headcheck.impl", "headcheck.oracles", "headcheck.properties", "headcheck.mutants")
+PACKAGES = ("headcheck", "headcheck.impl", "headcheck.oracles", "headcheck.properties", "headcheck.mutants")
 
 
 def package_folder(name: str) -> Path:
@@ -27,7 +27,7 @@ def package_folder(name: str) -> Path:
 
 
 @functools.cache
-def own_digest(packages: tuple[str, ...] = _PACKAGES) -> str:
+def own_digest(packages: tuple[str, ...] = PACKAGES) -> str:
     """A digest of headcheck's own files, which an editable install changes without changing its version."""
     hashed = hashlib.sha256()
     for folder in map(package_folder, packages):

@@ -13,16 +13,14 @@ import re
 import threading
 import time
 import uuid
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
-from headcheck.engine.cache import own_digest, package_folder
+from headcheck.engine.cache import PACKAGES, own_digest, package_folder
 from headcheck.engine.caching.dependencies import Kind, split
 from headcheck.engine.launch import variables
 from headcheck.engine.local import LocalExecutor
@@ -40,14 +38,13 @@ KEPT_SUITES = 8
 _LIBRARIES = ("torch", "numpy", "pytest", "hypothesis", "safetensors")
 # Variables that describe the machine, and would mislead another.
 _OF_THE_MACHINE = re.compile(r".*_VISIBLE_DEVICES|DISPLAY|TMPDIR|TE?MP|XDG_.*|PYTHON(HOME|PATH)|(DY)?LD_.*")
-_PACKAGES = ("headcheck.impl", "headcheck.mutants", "headcheck.oracles", "headcheck.properties", "headcheck")
 
 
 @dataclass(frozen=True)
 class _Caller:
     id: str
     versions: dict[str, str]
-    folders: tuple[str, ...]  # where the caller has `_PACKAGES`
+    folders: tuple[str, ...]  # where the caller has `PACKAGES`
     variables: tuple[tuple[str, str], ...] = ()  # for a project's runs, where the worker has none of its own
 
 
@@ -75,14 +72,14 @@ def _folder(package: str) -> Path:
     return (package_folder(package) / "__init__.py").resolve().parent
 
 
-def _localised(job: Job, folders: tuple[str, ...]) -> Job:
-    """The job with the worker's own copy of each hidden part of headcheck hidden too."""
+def _localised(job: Job, caller: _Caller) -> Job:
+    """The job with the variables that the worker lacks, and its own copy of what is hidden hidden too."""
 
     def hidden(paths: tuple[str, ...]) -> tuple[str, ...]:
         copies = [
             str(_folder(package) / Path(path).relative_to(folder))
             for path in paths
-            for package, folder in zip(_PACKAGES, folders, strict=True)
+            for package, folder in zip(PACKAGES, caller.folders, strict=True)
             if Path(path).is_relative_to(folder)
         ]
         return tuple(dict.fromkeys([*paths, *copies]))
@@ -94,19 +91,13 @@ def _localised(job: Job, folders: tuple[str, ...]) -> Job:
         policy=policy and replace(policy, hidden=hidden(policy.hidden)),
     )
     policies = tuple(replace(each, hidden=hidden(each.hidden)) for each in job.environment.policies)
-    environment, control = (
-        replace(job.environment, policies=policies),
-        job.control and _localised(job.control, folders),
+    offered = caller.variables if job.environment.native else ()
+    lacking = ((name, value) for name, value in offered if name not in os.environ)
+    environment = replace(
+        job.environment, policies=policies, variables=(*lacking, *job.environment.variables)
     )
+    control = job.control and _localised(job.control, caller)
     return replace(job, settings=settings, environment=environment, control=control)
-
-
-def _with_variables(job: Job, offered: tuple[tuple[str, str], ...]) -> Job:
-    lacking = tuple((name, value) for name, value in offered if name not in os.environ)
-    environment = replace(job.environment, variables=(*lacking, *job.environment.variables))
-    return replace(
-        job, environment=environment, control=job.control and _with_variables(job.control, offered)
-    )
 
 
 def _variable_names() -> set[str]:
@@ -130,7 +121,7 @@ class _Guest:
 
     def __init__(self, slots: int) -> None:
         self.executor = LocalExecutor(slots)
-        self.suites: OrderedDict[str, Suite] = OrderedDict()
+        self.suites: dict[str, Suite] = {}  # the last used last
         self.running = 0
         self.used = time.monotonic()
 
@@ -185,17 +176,14 @@ def _run(payload: bytes) -> Record | None:
     with _visit(caller) as guest:
         if digest:
             with _lock:
-                suite = job.suite if job.suite.files else guest.suites.get(digest)
-                if suite is None:
+                suite = guest.suites.pop(digest, job.suite)
+                if not suite.files:
                     return None
                 guest.suites[digest] = suite
-                guest.suites.move_to_end(digest)
                 if len(guest.suites) > KEPT_SUITES:
-                    guest.suites.popitem(last=False)
+                    del guest.suites[next(iter(guest.suites))]
             job = _with_suite(job, suite)
-        if job.environment.native:
-            job = _with_variables(job, caller.variables)
-        return guest.executor.run(_localised(job, caller.folders))
+        return guest.executor.run(_localised(job, caller))
 
 
 class DaskExecutor:
@@ -211,7 +199,7 @@ class DaskExecutor:
         logging.getLogger("distributed").setLevel(logging.CRITICAL)  # each failure is reported once, by us
         self._address = address
         self._closing = threading.Event()
-        self._caller = _Caller(uuid.uuid4().hex, _versions(), tuple(str(_folder(p)) for p in _PACKAGES))
+        self._caller = _Caller(uuid.uuid4().hex, _versions(), tuple(str(_folder(p)) for p in PACKAGES))
         self._lacking: dict[str, str] = {}  # our variables that some worker lacks, until a suite needs them
         self._searched: set[str] = set()  # the suites that have been searched for their names
         self._lock = threading.Lock()
@@ -319,11 +307,3 @@ class DaskExecutor:
                 )
             with contextlib.suppress(Exception):
                 self._client.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self.close()

@@ -60,14 +60,8 @@ class Journal:
         """Store a value for later runs. With a dependency that is unknowable, no `get` will return it."""
         dependencies = sorted(dependencies)
         seal = stamps.seal(dependencies)
-        entry = {
-            "name": name,
-            "writer": self._writer,
-            "key": seal and digest(key),
-            "value": value,
-            "seal": seal,
-        }
-        line = self._line(entry | {"dependencies": dependencies if seal else []})
+        entry = {"name": name, "writer": self._writer, "key": seal and digest(key), "value": value}
+        line = self._line(entry | {"seal": seal, "dependencies": dependencies if seal else []})
         with self._lock, contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("ab", buffering=0) as file:

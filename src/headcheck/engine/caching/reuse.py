@@ -44,9 +44,8 @@ def _with_sources(runner: Runner) -> Runner:
             sources[name] = source
     if len(sources) == len(subject.modules):
         return runner
-    return dataclasses.replace(
-        runner, subject=dataclasses.replace(subject, modules=dict(sorted(sources.items())))
-    )
+    subject = dataclasses.replace(subject, modules=dict(sorted(sources.items())))
+    return dataclasses.replace(runner, subject=subject)
 
 
 class Reuse:
@@ -68,15 +67,10 @@ class Reuse:
         self.reused: set[str] = set()  # ids of the mutants whose verdicts were not found anew
         self._cache, self._terms, self._scope = cache, terms, scope
         self._stamps = Stamps(runner)
+        self._unobserved = {n: v for n, v in self._stamps.variables.items() if n.startswith(_READ_UNOBSERVED)}
         # `validate` sets these.
         self._validation, self._validated, self._keep_failures = Validation(), Evidence(), False
         self._verdicts: StoredVerdicts | None = None
-
-    @cached_property
-    def _variables_that_count(self) -> dict[str, str]:
-        return {
-            name: value for name, value in self._stamps.variables.items() if name.startswith(_READ_UNOBSERVED)
-        }
 
     @cached_property
     def _setting(self) -> str:
@@ -87,7 +81,7 @@ class Reuse:
             subject = dataclasses.replace(subject, modules={}, paths={} if native else subject.paths)
         return digest(
             (own_digest(("headcheck",)) if native else own_digest(), installed(), self._terms),
-            sorted(self._variables_that_count.items()),
+            sorted(self._unobserved.items()),
             (
                 dataclasses.replace(runner.environment, preload=(), under_test=()),
                 runner.settings,
@@ -152,7 +146,7 @@ class Reuse:
             evidence = self._observed.log.take_all()
             # All the code is sealed with it, and its key has the variables that always count.
             read = without(evidence.dependencies, Kind.FUNCTION, Kind.TEST)
-            read -= {Kind.PRELOAD_VARIABLE.of(name) for name in self._variables_that_count}
+            read -= {Kind.PRELOAD_VARIABLE.of(name) for name in self._unobserved}
             self._validated = dataclasses.replace(evidence, dependencies=read)
             self._store_validation()
         if self._validation.unprobed:

@@ -112,15 +112,12 @@ class Stamps:
             name = str(Path(self._suite.origin, name))
         outside = Path(name).is_absolute()
         # A worker must have the judge's code, but nothing says that it has its variables and its disk.
-        if kind is Kind.UNSEEN or (
-            self._remote and (kind is Kind.VARIABLE or (outside and kind is not Kind.IMPORT))
-        ):
+        of_the_machine = kind is Kind.VARIABLE or (outside and kind is not Kind.IMPORT)
+        if kind is Kind.UNSEEN or (self._remote and of_the_machine):
             raise UnknowableError
         match kind:
             case Kind.VARIABLE if not name:
-                return digest(
-                    sorted(item for item in self.variables.items() if item[0] not in _SET_BY_THE_SHELL)
-                )
+                return sorted(item for item in self.variables.items() if item[0] not in _SET_BY_THE_SHELL)
             case Kind.VARIABLE | Kind.PRELOAD_VARIABLE:
                 return self.variables.get(name)
             case Kind.FUNCTION:
@@ -136,18 +133,14 @@ class Stamps:
                 return self._suite.digest
             case Kind.NATIVE if not name:
                 carried = [(path, self._content(path)) for path in self._paths if not path.endswith(".py")]
-                data = (
-                    path
-                    for path in self._on_the_disk
-                    if not is_installed(Path(self._suite.origin or "", path))
-                )
+                origin = Path(self._suite.origin or "")
+                data = (path for path in self._on_the_disk if not is_installed(origin / path))
                 return digest(carried, [self.stamp(Kind.CONTENT.of(path)) for path in data])
             case Kind.TEST:
                 file, _, test = name.partition("::")
-                outline = self._outline(file)
-                return (
-                    outline.test(re.findall(r"\w+", test)) if outline else self.stamp(Kind.CONTENT.of(file))
-                )
+                if outline := self._outline(file):
+                    return outline.test(re.findall(r"\w+", test))
+                return self.stamp(Kind.CONTENT.of(file))
             case Kind.IMPORT if outline := self._outline(name):
                 return outline.effects()
             case _ if outside:

@@ -57,20 +57,16 @@ class StoredVerdicts:
         validation, files = self._validation, self._runner.suite.files
         for killer in dict.fromkeys(value["killed_by"] for value in self._journal.values(mutant.id)):
             counts = killer in validation.tests and not is_within(killer, validation.dropped)
-            keys = (True, False) if counts else (False,)
-            for by_test in keys:
+            for by_test in (True, False):
+                if by_test and not counts:
+                    continue
                 stored = self._get(mutant.id, mutant, self._terms(mutant, killer, terms), by_test)
-                if (
-                    stored
-                    and (quick or not stored["quick"])
-                    and (reason := places.relocate(stored["reason"], stored["places"], files)) is not None
-                ):
-                    verdict = Verdict(
-                        **{field.name: stored[field.name] for field in dataclasses.fields(Verdict)}
-                    )
-                    return dataclasses.replace(
-                        verdict, reason=reason, reached_by=tuple(verdict.reached_by), refused=()
-                    )
+                if not stored or (stored["quick"] and not quick):
+                    continue
+                if (reason := places.relocate(stored["reason"], stored["places"], files)) is not None:
+                    fields = {field.name: stored[field.name] for field in dataclasses.fields(Verdict)}
+                    fields |= {"reason": reason, "reached_by": tuple(stored["reached_by"]), "refused": ()}
+                    return Verdict(**fields)
         return None
 
     def put(self, mutant: Mutant, verdict: Verdict, terms: Terms) -> None:

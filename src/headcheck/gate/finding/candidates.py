@@ -32,7 +32,7 @@ class Candidate:
     merged_id: str = ""  # its id where `_forcing_false` merged two mutants, if that is another
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Unnamed:
     candidate: Candidate
     statement: ast.stmt
@@ -41,9 +41,8 @@ class _Unnamed:
 
 def _changes(statements: Statements) -> Iterator[tuple[str, str, Rewrite]]:
     """Each origin's operators with their changes, outside what never runs."""
-    from headcheck.gate.finding import (
-        adapter,  # libcst is slow to import, and a cached module needs none of it
-    )
+    # libcst is slow to import, and a cached module needs none of it.
+    from headcheck.gate.finding import adapter
 
     code = statements.code
     inert = inert_spans(code)
@@ -78,8 +77,7 @@ def _distinct(module: str, code: Source) -> list[_Unnamed]:
             found[change] = _Unnamed(candidate, chain[0], likeness)
         if first and origin not in (known := found[first].candidate).origins:
             shown = operator if origin == "tensor" else known.operator  # a tensor operator's name says more
-            known = replace(known, operator=shown, origins=(*known.origins, origin))
-            found[first] = replace(found[first], candidate=known)
+            found[first].candidate = replace(known, operator=shown, origins=(*known.origins, origin))
     return [found[change] for change in sorted(found)]
 
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import difflib
 import functools
-import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -153,8 +152,3 @@ def generate(target: Target, cache: Cache, slow: Callable[[], None] = lambda: No
 def plan(target: Target, cache: Cache) -> list[Planned]:
     """The mutants of every origin that are not muted."""
     return [mutant for mutant in generate(target, cache) if not mutant.muted]
-
-
-def shard_of(mutant: str, shards: int) -> int:
-    """The mutant's shard, from 1. It depends on the id alone, so a shard's cache outlasts edits."""
-    return int(hashlib.sha256(mutant.encode()).hexdigest(), 16) % shards + 1

@@ -1,13 +1,14 @@
 """Choose among the planned mutants, as far as that needs no test run."""
 
 import difflib
+import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from headcheck.gate.finding.plan import Planned, shard_of
+from headcheck.gate.finding.plan import Planned
 from headcheck.gate.project.target import Target
 from headcheck.gate.request import Request
 from headcheck.gate.settings import ORIGINS, Config
@@ -43,6 +44,11 @@ def _names(mutant: Planned) -> set[str]:
     """What selects a mutant: its id, the hash in it, and each module, class or function before that."""
     whole = mutant.id
     return {whole, whole.partition(":")[2], *(whole[:at] for at, char in enumerate(whole) if char in ":.")}
+
+
+def shard_of(mutant: str, shards: int) -> int:
+    """The mutant's shard, from 1. It depends on the id alone, so a shard's cache outlasts edits."""
+    return int(hashlib.sha256(mutant.encode()).hexdigest(), 16) % shards + 1
 
 
 def select(planned: Sequence[Planned], selection: Selection) -> list[Planned]:

@@ -6,6 +6,7 @@ No earlier report is needed. The old tests are taken from git and run on today's
 import ast
 import dataclasses
 import difflib
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -51,11 +52,8 @@ class Changes:
             raise UsageError(f"--since {ref}: {error}. {advice}") from None
         self._root, self.base = root, base.decode().strip()
         self.earlier: dict[str, str | None] = {}  # each changed path, with its path at the base
-        fields = iter(
-            git_paths(
-                root, "diff", "-z", "--name-status", "--relative", "-M", "--no-ext-diff", self.base, "--"
-            )
-        )
+        diff = "diff", "-z", "--name-status", "--relative", "-M", "--no-ext-diff", self.base, "--"
+        fields = iter(git_paths(root, *diff))
         for status in fields:
             old = next(fields)
             self.earlier[next(fields) if status[0] in "RC" else old] = None if status == "A" else old
@@ -91,9 +89,8 @@ def _statements(body: list[ast.stmt], within: str) -> Iterator[tuple[str, str]]:
             yield from _statements(node.body, f"{within}::{node.name}")
             yield file_of(within), repr([node.name, *map(ast.dump, node.bases + node.decorator_list)])
         elif isinstance(node, ast.Import | ast.ImportFrom):
-            yield from (
-                ("import", f"{getattr(node, 'module', '')} {ast.dump(alias)}") for alias in node.names
-            )
+            for alias in node.names:
+                yield "import", f"{getattr(node, 'module', '')} {ast.dump(alias)}"
         else:
             yield file_of(within), ast.dump(node)
 
@@ -148,12 +145,8 @@ def lost_killers(
     # So all is taken that it, or its successor, reaches.
     broken = {test for test, drop in then.dropped.items() if drop.cause is not Cause.SKIPPED}
     outcomes = old.sweep(REFERENCE, Plan(probes="statements")).outcomes if broken else []
-    unsure = [
-        o
-        for o in (*outcomes, *validation.tests.values())
-        if is_within(o.id, broken) and _among(o.id, doubted)
-    ]
-    reach = frozenset().union(*(outcome.reach for outcome in unsure))
+    unsure = (o for o in (*outcomes, *validation.tests.values()) if is_within(o.id, broken))
+    reach = frozenset().union(*(o.reach for o in unsure if _among(o.id, doubted)))
     then.dropped |= {
         test: Drop(Cause.UNSELECTED, "unchanged") for test in then.tests if not _among(test, doubted)
     }
@@ -161,13 +154,6 @@ def lost_killers(
 
     def in_doubt(mutant: Planned) -> bool:
         site = old.probes.site(mutant.mutant)
-        return (
-            bool(site.probes & reach)
-            or hunter.hunt(mutant.mutant, whole=not site.certain).killed_by is not None
-        )
+        return bool(site.probes & reach or hunter.hunt(mutant.mutant, whole=not site.certain).killed_by)
 
-    return {
-        m.id
-        for m, doubt in zip(mutants, thread_map(in_doubt, mutants, old.executor.slots), strict=True)
-        if doubt
-    }
+    return {m.id for m in itertools.compress(mutants, thread_map(in_doubt, mutants, old.executor.slots))}

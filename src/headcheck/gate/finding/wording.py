@@ -37,12 +37,10 @@ def _is_text(node: ast.expr | None) -> bool:
 
 
 def _is_log(call: ast.Call) -> bool:
-    function = call.func
-    return (
-        isinstance(function, ast.Attribute)
-        and function.attr in _LEVELS
-        and bool(_LOGGER.search(last_name(function.value)))
-    )
+    match call.func:
+        case ast.Attribute(value=logger, attr=level) if level in _LEVELS:
+            return bool(_LOGGER.search(last_name(logger)))
+    return False
 
 
 class _Module:
@@ -80,9 +78,8 @@ class _Module:
 
     def _holds_text(self, node: ast.expr) -> bool:
         if isinstance(node, ast.Name):
-            given = self.assigned.get((self.code.scope(node), node.id)) or self.assigned.get(
-                (self.code.tree, node.id), []
-            )
+            local = self.assigned.get((self.code.scope(node), node.id))
+            given = local or self.assigned.get((self.code.tree, node.id), [])
             if any(_is_text(statement.value) for statement in given):
                 return True
         return _is_text(node) or (not isinstance(node, ast.Call) and bool(_MESSAGE.search(last_name(node))))
@@ -98,11 +95,7 @@ class _Module:
         elif name == "warn" and call.args:
             words: list[ast.AST] = [call.args[0], *(k for k in call.keywords if k.arg == "stacklevel")]
             yield from [call] if len(words) == len(given) else words
-        elif (
-            isinstance(self.code.parents[call], ast.Raise)
-            or _EXCEPTION.search(name)
-            or self._makes_exception(call)
-        ):
+        elif self._makes_exception(call):
             words = [argument for argument in call.args if self._holds_text(argument)]
             if name in _TAKE_A_MESSAGE and len(given) == 1 and isinstance(given[0], ast.Name):
                 words = [given[0]]
@@ -110,13 +103,12 @@ class _Module:
             yield from [call] if words and len(words) == len(given) else words
 
     def _makes_exception(self, call: ast.Call) -> bool:
-        """`super().__init__(...)` within an exception's class."""
-        owner = next((c for c in self.code.ancestors(call) if isinstance(c, ast.ClassDef)), None)
-        return (
-            last_name(call) == "__init__"
-            and owner is not None
-            and any(_EXCEPTION.search(last_name(b)) for b in owner.bases)
-        )
+        """It is raised, or named like an exception, or is `super().__init__(...)` in an exception's class."""
+        if last_name(call) == "__init__":
+            owner = next((c for c in self.code.ancestors(call) if isinstance(c, ast.ClassDef)), None)
+            if owner and any(_EXCEPTION.search(last_name(base)) for base in owner.bases):
+                return True
+        return isinstance(self.code.parents[call], ast.Raise) or bool(_EXCEPTION.search(last_name(call)))
 
     def only_wording(self, scope: ast.AST, name: str) -> bool:
         """Whether every use of the name lies within wording."""
@@ -149,12 +141,8 @@ def _worded_arguments(call: ast.Call, function: Function, home: _Module) -> Iter
 def imported_helpers(sources: Mapping[str, Source], target: Target) -> dict[str, Source]:
     """The project's other modules that define a function which these import and call, by their paths."""
     nodes = [node for code in sources.values() for node in code.nodes]
-    imports = {
-        part
-        for code in sources.values()
-        for name in imported_names(code.source, path="")
-        for part in name.split(".")
-    }
+    names = (name for code in sources.values() for name in imported_names(code.source, path=""))
+    imports = {part for name in names for part in name.split(".")}
     called = {last_name(node) for node in nodes if isinstance(node, ast.Call)}
     own, found = set(target.subject.paths.values()), {}
     for path, data in target.suite.files.items():
@@ -182,17 +170,13 @@ def wording_spans(sources: Mapping[str, Source]) -> dict[str, list[Span]]:
         found = functions.get(last_name(call), [])
         if isinstance(call.func, ast.Name):
             found = [(f, home) for f, home in found if not isinstance(home.code.parents[f], ast.ClassDef)]
-            found = [pair for pair in found if pair[1] is module] or (
-                found if call.func.id in module.borrowed else []
-            )
+            if any(home is module for _, home in found) or call.func.id not in module.borrowed:
+                found = [(f, home) for f, home in found if home is module]
         elif isinstance(call.func, ast.Attribute):
             owner = last_name(call.func.value)
-            homes = (
-                [module]
-                if owner in ("self", "cls")
-                else [m for n, m in modules.items() if n.rpartition(".")[2] == owner]
-            )
-            found = [pair for pair in found if pair[1] in homes]
+            named = [m for name, m in modules.items() if name.rpartition(".")[2] == owner]
+            homes = [module] if owner in ("self", "cls") else named
+            found = [(f, home) for f, home in found if home in homes]
         return found[0] if len(found) == 1 else None
 
     total = -1

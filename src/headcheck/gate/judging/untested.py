@@ -80,20 +80,15 @@ def _changed_blocks(target: Target, module: str, written: Collection[int]) -> It
     statements, inert = Statements(code), Spans(inert_spans(code))
     wanted = {line for line in written if code.lines[line - 1].strip()[:1] not in ("", "#")}
     wanted -= ignored_lines(code, file) | matching_lines(code, target.config)
-    for node in code.nodes:
-        for block in (getattr(node, field, None) for field in ("body", "orelse", "finalbody")):
-            if not isinstance(block, list):
-                continue
-            changed = [
-                _Changed(
-                    file, lines, Mutant(f"{file}:{lines[0]}", module, (_tripwire(statements, statement),))
-                )
-                for statement in block
-                if (lines := [line for line in _own_lines(statements, statement) if line in wanted])
-                and not (inert.hold(*code.span(statement)) or _is_declaration(code, statement))
-            ]
-            if changed:
-                yield changed
+    for block in statements.blocks():
+        changed = [
+            _Changed(file, lines, Mutant(f"{file}:{lines[0]}", module, (_tripwire(statements, statement),)))
+            for statement in block
+            if (lines := [line for line in _own_lines(statements, statement) if line in wanted])
+            and not (inert.hold(*code.span(statement)) or _is_declaration(code, statement))
+        ]
+        if changed:
+            yield changed
 
 
 def untested_lines(
