@@ -10,6 +10,7 @@ import html
 import io
 import json
 import os
+import random
 import re
 import string
 import urllib.parse
@@ -88,6 +89,19 @@ def _forms(name: str, value: str, least: int, least_cut: int) -> Iterator[_Form]
             yield _Form(name, text.translate(_LOWER_CASE), whole, min(whole, int(least_cut * width)))
 
 
+def _look_alike(text: str) -> str:
+    """Random letters and digits in place of the text's, which owe it nothing but their kinds."""
+    letters = "abcdef" if re.fullmatch(r"[\da-fA-F-]+", text) else string.ascii_lowercase
+    dice = random.Random(len(text))
+
+    def other(found: re.Match[str]) -> str:
+        if found[0].isdigit():
+            return dice.choice("123456789")
+        return dice.choice(letters.upper() if found[0].isupper() else letters)
+
+    return re.sub(r"[^\W_]", other, text)
+
+
 class Secrets:
     """The values among some variables that must not be shown.
 
@@ -121,6 +135,15 @@ class Secrets:
         for form in sorted(forms):
             for offset in range(len(form.text) - SEED + 1):
                 self._seeds[form.text[offset : offset + SEED]].append((form, offset))
+
+    def decoys(self) -> dict[str, str]:
+        """By name, a look-alike of each credential, and of each value with a password within it."""
+        found: dict[str, str] = {}
+        for name, value in self.values:
+            parts = [value] if _CREDENTIAL_NAME.search(name) else _credentials_within(value, credential=False)
+            for part in parts:
+                found[name] = found.get(name, value).replace(part, _look_alike(part))
+        return found
 
     def _matches(self, text: str) -> Iterator[tuple[int, int, str]]:
         """The start, end and name of each stretch that gives a secret away, by their starts."""

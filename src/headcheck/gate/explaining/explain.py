@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import re
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ from headcheck.gate.explaining.differences import Difference
 from headcheck.gate.finding.plan import Planned
 from headcheck.gate.reporting.report import Kind
 from headcheck.mutants.operators.source import Function, defaults, lines_of, parameters
+from headcheck.support.redaction import Secrets
 from headcheck.support.reporting.blocks import plural
 
 SLOWDOWN = 10  # how much longer a test may take while its calls are recorded
@@ -53,7 +55,7 @@ class RecordedCalls:
     complete: bool = True  # no call went unrecorded
     seconds: float = 0.0
     tests: tuple[str, ...] = ()  # the ids of those that made a call
-    hide: Callable[[str], str] = str  # takes secrets out of a text
+    secrets: Secrets | None = None  # which the calls may hold
 
 
 def recording_limits(runner: Runner, validation: Validation) -> Limits:
@@ -186,12 +188,23 @@ class _Explainer:
         found.tests = tuple(
             dict.fromkeys(test for test, text in record.attachments if text and is_test(test))
         )
-        found.hide = record.secrets.hide if record.secrets else str
+        found.secrets = record.secrets
         for test, text in record.attachments:
             if text:
                 name = self._validation.name(test) if is_test(test) else ""
                 found.calls.setdefault(name, []).append(RecordedCall.from_json(text))
         return found
+
+    def _without_secrets(self, explanation: Explanation, secrets: Secrets | None) -> Explanation:
+        """If the project names a credential that is a number, any number may have been computed from it."""
+        if secrets is None:
+            return explanation
+        evidence = secrets.hide(explanation.evidence)
+        names = [name.encode() for name, decoy in secrets.decoys().items() if decoy.strip().isdigit()]
+        code = [data for path, data in self._runner.suite.files.items() if names and path.endswith(".py")]
+        if explanation.kind == "unnoticed" and any(name in data for name in names for data in code):
+            evidence = re.sub(r"\b\d+([.,]\d+)*", "#", evidence)
+        return explanation._replace(evidence=evidence)
 
     def examine(
         self, tests: tuple[str, ...], mutants: Sequence[Planned], seconds: float, deep: bool
@@ -214,7 +227,7 @@ class _Explainer:
         for mutant in mutants:
             changed = self._record(mutant, True, plan, quota, None) if quota else RecordedCalls()
             explanation = compare(original, changed, again, _changed_default(mutant))
-            found.append(explanation._replace(evidence=original.hide(explanation.evidence)))
+            found.append(self._without_secrets(explanation, original.secrets))
         return found
 
 

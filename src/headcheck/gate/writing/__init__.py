@@ -7,5 +7,6 @@
 | Keep the calls that the tests make, as source | `capture`, `encoding`, `values` |
 | Choose among them, and learn what each parameter takes | `recorded`, `ranges` |
 | Find an input on which the mutant differs | `search`, `switching`, `trial`, `variations`, `shrinking` |
-| Say the difference as a test | `invariances`, `assertions`, `drafts`, `secrets` |
+| Say the difference as a test | `invariances`, `assertions`, `drafts` |
+| Keep secrets out of it | `secrets`, `decoys` |
 """

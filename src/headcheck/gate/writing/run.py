@@ -21,7 +21,7 @@ from headcheck.gate.project.target import Target
 from headcheck.gate.reporting.report import Written
 from headcheck.gate.writing import proof
 from headcheck.gate.writing.drafts import Draft
-from headcheck.gate.writing.secrets import without_secrets
+from headcheck.gate.writing.secrets import with_decoys, without_secrets
 from headcheck.gate.writing.tasks import SearchTask, task_for
 from headcheck.support.errors import UsageError
 from headcheck.support.files import check_writable, write_atomic
@@ -177,11 +177,14 @@ class Writer:
             mutant.id: {"test": None, "style": None, "reason": "no-call"} for mutant in mutants
         }
         record = self._capture(runner, validation, module, tasks)
+        searcher = runner = _contained(runner, self._policy)
+        if record.secrets and (decoys := record.secrets.decoys()):
+            searcher = with_decoys(runner, decoys)  # contained, so that no service sees a wrong password
+            record = self._capture(searcher, validation, module, tasks)
         if not (record.attachments and record.secrets):
             return written
         captured = [text for _, text in record.attachments]
-        runner = _contained(runner, self._policy)
-        answers = self._search(runner, module, tasks, captured)
+        answers = self._search(searcher, module, tasks, captured)
         drafts: dict[str, Draft] = {}
         for mutant, entry in written.items():
             if not isinstance(answer := answers.get(mutant, "unfinished"), dict):

@@ -1,13 +1,29 @@
-"""Make a drafted test read a secret from the environment, where the recorded call held its value."""
+"""Keep secrets out of written tests.
+
+Calls are captured and searched with decoys in place of the credentials, so that no literal can be made from
+one. Where a test would hold a whole decoy, or another secret, it reads the variable instead.
+"""
 
 import ast
 import dataclasses
+import json
+import os
 import re
 
+from headcheck.engine.runner import Runner
 from headcheck.gate.writing.drafts import Draft
 from headcheck.support.redaction import Secrets
 
 _LITERAL = re.compile(r"""(?<![\w'"])b?('(\\.|[^'\\])*'|"(\\.|[^"\\])*")""")
+
+
+def with_decoys(runner: Runner, decoys: dict[str, str]) -> Runner:
+    """A runner whose runs meet these values, in the environment and in `.env` files."""
+    replaced = {name: value for name, value in decoys.items() if name in os.environ}
+    variables = (*runner.environment.variables, *replaced.items(), ("HEADCHECK_DECOYS", json.dumps(decoys)))
+    preload = ("headcheck.gate.writing.decoys", *runner.environment.preload)
+    environment = dataclasses.replace(runner.environment, variables=variables, preload=preload)
+    return dataclasses.replace(runner, environment=environment)
 
 
 def _reading(literal: str, secrets: Secrets) -> str:
