@@ -113,11 +113,14 @@ def test_inputs_stay_within_what_the_recorded_ones_suggest(changed, is_outside):
 
 
 def test_a_boundary_that_the_code_compares_with_is_in_range():
-    assert not Ranges([call()]).excludes(call(decay=1.0), [0.0, 1.0])
+    assert not Ranges([call()]).excludes(call(decay=1.0), [(1.0, "decay < 1.0")])
+    assert not Ranges([call()]).excludes(call(steps=0), [(0, "self.steps == 0")])
+    assert Ranges([call()]).excludes(call(steps=0), [(0, "x.dim() == 0")])
 
 
 def test_variations_are_finite_repeatable_and_try_each_option():
     task = {"constants": [7], "options": {"mode": ["sum", "max"]}, "names_a_device": False}
+    task["names_a_precision"] = False
 
     def drawn():
         variations = Variations(task, Ranges([call()]))
@@ -125,7 +128,7 @@ def test_variations_are_finite_repeatable_and_try_each_option():
 
     texts = drawn()
     assert texts == drawn() and len(set(texts)) > 100
-    assert any("mode='max'" in text for text in texts) and not any("float(" in text for text in texts)
+    assert any("mode='max'" in text for text in texts) and not re.search(r"float\(|float16", "".join(texts))
 
 
 def test_shrinking_keeps_only_what_matters():
@@ -153,3 +156,7 @@ def test_a_mutant_s_text_stays_a_comment():
     source = file_source("m", [(draft, ["m.f:1: x = '\u2028\rimport evil'"])])
     assert "import os\n\nimport torch\n\nfrom m import f\n" in source and 'assert f("a")' in source
     assert "evil" not in ast.dump(ast.parse(source))
+
+
+def test_a_flag_that_no_test_turns_off_may_be_turned_off():
+    assert not Ranges([call(mode=True)]).excludes(call(mode=False), [])

@@ -1,5 +1,6 @@
 """`--write-tests` from end to end. Plain pytest, on an edited copy, is the judge of each written test."""
 
+import ast
 import os
 import re
 import shutil
@@ -128,6 +129,60 @@ def test_a_default_that_the_tests_always_override_gets_a_test(tmp_path, monkeypa
     (survivor,) = [entry for entry in report["mutants"] if entry["status"] == "survived"]
     assert "rate=4" in survivor["diff"] and survivor["written"]["style"] == "pin"
     assert re.search(r"fee\(\d\)", (tmp_path / "written/test_fees_survivors.py").read_text())
+
+
+DETAILS = """
+import numpy as np
+from windows import first
+
+
+def survival(rate, time):
+    return np.exp(-rate * time)
+
+
+def head(values, size):
+    return first(values, size, strict=True)
+
+
+class Model:
+    def __init__(self, layer, fast: bool | None = None):
+        self.width = -1
+        self.fast = len(str(layer)) > 5 if fast is None else fast
+        self.layer = layer
+
+    def __repr__(self):
+        return "Model of " + repr(self.layer)
+"""
+WINDOWS = """
+def first(values, size, strict):
+    if strict and size > len(values):
+        raise ValueError("the window is too long")
+    return values[:size]
+
+
+class Layer:
+    def __repr__(self):
+        return "Layer(with a long text of its own)"
+"""
+DETAILS_TESTS = """
+import numpy as np
+import lib, windows
+
+def test_unchecked():
+    lib.survival(np.array([2.0, 2.0, 2.0, 2.0]), np.array([700.0, 900.0, 800.0, 600.0]))
+    lib.head([1, 2, 3], 2), repr(lib.Model(windows.Layer()))
+"""
+
+
+def test_no_test_pins_a_detail_or_a_computation_that_vanishes(tmp_path):
+    (sample := tmp_path / "sample").mkdir()
+    files = {"lib.py": DETAILS, "windows.py": WINDOWS, "tests/test_lib.py": DETAILS_TESTS}
+    run = Run(sample, tmp_path, files, source=["lib.py"], operators="mutmut", no_explain=True)
+    details = ["self.width = -2", "self.fast = None", "return first(values, size, strict=False)"]
+    assert [run.survivors[line]["written"]["test"] for line in details] == [None] * 3
+    assert '"Model of " + repr(layer)' in run.test_of('return "MODEL OF " + repr(self.layer)')
+    pinned = re.search(r"expected = (.*)", run.test_of("return np.exp(-rate / time)"))
+    assert len(expected := ast.literal_eval(pinned[1])) >= 3 and 0.001 < min(expected) < max(expected) < 1
 
 
 def test_the_search_is_contained_and_writes_no_test_with_a_side_effect(tmp_path):

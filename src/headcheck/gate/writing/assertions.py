@@ -15,11 +15,19 @@ from enum import Enum
 from typing import Any
 
 from headcheck.gate.explaining.calls import PRINTED, RESULT, Change
-from headcheck.gate.explaining.differences import Difference, precision_of
+from headcheck.gate.explaining.differences import Difference, numbers, precision_of
 from headcheck.gate.explaining.observations import dtype_name, is_ndarray, is_tensor
 from headcheck.gate.writing.drafts import Draft, Style, circumstances, identifier, name_for
-from headcheck.gate.writing.trial import WARNED, Replay
-from headcheck.gate.writing.values import arguments_in, bracketed, nested_source, number_source, snake_case
+from headcheck.gate.writing.trial import VALIDATOR, WARNED, Replay
+from headcheck.gate.writing.values import (
+    Number,
+    arguments_in,
+    arrays_in,
+    bracketed,
+    nested_source,
+    number_source,
+    snake_case,
+)
 
 # Relative and absolute, for each precision: well above rounding, so that a test holds on other machines.
 TOLERANCES = {
@@ -30,11 +38,31 @@ TOLERANCES = {
 }
 MAX_PINNED, MAX_LITERAL = 16, 200  # elements of an array, and characters of anything else
 STAYS_FINITE, RAISES_NOTHING = "stays_finite", "accepts_input"  # parts of names
+LARGE = 20  # past this, an exponential or a sigmoid leaves little to test
 MAX_CHANGES = 12  # that are tried for one call
-_PRIVATE = re.compile(r"\._|\['_|\.\w*cache|\.items\(\)\)|getattr\(|\.training$")
+_PRIVATE = re.compile(r"\._|\['_|\.\w*cache|\.items\(\)\)|getattr\(|\.training$|param_groups\[\d+\]\['(?!lr)")
 _UNSTEADY_REPR = re.compile(r" at 0x|\.\d{7}|^device\(")  # an address, an exact float, this machine's device
 _LIBRARIES = {"torch.": "import torch", "np.": "import numpy as np", "pytest.": "import pytest"}
 _LIBRARIES |= {"math.": "import math", "Path(": "from pathlib import Path", "warnings.": "import warnings"}
+
+
+def _is_odd(values: Sequence[float]) -> bool:
+    """Whether floats are extreme, many of them zero, or mostly the same, so that they test little."""
+    zeros, distinct = sum(abs(one) < 1e-3 for one in values), {round(one, 3) for one in values}
+    return 3 * zeros > len(values) or 2 * len(distinct) <= len(values) or max(map(abs, values)) > LARGE
+
+
+def _oddities(trial: Replay, pinned: Sequence[float]) -> int:
+    """If numbers are pinned, an even spread is odd too, as is an input of two numbers or a size of 1."""
+    floats = [array for array in arrays_in(trial.scenario) if array.is_floating and not array.is_mask]
+    given = [array.elements or () for array in floats if array.shape]
+    count = sum(len(elements) > 1 and _is_odd(elements) for elements in given)
+    if not (given and pinned):
+        return count
+    options = [part for _, p, part in arguments_in(trial.scenario) if p.default and not p.is_default(part)]
+    count += sum(isinstance(part, Number) and repr(part.value) == "1" for part in options)
+    is_thin = not all(given) or all(len(array.elements or ()) < 3 and not array.serial for array in floats)
+    return count + is_thin + 2 * _is_odd(pinned)
 
 
 def draft(
@@ -46,6 +74,7 @@ def draft(
     imports: Sequence[str] = (),
     before: Sequence[str] = (),
     within: str = "",
+    pinned: Sequence[float] = (),
 ) -> Draft:
     """A test that makes the trial's call, inside the context manager `within` if any, and then `checks`."""
     scenario = trial.scenario
@@ -69,12 +98,14 @@ def draft(
         [*script.lines, *before, statement, *checks],
         fixtures,
         words[len(telling) :],
+        _oddities(trial, pinned if re.search("expected =|approx", code) else ()) + name.startswith("keeps"),
     )
 
 
-def is_public(change: Change) -> bool:
-    """Whether a caller would see it without looking at private attributes, caches or an optimizer's state."""
-    return not _PRIVATE.search(change.path)
+def is_public(trial: Replay, path: str) -> bool:
+    """Whether a caller would see it without looking at private attributes, caches or an optimizer's books."""
+    owner, state, _ = path.partition(".state")
+    return not (_PRIVATE.search(path) or (state and f"{owner}.param_groups" in trial.leaves))
 
 
 def _digits(value: Any, precision: str) -> Any:
@@ -192,7 +223,9 @@ def _error_drafts(trial: Replay) -> Iterator[Draft]:
     named = next(k for k in kind.__mro__ if "." not in k.__qualname__ and not k.__name__.startswith("_"))
     words = trial.message
     given = [parameter.name for _, parameter, _ in arguments_in(trial.scenario) if len(parameter.name) > 1]
-    blamed = [name for name in given if f"_{identifier(name)}_" in f"_{identifier(str(trial.error))}_"]
+    blamed = [
+        name for name in given if re.search(rf"\b{re.escape(name.rstrip('s'))}s?\b", str(trial.error), re.I)
+    ]
     name = f"rejects bad {blamed[0]}" if blamed else f"raises {snake_case(named.__name__)}"
     match = f", match={words!r}" if words else ""
     within = f"pytest.raises({named.__name__}{match})"
@@ -219,7 +252,7 @@ def _gradient_drafts(trial: Replay, output: str, given: str, found: Difference) 
     name = f"gradient of {_last_word(given)}"
     if gradient.numbers and flow.abs().max() > 1e-4:  # or it may be no more than rounding
         for checks in _array_checks(f"{given}.grad", flow.reshape(gradient.shape), found, trial.precision):
-            yield draft(trial, name, [*backward, *checks])
+            yield draft(trial, name, [*backward, *checks], pinned=numbers(gradient))
     yield draft(trial, f"gives no {name}", [*backward, f"assert {given}.grad is None"])
 
 
@@ -247,15 +280,49 @@ def _what_is_checked(trial: Replay, path: str, value: Any, found: Difference | N
     return f"keeps {word}" if trial.before.get(path) == trial.leaves[path] else f"sets {word}"
 
 
+def _is_detail(trial: Replay, path: str, value: Any) -> bool:
+    """Whether it is a new object's placeholder of -1, or a flag that the object was left to choose."""
+    given = {parameter.name: part for _, parameter, part in arguments_in(trial.scenario)}
+    argument = given.get(_last_word(path))
+    if not trial.scenario.constructs or isinstance(argument, Number):
+        return False
+    return (type(value) is int and value == -1) or (type(value) is bool and argument is not None)
+
+
+def _text_around_a_repr(trial: Replay, text: str) -> str | None:
+    """Source for a text that quotes an object, whose own repr is not what is being tested."""
+    for name in trial.scenario.written[0].variables:
+        before, quoted, after = text.partition(repr(trial.namespace[name]))
+        if len(quoted) > 20 and before:
+            return f"{before!r} + repr({name})" + (f" + {after!r}" if after else "")
+    return None
+
+
+def _finite_drafts(trial: Replay, path: str, value: Any) -> Iterator[Draft]:
+    """Only for an input that invites trouble. On an ordinary one, the value itself is worth pinning."""
+    given = [(p.name, array) for _, p, part in arguments_in(trial.scenario) for array in arrays_in(part)]
+    floats = [(name, array.elements) for name, array in given if array.elements and not array.is_mask]
+    causes = [f" on extreme {name}" for name, elements in floats if max(map(abs, elements)) > LARGE]
+    causes += [f" at zero {name}" for name, elements in floats if 0 in elements]
+    check = f"assert math.isfinite({path})"
+    if is_tensor(value) or is_ndarray(value):
+        check = f"assert {'torch' if is_tensor(value) else 'np'}.isfinite({path}).all()"
+    if causes or _oddities(trial, ()) or not given or any(array.is_mask for _, array in given):
+        yield draft(trial, STAYS_FINITE + "".join(causes[:1]), [check], "invariance")
+
+
 def _leaf_drafts(trial: Replay, path: str, found: Difference | None) -> Iterator[Draft]:
     for value in _read(trial, path):
+        if _is_detail(trial, path, value):
+            return
+        name = _what_is_checked(trial, path, value, found)
+        if isinstance(value, str) and (expected := _text_around_a_repr(trial, value)):
+            yield draft(trial, name, [f"assert {path} == {expected}"])
+            return
         if found and math.isinf(found.gap) and found.size and trial.is_finite:
-            check = f"assert math.isfinite({path})"
-            if is_tensor(value) or is_ndarray(value):
-                check = f"assert {'torch' if is_tensor(value) else 'np'}.isfinite({path}).all()"
-            yield draft(trial, STAYS_FINITE, [check], "invariance")
+            yield from _finite_drafts(trial, path, value)
         for checks in _checks(path, value, found, trial.precision):
-            yield draft(trial, _what_is_checked(trial, path, value, found), checks)
+            yield draft(trial, name, checks, pinned=numbers(trial.leaves[path]))
 
 
 def _outputs(trial: Replay) -> list[str]:
@@ -270,9 +337,10 @@ def _outputs(trial: Replay) -> list[str]:
 def _drafts_for(trial: Replay, change: Change) -> Iterator[Draft]:
     part, path, found, output = change
     if part == "error":  # any check will do, as the mutant does not get that far
-        for output in filter(lambda path: not _PRIVATE.search(path), _outputs(trial)[:MAX_CHANGES]):
+        for output in filter(lambda path: is_public(trial, path), _outputs(trial)[:MAX_CHANGES]):
             yield from _leaf_drafts(trial, output, None)
-        yield draft(trial, RAISES_NOTHING)
+        if VALIDATOR.search(trial.scenario.function):
+            yield draft(trial, RAISES_NOTHING)
     elif part == "gradient":
         yield from _gradient_drafts(trial, output, path, found)
     elif path.startswith(WARNED):

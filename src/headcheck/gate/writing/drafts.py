@@ -46,6 +46,7 @@ class Draft:
     lines: Sequence[str]
     fixtures: Sequence[str] = ()
     circumstances: Sequence[str] = ()  # words that tell it from another test of the same name
+    oddities: int = 0  # its arrays, given or expected, on which much of the computation vanishes
 
     @property
     def is_small(self) -> bool:
@@ -74,15 +75,16 @@ def _argument(parameter: Parameter, part: Value) -> str:
         return parameter.name if part.value else f"no_{parameter.name}"
     if isinstance(part, Number):
         return f"{parameter.name} {part.value:g}"
-    if isinstance(part, Fixed) and len(part.code) < 16:
+    if isinstance(part, Fixed) and len(part.code) < 20:
         return f"{parameter.name} {part.code.removeprefix('torch.')}"
     return parameter.name
 
 
 def circumstances(scenario: Scenario) -> Iterator[str]:
-    """What sets a call apart, the most telling first: options, earlier calls, padding, other arguments."""
+    """What sets a call apart, the most telling first: precision, options, earlier calls, the rest."""
     given = [(at, p, part) for at, p, part in arguments_in(scenario) if not p.is_default(part)]
     given.sort(key=lambda found: len(found[0]))  # the call's own arguments, then its object's
+    yield from (f"in {array.dtype}" for array in arrays_in(scenario) if array.dtype.endswith("float16"))
     yield from (f"with {_argument(p, part)}" for _, p, part in given if p.default)
     if isinstance(target := scenario.target, Instance):
         for step in target.calls[-1:]:
@@ -90,7 +92,6 @@ def circumstances(scenario: Scenario) -> Iterator[str]:
             yield f"after {method}" if step.times == 1 else f"after {step.times} {method}s"
     if isinstance(target, Instance) and isinstance(target.constructor, Fixed):
         yield f"for {snake_case(target.constructor.code)}"
-    yield from (f"in {array.dtype}" for array in arrays_in(scenario) if array.dtype.endswith("float16"))
     scalars = [(p, part) for _, p, part in given if not p.default and isinstance(part, Number | Fixed)]
     yield from (f"for {_argument(*scalar)}" for scalar in scalars)
     for array in [part for _, _, part in given if isinstance(part, Array)]:

@@ -65,16 +65,16 @@ class _Range:
             return number in (0, 1)
         if self.whole and number % 1:
             return False
-        if low <= number <= high:
+        if low <= number <= high or (isinstance(number, bool) and not self.ranks):
             return True
         if not abs(number) < growth * max(-low, high, 1) or 0 < number < low / growth**6:
             return False
-        if self.ranks and low == high:  # all ones or zeros, which say nothing
+        if self.ranks and (low, high) in ((0, 0), (1, 1)):  # all ones or zeros, which say nothing
             return True
         if low >= 0 and high <= 1 and not self.whole and (low < 1 or FRACTION.search(self.name)):
             return 0 < number < (0.01 if 0 < high < 1e-5 else 1)  # an epsilon stays small
         if low >= 0:
-            return number > 0
+            return number >= 1 if low > 1 and not self.ranks else number > 0  # a count stays one
         return number < 0 or high >= 0 or self.whole
 
 
@@ -102,21 +102,28 @@ class Ranges:
                     name,
                 )
 
-    def excludes(self, scenario: Scenario, boundaries: Collection[float], growth: float = GROWTH) -> bool:
-        """Whether an argument is out of range. A boundary that the code compares with is not."""
+    def excludes(
+        self, scenario: Scenario, boundaries: Collection[tuple[float, str]], wide: bool = False
+    ) -> bool:
+        """Whether an argument is out of range. If that is `wide`, it takes in zero and what is huge.
 
-        def fits(node: Number | Array, known: _Range) -> bool:
+        A boundary is in range. Zero or less switches much off, so it is only for what its comparison names.
+        """
+
+        def fits(node: Number | Array, name: str) -> bool:
+            known = self._ranges.get(name, _Range(1, 1, False, set(), ()))  # or no test gives this option
             if isinstance(node, Array) and known.ranks and len(node.shape) not in known.ranks:
                 return False
-            allowed = all(number in boundaries or known.allows(number, growth) for number in _elements(node))
+            bounds = [bound for bound, source in boundaries if bound > 0 or name.rstrip("s") in source]
+            bounds, growth = ([0.0], math.inf) if wide else (bounds, GROWTH)
+            allowed = all(number in bounds or known.allows(number, growth) for number in _elements(node))
             return allowed and all(_is_normalised(node, power) for power in known.normalised)
 
-        unknown = _Range(1, 1, False, set(), ())  # an optional number that no test gives
         ties = [(self._ties.get(names), axes) for names, axes in _ties(scenario).items()]
         if any(known and known.isdisjoint(axes) for known, axes in ties):
             return True
         return not all(
-            fits(node, self._ranges.get(parameter.name, unknown))
+            fits(node, parameter.name)
             for _, parameter, part in arguments_in(scenario)
             if part not in self.recorded[parameter.name]
             for node in _numbers_in(part)

@@ -94,7 +94,7 @@ class Recorded:
             trial = run_scenario(scenario, seconds)
         finally:
             sys.settrace(None)
-        if trial.effects.refused or not trial.reached_call or (trial.error and not trial.raised_on_purpose):
+        if trial.effects.refused or not trial.reached_call or (trial.error and not trial.raiser):
             return None
         return Captured(scenario, frozenset(lines), bool(trial.error), by_test=True)
 
@@ -126,6 +126,16 @@ class Recorded:
     def replays(self, calls: Iterable[Captured]) -> Iterator[Replay]:
         """Of those that can be made again."""
         return filter(None, map(self._replay, calls))
+
+    def starting_points(self, calls: Sequence[Captured]) -> list[Replay]:
+        """The calls to vary. If it is quick, one comes at full size too, which an option may need."""
+        found = list(itertools.islice(self.replays(calls), MAX_VARIED))
+        large = (c for c in calls if any(size > LARGE for a in arrays_in(c.scenario) for size in a.shape))
+        for call in itertools.islice(large, 1):
+            whole = run_scenario(call.scenario, TRIAL_SECONDS / 5)
+            if not (whole.error or whole.effects.refused):
+                found.insert(1, whole)
+        return found
 
     def _reaching(self, task: SearchTask) -> list[Captured]:
         """Those that ran the mutant's function, taking turns among the routes through the code.

@@ -24,12 +24,12 @@ from headcheck.gate.writing.assertions import RAISES_NOTHING, STAYS_FINITE, is_p
 from headcheck.gate.writing.capture import unpack
 from headcheck.gate.writing.drafts import Draft
 from headcheck.gate.writing.ranges import Ranges
-from headcheck.gate.writing.recorded import FIRST_SECONDS, MAX_VARIED, Recorded
+from headcheck.gate.writing.recorded import FIRST_SECONDS, Recorded
 from headcheck.gate.writing.shrinking import shrink
 from headcheck.gate.writing.switching import Switch, Switchboard
 from headcheck.gate.writing.tasks import SearchTask
-from headcheck.gate.writing.trial import Replay, passes, run_scenario
-from headcheck.gate.writing.values import Scenario, arrays_in
+from headcheck.gate.writing.trial import VALIDATOR, Replay, passes, run_scenario
+from headcheck.gate.writing.values import Instance, Scenario, arrays_in
 from headcheck.gate.writing.variations import (
     Variations,
     nudged,
@@ -41,6 +41,7 @@ from headcheck.gate.writing.variations import (
 SEARCH_SECONDS = 2.5  # of CPU time for each survivor, before shrinking
 MAX_VARIATIONS = 1000
 MAX_GROWTH = 1000  # of a result, over the recorded one
+MAX_DRAFTS = 3  # for one survivor, while each has an oddity
 MAX_REFUSALS = 4  # trials that may run out of time, for one survivor
 CONFIRMATIONS = 3  # other inputs on which the original must have an invariance
 SEEDS = range(2, 32)  # a test must hold under each, so that it pins no random draw
@@ -57,25 +58,26 @@ def _is_steady(draft: Draft, trial: Replay) -> bool:
     return bool(passes(dataclasses.replace(draft, lines=[*near, *draft.lines[len(near) :]])))
 
 
-def _merit(draft: Draft) -> int:
-    """A test that needs no expected number is best, and one with no assertion is worst."""
-    return -1 if RAISES_NOTHING in draft.name else int(draft.style == "invariance")
+def _merit(draft: Draft) -> tuple[bool, int, bool]:
+    """Better is a test with an assertion, then one with fewer oddities, then one with no expected number."""
+    return RAISES_NOTHING not in draft.name, -draft.oddities, draft.style == "invariance"
 
 
 class _SurvivorSearch:
     """The search for one survivor."""
 
-    def __init__(self, task: SearchTask, switch: Switch, ranges: Ranges) -> None:
-        self._task, self._switch, self._ranges = task, switch, ranges
+    def __init__(self, task: SearchTask, switch: Switch, ranges: Ranges, file: str) -> None:
+        self._task, self._switch, self._ranges, self._file = task, switch, ranges, file
         self._deadline = time.process_time() + SEARCH_SECONDS
         self._refusals = 0
         self._seen: set[str] = set()
-        self.found: Draft | None = None
+        self.found: list[Draft] = []
         self.differed = False
 
-    def _is_over(self, spare_seconds: float = 0) -> bool:
+    def is_over(self, spare_seconds: float = 0) -> bool:
         late = time.process_time() > self._deadline - spare_seconds
-        return bool(self.found) or late or self._refusals >= MAX_REFUSALS
+        is_served = len(self.found) >= MAX_DRAFTS or any(not draft.oddities for draft in self.found)
+        return is_served or late or self._refusals >= MAX_REFUSALS
 
     def _separates(self, draft: Draft) -> bool:
         return _kills(self._switch, draft) and bool(passes(draft))
@@ -90,7 +92,10 @@ class _SurvivorSearch:
         if trial.effects.refused or not trial.reached_call:
             return None
         if trial.error:
-            return trial if trial.raised_on_purpose else None
+            return trial if trial.raiser else None
+        is_empty = any(0 in leaf.shape for leaf in trial.call.result.values())
+        if is_empty and not any(0 in array.shape for array in arrays_in(scenario)):
+            return None
         is_tame = trial.is_finite and trial.magnitude < MAX_GROWTH * recorded.magnitude
         return trial if is_tame or not recorded.is_finite else None
 
@@ -101,13 +106,20 @@ class _SurvivorSearch:
         with self._switch():
             mutant = run_scenario(original.scenario, original.allowance)
         self._refusals += mutant.effects.refused
-        if mutant.effects.refused:
+        has_past = isinstance(target := original.scenario.target, Instance) and target.calls
+        if mutant.effects.refused or (has_past and not mutant.reached_call):  # that call is the one to test
             return []
         found = [change for change in changes(original.call, mutant.call) if change.difference.is_real]
         self.differed |= bool(found) and not self._outside(original.scenario)
-        # What differed already is not this call's doing.
+        # What differed already is not this call's doing, even if it returns the object.
         earlier = {path for path, _ in differences(original.before, mutant.before)}
-        return [c for c in found if is_public(c) and not (c.part == "state" and c.path in earlier)]
+        if original.returns_a_variable:
+            earlier |= {f"result.{path.partition('.')[2]}" for path in earlier}
+        return [
+            c
+            for c in found
+            if is_public(original, c.path) and (c.part == "gradient" or c.path not in earlier)
+        ]
 
     def _is_rounding(self, original: Replay, differing: list[Change]) -> bool:
         """Whether a gap between floats is luck: it goes with a nudge of the inputs, or in float64."""
@@ -132,9 +144,15 @@ class _SurvivorSearch:
         differing = self._contrast(original)
         if not (original and differing):
             return None
+        if (
+            (raiser := original.raiser)
+            and raiser.co_filename != self._file
+            and not VALIDATOR.search(raiser.co_name)
+        ):
+            return None  # another module's error shows only that something was passed on
         drafts = pins(original, differing)
         if not original.error and self._outside(original.scenario):
-            if self._ranges.excludes(original.scenario, [0], growth=math.inf):
+            if self._ranges.excludes(original.scenario, (), wide=True):
                 return None
             drafts = (one for one in drafts if STAYS_FINITE in one.name and arrays_in(original.scenario))
         elif self._is_rounding(original, differing):
@@ -173,6 +191,11 @@ class _SurvivorSearch:
         return None
 
     def _shrunk_pin(self, witness: Replay, recorded: Replay, first: Draft) -> Draft:
+        """On ordinary numbers, if those will do. Shrinking adds no oddity."""
+        for seed in range(4 if first.oddities else 0):
+            other = self._accepted(with_new_elements(witness.scenario, seed), recorded)
+            if other and (draft := self._pin(other)) and _merit(draft) > _merit(first):
+                witness, first = other, draft
         drafts = {witness.scenario.text: first}
         bare = first.style == "error" or (witness.scenario.constructs and "expected" not in first.lines[-1])
 
@@ -200,7 +223,7 @@ class _SurvivorSearch:
             draft = self._shrunk_pin(original, recorded, first)
         usable = draft.is_small and passes(draft, 1, FIRST_SECONDS, dateless=True)
         if usable and all(passes(draft, seed) for seed in SEEDS) and _kills(self._switch, draft, SEEDS[:6]):
-            self.found = draft
+            self.found.append(draft)
 
     def _consider_variation(self, scenario: Scenario, recorded: Replay) -> None:
         tracked = with_gradients(scenario)
@@ -216,7 +239,7 @@ class _SurvivorSearch:
         """Where a recorded call tells the mutant apart, only the assertion was missing."""
         for trial in recorded:
             self._consider(trial, trial)
-            if self._is_over(spare_seconds=SEARCH_SECONDS * 2 / 3):
+            if self.is_over(spare_seconds=SEARCH_SECONDS * 2 / 3):
                 return
 
     def vary(self, recorded: Sequence[Replay]) -> None:
@@ -227,7 +250,7 @@ class _SurvivorSearch:
         drawn = ((variations.drawn(trial.scenario), trial) for trial in itertools.cycle(recorded))
         in_turn = (pair for pairs in itertools.zip_longest(single, drawn) for pair in pairs if pair)
         for scenario, trial in itertools.islice(itertools.chain(unchanged, in_turn), MAX_VARIATIONS):
-            if self._is_over():
+            if self.is_over():
                 return
             self._consider_variation(scenario, trial)
 
@@ -263,13 +286,13 @@ class _ModuleSearch:
             return "no-call"
         if (switch := self._switch_for(task, in_place=task["in_body"] and is_called)) is None:
             return "unfinished"
-        search = _SurvivorSearch(task, switch, recorded.ranges)
+        search = _SurvivorSearch(task, switch, recorded.ranges, self._board.file)
         draft = next((draft for draft in self._drafts if _kills(switch, draft, SEEDS[:6])), None)
         if draft is None:
             search.replay(recorded.replays(calls))
-            if not search.found:
-                search.vary(list(itertools.islice(recorded.replays(calls), MAX_VARIED)))
-            if (draft := search.found) is None:
+            if not search.is_over():
+                search.vary(recorded.starting_points(calls))
+            if (draft := max(search.found, key=_merit, default=None)) is None:
                 if search.differed:
                     return "no-small-test"
                 return "no-difference" if is_called or not name else "no-call"

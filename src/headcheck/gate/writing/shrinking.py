@@ -33,7 +33,8 @@ def _smaller_shapes(scenario: Scenario) -> Iterator[Scenario]:
         for new in dict.fromkeys(new for new in (2, 3, 4, 6, 8, size // 2) if 1 < new < size):
             cut = resize(scenario, size, new)
             yield from (cut, resize(scenario, size, new, numbers=True), resize(scenario, size, new, axis=0))
-            yield with_new_elements(cut, 0)  # what mattered, such as the padding, may have been cut off
+            # What mattered, such as the padding, may have been cut off.
+            yield from (with_new_elements(cut, seed) for seed in range(3))
     for shape in [array.shape for array in arrays_in(scenario) if math.prod(array.shape) > 8]:
         yield from (resize(scenario, size, 1, axis) for axis, size in enumerate(shape))
 
@@ -76,7 +77,7 @@ def _plainer(node: Value) -> Iterator[Value]:
 
 def _rounder_numbers(scenario: Scenario) -> Iterator[Scenario]:
     yield from (with_dtype(scenario, dtype) for dtype in ("float32", "float64"))  # the default is shortest
-    for address, node in walk(scenario):
+    for address, node in reversed(list(walk(scenario))):  # so the first argument keeps its gradient
         yield from (scenario.replaced(address, other) for other in _plainer(node))
     yield with_new_elements(scenario, 0)
 

@@ -29,7 +29,7 @@ class Switchboard:
     """Makes the switches for the mutants of one module."""
 
     def __init__(self, module: ModuleType) -> None:
-        self._namespace, self._file = vars(module), str(module.__file__)
+        self._namespace, self.file = vars(module), str(module.__file__)
         self._project = [
             vars(other)
             for other in list(sys.modules.values())
@@ -61,7 +61,7 @@ class Switchboard:
 
     def by_code(self, source: str, lines: Container[int]) -> Switch | None:
         """For a change in the body of the function on these lines: give that function the mutant's code."""
-        codes, found = list(_code_objects(quiet_compile(source, self._file))), list[_Rebinding]()
+        codes, found = list(_code_objects(quiet_compile(source, self.file))), list[_Rebinding]()
         for function in self._functions:
             old = function.__code__
             namesakes = [
@@ -76,7 +76,7 @@ class Switchboard:
         """For any other change: run the mutant's source, and rebind its names wherever they were imported."""
         old = dict(self._namespace)
         try:
-            exec(quiet_compile(source, self._file), self._namespace)
+            exec(quiet_compile(source, self.file), self._namespace)
             new = dict(self._namespace)
         finally:
             self._namespace.update(old)

@@ -24,7 +24,8 @@ class SearchTask(TypedDict):
     statements: list[int]  # the lines on which the statements of its body begin
     in_body: bool  # and not in a default or a decorator
     constants: list[float]  # the numbers on its lines, then those around them
-    boundaries: list[float]  # the numbers that its function compares with, and the neighbours of large ones
+    boundaries: list[tuple[float, str]]  # the numbers that its function compares with, and each comparison
+    names_a_precision: bool
     names_a_device: bool
     options: dict[str, list[str]]  # for each name, the texts that the module compares it with
 
@@ -54,7 +55,9 @@ def task_for(mutant: Planned) -> SearchTask:
     span = lines_of(function) if function else mutant.lines
     around = [node for node in code.nodes if isinstance(node, ast.expr) and node.lineno in span]
     edited = [node for node in around if node.lineno in mutant.lines]
-    compared = list(_numbers(code, [node for node in around if isinstance(node, ast.Compare)]))
+    comparisons = [node for node in around if isinstance(node, ast.Compare)]
+    bounds = [(bound, ast.unparse(node)) for node in comparisons for bound in _numbers(code, [node])]
+    bounds += [(bound + step, source) for bound, source in bounds if abs(bound) > 2 for step in (-1, 1)]
     inner = list(ast.walk(function))[1:] if function else []
     place = function and [*reversed(list(code.ancestors(function))), function]
     names = [node.name for node in place or () if isinstance(node, Function | ast.ClassDef)]
@@ -67,10 +70,8 @@ def task_for(mutant: Planned) -> SearchTask:
         "statements": [node.lineno for node in inner if isinstance(node, ast.stmt) and not is_preamble(node)],
         "in_body": function is not None and change.start >= code.span(function.body[0])[0],
         "constants": list(dict.fromkeys(_numbers(code, [*edited, *around])))[:MAX_CONSTANTS],
-        "boundaries": [
-            *compared,
-            *(bound + step for bound in compared if abs(bound) > 2 for step in (-1, 1)),
-        ],
+        "boundaries": bounds,
+        "names_a_precision": bool(re.search(r"float|half|double|type|eps|\de-\d|\.to\(", mutant.diff())),
         "names_a_device": bool(re.search(r"device|\.to\(|_like|\.new_", mutant.diff())),
         "options": _options(code),
     }

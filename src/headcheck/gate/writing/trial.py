@@ -19,6 +19,7 @@ from headcheck.gate.writing.drafts import Draft, in_order
 from headcheck.gate.writing.values import Scenario, arrays_in
 
 TRIAL_SECONDS = 0.25  # of CPU time
+VALIDATOR = re.compile(r"valid|check|assert|verif|ensure|require")  # in a function's name
 WARNED = "warned "  # begins a path of the state after a call, and is followed by the class of a warning
 
 
@@ -56,18 +57,24 @@ class Replay:
     @property
     def message(self) -> str:
         """The start of a deliberate error's message, up to anything that may be a value."""
-        found = re.match(r"[A-Za-z_ ,]{8,60}\b", str(self.error)) if self.raised_on_purpose else None
+        found = re.match(r"[A-Za-z_ ,]{8,60}\b", str(self.error)) if self.raiser else None
         return found[0].strip(" ,") if found else ""
 
     @property
-    def raised_on_purpose(self) -> bool:
-        """Whether the error comes from a `raise` or `assert` in the project, and not from a slip."""
+    def raiser(self) -> CodeType | None:
+        """The project's function whose `raise` or `assert` the error comes from. None if it is a slip."""
         trace = self.error.__traceback__ if self.error else None
         while trace and trace.tb_next:
             trace = trace.tb_next
-        if trace is None or not trace.tb_frame.f_code.co_filename.startswith(str(Path.cwd())):
-            return False
-        return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+        if trace is None or not (code := trace.tb_frame.f_code).co_filename.startswith(str(Path.cwd())):
+            return None
+        return code if dis.opname[code.co_code[trace.tb_lasti]] == "RAISE_VARARGS" else None
+
+    @property
+    def returns_a_variable(self) -> bool:
+        """As a method does that returns its object."""
+        result = self.namespace.get(RESULT)
+        return any(self.namespace.get(name) is result for name in self.scenario.written[0].variables)
 
     @property
     def magnitude(self) -> float:

@@ -63,7 +63,7 @@ def refilled(array: Array, dice: random.Random) -> Array:
     low, high = min(finite), max(finite)
     if not array.is_floating:
         return with_elements(array, [dice.randint(int(low), int(high)) for _ in range(size)])
-    if low < high and low >= 0:
+    if low >= 0 and (low, high) not in ((0, 0), (1, 1)):
         low, high = 0.1, 0.9 if high <= 1 else 3
     else:
         low, high = -2, -0.1 if high < 0 else 2
@@ -172,7 +172,9 @@ def _numbers_near(value: float, constants: Sequence[float], sizes: Sequence[int]
     return [float(f"{n:.12g}") for n in [*near, *usual, *fractions] if abs(n) < 1e300]
 
 
-def _other_arrays(array: Array, dice: random.Random, constants: Sequence[float]) -> Iterator[Array]:
+def _other_arrays(
+    array: Array, dice: random.Random, constants: Sequence[float], dtypes: Sequence[str]
+) -> Iterator[Array]:
     """Each way to vary the elements or the dtype of one array."""
     old = list(array.elements or ())
     size, row = len(old), len(old) // array.shape[0] if array.shape else 1
@@ -198,7 +200,7 @@ def _other_arrays(array: Array, dice: random.Random, constants: Sequence[float])
     if array.is_floating:
         yield with_elements(array, [round(dice.gauss(0, 1), 1) + 0.0 for _ in old])
         yield with_elements(array, [dice.randint(-1, 2) for _ in old])
-        yield with_elements(array, old, dice.choice(["float64", "float16"]))
+        yield with_elements(array, old, dice.choice(dtypes))
         for factor in (-1, 5, dice.choice([100, 1e4]), dice.choice([0, 1e-2, 1e-4, 1e-7])):
             yield with_elements(array, [float(f"{value * factor:.7g}") + 0.0 for value in old])
 
@@ -208,6 +210,7 @@ class Variations:
 
     def __init__(self, task: SearchTask, ranges: Ranges) -> None:
         self._task, self._ranges, self.dice = task, ranges, random.Random(0)
+        self._dtypes = ["float64", "float32", "float16" if task["names_a_precision"] else "float64"]
 
     def _other_values(self, node: Value, scenario: Scenario) -> Sequence[Value]:
         constants = self._task["constants"]
@@ -215,7 +218,7 @@ class Variations:
             sizes = [size for array in arrays_in(scenario) for size in array.shape]
             return [Number(n) for n in dict.fromkeys(_numbers_near(node.value, constants, sizes))]
         if isinstance(node, Array) and node.elements:
-            return list(_other_arrays(node, self.dice, constants))
+            return list(_other_arrays(node, self.dice, constants, self._dtypes))
         if isinstance(node, Collection) and node.parts and is_numeric(node):
             parts = node.parts
             return [node.holding(some) for some in (parts[:-1], parts[:1], parts[::-1], (*parts, parts[0]))]
@@ -260,7 +263,7 @@ class Variations:
         dice, shapes = self.dice, [array.shape for array in arrays_in(scenario) if array.shape]
         kind = dice.choice(["elements", "elements", "dtype", "size", "size", "size"])
         if kind == "dtype":
-            return with_dtype(scenario, dice.choice(["float64", "float32", "float16"]))
+            return with_dtype(scenario, dice.choice(self._dtypes))
         if kind == "elements" or not shapes:
             return with_new_elements(scenario, dice.randrange(100))
         shape = dice.choice(shapes)
