@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+from headcheck.gate.project import target
+
 ADD, TIMES = "return a - b", "return a / b"
 CHECK = "def test_add():\n    assert calc.add(2, 3) == 5\n"
 
@@ -80,6 +82,38 @@ def test_a_preloaded_library_cannot_bring_in_the_installed_project(calc, tmp_pat
     calc.edit("pyproject.toml", "repeats", 'preload = ["library"]\nrepeats')
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=":")
     assert only_add(calc, "import library\ndef test(): assert library.add(2, 3) == 5") == {ADD: "killed"}
+
+
+@pytest.fixture
+def slow_library(calc, tmp_path, monkeypatch):
+    """Writes the `part` of a stand-in for one of the heavy libraries."""
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=":")
+    monkeypatch.setattr(target, "HEAVY", frozenset({"slow", tmp_path.name}))  # so it gets a zygote of its own
+    return lambda part: calc.write({"../site/slow/__init__.py": "", "../site/slow/part.py": part})
+
+
+def test_what_a_test_imports_of_a_heavy_library_is_not_imported_for_each_mutant(calc, logged, slow_library):
+    slow_library(
+        logged.line + "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
+    )
+    statuses = only_add(
+        calc,
+        logged.line + "def test(): import slow.part; assert calc.add(2, 3) == 5",
+        "def add(a, b, c=0):\n    return a + b + c + 0 + 0 + 0 + 0\n",
+    )
+    assert len(statuses) >= 10 and {"killed", "survived"} == set(statuses.values())
+    assert len(logged) <= 8  # both lines: in the survey, its repeat, and once for each slot
+
+
+def test_a_test_that_minds_an_early_import_kills_nothing_by_it(calc, slow_library):
+    slow_library("")
+    test = "import sys\ndef test(): calc.add(2, 3); assert 'slow.part' not in sys.modules; import slow.part"
+    assert only_add(calc, test) == {ADD: "survived"}
+
+
+def test_a_part_that_calls_the_project_is_left_to_the_test(calc, slow_library):
+    slow_library("import calc; FIVE = calc.add(2, 3)")
+    assert only_add(calc, "def test(): import slow.part; assert slow.part.FIVE == 5") == {ADD: "killed"}
 
 
 CLOSURE = "def adder(a):\n    def add(b):\n        return a + b\n    return add\n"
@@ -175,3 +209,18 @@ def test_a_parent_that_has_aged_kills_nothing(calc, tmp_path):
     """
     code = "def add(a, b):\n    return a + b + 0 + 0 + 0\n"
     assert set(only_add(calc, test, code).values()) == {"survived"}
+
+
+def test_only_what_the_tests_can_reach_is_preloaded(calc):
+    files = {
+        "calc.py": "from parts import near\ndef add(a, b):\n    import pandas\n    return a + b",
+        "parts/near.py": "try:\n    import scipy.stats\nexcept ImportError: pass\nfrom . import further",
+        "parts/further.py": "import torch  # optim",
+        "parts/far.py": "import sklearn",
+        "conftest.py": "import numpy.typing",
+    }
+    environment = target.project([calc.write(files).root / "calc.py"]).environment
+    assert environment.preload[:-1] == ("numpy", "numpy.typing", "scipy", "scipy.stats", "torch")
+    assert "pandas" in environment.shareable
+    calc.edit("pyproject.toml", "repeats", "preload = []\nrepeats")
+    assert target.project([calc.root / "calc.py"]).environment.shareable == ()

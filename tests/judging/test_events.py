@@ -98,6 +98,11 @@ def test_a_signal_without_a_name_is_given_by_number(monkeypatch):
     assert describe_exit(-40) == "crashed the process (signal 40)"
 
 
+def test_late_imports_are_kept_in_order():
+    events = ({"event": "import", "name": name} for name in ("torch.b", 1))
+    assert fed(*events).record.late_imports == ["torch.b", "1"]
+
+
 def test_names_attachments_and_late_reach_are_kept():
     collected = {"event": "collected", "ids": [], "names": {"a": 1}, "reach": [1], "seconds": 0}
     sent = [{"event": "attach", "text": 2}, begin("a"), {"event": "attach", "text": 3}]

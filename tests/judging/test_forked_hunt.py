@@ -378,3 +378,17 @@ def test_a_validation_is_stored_whole():
     )
     stored = Validation.from_json(json.loads(json.dumps(validation.to_json())))
     assert stored == validation and stored.excluded == frozenset()
+
+
+@pytest.mark.parametrize("seconds", [0.2, 2])
+def test_each_fork_first_imports_what_the_survey_s_tests_did(project, seconds):
+    def imports(m, run):
+        run.takes(seconds)
+        run.record.late_imports += ["torch.b", "torch.a", "torch.b"] if run.job.plan.trace else []
+
+    w = project({"imports": imports, "weak": weak})
+    validation = validate(w.runner, repeats=2, defer=True)
+    assert Validation.from_json(json.loads(json.dumps(validation.to_json()))) == validation
+    for quick in (False, True):
+        Hunter(w.runner, validation, quick=quick).hunt_all([w.mutant("add"), w.mutant("add2")])
+    assert {job.plan.fork.imports for job in w.jobs if job.plan.fork} == {("torch.b", "torch.a")}

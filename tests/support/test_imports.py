@@ -15,13 +15,19 @@ from j import *
 def function():
     yield from k
     if text: import l
+try:
+    import m
+finally: pass
+if typing.TYPE_CHECKING:
+    import n
+import o
 '''
 
 
 def test_imports_are_found_and_words_are_not():
-    top = {"a", "a.b", "d", "j"}
-    assert imported_names(SOURCE, unindented=True) == top
-    assert imported_names(SOURCE) == top | {"e", "e.f", "e.g", "l"}
+    eager = {"a", "a.b", "d", "e", "e.f", "e.g", "j", "m", "o"}
+    assert imported_names(SOURCE, eager=True) == eager
+    assert imported_names(SOURCE) == eager | {"l", "n"}
     assert imported_names(SOURCE, "p/q.py") - imported_names(SOURCE) == {"p", "p.h", "p.h.i"}
 
 

@@ -93,6 +93,8 @@ class Transcript:
                         draws=frozenset(map(str, event.get("draws", ()))),
                     )
                 )
+            case "import":
+                record.late_imports.append(str(event["name"]))
             case "attach":
                 record.attachments.append((self.running or SESSION, str(event["text"])))
             case "unimportable" if self.running == ENTRY:

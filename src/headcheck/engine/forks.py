@@ -1,6 +1,7 @@
 """Work out from the validation how much of a run is the same on a mutant as on the reference."""
 
 import bisect
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -16,7 +17,8 @@ class Forks:
     """The points of the suite, less what is `excluded`, from which a mutant's run may be forked."""
 
     def __init__(self, validation: Validation, excluded: frozenset[str]) -> None:
-        self.excluded, self._import_reach = excluded, validation.import_reach
+        self._collected = Fork(excluded, imports=validation.late_imports)
+        self._import_reach = validation.import_reach
         ran = validation.tests | validation.skipped
         order = (test for test in validation.order if is_test(test) and not is_within(test, excluded))
         self._outcomes = [ran[test] for test in order if test in ran]
@@ -32,11 +34,12 @@ class Forks:
         """The fork at the end of collection, or None if the change may have been felt by then."""
         felt = not site.probes or not site.probes.isdisjoint(self._import_reach)
         # The other functions would keep their line numbers, and `inspect` would cut the wrong source.
-        return None if felt or (moves_lines and self._reads_source) else Fork(self.excluded)
+        return None if felt or (moves_lines and self._reads_source) else self._collected
 
     def before_first_use(self, site: Site) -> Fork:
         """The last stop before any test that can feel the change."""
-        return Fork(self.excluded, tuple(outcome.id for outcome in self._outcomes[: self._stop(site)]))
+        prefix = tuple(outcome.id for outcome in self._outcomes[: self._stop(site)])
+        return dataclasses.replace(self._collected, prefix=prefix)
 
     def seconds_from(self, site: Site | None) -> float:
         """How long the suite takes from `before_first_use`, or from its start."""

@@ -204,6 +204,7 @@ class Environment:
 
     preload: tuple[str, ...] = ()
     under_test: tuple[str, ...] = ()  # modules that preloading must not import, even through a library
+    shareable: tuple[str, ...] = ()  # libraries whose other parts a parent may import, if the tests do
     # A project's own run: its variables and pytest plugins are kept, and so is its copy between runs.
     native: bool = False
     policies: tuple[Policy, ...] = ()
@@ -280,6 +281,7 @@ class Fork:
     exclude: frozenset[str]  # what that run leaves out
     prefix: tuple[str, ...] = ()  # the tests that have run, after the import and the collection
     salt: int = 0  # of the draws during those
+    imports: tuple[str, ...] = ()  # parts of libraries that its tests would import, which it does first
 
 
 @dataclass(frozen=True)
@@ -309,6 +311,7 @@ class Plan:
     shrink: bool = False  # let Hypothesis shrink a failing example, and report it
     collect_only: bool = False  # name the tests, and run none
     fork: Fork | None = None  # where the run may begin. Its record then says `forked`
+    imports: tuple[str, ...] = ()  # for a parent that is only to import these, and then wait
     attachments: bool = False  # keep what the code sends through `child.attachments.attach`
     # In a forked run, each swap in turn gets its tests until one fails. The reference then gets those.
     batch: tuple[tuple[Swap | None, tuple[str, ...]], ...] = ()
@@ -370,6 +373,7 @@ class Record:
     import_reach: frozenset[int] = frozenset()
     import_seconds: float = 0.0
     dependencies: list[str] = field(default_factory=list)  # under `observe`: see caching/dependencies.py
+    late_imports: list[str] = field(default_factory=list)  # of `shareable` libraries, by a survey's tests
     names: dict[str, str] = field(default_factory=dict)  # pytest's ids, where they differ from ours
     # What the code sent, in order, each with the id of what was running. A crash or timeout loses none.
     attachments: list[tuple[str, str]] = field(default_factory=list)

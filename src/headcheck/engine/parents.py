@@ -14,7 +14,7 @@ from pathlib import Path
 
 from headcheck.engine.allowance import Allowance
 from headcheck.engine.launch import Channel, Launcher, ParentLostError, Process, SpawnLauncher
-from headcheck.engine.model import Fork, Job, Plan, Record, Usage
+from headcheck.engine.model import Job, Plan, Record, Usage
 from headcheck.engine.orders import Orders
 from headcheck.engine.residents import Resident
 from headcheck.engine.watch import Watch
@@ -103,9 +103,14 @@ class Slot:
             trace=plan.trace,
             observe=plan.observe,
             salt=fork.salt,
-            fork=Fork(fork.exclude, salt=fork.salt),
+            fork=dataclasses.replace(fork, prefix=()),
         )
-        if self._imports_afresh or not self._make(collected, worker, job):
+        if self._imports_afresh:
+            return []
+        # A parent of its own does those imports, since a fork leaves behind the threads that they start.
+        if fork.imports and self._make(imported := Plan(imports=fork.imports), worker, job):
+            worker = self._parents[imported]
+        if not self._make(collected, worker, job):
             return []
         wanted = dataclasses.replace(collected, fork=fork)
 

@@ -1,6 +1,7 @@
 """Choose the slow imports that the warm parent does once, in place of every run."""
 
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 
 from headcheck.support.imports import imported_names
 
@@ -20,21 +21,45 @@ _DEFERRED = (
 )
 
 
-def heavy_imports(
-    sources: Iterable[str], own: Collection[str] = (), every_part: bool = True
-) -> tuple[str, ...]:
-    """The heavy libraries that this code imports and does not `own`, with the parts of them that it uses.
-
-    Without `every_part`, a part counts only where an unindented statement imports it. A name that turns out
-    to be no module is passed over.
-    """
-    texts = list(sources)
-    names = {name for text in texts for name in imported_names(text)}
+def _choose(names: set[str], texts: Collection[str], own: Collection[str]) -> tuple[str, ...]:
     libraries = (names & HEAVY) - set(own)
-    if libraries and not every_part:
-        names = {name for text in texts for name in imported_names(text, unindented=True)}
     parts = {name for name in names if name.partition(".")[0] in libraries}
     late = {
         module for owner, word, module in _DEFERRED if owner in libraries and any(word in t for t in texts)
     }
-    return tuple(sorted(libraries | parts | late))
+    return tuple(sorted(parts | late))
+
+
+def heavy_imports(sources: Iterable[str], own: Collection[str] = ()) -> tuple[str, ...]:
+    """The heavy libraries that this code imports and does not `own`, with the parts of them that it uses.
+
+    A name that turns out to be no module is passed over.
+    """
+    texts = list(sources)
+    return _choose({name for text in texts for name in imported_names(text)}, texts, own)
+
+
+def likely_imports(sources: Iterable[str], nearest: Collection[str], own: Collection[str]) -> tuple[str, ...]:
+    """The same for a project, of which the tests use little. The survey finds what this leaves out.
+
+    Only what is imported with one of the `sources` counts, and what the `nearest` of them seem to use.
+    """
+    return _choose({name for text in sources for name in imported_names(text, eager=True)}, nearest, own)
+
+
+def reachable(sources: Mapping[str, str], starts: Iterable[str]) -> list[str]:
+    """These paths, and those of the `sources` that they may import, however indirectly."""
+    by_name = defaultdict(list)
+    for path in sources:
+        parts = path.removesuffix(".py").removesuffix("/__init__").split("/")
+        for first in range(len(parts)):
+            by_name[".".join(parts[first:])].append(path)
+    found = list(starts)
+    seen = set(found)
+    for path in found:
+        new = {
+            other for name in imported_names(sources[path], path) for other in by_name.get(name, ())
+        } - seen
+        found += sorted(new)
+        seen |= new
+    return found

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from headcheck.engine.model import SESSION, Fork, Outcome, Plan, Record, Trait
+from headcheck.engine.model import SESSION, Outcome, Plan, Record, Trait
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner, Variant
 from headcheck.engine.validity import FLAKY, GRACE_SECONDS, SLOWDOWN, Validation
@@ -89,7 +89,7 @@ class Prover:
 
         Each test that failed then runs there on the reference. Unless all of those pass, nothing counts.
         """
-        plan = Plan(fork=Fork(self._validation.excluded), redraw=True)
+        plan = Plan(fork=self._validation.fork, redraw=True)
         limits = dataclasses.replace(self.limits, patience=0.0)
         if not (records := self._runner.run_batch(list(batch.values()), plan, limits)):
             return {}

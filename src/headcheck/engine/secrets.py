@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from headcheck.engine.caching.dependencies import Kind, split
@@ -30,7 +31,6 @@ def _folders_read_in_place(tree: Tree) -> list[Path]:
     return folders
 
 
-@functools.lru_cache(maxsize=8)
 def _secrets(readable: _Readable) -> Secrets:
     job, found = readable.job, list(readable.variables)
     files = job.suite.files
@@ -45,21 +45,30 @@ def _secrets(readable: _Readable) -> Secrets:
     )
 
 
+@functools.lru_cache(maxsize=8)
+def _filters(readable: _Readable) -> tuple[Secrets, Callable[[str], str]]:
+    """The secrets, and what gives a dependency as it may be stored."""
+    secrets, files = _secrets(readable), readable.job.suite.files
+
+    @functools.lru_cache(maxsize=2**14)  # every run names much the same
+    def storable(dependency: str) -> str:
+        kind, name = split(dependency)
+        if kind in _PATHS and name not in files and secrets.hide(name) != name:
+            return Kind.UNSEEN.of("secret")
+        return dependency
+
+    return secrets, storable
+
+
 def hide_secrets(record: Record, job: Job) -> Record:
     """The record without them. Attachments are not text to show, so their reader gets `secrets` instead."""
-    secrets = _secrets(_Readable(tuple(variables(job.environment).items()), job.suite.digest, job))
+    secrets, storable = _filters(_Readable(tuple(variables(job.environment).items()), job.suite.digest, job))
 
     def hidden(outcome: Outcome) -> Outcome:
         if not (outcome.reason or outcome.details):
             return outcome
         reason, details = secrets.hide(outcome.reason), secrets.hide_within(outcome.details)
         return dataclasses.replace(outcome, reason=reason, details=details)
-
-    def storable(dependency: str) -> str:
-        kind, name = split(dependency)
-        if kind in _PATHS and name not in job.suite.files and secrets.hide(name) != name:
-            return Kind.UNSEEN.of("secret")
-        return dependency
 
     record.outcomes = list(map(hidden, record.outcomes))
     record.refused = tuple(map(secrets.hide, record.refused))

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from headcheck.engine.model import SESSION, SESSION_END, Fork, Outcome, Plan, Probing, Record, Trait, is_test
+from headcheck.engine.model import SESSION, SESSION_END, Outcome, Plan, Probing, Record, Trait, is_test
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner, Variant
 from headcheck.engine.validity import FLAKY, Cause, Drop, Validation
@@ -52,9 +52,7 @@ def validate(
     salts = range(len(trials) + 1, repeats + 1)
     if defer and sum(outcome.seconds for outcome in validation.tests.values()) > DEFER_SECONDS:
         validation.deferred_salts, validation.deferred_random_salts = tuple(salts), RANDOM_SALTS
-        trials.append(
-            _Trial(REFERENCE, dataclasses.replace(whole, collect_only=True, fork=Fork(whole.exclude)))
-        )
+        trials.append(_Trial(REFERENCE, dataclasses.replace(whole, collect_only=True, fork=validation.fork)))
     else:
         trials += [_Trial(REFERENCE, dataclasses.replace(whole, salt=salt)) for salt in salts]
         if drawing := tuple(test for test in validation.valid if test in validation.random_tests):
@@ -114,6 +112,7 @@ def _survey(runner: Runner, validation: Validation, threads: int) -> None:
             validation.learn_names(record)
             validation.import_reach |= record.import_reach
             validation.import_seconds = max(validation.import_seconds, record.import_seconds)
+            validation.late_imports = tuple(dict.fromkeys([*validation.late_imports, *record.late_imports]))
             validation.violation = validation.violation or record.violation
         if not failed or not validation.valid:
             return

@@ -4,12 +4,13 @@ import enum
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from headcheck.engine.model import SESSION, Limits, Outcome, Record, enclosing, is_within
+from headcheck.engine.model import SESSION, Fork, Limits, Outcome, Record, enclosing, is_within
 from headcheck.engine.reach import Site
 
 # On a mutant, a test gets a fixed grace plus this many times what it took on the reference.
 GRACE_SECONDS, SLOWDOWN = 1.5, 10
 SETS = ("reach", "traits", "draws")  # the fields of an Outcome that JSON has no type for
+_TUPLES = ("late_imports", "deferred_salts", "deferred_random_salts")  # and those of a Validation
 
 
 class Cause(enum.StrEnum):
@@ -48,6 +49,7 @@ class Validation:
     random_tests: set[str] = field(default_factory=set)  # they drew random numbers that they had not seeded
     import_reach: frozenset[int] = frozenset()  # the probes passed outside every test
     import_seconds: float = 0.0
+    late_imports: tuple[str, ...] = ()  # see Fork.imports
     violation: str | None = None
     unprobed: bool = False  # some test or file needs the code as it is, so later runs have no probes
     # Skipped tests and files that stay in every run of the whole suite, since a mutant may lift the skip.
@@ -77,6 +79,11 @@ class Validation:
             for test, drop in self.dropped.items()
             if not (drop.cause is Cause.SKIPPED and test in self.skipped)
         )
+
+    @property
+    def fork(self) -> Fork:
+        """The point at which the suite has been collected."""
+        return Fork(self.excluded, imports=self.late_imports)
 
     def place(self, test: str) -> str:
         """The id itself if the survey saw it, or else the innermost function, class or file that it saw.
@@ -161,7 +168,6 @@ class Validation:
             "dropped": {test: Drop(Cause(cause), why) for test, (cause, why) in stored["dropped"].items()},
             "random_tests": set(stored["random_tests"]),
             "import_reach": frozenset(stored["import_reach"]),
-            "deferred_salts": tuple(stored["deferred_salts"]),
-            "deferred_random_salts": tuple(stored["deferred_random_salts"]),
         }
+        rebuilt |= {name: tuple(stored[name]) for name in _TUPLES}
         return cls(**stored | rebuilt)

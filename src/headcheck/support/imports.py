@@ -14,20 +14,26 @@ _STATEMENTS = re.compile(
     r'''"""(?:[^"\\]+|\\.|"(?!""))*+"""|\'\'\'(?:[^'\\]+|\\.|'(?!\'\'))*+\'\'\''''
     r"""|"(?:[^"\\\n]+|\\.)*+"|'(?:[^'\\\n]+|\\.)*+'|#[^\n]*"""
     r"|\b((?:from\b(?:[ \t]|\\\n)*[\w.]+(?:[ \t]|\\\n)*)?import\b[ \t]*"
-    r"(?:\((?:#[^\n]*|[^)])*+\)|(?:\\\n|[^\n;#])+))",
-    re.DOTALL,
+    r"(?:\((?:#[^\n]*|[^)])*+\)|(?:\\\n|[^\n;#])+))"
+    r"|^(?P<opener>def|class|async|if[ \w.]+TYPE_CHECKING|if|try)\b",
+    re.DOTALL | re.MULTILINE,
 )
 
 
-def imported_names(source: str, path: str | None = None, unindented: bool = False) -> set[str]:
+def imported_names(source: str, path: str | None = None, eager: bool = False) -> set[str]:
     """The dotted names that a source imports, each with its prefixes. `from a import b` gives `a` and `a.b`.
 
     Relative imports count only if the source has a `path`, which may be "" where that is not known.
-    `unindented` leaves out the statements that may never run.
+    `eager` leaves out the statements in functions, in classes and under `if TYPE_CHECKING`.
     """
     found: set[str] = set()
+    is_deferred = False
     for match in _STATEMENTS.finditer(source):
-        if not match[1] or (unindented and source[match.start() - 1 : match.start()] not in ("", "\n")):
+        if match["opener"]:
+            is_deferred = match["opener"] not in ("if", "try")
+        elif match[1] and source[match.start() - 1 : match.start()] in ("", "\n"):
+            is_deferred = False
+        if not match[1] or (eager and is_deferred):
             continue
         with contextlib.suppress(SyntaxError, ValueError):
             node: Any = ast.parse(match[1]).body[0]

@@ -15,6 +15,7 @@ from headcheck.engine.child.arguments import pytest_arguments, pytest_targets
 from headcheck.engine.child.binding import Binder
 from headcheck.engine.child.emitting import Emitter
 from headcheck.engine.child.entry import import_entry
+from headcheck.engine.child.libraries import LateImports
 from headcheck.engine.child.loading import ProjectBinder
 from headcheck.engine.child.looping import LoopWatch
 from headcheck.engine.child.pytest_internals import EarlySession
@@ -69,6 +70,9 @@ def set_up(
             hooks.install(space.folder, guards_children=orders.environment.native)
         space.place(orders.suite)
         surroundings.enter(space, orders.suite, orders.subject, orders.environment.native)
+        if channel is not None and orders.plan.imports:
+            channel = parenting.wait_with_libraries(space, orders, channel)
+            orders = parenting.next_orders(space, emit)
         if channel is not None and orders.plan.fork is None:
             early, channel = parenting.wait_before_importing(space, orders, channel), None
             orders = parenting.next_orders(space, emit)
@@ -78,6 +82,8 @@ def set_up(
         generators = Generators(settings.seed, native, str(space.top))
         session = Session(plan, space, emit, generators, Tracer(plan, subject, space), native)
         session.excused = settings.excused
+        if plan.trace and orders.environment.shareable:
+            session.after_collection.append(LateImports(orders.environment.shareable, emit).install)
         if subject.student_files:
             session.solution = reasons.Area(space.root, subject.student_files)
         if channel is not None:

@@ -14,7 +14,7 @@ import sysconfig
 import urllib.parse
 from collections.abc import Callable, Iterator
 from os import fsdecode, getcwd, sep  # bound now, so that a test's mocks of `os` are never called from here
-from os.path import isabs, normpath
+from os.path import isabs, normpath, realpath
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -48,13 +48,12 @@ _UNAUDITED = (
     *("apsw", "lmdb", "_dbm", "_gdbm", "grpc", "pycurl", "confluent_kafka"),
 )
 # What is installed is known by its version, and the system's own files say nothing that lasts.
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
+    *(*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[2])),
+)
 SYSTEM_FOLDERS = tuple(
-    f"{folder}{sep}"
-    for folder in (
-        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-        *(*site.getsitepackages(), site.getusersitepackages()),
-        *(Path(__file__).parents[2], "/proc", "/sys", "/dev", r"\\."),
-    )
+    f"{folder}{sep}" for folder in {*_LIBRARIES, *map(realpath, _LIBRARIES), "/proc", "/sys", "/dev", r"\\."}
 )
 _PRELOADED: set[str] = set()  # what the warm parent's imports read, on which every run forked from it depends
 

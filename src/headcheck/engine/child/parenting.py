@@ -3,8 +3,10 @@
 A process that finds this unsound exits, and the judge then forks its runs from an earlier point.
 """
 
+import functools
 import gc
 import importlib.abc
+import operator
 import os
 import random
 import sys
@@ -17,6 +19,7 @@ from headcheck.engine.child import attachments, forking
 from headcheck.engine.child.arguments import pytest_arguments
 from headcheck.engine.child.emitting import Emitter
 from headcheck.engine.child.forkable import Forkable
+from headcheck.engine.child.libraries import import_ahead
 from headcheck.engine.child.pytest_internals import EarlySession
 from headcheck.engine.child.session import Session
 from headcheck.engine.child.swapping import LiveCode
@@ -50,6 +53,21 @@ class _NotYet(importlib.abc.MetaPathFinder):
             _decline()
 
 
+def _serve_without_the_project(space: Workspace, channel: int) -> int | None:
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    if has_children() or any(isinstance(file, str) and file.startswith(str(space.top)) for file in files):
+        _decline()
+    gc.freeze()
+    forking.announce_ready(channel)
+    return forking.serve(channel)
+
+
+def wait_with_libraries(space: Workspace, orders: Orders, channel: int) -> int | None:
+    """Import what the plan names. Returns in each child, with its channel if it is to be a parent too."""
+    import_ahead(orders.plan.imports, orders.environment.under_test)
+    return _serve_without_the_project(space, channel)
+
+
 def wait_before_importing(space: Workspace, orders: Orders, channel: int) -> EarlySession:
     """Start pytest without running any of the project's code. Returns in each child."""
     own = {name.partition(".")[0] for name in (*orders.subject.paths, *orders.subject.aliases)}
@@ -60,17 +78,9 @@ def wait_before_importing(space: Workspace, orders: Orders, channel: int) -> Ear
         _decline()
     sys.meta_path.remove(hook)
     plugins = (getattr(p, "__name__", type(p).__module__) for p in early.config.pluginmanager.get_plugins())
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    if (
-        any(str(name).partition(".")[0] in own for name in plugins)
-        or any(isinstance(file, str) and file.startswith(str(space.top)) for file in files)
-        or threading.active_count() > 1
-        or has_children()
-    ):
+    if threading.active_count() > 1 or any(str(name).partition(".")[0] in own for name in plugins):
         _decline()
-    gc.freeze()
-    forking.announce_ready(channel)
-    forking.serve(channel)
+    _serve_without_the_project(space, channel)
     return early
 
 
@@ -86,18 +96,21 @@ class ImportedParent:
         self._forkable = Forkable(space.folder)
         self._code = LiveCode({name: space.root / path for name, path in orders.subject.paths.items()})
         session.swapped = self._code.swapped
-        self._observing = True
-        sys.addaudithook(self._observe)
+        self._hook: Any = functools.partial(self._observe)
+        sys.addaudithook(self._hook)
 
     def _observe(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if self._observing:
-            self._forkable.observe(event, arguments)
-            self._code.observe(event, arguments)
+        self._forkable.observe(event, arguments)
+        self._code.observe(event, arguments)
+
+    def _set_observing(self, is_observing: bool) -> None:
+        """A hook cannot be removed, and even `id` calls it. So an idle one is a function in C."""
+        self._hook.__setstate__((self._observe if is_observing else operator.is_, (), {}, None))
 
     def wait(self, clean: bool, mid_suite: bool) -> bool:
         """Serve, if all so far has been `clean`. Returns in each child: true if it is to be a parent too."""
         assert self._channel is not None
-        self._observing = False
+        self._set_observing(False)
         if obstacle := self._forkable.obstacle(self._channel, mid_suite):
             self._emit("obstacle", reason=obstacle)
         if obstacle or not (clean and self._code.index()):
@@ -108,7 +121,7 @@ class ImportedParent:
         self._channel = forking.serve(self._channel)
         random.setstate(generator)
 
-        self._observing = self._channel is not None
+        self._set_observing(self._channel is not None)
         orders = next_orders(self._space, self._emit)
         os.chdir(directory)
         attachments.connect(self._emit if orders.plan.attachments else None)

@@ -1,18 +1,16 @@
 """Do once, in the zygote, the imports and start-up that every run would otherwise repeat."""
 
-import contextlib
 import gc
+import inspect
 import os
-import pkgutil
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 import pytest
 
-from headcheck.engine.child import forking, hypothesis_internals, observing, plugins, pytest_internals
+from headcheck.engine.child import forking, hypothesis_internals, plugins, pytest_internals
 from headcheck.engine.child.arguments import pytest_arguments
+from headcheck.engine.child.libraries import import_ahead
 from headcheck.engine.model import Environment, Plan, Suite
 from headcheck.support.trees import remove_tree
 
@@ -37,39 +35,9 @@ class TestCase(unittest.TestCase):
 """
 
 
-class _AbandonedImport(BaseException):
-    """Not an ImportError, which a library would take to mean that it must do without the module."""
-
-
-class _NotUnderTest:
-    """Abandons an import once it needs the code under test, as some of transformers needs peft."""
-
-    def __init__(self, modules: tuple[str, ...]) -> None:
-        self._modules = modules
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        others = (finder for finder in sys.meta_path if finder is not self and name in self._modules)
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
-        if spec is not None:  # a library may ask whether it is installed, without importing it
-            spec.loader = self  # type: ignore[assignment]
-        return spec
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        raise _AbandonedImport
-
-    def exec_module(self, module: object) -> None:
-        raise _AbandonedImport
-
-
 def preload(environment: Environment) -> None:
     """Import the heavy libraries, patch pytest and Hypothesis, and prepare containment."""
-    sys.meta_path.insert(0, hook := _NotUnderTest(environment.under_test))
-    with observing.preloading():
-        for name in environment.preload:
-            # Only speed depends on it: a test that needs the module will import it, or meet the error.
-            with contextlib.suppress(Exception, _AbandonedImport):
-                pkgutil.resolve_name(name)  # a module, or a name in one that loads on first use
-    sys.meta_path.remove(hook)
+    import_ahead(environment.preload, environment.under_test)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     os.environ.pop("HYPOTHESIS_STORAGE_DIRECTORY", None)
@@ -108,6 +76,8 @@ def warm(environment: Environment, folder: Path) -> pytest_internals.EarlySessio
     os.environ.update(variables)
     sys.modules.pop("test_rehearsal", None)
     remove_tree(folder)
+    if "torch" in sys.modules:  # which asks this for each custom operator, and it then looks at every module
+        inspect.getmodule(None, "")
     gc.freeze()  # a collection in a child would touch, and so copy, every page
     gc.enable()
     forking.use_huge_pages()

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from headcheck.engine.compiling import quiet_compile
 from headcheck.engine.mirror import mirror
 from headcheck.engine.model import CodeUnderTest, Environment, Limits, Settings, Suite, Tree
-from headcheck.engine.preloading import heavy_imports
+from headcheck.engine.preloading import HEAVY, likely_imports, reachable
 from headcheck.engine.runner import Variant
 from headcheck.gate.finding.depth import refuse_as_too_deep
 from headcheck.gate.project.layout import Layout, find_root, relative
@@ -155,6 +155,25 @@ def _allowed(root: Path, patterns: Sequence[str]) -> tuple[str, ...]:
     return (*(pattern.replace("127.0.0.1:", "localhost:") for pattern in patterns), *paths)
 
 
+def _environment(
+    sources: Mapping[str, str], tests: list[str], paths: Mapping[str, str], suite: Suite, config: Config
+) -> Environment:
+    """With what the warm parent is to import. `tests` are files, and `paths` those of the subject."""
+    above = {
+        f"{folder}/conftest.py".removeprefix("./") for test in tests for folder in PurePosixPath(test).parents
+    }
+    nearest = [*tests, *sorted(above & sources.keys()), *paths.values()]
+    used = reachable(sources, nearest)
+    preload, own = config.preload, {name.partition(".")[0] for name in paths}
+    shareable = HEAVY - own if preload is None else ()
+    if preload is None:
+        preload = likely_imports((sources[path] for path in used), [sources[path] for path in nearest], own)
+    text_tables = replace(suite, files={path: suite.files[path] for path in used}).text_tables
+    return Environment(
+        (*preload, *text_tables, _RECORDER), tuple(sorted(paths)), tuple(sorted(shareable)), native=True
+    )
+
+
 def project(
     sources: Sequence[Path],
     suites: Sequence[Path] = (),
@@ -194,21 +213,14 @@ def project(
     # The tests then see the very text that mutants are cut from, whatever its encoding and line ends were.
     files |= {path: modules[name].encode() for name, path in paths.items()}
 
-    preload = config.preload
-    if preload is None:
-        used = (source for path, source in layout.sources.items() if is_under(path, homes + tests))
-        preload = heavy_imports(used, {name.partition(".")[0] for name in paths}, every_part=False)
+    suite_files = [p for p in layout.sources if is_under(p, tests) and _is_test(p, tests, folders, patterns)]
     suite = replace(_suite(replace(tree, files=files), tests, pytest, config), import_roots=import_roots)
     return Target(
         root,
         config,
         suite,
         CodeUnderTest(modules, paths, config.aliases),
-        Environment(
-            (*preload, *suite.text_tables, _RECORDER),
-            tuple(sorted(paths)) if preload else (),
-            native=True,
-        ),
+        _environment(layout.sources, suite_files, paths, suite, config),
         {name: path for name, path in paths.items() if path in chosen},
         Settings(examples=config.examples, allow=_allowed(root, config.allow)),
         limits_for(config, None),
