@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import importlib.util
 import re
 import sys
@@ -11,13 +12,33 @@ from typing import Any
 
 # Parsing every file of a project takes seconds. This passes over strings and comments, and finds the imports.
 _STATEMENTS = re.compile(
+    r"""(?=["'#fi]|^)(?:"""  # only to pass over other characters sooner
     r'''"""(?:[^"\\]+|\\.|"(?!""))*+"""|\'\'\'(?:[^'\\]+|\\.|'(?!\'\'))*+\'\'\''''
     r"""|"(?:[^"\\\n]+|\\.)*+"|'(?:[^'\\\n]+|\\.)*+'|#[^\n]*"""
     r"|\b((?:from\b(?:[ \t]|\\\n)*[\w.]+(?:[ \t]|\\\n)*)?import\b[ \t]*"
     r"(?:\((?:#[^\n]*|[^)])*+\)|(?:\\\n|[^\n;#])+))"
-    r"|^(?P<opener>def|class|async|if[ \w.]+TYPE_CHECKING|if|try)\b",
+    r"|^(?P<opener>def|class|async|if[ \w.]+TYPE_CHECKING|if|try)\b)",
     re.DOTALL | re.MULTILINE,
 )
+
+
+@functools.lru_cache(maxsize=4096)  # the gate asks several times about each file of a project
+def _imports(source: str) -> list[tuple[int, str, bool]]:
+    """Each imported name, with its level if it is relative, and whether its statement is deferred."""
+    found, is_deferred, last = [], False, source.rfind("import")
+    for match in _STATEMENTS.finditer(source):
+        if match.start() > last:
+            break
+        if match["opener"]:
+            is_deferred = match["opener"] not in ("if", "try")
+        elif match[1]:
+            if source[match.start() - 1 : match.start()] in ("", "\n"):
+                is_deferred = False
+            with contextlib.suppress(SyntaxError, ValueError):
+                node: Any = ast.parse(match[1]).body[0]
+                level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+                found += [(level, f"{module}.{alias.name}", is_deferred) for alias in node.names]
+    return found
 
 
 def imported_names(source: str, path: str | None = None, eager: bool = False) -> set[str]:
@@ -27,25 +48,12 @@ def imported_names(source: str, path: str | None = None, eager: bool = False) ->
     `eager` leaves out the statements in functions, in classes and under `if TYPE_CHECKING`.
     """
     found: set[str] = set()
-    is_deferred = False
-    for match in _STATEMENTS.finditer(source):
-        if match["opener"]:
-            is_deferred = match["opener"] not in ("if", "try")
-        elif match[1] and source[match.start() - 1 : match.start()] in ("", "\n"):
-            is_deferred = False
-        if not match[1] or (eager and is_deferred):
+    for level, name, is_deferred in _imports(source):
+        if (eager and is_deferred) or (level and path is None):
             continue
-        with contextlib.suppress(SyntaxError, ValueError):
-            node: Any = ast.parse(match[1]).body[0]
-            level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
-            if level and path is None:
-                continue
-            above = (path or "").split("/")[:-level] if level else []
-            for alias in node.names:
-                parts = [
-                    part for part in (*above, *f"{module}.{alias.name}".split(".")) if part not in ("", "*")
-                ]
-                found.update(".".join(parts[:depth]) for depth in range(1, len(parts) + 1))
+        above = (path or "").split("/")[:-level] if level else []
+        parts = [part for part in (*above, *name.split(".")) if part not in ("", "*")]
+        found.update(".".join(parts[:depth]) for depth in range(1, len(parts) + 1))
     return found
 
 
