@@ -4,9 +4,10 @@ import builtins
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import itertools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -18,6 +19,21 @@ from headcheck.engine.model import Guard, Role
 
 # pytest's rewritten assertions import some of these in the test's name. headcheck has a rule of its own.
 _ALWAYS_ALLOWED = "__future__ builtins sys typing unittest pytest _pytest hypothesis headcheck".split()  # noqa: SIM905
+_MARKER = "_headcheck_listed"  # in `sys.modules`, it follows those that `list_modules` saw
+_listed: list[str] = []
+
+
+def _our_modules() -> list[str]:
+    """Reading the name of every module would copy a thousand pages of a fork, so the older ones are not."""
+    newer = itertools.takewhile(lambda name: name != _MARKER, reversed(sys.modules))
+    names = dict.fromkeys([*_listed, *newer])
+    return [name for name in names if name.startswith("headcheck.") and name in sys.modules]
+
+
+def list_modules() -> None:
+    """In the zygote, after its last import."""
+    _listed[:] = _our_modules()
+    sys.modules[_MARKER] = ModuleType(_MARKER)
 
 
 class OnlyInTree(importlib.abc.MetaPathFinder):
@@ -87,15 +103,15 @@ def restrict(
     Returns a function that hides again what trusted code has imported since.
     """
     always = guard.role == Role.TESTS
-    before = set(sys.modules)
     for name in guard.importable:
         __import__(name)
+    ours = _our_modules()
     parents = {
         name.rsplit(".", depth)[0] for name in guard.importable for depth in range(name.count(".") + 1)
     }
     # What an importable package loads is part of it. Its other modules, such as the reference, are not.
     parts = tuple(f"{name}." for name in guard.importable)
-    allowed = parents | {"headcheck"} | {name for name in before | set(sys.modules) if name.startswith(parts)}
+    allowed = parents | {"headcheck"} | {name for name in ours if name.startswith(parts)}
     hidden = tuple(path + os.sep for path in guard.hidden)
 
     def is_forbidden(name: str) -> bool:
@@ -123,8 +139,8 @@ def restrict(
             if secret and (always or _student_line(student)):
                 raise PermissionError(f"{arguments[0]!s} is not for student code")
 
-    def hide_modules() -> None:
-        for name in [name for name in sys.modules if is_forbidden(name)]:
+    def hide_modules(names: Iterable[str]) -> None:
+        for name in list(filter(is_forbidden, names)):
             del sys.modules[name]
             parent, _, attribute = name.rpartition(".")
             if parent in allowed:
@@ -134,5 +150,5 @@ def restrict(
         _allow_only(guard.allowed, own, student, emit)
     sys.meta_path.insert(0, ImportGuard())
     sys.addaudithook(refuse_hidden)
-    hide_modules()
-    return hide_modules
+    hide_modules(ours)
+    return lambda: hide_modules(sys.modules)

@@ -19,6 +19,7 @@ from typing import Any
 _TRUSTED = ("torch", "numpy", "hypothesis", "pluggy", "headcheck")
 # Like the standard library, trusted only as far as their caller is. On Windows pytest uses colorama.
 _RELAYS = ("_pytest", "pytest", "colorama")
+_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<")  # "<" begins frozen and generated code
 _PRYING = frozenset(
     {"gc.get_objects", "gc.get_referrers", "gc.get_referents", "sys.settrace", "sys.setprofile"}
     | {"sys.monitoring.register_callback", "sys._current_frames", "sys.addaudithook"}
@@ -96,7 +97,7 @@ def _folders(packages: Iterable[str]) -> tuple[str, ...]:
 def _hook(namespaces: frozenset[int], hidden: frozenset[int]) -> Callable[[str, tuple[Any, ...]], None]:
     # All that the hook uses is held in this closure, where a test cannot replace it.
     trusted, relays, prying, refusal = _folders(_TRUSTED), _folders(_RELAYS), _PRYING, InspectionError
-    standard = (sysconfig.get_path("stdlib") + os.sep, "<")  # "<" begins frozen and generated code
+    standard = _STANDARD
     flag_test = vars(inspect)["_has_code_flag"].__code__
     clear_frames, walk_frames = traceback.clear_frames.__code__, traceback.walk_tb.__code__
     current_frame, kind, identity, attribute, thread = sys._getframe, type, id, getattr, get_ident

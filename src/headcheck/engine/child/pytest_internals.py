@@ -46,8 +46,8 @@ def patch(native: bool) -> None:
             collect(*arguments)
 
     PYTEST.speed_up(_pytest.unraisableexception, "gc_collect_harder", collect_if_it_can_fail)
+    _skip_plugins_without_fixtures()
     if native:
-        _skip_plugins_without_fixtures()
         _remember_distributions()
 
 
@@ -104,7 +104,7 @@ class EarlySession:
 
 
 def _skip_plugins_without_fixtures() -> None:
-    """Each start of pytest searches all of its own plugins for fixtures, and most have none."""
+    """Each start of pytest searches all of its own plugins for fixtures, and most have none. Nor has ours."""
     manager: Any = _pytest.fixtures.FixtureManager
     definition = getattr(_pytest.fixtures, "FixtureFunctionDefinition", None)  # since pytest 8.4
     parse = getattr(manager, "parsefactories", None)
@@ -115,7 +115,7 @@ def _skip_plugins_without_fixtures() -> None:
 
     def parse_unless_bare(self: Any, *args: Any, **named: Any) -> None:
         holder = args[0] if args else named.get("holder")
-        if id(holder) in bare:
+        if id(holder) in bare or type(holder).__module__.startswith(f"{__package__}."):
             return
         parse(self, *args, **named)
         builtin = isinstance(holder, ModuleType) and holder.__name__.startswith("_pytest.")

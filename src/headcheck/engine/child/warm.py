@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from headcheck.engine.child import forking, hypothesis_internals, plugins, pytest_internals
+from headcheck.engine.child import forking, hypothesis_internals, imports, plugins, pytest_internals
 from headcheck.engine.child.arguments import pytest_arguments
 from headcheck.engine.child.libraries import import_ahead
 from headcheck.engine.model import Environment, Plan, Suite
@@ -78,6 +78,8 @@ def warm(environment: Environment, folder: Path) -> pytest_internals.EarlySessio
     remove_tree(folder)
     if "torch" in sys.modules:  # which asks this for each custom operator, and it then looks at every module
         inspect.getmodule(None, "")
+    if not environment.native:
+        imports.list_modules()
     gc.freeze()  # a collection in a child would touch, and so copy, every page
     gc.enable()
     forking.use_huge_pages()
