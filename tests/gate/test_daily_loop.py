@@ -8,6 +8,7 @@ from headcheck import api
 from headcheck.engine import executors, runner
 from headcheck.engine.executors import open_executor
 from headcheck.engine.hunt import Hunter
+from headcheck.gate.judging import timing
 from headcheck.gate.judging.timing import duration
 
 
@@ -77,6 +78,16 @@ def test_an_import_that_forces_the_slow_path_is_named_with_its_cure(calc, monkey
     monkeypatch.setattr(runner, "SLOW_IMPORT_SECONDS", 0)
     calc.write({"conftest.py": "held = open(__file__)"}).report("--no-explain")
     assert any("that import leaves a file or socket open" in note for note in notes)
+
+
+def test_a_test_that_makes_unreached_mutants_run_is_named_with_its_cure(calc, monkeypatch):
+    monkeypatch.setattr(timing, "SLOW_PATH_SECONDS", 0)
+    calc.write({"test_times.py": ""}).report("--no-explain")
+    assert "whole suite" not in calc.err
+    calc.write({"test_times.py": "import os\ndef test_spawns(): os.system('exit 0')"}).report("--no-explain")
+    assert "test_times.py::test_spawns starts a process, so the mutants that no test" in calc.err
+    calc.report("--no-explain", "--quick")
+    assert "whole suite" not in calc.err
 
 
 def test_a_spent_time_budget_gives_a_partial_report_that_does_not_pass(calc, monkeypatch):

@@ -1,6 +1,7 @@
 """headcheck mutate --generated"""
 
 import argparse
+import gc
 import os
 import sys
 from pathlib import Path
@@ -108,6 +109,7 @@ def _tell_github(report: api.Report) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """List, run or merge, and return the exit code."""
+    gc.set_threshold(20_000)  # syntax trees are many objects and little garbage
     _refuse_clashes(arguments)
     files = outputs(arguments)
     api.check_outputs([arguments.baseline, arguments.equivalents, *(arguments.merge or ())], **files)

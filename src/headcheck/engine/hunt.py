@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -150,7 +150,8 @@ class Hunter:
         whole = whole and not quick and not (site.certain and self._spared(mutant.id))
 
         variant = self.runner.variant(mutant)
-        tests = reached + [test for test in self._with(UNPROBED if quick else ()) if test not in reached]
+        unseen = validation.with_traits(UNPROBED) if quick else []
+        tests = reached + [test for test in unseen if test not in reached]
         find_killer = functools.partial(self._find_killer, variant, site, tests, at_import, whole)
         try:
             try:
@@ -163,7 +164,7 @@ class Hunter:
             return dataclasses.replace(alive, status=status, crash=True, reason=reason)
         if killer is not None:
             return self._killed(alive, site, killer)
-        if blind := self._with({Trait.BYPASSES}):
+        if blind := validation.with_traits({Trait.BYPASSES}):
             reason = f"cannot be judged: {validation.name(blind[0])} {_BYPASSED}"
             return dataclasses.replace(alive, status="error", reason=reason)
         if refused := tuple(dict.fromkeys(self._prover.refused(variant)))[:MAX_REFUSALS]:
@@ -220,12 +221,6 @@ class Hunter:
             limit=killer.limit,
             by_chance=killer.by_chance,
         )
-
-    def _with(self, traits: Collection[Trait]) -> list[str]:
-        """The valid tests that have one of these traits."""
-        if self._traits.isdisjoint(traits):
-            return []
-        return [t for t in self.validation.valid if not self.validation.tests[t].traits.isdisjoint(traits)]
 
     def _likeliest_first(self, mutant: Mutant, site: Site) -> list[str]:
         hint, tests = self._hints.get(mutant.id), self._by_kills(site, self.validation.reaching(site))

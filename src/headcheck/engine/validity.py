@@ -1,10 +1,11 @@
 """What validation found: the tests that count, and why each of the others was dropped."""
 
 import enum
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from headcheck.engine.model import SESSION, Fork, Limits, Outcome, Record, enclosing, is_within
+from headcheck.engine.model import SESSION, Fork, Limits, Outcome, Record, Trait, enclosing, is_within
 from headcheck.engine.reach import Site
 
 # On a mutant, a test gets a fixed grace plus this many times what it took on the reference.
@@ -84,6 +85,10 @@ class Validation:
     def fork(self) -> Fork:
         """The point at which the suite has been collected."""
         return Fork(self.excluded, imports=self.late_imports)
+
+    def with_traits(self, traits: Collection[Trait]) -> list[str]:
+        """The valid tests that have one of these traits."""
+        return [test for test in self.valid if not self.tests[test].traits.isdisjoint(traits)]
 
     def place(self, test: str) -> str:
         """The id itself if the survey saw it, or else the innermost function, class or file that it saw.

@@ -14,7 +14,7 @@ from headcheck.gate.judging.checkout import blame_the_workspace
 from headcheck.gate.judging.lists import Lists
 from headcheck.gate.judging.matrix import find_killers
 from headcheck.gate.judging.skipped import SkippedTests
-from headcheck.gate.judging.timing import EstimatingProgress, seconds_per_mutant
+from headcheck.gate.judging.timing import EstimatingProgress, name_slow_path, seconds_per_mutant
 from headcheck.gate.judging.untested import untested_lines
 from headcheck.gate.judging.verdicts import Verdicts
 from headcheck.gate.project.target import Target
@@ -94,6 +94,7 @@ class GateRun:
         selection, runner, validation = self._selection, self.verdicts.runner, self._validation
         if self._changes and validation.valid:
             self._narrow_to(self._changes)
+        name_slow_path(self.mutants, runner, validation, selection.quick)
         self._progress.per_step = seconds_per_mutant(self.mutants, runner, validation, selection.quick)
         self.verdicts.hunt(self.mutants, selection)
         self._progress.per_step = None

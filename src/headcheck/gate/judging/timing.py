@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-from headcheck.engine.model import Executor
+from headcheck.engine.model import UNPROBED, Executor, Trait
 from headcheck.engine.runner import Runner
 from headcheck.engine.validation import Validation
 from headcheck.gate.finding.plan import Planned
@@ -16,6 +16,12 @@ from headcheck.support.progress import Progress
 
 SAMPLE = 40  # mutants that an estimate is made from
 START_SECONDS = 0.03  # to start a run and hear its result
+SLOW_PATH_SECONDS = 10.0
+_UNSEEN = {
+    Trait.SPAWNS: "starts a process",
+    Trait.READS_SOURCE: "reads the source",
+    Trait.SHUNS_PROBES: "pickles or compiles the code",
+}
 
 
 def duration(seconds: float) -> str:
@@ -25,19 +31,42 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
+def name_slow_path(mutants: Sequence[Planned], runner: Runner, validation: Validation, quick: bool) -> None:
+    """Say so if a test that probes cannot follow makes the unreached mutants cost much."""
+    if quick or not (unseen := validation.with_traits(UNPROBED)):
+        return
+    reach = validation.import_reach.union(*(outcome.reach for outcome in validation.tests.values()))
+    sites = [runner.probes.site(mutant.mutant) for mutant in _sample(mutants)]
+    unreached = sum(site.certain and reach.isdisjoint(site.probes) for site in sites) / max(1, len(sites))
+    seconds = unreached * len(mutants) * sum(outcome.seconds for outcome in validation.tests.values())
+    if seconds > SLOW_PATH_SECONDS:
+        cause = next(text for trait, text in _UNSEEN.items() if trait in validation.tests[unseen[0]].traits)
+        note(
+            f"{validation.name(unseen[0])} {cause}, so the mutants that no test is seen to reach get the "
+            f"whole suite, which adds about {duration(seconds)} of work. --quick gives them only such tests; "
+            "or leave those out, with --deselect in pytest-args"
+        )
+
+
+def _sample(mutants: Sequence[Planned]) -> Sequence[Planned]:
+    return mutants[:: len(mutants) // SAMPLE + 1]
+
+
 def seconds_per_mutant(
     mutants: Sequence[Planned], runner: Runner, validation: Validation, quick: bool
 ) -> tuple[float, float]:
     """The mean time if the first test kills each mutant that is reached, and if all of those survive."""
     start = START_SECONDS + validation.import_seconds
     suite = sum(outcome.seconds for outcome in validation.tests.values())
+    unseen = [validation.tests[test].seconds for test in validation.with_traits(UNPROBED)]
+    unreached = suite if unseen and not quick else sum(unseen)
     least, most = [], []
-    for mutant in mutants[:: len(mutants) // SAMPLE + 1]:
+    for mutant in _sample(mutants):
         site = runner.probes.site(mutant.mutant)
         times = [validation.tests[test].seconds for test in validation.reaching(site)]
-        if site.certain and not times:  # it needs no run
-            least.append(0.0)
-            most.append(0.0)
+        if site.certain and not times:  # it needs a run only if a test may reach it unseen
+            least.append(unreached)
+            most.append(unreached)
             continue
         least.append(START_SECONDS + sum(times[:1]))
         most.append(start + sum(times) + (0 if quick and site.certain else start + suite))
