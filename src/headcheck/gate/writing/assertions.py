@@ -58,7 +58,7 @@ def _oddities(trial: Replay, pinned: Sequence[float]) -> int:
     given = [array.elements or () for array in floats if array.shape]
     count = sum(len(elements) > 1 and _is_odd(elements) for elements in given)
     if not (given and pinned):
-        return count
+        return min(count, 1)
     options = [part for _, p, part in arguments_in(trial.scenario) if p.default and not p.is_default(part)]
     count += sum(isinstance(part, Number) and repr(part.value) == "1" for part in options)
     is_thin = not all(given) or all(len(array.elements or ()) < 3 and not array.serial for array in floats)

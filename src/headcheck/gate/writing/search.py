@@ -42,6 +42,7 @@ SEARCH_SECONDS = 2.5  # of CPU time for each survivor, before shrinking
 MAX_VARIATIONS = 1000
 MAX_GROWTH = 1000  # of a result, over the recorded one
 MAX_DRAFTS = 3  # for one survivor, while each has an oddity
+MAX_ODDITIES = 2  # so an odd value is pinned only on ordinary inputs
 MAX_REFUSALS = 4  # trials that may run out of time, for one survivor
 CONFIRMATIONS = 3  # other inputs on which the original must have an invariance
 SEEDS = range(2, 32)  # a test must hold under each, so that it pins no random draw
@@ -221,8 +222,10 @@ class _SurvivorSearch:
             draft = self._invariance(original, recorded, next(values, "result"))
         if not (draft and draft.is_small):
             draft = self._shrunk_pin(original, recorded, first)
-        usable = draft.is_small and passes(draft, 1, FIRST_SECONDS, dateless=True)
-        if usable and all(passes(draft, seed) for seed in SEEDS) and _kills(self._switch, draft, SEEDS[:6]):
+        is_fit = draft.is_small and draft.oddities <= MAX_ODDITIES
+        if not (is_fit and passes(draft, 1, FIRST_SECONDS, dateless=True)):
+            return
+        if all(passes(draft, seed) for seed in SEEDS) and _kills(self._switch, draft, SEEDS[:6]):
             self.found.append(draft)
 
     def _consider_variation(self, scenario: Scenario, recorded: Replay) -> None:
