@@ -111,7 +111,6 @@ def test_two_thirds_of_the_real_survivors_get_a_test(total):
     assert total["real with a test"] >= 2 / 3 * total["real"]
 
 
-@pytest.mark.xfail(reason="two in three are", raises=AssertionError, strict=True)
 def test_four_in_five_tests_are_fit_to_merge(total):
     """One that has no label yet counts as unfit."""
     assert total["merge"] >= 0.8 * total["tests"]
