@@ -35,16 +35,19 @@ FIELDS = (
     "job",
     "parts",  # a mean's task is one part of one row
     "sums",  # the address of [rows, parts, width], where parts wait to be joined
-    "taken",  # the tasks that threads have begun
     "not_binary",  # these two are results
     "empty_row",
 )
 
 
 class Call(ctypes.Structure):
-    """`summed` counts the finished parts of each row, where rows are cut."""
+    """The counters come last, away from the cache lines that every thread keeps reading."""
 
-    _fields_ = (*((name, ctypes.c_int64) for name in FIELDS), ("summed", ctypes.c_int64 * TASKS))
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in FIELDS),
+        ("summed", ctypes.c_int64 * TASKS),  # the finished parts of each row, where rows are cut
+        ("taken", ctypes.c_int64),  # the tasks that threads have begun
+    )
 
 
 TAKEN, SUMMED = Call.taken.offset, Call.summed.offset
