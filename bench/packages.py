@@ -55,11 +55,12 @@ class Package:
     habits: str = ""  # what it does that others in the sweep do not
     needs: tuple[str, ...] = ()  # to run its tests
     parts: int = 1  # of a large module, the sweep runs the first of this many shards
+    pip_options: tuple[str, ...] = ()  # to fetch and to install it
 
     @cached_property
     def _archive(self) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:
-            options = ["--no-deps", "--no-binary", self.name, "--dest", scratch]
+            options = ["--no-deps", "--no-binary", self.name, "--dest", scratch, *self.pip_options]
             subprocess.run([*PIP, "download", *options, f"{self.name}=={self.version}"], check=True)
             return next(Path(scratch).iterdir()).read_bytes()
 
@@ -85,9 +86,8 @@ class Package:
             (site / "zz_shared.pth").write_text(
                 f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
             )
-            subprocess.run(
-                [found.python, *PIP[1:], "install", *self.needs, "--editable", found.tree], check=True
-            )
+            wanted = [*self.pip_options, *self.needs, "--editable", found.tree]
+            subprocess.run([found.python, *PIP[1:], "install", *wanted], check=True)
             (folder / "installed").touch()
         return found
 
@@ -116,7 +116,14 @@ SWEEP = (
     Package("cachetools", "5.5.2", "src/cachetools/keys.py", "unittest; mixins"),
     Package("inflection", "0.6.1", "inflection/__init__.py", "tables at module level", parts=8),
     Package("pytorch-warmup", "0.2.0", "pytorch_warmup/untuned.py", "torch; optimizers", parts=2),
-    Package("entmax", "1.0", "entmax/losses.py", "torch; custom gradients", parts=24),
+    Package(
+        "entmax",
+        "1.0",
+        "entmax/losses.py",
+        "torch; custom gradients",
+        parts=24,
+        pip_options=("--no-build-isolation",),  # its setup.py imports torch
+    ),
     Package("numpy-financial", "1.0.0", "numpy_financial/_financial.py", "NumPy; Decimal", parts=2),
     Package("transforms3d", "0.4.2", "transforms3d/reflections.py", "NumPy; a slow suite", parts=12),
 )
