@@ -9,7 +9,6 @@ from headcheck.engine import executors, runner
 from headcheck.engine.executors import open_executor
 from headcheck.engine.hunt import Hunter
 from headcheck.gate.judging import timing
-from headcheck.gate.judging.timing import duration
 
 
 def test_several_suites_and_the_matrix(calc):
@@ -118,7 +117,3 @@ def test_a_merge_keeps_the_project_s_folder_in_a_monorepo(calc, monkeypatch, tmp
         api.gate(shard=(number, 2)).write(file)
     monkeypatch.chdir(files[0].parent)
     assert api.merge_shards(files).render("github").startswith("::error file=project/calc.py,line=6,")
-
-
-def test_durations():
-    assert list(map(duration, (0.2, 99, 150, 9000))) == ["1 s", "99 s", "2 min", "2.5 h"]

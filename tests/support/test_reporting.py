@@ -2,6 +2,7 @@ import io
 import json
 import sys
 import time
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -57,6 +58,23 @@ def test_a_log_hears_from_a_slow_stage_until_it_is_cleared(capsys, monkeypatch):
         time.sleep(0.01)
     shown.clear()
     assert heard.startswith("Waiting\n") and "Waiting 1/3" in heard
+
+
+def test_durations():
+    assert list(map(progress.duration, (0.2, 99, 150, 9000))) == ["1 s", "99 s", "2 min", "2.5 h"]
+
+
+def test_a_long_stage_tells_the_time_left(capsys, monkeypatch):
+    shown, clock = progress.StderrProgress(), SimpleNamespace(monotonic=lambda: 1000.0)
+    monkeypatch.setattr(progress, "time", clock)
+    shown.stage("Running", 100)
+    for done in range(1, 101):
+        clock.monotonic = lambda done=done: 1000.0 + 3 * done
+        shown.step()
+    shown.clear()
+    lines = capsys.readouterr().err.splitlines()
+    assert lines[1:3] == ["Running 10/100", "Running 20/100, 4 min left at this pace"]
+    assert lines[-2:] == ["Running 90/100, 30 s left at this pace", "Running 100/100"]
 
 
 def test_a_terminal_gets_a_bar(monkeypatch):

@@ -9,6 +9,14 @@ if TYPE_CHECKING:
     import rich.progress
 
 PIPE_SECONDS = 10.0  # the longest that a log stays silent during a stage
+PACE_SECONDS, PACE_STEPS = 10.0, 20  # a stage shows the time left once it has lasted both
+
+
+def duration(seconds: float) -> str:
+    """A rounded time, such as "40 s", "12 min" or "2.5 h"."""
+    if seconds < 100:
+        return f"{max(1, round(seconds))} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 class Progress:
@@ -87,12 +95,18 @@ class StderrProgress(Progress):
             description=self._title,
             total=self._total or 1,
             completed=self._done,
-            count=f"{self._done}/{self._total}" if self._total else "",
+            count=self._count() if self._total else "",
             refresh=True,
         )
 
+    def _count(self) -> str:
+        count, spent = f"{self._done}/{self._total}", time.monotonic() - self._began
+        if spent < PACE_SECONDS or not PACE_STEPS <= self._done < self._total:
+            return count
+        return f"{count}, {duration(spent * (self._total / self._done - 1))} left at this pace"
+
     def _print(self, suffix: str = "") -> None:
-        count = f" {self._done}/{self._total}" if self._total and (self._done or suffix) else ""
+        count = f" {self._count()}" if self._total and (self._done or suffix) else ""
         print(f"{self._title}{count}{suffix}", file=sys.stderr, flush=True)
         self._wait()
 

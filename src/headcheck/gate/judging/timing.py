@@ -12,7 +12,7 @@ from headcheck.engine.validation import Validation
 from headcheck.gate.finding.plan import Planned
 from headcheck.support.errors import HeadcheckError
 from headcheck.support.notes import note
-from headcheck.support.progress import Progress
+from headcheck.support.progress import Progress, duration
 
 SAMPLE = 40  # mutants that an estimate is made from
 START_SECONDS = 0.03  # to start a run and hear its result
@@ -22,13 +22,6 @@ _UNSEEN = {
     Trait.READS_SOURCE: "reads the source",
     Trait.SHUNS_PROBES: "pickles or compiles the code",
 }
-
-
-def duration(seconds: float) -> str:
-    """A rounded time, such as "40 s", "12 min" or "2.5 h"."""
-    if seconds < 100:
-        return f"{max(1, round(seconds))} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def name_slow_path(mutants: Sequence[Planned], runner: Runner, validation: Validation, quick: bool) -> None:
