@@ -1,4 +1,6 @@
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,13 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HEADCHECK_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def temp():
+    """An empty folder that is short enough for runs to take as their TMPDIR."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture(autouse=True, scope="session")

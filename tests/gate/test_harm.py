@@ -291,12 +291,11 @@ def test_fewer_jobs_run_at_a_time_where_memory_is_short(calc, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("start", [pytest.param("fork", marks=pytest.mark.full), "spawn"])
-def test_no_run_outlives_the_judge(calc, tmp_path, start):
+def test_no_run_outlives_the_judge(calc, tmp_path, temp, start):
     pid = tmp_path / "pid"
     calc.write(
         {"test_add.py": f"import os, time\nprint(os.getpid(), file=open('{pid}', 'w'))\ntime.sleep(50)"}
     )
-    (temp := tmp_path / "temp").mkdir()
     variables = os.environ | {"HEADCHECK_START_METHOD": start, "TMPDIR": str(temp)}
     with subprocess.Popen(
         [sys.executable, "-m", "headcheck", "mutate", "--generated"], env=variables
@@ -304,6 +303,7 @@ def test_no_run_outlives_the_judge(calc, tmp_path, start):
         while not (pid.exists() and pid.read_text()) and judge.poll() is None:
             time.sleep(0.02)
         run = psutil.Process(int(pid.read_text()))
+        assert any(temp.glob("headcheck-*"))
         judge.kill()
     deadline = time.monotonic() + 30
     with contextlib.suppress(psutil.NoSuchProcess):
@@ -311,6 +311,23 @@ def test_no_run_outlives_the_judge(calc, tmp_path, start):
             assert time.monotonic() < deadline
     while any(temp.iterdir()):
         assert time.monotonic() < deadline
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_test_can_open_a_socket_under_as_long_a_tmpdir_as_macos_has(calc, temp, start):
+    test = """
+        import calc
+        from multiprocessing.connection import Listener
+        def test():
+            with Listener():
+                assert calc.add(2, 3) == 5
+    """
+    calc.write({"test_add.py": test})
+    (long := temp / "T".ljust(55 - len(str(temp)), "x")).mkdir()
+    variables = os.environ | {"HEADCHECK_START_METHOD": start, "TMPDIR": str(long)}
+    command = [sys.executable, "-m", "headcheck", "mutate", "--generated"]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert "Passed: 2 of 2" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.full

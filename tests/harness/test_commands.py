@@ -135,9 +135,8 @@ def test_a_suite_in_a_project_brings_what_it_needs_and_no_more(cli, example, fol
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_run_leaves_nothing_behind(example, folder, tmp_path, ending):
-    temp, started = tmp_path / "temp", tmp_path / "started"
-    temp.mkdir()
+def test_an_interrupted_run_leaves_nothing_behind(example, folder, tmp_path, temp, ending):
+    started = tmp_path / "started"
     suite = folder(f"import time\ndef test_a():\n    open({str(started)!r}, 'w')\n    assert time.sleep(15)")
     command = [sys.executable, "-m", "headcheck", "mutate", suite, "--assignment", example]
     with subprocess.Popen(
@@ -146,6 +145,7 @@ def test_an_interrupted_run_leaves_nothing_behind(example, folder, tmp_path, end
         while not started.exists() and run.poll() is None:
             time.sleep(0.05)
         descendants = psutil.Process(run.pid).children(recursive=True)
+        assert any(temp.glob("headcheck-*"))
         run.send_signal(ending)
         assert "Traceback" not in run.communicate()[1]
     alive = psutil.wait_procs(descendants, timeout=10)[1]

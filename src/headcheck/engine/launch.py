@@ -20,7 +20,7 @@ from headcheck.engine.model import Environment
 from headcheck.engine.orders import KILL, NEW_PARENT, READY, RUN
 from headcheck.sandbox.processes import NEW_GROUP, Reaper, kill_tree
 from headcheck.support.errors import HarnessError
-from headcheck.support.trees import remove_tree
+from headcheck.support.trees import new_run_folder, remove_tree
 
 _PASSED_ON = (
     *("PATH", "HOME", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME", "PYTHONUSERBASE"),
@@ -147,7 +147,7 @@ class ForkLauncher:
     """Starts a zygote, whose workers fork the runs."""
 
     def __init__(self, environment: Environment, slots: int) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="headcheck-")).resolve()
+        self.folder = new_run_folder()
         (self.folder / "environment").write_bytes(pickle.dumps(environment))
         pairs = [socket.socketpair() for _ in range(slots)]
         self._channels = [Channel(ours, self._last_words) for ours, _ in pairs]

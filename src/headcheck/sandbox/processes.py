@@ -9,13 +9,12 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Container
 from pathlib import Path
 
 import psutil
 
-from headcheck.support.trees import remove_tree
+from headcheck.support.trees import new_run_folder, remove_tree
 
 NEW_GROUP: int = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)  # Windows's like of a new session
 _PR_SET_CHILD_SUBREAPER = 36
@@ -89,7 +88,7 @@ class Reaper:
     """A temporary folder, and a process that removes it and ends the runs in it, however this one ends."""
 
     def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="headcheck-")).resolve()
+        self.folder = new_run_folder()
         command = [sys.executable, "-P", "-m", __name__, str(self.folder)]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True, creationflags=NEW_GROUP

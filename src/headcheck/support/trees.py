@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import stat
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
@@ -16,6 +17,9 @@ CACHES = re.compile(r"__pycache__|\.(pytest|mypy|ruff)_cache|\.hypothesis|\.benc
 INSTALLED = re.compile(r"node_modules|site-packages|.*\.egg-info|\.(git|hg|tox|nox)")
 LITTER = re.compile(r"(?i)__MACOSX|\.DS_Store|\._.*|Thumbs\.db|desktop\.ini")
 _JUNCTION = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT
+# A socket's path may have 103 bytes on macOS. A run's TMPDIR adds 36 to the user's, and multiprocessing 32.
+MAX_TEMP_BYTES = 103 - 36 - 32
+SHORT_TEMP = Path("/tmp")
 
 
 def is_environment(folder: Path) -> bool:
@@ -83,6 +87,15 @@ def walk(root: Path, wanted: Callable[[Path], bool] = is_work) -> Iterator[Path]
         yield from (path for path in paths if path.is_file() and wanted(path))
         inner = (folder / name for name in sorted(folders, reverse=True))
         pending += [path for path in inner if wanted(path) and not is_link(path)]
+
+
+def new_run_folder() -> Path:
+    """A private temporary folder. It is on TMPDIR's disk, and if it can be, short enough to hold sockets."""
+    base = Path(tempfile.gettempdir()).resolve()
+    can_move = os.name == "posix" and os.access(SHORT_TEMP, os.W_OK)
+    if can_move and len(bytes(base)) > MAX_TEMP_BYTES and SHORT_TEMP.stat().st_dev == base.stat().st_dev:
+        base = SHORT_TEMP
+    return Path(tempfile.mkdtemp(prefix="headcheck-", dir=base)).resolve()
 
 
 def remove_tree(path: Path) -> None:
