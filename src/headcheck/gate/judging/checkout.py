@@ -36,11 +36,11 @@ def _passing_in_place(runner: Runner, validation: Validation, targets: Collectio
     """pytest's ids of the tests that pass there. Whatever they write is taken back."""
     suite, root = runner.suite, Path(runner.suite.origin or "")
     arguments = [*suite.options, "-oaddopts=", "-p", __name__, "--continue-on-collection-errors"]
-    arguments += [
-        f"--rootdir={root / suite.rootdir}",
-        "-c",
-        str(root / suite.ini) if suite.ini else os.devnull,
-    ]
+    arguments.append(f"--rootdir={root / suite.rootdir}")
+    if suite.ini:
+        arguments += ["-c", str(root / suite.ini)]
+    else:  # pytest would look for conftest files in every folder above, readable or not
+        arguments += ["-c", os.devnull, f"--confcutdir={root / suite.rootdir}"]
     seconds = runner.limits.test_seconds + SLOWDOWN * sum(test.seconds for test in validation.tests.values())
     with run_isolated(
         suite,
