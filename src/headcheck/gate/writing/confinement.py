@@ -5,6 +5,7 @@ checkout, so a call that changes files outside the temporary folder, or starts a
 """
 
 import contextlib
+import importlib
 import io
 import os
 import random
@@ -88,6 +89,8 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 def install() -> None:
     """Call once, in the main thread of the search."""
+    if "numpy" in sys.modules:  # tests compare with this, and NumPy 1.26 starts a program as it imports it
+        importlib.import_module("numpy.testing")
     sys.addaudithook(_audit)
     if hasattr(signal, "setitimer"):  # elsewhere only the engine's limit ends a trial
         signal.signal(signal.SIGALRM, _on_timer)
