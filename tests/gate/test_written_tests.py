@@ -26,7 +26,7 @@ def failing(root, banned=("torch", "numpy")):
     command = [sys.executable, "-c", PYTEST.format(banned=banned)]
     done = subprocess.run(command, cwd=root, env=variables, capture_output=True, text=True)
     assert done.returncode in (0, 1), done.stdout + done.stderr
-    return {line.split()[1].partition("::")[2] for line in done.stdout.splitlines() if line[:6] == "FAILED"}
+    return set(re.findall(r"^FAILED \S+::(\w+)", done.stdout, re.MULTILINE))
 
 
 def mutated(source, entry):
@@ -129,6 +129,27 @@ def test_a_default_that_the_tests_always_override_gets_a_test(tmp_path, monkeypa
     (survivor,) = [entry for entry in report["mutants"] if entry["status"] == "survived"]
     assert "rate=4" in survivor["diff"] and survivor["written"]["style"] == "pin"
     assert re.search(r"fee\(\d\)", (tmp_path / "written/test_fees_survivors.py").read_text())
+
+
+REGIONS = """
+import pytest
+
+@pytest.fixture(autouse=True, params=["moon", "north", "south"])
+def region(request, monkeypatch):
+    if request.param == "moon":
+        pytest.skip("not here")
+    monkeypatch.setenv("REGION", request.param)
+"""
+
+
+def test_a_written_test_holds_in_each_case_of_an_autouse_fixture(tmp_path):
+    source = "import os\n\ndef twice(n):\n    return n + n\n"
+    source += "\ndef fee(n):\n    return n + (os.environ['REGION'] < 'o')\n"
+    test = "import shop\ndef test():\n    shop.twice(2)\n    shop.fee(2)\n"
+    files = {"shop.py": source, "tests/test_shop.py": test, "tests/conftest.py": REGIONS}
+    run = Run("unasserted", tmp_path, files, operators="mutmut")
+    assert run.survivors["return n - (os.environ['REGION'] < 'o')"]["written"]["reason"] == "not-proven"
+    run.check_with_plain_pytest(["return n - n"])
 
 
 DETAILS = """
@@ -252,10 +273,12 @@ def test_slips_are_refused_before_any_run(calc, arguments, message):
 
 
 @pytest.mark.full
-def test_no_test_pins_the_order_of_a_set(tmp_path):
+@pytest.mark.parametrize("conftest", ["", REGIONS], ids=["one case", "several cases"])
+def test_no_test_pins_the_order_of_a_set(tmp_path, conftest):
     source = "def names(words):\n    return list(set(words))[1:]\n\n\ndef twice(n):\n    return n + n\n"
     test = "import shop\ndef test():\n    shop.names(['a', 'b', 'c', 'd', 'e'])\n    shop.twice(2)\n"
-    run = Run("unasserted", tmp_path, {"shop.py": source, "tests/test_shop.py": test}, operators="mutmut")
+    files = {"shop.py": source, "tests/test_shop.py": test, "tests/conftest.py": conftest}
+    run = Run("unasserted", tmp_path, files, operators="mutmut")
     assert run.survivors["return list(set(words))[2:]"]["written"]["reason"] == "not-proven"
     assert "twice(2)" in run.test_of("return n - n")
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from headcheck.engine.compiling import parse
-from headcheck.engine.model import Plan
+from headcheck.engine.model import Plan, Record, Status, is_within
 from headcheck.engine.parallel import thread_map
 from headcheck.engine.runner import REFERENCE, Runner
 from headcheck.gate.finding.plan import Planned
@@ -18,17 +18,21 @@ from headcheck.support.redaction import Secrets
 # The engine fixes the hash seed, and plain pytest does not. So a test that may have pinned the order of a
 # set of strings also runs in new interpreters with other seeds.
 _OTHER_HASH_SEEDS = """
-import os, subprocess, sys
+import functools, os, pathlib, subprocess, sys, tempfile
 from xml.etree import ElementTree
 from headcheck.engine.child.attachments import attach
 
-def test_hash_seeds(tmp_path):
+@functools.cache
+def once():
     for seed in "12345":
-        report = tmp_path / (seed + ".xml")
+        report = pathlib.Path(tempfile.mkdtemp(), "report.xml")
         command = [sys.executable, "-m", "pytest", "-oaddopts=", f"--junitxml={{report}}", *{arguments!r}]
         subprocess.run(command, env=os.environ | {{"PYTHONHASHSEED": seed}}, capture_output=True)
         for case in ElementTree.parse(report).iterfind(".//testcase[failure]"):
-            attach(case.get("name"))
+            attach(case.get("name").partition("[")[0])
+
+def test_hash_seeds():
+    once()
 """
 # A test that fails once the secrets are others has pinned something that was made from one. And no test
 # may change the project's files, which a C library can do unseen by the search.
@@ -114,6 +118,11 @@ def _order_dependent(runner: Runner, module: str, path: str, tests: Sequence[Tes
     return {name for _, name in record.attachments}
 
 
+def _statuses(record: Record, place: str) -> set[Status]:
+    """Of the cases of a test that ran. It has several if an autouse fixture has parameters."""
+    return {outcome.status for outcome in record.outcomes if is_within(outcome.id, {place})} - {"skipped"}
+
+
 def _passing_together(
     runner: Runner, module: str, path: str, tests: Sequence[Test], footer: str = ""
 ) -> list[Test]:
@@ -123,8 +132,8 @@ def _passing_together(
             break
         together = with_files(runner, {path: source_of(module, tests) + footer}, path)
         record = together.run(REFERENCE, Plan(stop=False))
-        passed = {outcome.id.partition("::")[2] for outcome in record.outcomes if outcome.status == "passed"}
-        if len(kept := [test for test in tests if test.draft.name in passed]) == len(tests):
+        kept = [test for test in tests if _statuses(record, f"{path}::{test.draft.name}") == {"passed"}]
+        if len(kept) == len(tests):
             return kept
         tests = kept
     return []
@@ -136,22 +145,21 @@ def prove(runner: Runner, module: str, path: str, tests: Sequence[Test], secrets
     A test runs alone on the original and on each mutant, with the file at `path` in the project's copy.
     """
     trial = with_files(runner, {path: source_of(module, tests)}, path)
+    places = frozenset(f"{path}::{test.draft.name}" for test in tests)
 
-    def status(pair: tuple[Test, Planned | None]) -> str:
+    def run_alone(pair: tuple[Test, Planned | None]) -> set[Status]:
         test, mutant = pair
         place = f"{path}::{test.draft.name}"
         variant = trial.variant(mutant.mutant) if mutant else REFERENCE
-        record = trial.run(variant, Plan(select=(place,), salt=1))
-        if record.refused:  # which proves nothing
-            return "refused"
-        return next((outcome.status for outcome in record.outcomes if outcome.id == place), "not run")
+        record = trial.run(variant, Plan(exclude=places - {place}, salt=1))
+        return set() if record.refused else _statuses(record, place)  # a refusal proves nothing
 
     pairs = [(test, mutant) for test in tests for mutant in (None, *test.mutants)]
-    statuses = iter(thread_map(status, pairs, runner.executor.slots))
+    statuses = iter(thread_map(run_alone, pairs, runner.executor.slots))
     proven = []
     for test in tests:
-        passes = next(statuses) == "passed"
-        killed = tuple(mutant for mutant in test.mutants if next(statuses) == "failed")
+        passes = next(statuses) == {"passed"}
+        killed = tuple(mutant for mutant in test.mutants if "failed" in next(statuses))
         if passes and killed:
             proven.append(Test(test.draft, killed))
     fragile = _order_dependent(runner, module, path, proven)

@@ -32,10 +32,13 @@ BATCH = 40  # survivors to a process, or more where one function has more
 SECONDS_EACH = 30  # after which the engine ends a search that cannot be interrupted from within
 _CAPTURE = '\n__import__("headcheck.gate.writing.capture", fromlist=["_"]).start(globals(), {tests!r})\n'
 _DRIVER = """
-def test_search():
-    from headcheck.gate.writing.search import serve
+import functools
+from headcheck.gate.writing.search import serve
 
-    serve("headcheck-tasks.json")
+once = functools.cache(serve)  # an autouse fixture may give the test several cases
+
+def test_search():
+    once("headcheck-tasks.json")
 """
 
 
