@@ -131,6 +131,42 @@ def test_a_default_that_the_tests_always_override_gets_a_test(tmp_path, monkeypa
     assert re.search(r"fee\(\d\)", (tmp_path / "written/test_fees_survivors.py").read_text())
 
 
+TALLY = """
+import warnings
+
+class Tally:
+    def __init__(self):
+        self._total = 0
+
+    def add(self, count):
+        self._total += count
+
+    @property
+    def amount(self):
+        warnings.warn("use total", DeprecationWarning)
+        return self._total
+
+    @property
+    def mean(self):
+        raise NotImplementedError
+
+    @property
+    def total(self):
+        return self._total
+
+    @property
+    def twice(self):
+        return 2 * self._total
+"""
+
+
+def test_private_state_is_checked_through_a_property_that_is_not_deprecated(tmp_path):
+    test = "import shop\ndef test():\n    shop.Tally().add(3)\n"
+    run = Run("unasserted", tmp_path, {"shop.py": TALLY, "tests/test_shop.py": test}, operators="mutmut")
+    assert "\n    assert tally.total == " in run.test_of("self._total -= count")
+    run.check_with_plain_pytest(["self._total -= count", "return 2 / self._total"])
+
+
 REGIONS = """
 import pytest
 

@@ -2,9 +2,12 @@
 
 import dis
 import functools
+import inspect
 import math
 import re
+import sys
 import time
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -66,7 +69,7 @@ class Replay:
         trace = self.error.__traceback__ if self.error else None
         while trace and trace.tb_next:
             trace = trace.tb_next
-        if trace is None or not (code := trace.tb_frame.f_code).co_filename.startswith(str(Path.cwd())):
+        if trace is None or not _in_project(code := trace.tb_frame.f_code):
             return None
         return code if dis.opname[code.co_code[trace.tb_lasti]] == "RAISE_VARARGS" else None
 
@@ -94,6 +97,30 @@ def _compiled(source: str) -> CodeType:
     return compile(source, "<test>", "exec", dont_inherit=True)
 
 
+def _in_project(code: CodeType | None) -> bool:
+    return code is not None and code.co_filename.startswith(str(Path.cwd()))
+
+
+@functools.lru_cache(maxsize=256)
+def _public_properties(kind: type) -> list[str]:
+    found = inspect.getmembers_static(kind, lambda member: isinstance(member, property))
+    return [
+        name for name, one in found if name[0] != "_" and _in_project(getattr(one.fget, "__code__", None))
+    ]
+
+
+def _observation(values: dict[str, Any]) -> Observation:
+    """With the properties of the project's objects, through which a test can check private state."""
+    shown, tracer = {}, sys.gettrace()
+    sys.settrace(None)  # their lines are not the call's
+    for variable, value in values.items():
+        for name in _public_properties(value.__class__):
+            with suppress(Exception), warnings.catch_warnings(action="error"):  # so not a deprecated one
+                shown[f"{variable}.{name}"] = getattr(value, name)
+    sys.settrace(tracer)
+    return Observation(values | shown)
+
+
 def _observed(trial: Replay) -> RecordedCall:
     scenario, namespace = trial.scenario, trial.namespace
     precision = precision_of(array.dtype for array in arrays_in(scenario) if not array.serial)
@@ -107,7 +134,7 @@ def _observed(trial: Replay) -> RecordedCall:
         state["list(result.state_dict())"] = list(namespace[RESULT].state_dict())
     state[PRINTED] = trial.effects.printed.getvalue()
     state |= {WARNED + warning.category.__name__: True for warning in trial.effects.warned}
-    result, after = Observation({RESULT: namespace[RESULT]}), Observation(state)
+    result, after = _observation({RESULT: namespace[RESULT]}), _observation(state)
     flows = gradients(result.tensors, after.tensors)
     return RecordedCall(precision=precision, result=result.leaves, state=after.leaves, gradients=flows)
 
@@ -120,7 +147,7 @@ def run_scenario(scenario: Scenario, seconds: float) -> Replay:
         try:
             exec(_compiled("\n".join([*in_order(script.imports), *script.lines])), namespace)
             trial.reached_call = True
-            trial.before = Observation({name: namespace[name] for name in script.variables}).leaves
+            trial.before = _observation({name: namespace[name] for name in script.variables}).leaves
             exec(_compiled(scenario.statement()), namespace)
         except (Exception, SystemExit) as error:
             trial.error = error
