@@ -81,12 +81,12 @@ def _ours(case, device):
         "fast": lambda h, rows: pool(h, rows, case.how),
         "fallback": lambda h, rows: in_torch(h, checked(h, rows, device == "cpu"), case.how),
     }
-    if device == "cuda" or _is_rehearsal(case):
+    if device == "cuda" or is_rehearsal(case):
         found["trusting"] = lambda h, rows: pool(h, rows, case.how, check=False, triton=True)
     return found
 
 
-def _is_rehearsal(case):
+def is_rehearsal(case):
     return os.environ.get("TRITON_INTERPRET") == "1" and case.is_tiny
 
 
@@ -101,7 +101,7 @@ def contenders(case, device):
         return found | {"gather": gather(case.how)}
     found |= {"eager": eager, "bmm": bmm, "embedding_bag": embedding_bag}
     found["segment_reduce"] = segment_reduce_padded
-    if (device == "cuda" or _is_rehearsal(case)) and find_spec("triton"):
+    if (device == "cuda" or is_rehearsal(case)) and find_spec("triton"):
         torch.compiler.reset()  # or the shapes use up the limit on recompiling, and run eagerly
         found["compiled"] = torch.compile(eager, dynamic=False, fullgraph=True)
     return found

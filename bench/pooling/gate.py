@@ -2,7 +2,7 @@
 
 import math
 
-from .contenders import OURS, SENTENCE_TRANSFORMERS
+from .contenders import OURS, SENTENCE_TRANSFORMERS, is_rehearsal
 from .grid import SMALL
 from .measuring import CORRECT
 
@@ -43,7 +43,7 @@ def misses(case, figures):
 def judge(trial):
     """The last figures, and the targets missed in every attempt: noise passes, and a slow pool stays slow."""
     figures = trial.measure()
-    missed = misses(trial.case, figures) if trial.device == "cpu" else {}
+    missed = misses(trial.case, figures) if trial.device == "cpu" and not is_rehearsal(trial.case) else {}
     for _ in range(ATTEMPTS - 1):
         if missed:
             figures = trial.measure()
