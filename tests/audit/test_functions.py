@@ -314,3 +314,13 @@ def test_a_line_is_one_property_so_that_zeros_earn_no_points(pytester):
     assert report.score == 1 / 3
     assert "result = scaled(x)" in str(report) and "expected: 0.26" in str(report)
     assert "result = flipped(x)" in str(report)
+
+
+def test_the_script_of_a_random_function_fails_whatever_it_draws(audit, reproduces):
+    def noisy(x):
+        return nn.functional.dropout(x, 0.1)
+
+    (finding,) = audit(noisy, shapes=ROWS, only="determinism").findings
+    for seed in range(30):
+        torch.manual_seed(seed)
+        assert reproduces(finding, noisy)

@@ -105,12 +105,13 @@ def determinism(s: Function) -> Outcome:
         lines = [f"result = {s.source()}", f"again = {s.source()}"]
         return s.compare(draw, Relation(lines, pairs), measures_noise=False)
 
-    larger = [s.sample, s.enlarged(s.sample)]
-    found = s.find(twice, larger)
+    # On a small input two calls may agree by chance, and the script would not show the fault.
+    largest_first = [s.enlarged(s.sample), s.sample]
+    found = s.find(twice, largest_first, shrink=False)
     if found and any(module.training for module in s.model.modules()):
         for module in s.model.modules():
             module.training = False
-        if not (found := s.find(twice, larger)):
+        if not (found := s.find(twice, largest_first, shrink=False)):
             s.notes.append("Its modules draw random numbers in training mode, and were checked in eval mode.")
     if not found:
         return ""

@@ -378,6 +378,7 @@ class Function(Measured):
         among: Iterable[Draw] | None = None,
         adapt: Callable[[Draw], Draw] = lambda draw: draw,
         may_skip: bool = True,
+        shrink: bool = True,
     ) -> Comparison | None:
         """The smallest input that `test` finds wrong. It tries the corners and the draws, or those given."""
         tried: dict[str, Comparison | None] = {}
@@ -385,7 +386,7 @@ class Function(Measured):
             if repr(draw) not in tried:
                 found = tried[repr(draw)] = test(draw)
                 if found and found.wrong:
-                    return self._shrunk(found, draw, test, adapt)
+                    return self._shrunk(found, draw, test, adapt) if shrink else found
         if may_skip and not any(tried.values()):
             raise Skip("the function takes none of the inputs that this needs")
         return None
