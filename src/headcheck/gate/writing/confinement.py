@@ -17,7 +17,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType, SimpleNamespace
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 
 WALL_FACTOR = 10  # a trial may sleep, or wait for a core, for this many times its CPU limit
@@ -103,10 +103,15 @@ def _set_timers(seconds: float) -> None:
         signal.setitimer(signal.ITIMER_REAL, WALL_FACTOR * seconds, seconds)
 
 
+def in_project(code: CodeType | None) -> bool:
+    """Whether the code is the project's own, and not a library's."""
+    return code is not None and code.co_filename.startswith(str(Path.cwd()))
+
+
 def _refuse_the_date(frame: FrameType, event: str, called: Any) -> None:
     """To the project's own code: a test that pins the date or the time soon fails."""
     if _current and event == "c_call" and called.__name__ in _CLOCKS.get(called.__module__, ()):
-        _current[-1].refused |= frame.f_code.co_filename.startswith(str(Path.cwd()))
+        _current[-1].refused |= in_project(frame.f_code)
 
 
 def _seed(seed: int) -> None:

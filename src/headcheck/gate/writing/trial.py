@@ -10,14 +10,13 @@ import time
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import CodeType
 from typing import Any
 
 from headcheck.gate.explaining.calls import PRINTED, RESULT, RecordedCall
 from headcheck.gate.explaining.differences import numbers, precision_of
 from headcheck.gate.explaining.observations import Leaves, Observation, gradients, is_torch_module
-from headcheck.gate.writing.confinement import SideEffects, confined
+from headcheck.gate.writing.confinement import SideEffects, confined, in_project
 from headcheck.gate.writing.drafts import Draft, in_order
 from headcheck.gate.writing.values import Scenario, arrays_in
 
@@ -69,7 +68,7 @@ class Replay:
         trace = self.error.__traceback__ if self.error else None
         while trace and trace.tb_next:
             trace = trace.tb_next
-        if trace is None or not _in_project(code := trace.tb_frame.f_code):
+        if trace is None or not in_project(code := trace.tb_frame.f_code):
             return None
         return code if dis.opname[code.co_code[trace.tb_lasti]] == "RAISE_VARARGS" else None
 
@@ -97,16 +96,10 @@ def _compiled(source: str) -> CodeType:
     return compile(source, "<test>", "exec", dont_inherit=True)
 
 
-def _in_project(code: CodeType | None) -> bool:
-    return code is not None and code.co_filename.startswith(str(Path.cwd()))
-
-
 @functools.lru_cache(maxsize=256)
 def _public_properties(kind: type) -> list[str]:
     found = inspect.getmembers_static(kind, lambda member: isinstance(member, property))
-    return [
-        name for name, one in found if name[0] != "_" and _in_project(getattr(one.fget, "__code__", None))
-    ]
+    return [name for name, one in found if name[0] != "_" and in_project(getattr(one.fget, "__code__", None))]
 
 
 def _observation(values: dict[str, Any]) -> Observation:
